@@ -1,0 +1,1 @@
+"""Typed settings, read from a recipe and `key=value` overrides."""

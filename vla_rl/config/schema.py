@@ -1,0 +1,171 @@
+"""Every setting. The defaults are those that SimpleVLA-RL published for a 7B policy."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from vla_rl import plugins
+from vla_rl.config.validation import CommaList, Settings, UserPath
+
+PluginName = Annotated[str, AfterValidator(plugins.absolute)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Tasks = Annotated[CommaList[str], Field(min_length=1)]
+
+
+class ModelSettings(Settings):
+    path: str | None = None
+    """Checkpoint: a folder, a run folder (its latest checkpoint) or a Hub id. Default: the suite's own, if any."""
+    kind: PluginName | None = None
+    """Kind of model; only openvla_oft is built. Default: as saved, else openvla_oft."""
+    attention: Literal["bidirectional", "causal"] | None = None
+    """bidirectional or causal, as the checkpoint was trained. Default: as saved, else bidirectional."""
+    platform: PluginName | None = None
+    """Robot platform: libero, aloha or tabletop. Default: the suite's."""
+    unnorm_key: str | None = None
+    """Data set whose statistics scale actions; KEY_no_noops is tried too. Default: as saved, else the only one."""
+    num_images: PositiveInt | None = None
+    """Cameras that the policy reads, main camera first. Default: as saved, else 1."""
+    use_proprio: bool | None = None
+    """Give the policy the robot's state. Default: true if the checkpoint has a proprio projector."""
+
+
+class EnvSettings(Settings):
+    suite: PluginName
+    """Task suite, such as tabletop or libero_spatial."""
+    max_steps: PositiveInt | None = None
+    """Horizon, in actions an episode. Default: the suite's."""
+    train_scenes: PositiveInt = 1000
+    """Size of the pool that training draws from, in scenes a task."""
+
+
+class RolloutSettings(Settings):
+    temperature: PositiveFloat = 1.6
+    """Divides the logits in sampling and in the loss. Evaluation is greedy."""
+    envs_per_rank: PositiveInt | None = None
+    """Simulators that feed each rank. Default: an actor's worth for each core of the rank, up to 8 actors."""
+    envs_per_actor: PositiveInt | None = None
+    """Simulators that share one process, at most. Default: the suite's (LIBERO 1, tabletop 64)."""
+
+
+class AlgorithmSettings(Settings):
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Episodes a group. A group shares one scene."""
+    filter: bool = True
+    """Drop groups whose success rate is outside the bounds, and play others in their place."""
+    filter_low: Share = 0.1
+    """Lowest success rate of a kept group, 0 to 1."""
+    filter_high: Share = 0.9
+    """Highest success rate of a kept group, 0 to 1."""
+    clip_low: Share = 0.2
+    """The probability ratio of a token is clipped at 1 minus this."""
+    clip_high: NonNegativeFloat = 0.28
+    """The probability ratio of a token is clipped at 1 plus this."""
+
+    @model_validator(mode="after")
+    def _some_group_can_pass(self) -> "AlgorithmSettings":
+        rates = (successes / self.group_size for successes in range(self.group_size + 1))
+        if self.filter and not any(self.filter_low <= rate <= self.filter_high for rate in rates):
+            raise ValueError(
+                f"No group of {self.group_size} has a success rate from algorithm.filter_low={self.filter_low} "
+                f"to algorithm.filter_high={self.filter_high}. Widen the bounds."
+            )
+        return self
+
+
+class TrainSettings(Settings):
+    steps: PositiveInt = 200
+    """Length of the run, in steps. A step is one batch of rollouts and one pass over it."""
+    tasks: Tasks | None = None
+    """Tasks to train on, by index from 0 or by name, such as [0,3]. Default: all."""
+    groups: PositiveInt = 64
+    """Size of a step's batch, in kept groups over all ranks."""
+    top_up: NonNegativeFloat = 3.0
+    """Most groups played in place of dropped ones, as a multiple of train.groups. A short batch still updates."""
+    minibatch_episodes: PositiveInt = 128
+    """Episodes an optimiser step, over all ranks."""
+    micro_batch_chunks: PositiveInt = 8
+    """Chunks a forward and backward pass, on each rank. Sets the memory, and not the gradient."""
+    lr: PositiveFloat = 5e-6
+    """AdamW's learning rate."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The gradient's norm is clipped to this."""
+    save_every: NonNegativeInt = 25
+    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+    patience: PositiveInt = 3
+    """Steps in a row of nothing but failures, or nothing but successes, that end the run."""
+
+
+class EvalSettings(Settings):
+    tasks: Tasks | None = None
+    """Tasks to score, by index from 0 or by name, such as [0,3]. Default: all."""
+    trials: PositiveInt = 50
+    """Episodes a task."""
+    every: NonNegativeInt = 4
+    """Training steps between validations. The last step is always validated; 0 adds no other."""
+    at_start: bool = True
+    """Validate before the first training step."""
+    videos: NonNegativeInt = 0
+    """Episodes filmed a task. Training films its first and last validation."""
+
+
+class SftSettings(Settings):
+    episodes: PositiveInt = 3000
+    """Demonstrations recorded from the suite's scripted expert, in episodes."""
+    steps: PositiveInt = 2000
+    """Length of `vla-rl sft`, in optimiser steps."""
+    batch_chunks: PositiveInt = 64
+    """Chunks an optimiser step, over all ranks."""
+    lr: PositiveFloat = 5e-5
+    """Peak learning rate of the one-cycle schedule."""
+    label_smoothing: NonNegativeFloat = 0.0
+    """Deviation of the Gaussian that spreads a label over nearby bins, in normalised action units (-1 to 1)."""
+    from_scratch: bool = False
+    """Start from random weights, keeping only the checkpoint's architecture, tokenizer and statistics."""
+
+
+class LogSettings(Settings):
+    backends: CommaList[Literal["wandb"]] = Field(default=[])
+    """Loggers beside the console and metrics.jsonl: [wandb]. Its client reads WANDB_MODE and the like."""
+    project: str = "vla-rl"
+    """Project name given to those loggers."""
+    name: str | None = None
+    """Run name given to those loggers. Default: the name of output_dir."""
+
+
+class RaySettings(Settings):
+    address: str | None = None
+    """Ray cluster to join, as HOST:PORT or auto. Default: start a private one on loopback."""
+
+
+class Config(Settings):
+    output_dir: UserPath | None = None
+    """Folder for this run's files. Default: runs/SUITE-DATE-TIME."""
+    seed: NonNegativeInt = 0
+    """Seeds the order of training scenes and the sampling. Evaluation does not depend on it."""
+    deterministic: bool = False
+    """Make episodes bit-equal for any number of envs and ranks, by giving the model one observation at a time."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the ranks run: cpu, cuda, or auto for cuda if there is a GPU."""
+    ranks: PositiveInt | None = None
+    """Policy processes, over all nodes; each takes one GPU. Default: every GPU, or 1 on the CPU."""
+    precision: Literal["float32", "bf16"] | None = None
+    """float32 or bf16 compute. Trained weights stay float32. Default: bf16 on GPUs, float32 on the CPU."""
+    model: ModelSettings = ModelSettings()
+    env: EnvSettings
+    rollout: RolloutSettings = RolloutSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    sft: SftSettings = SftSettings()
+    log: LogSettings = LogSettings()
+    ray: RaySettings = RaySettings()

@@ -1,0 +1,79 @@
+"""The base of all settings, and errors that name the key at fault."""
+
+import difflib
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
+
+from vla_rl.errors import InputError
+
+
+class Settings(BaseModel):
+    """A section of keys. A field's docstring is its help text, and gives its unit."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def _split(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    items = (item.strip().strip("'\"") for item in value.strip().removeprefix("[").removesuffix("]").split(","))
+    return [item for item in items if item]
+
+
+S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
+CommaList = Annotated[list[T], BeforeValidator(_split)]  # also takes "[a,b]", "a,b" and "a"
+UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+def keys(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key, with its field."""
+    for name, field in settings.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def validate(settings: type[S], values: Mapping[str, Any]) -> S:
+    """Builds settings from dotted keys. A value of None stands for the key's default."""
+    known = [key for key, _ in keys(settings)]
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known and not (value is None and any(k.startswith(f"{key}.") for k in known)):
+            raise _unknown_key(key, known)
+        if value is not None:
+            *sections, name = key.split(".")
+            branch = tree
+            for section in sections:
+                branch = branch.setdefault(section, {})
+            branch[name] = value
+    try:
+        return settings.model_validate(tree)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(problem, settings) for problem in error.errors())) from None
+
+
+def _unknown_key(key: str, known: list[str]) -> InputError:
+    nearest = (
+        [k for k in known if k.startswith(f"{key}.")]
+        or [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+        or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+    )
+    hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+    return InputError(f"Unknown key {key!r}.{hint} `vla-rl train --help` lists every key.")
+
+
+def _explain(problem: Mapping[str, Any], settings: type[Settings]) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    message = problem["msg"].removeprefix("Value error, ")
+    field = dict(keys(settings)).get(key)
+    if field is None:
+        return message
+    given = "" if problem["type"] == "missing" else f"={problem['input']!r}"
+    return f"{key}{given}: {message}.\n{textwrap.indent(field.description or '', '  ')}"

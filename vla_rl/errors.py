@@ -1,0 +1,29 @@
+"""Errors whose message is written for the user."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or installation is wrong. The message names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A job that had started cannot go on. The message names the cause."""
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"The {extra!r} extra is not installed (no module {module!r}). "
+            f"In the vla-rl checkout, run: pip install -e '.[{extra}]'"
+        )

@@ -1,0 +1,85 @@
+"""From a camera frame to the picture a policy reads.
+
+OpenVLA was trained on images that went through TensorFlow, and small differences cost success. These
+steps follow TensorFlow's arithmetic in numpy, so that env actors need neither it nor torch.
+"""
+
+import functools
+import io
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+_F32 = np.float32
+
+
+def jpeg_round_trip(image: np.ndarray) -> np.ndarray:
+    """The loss of having been stored in a data set. TensorFlow decodes with the fast DCT; Pillow cannot."""
+    encoded = io.BytesIO()
+    Image.fromarray(image).save(encoded, "JPEG", quality=95, subsampling="4:2:0")
+    return simplejpeg.decode_jpeg(encoded.getvalue(), fastdct=True, fastupsample=False)
+
+
+def lanczos_resize(image: np.ndarray, size: int) -> np.ndarray:
+    """`tf.image.resize(method="lanczos3", antialias=True)`, rounded once at the end."""
+    pixels = image.astype(_F32)
+    for _ in ("rows", "columns"):
+        sources, weights = _lanczos_taps(len(pixels), size)
+        total = np.zeros((size, *pixels.shape[1:]), _F32)
+        for source, weight in zip(sources, weights, strict=True):
+            total += pixels[source] * weight[:, None, None]
+        pixels = np.ascontiguousarray(total.swapaxes(0, 1))
+    return np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+
+@functools.cache
+def _lanczos_taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Source indices and weights, each [taps, size]."""
+    step = _F32(1) / (_F32(size) / _F32(length))
+    stretch = max(step, _F32(1))
+    centres = (np.arange(size, dtype=_F32) + _F32(0.5)) * step
+    first = np.ceil(centres - 3 * stretch - _F32(0.5)).astype(int)
+    sources = first + np.arange(2 * int(np.ceil(3 * stretch)) + 1)[:, None]
+    distance = np.abs(sources.astype(_F32) + _F32(0.5) - centres) * (_F32(1) / stretch)
+    pi, x = _F32(np.pi), np.maximum(distance, _F32(1e-3))
+    wave, window = (np.sin(angle, dtype=np.float64).astype(_F32) for angle in (pi * x, pi * x / 3))
+    kernel = np.where(distance <= 1e-3, _F32(1), 3 * wave * window / (pi * pi * x * x))
+    weights = kernel * ((distance <= 3) & (sources >= 0) & (sources < length))
+    return sources.clip(0, length - 1), weights * (_F32(1) / weights.sum(axis=0))
+
+
+def center_crop(image: np.ndarray, size: int) -> np.ndarray:
+    """`tf.image.crop_and_resize` of the central 90% of the area."""
+    side = np.sqrt(_F32(0.9))
+    start = (1 - side) / 2
+    pixels = image.astype(_F32) * _F32(1 / 255)
+    for _ in ("columns", "rows"):
+        pixels = np.ascontiguousarray(pixels.swapaxes(0, 1))
+        last = _F32(len(pixels) - 1)
+        at = start * last + np.arange(size, dtype=_F32) * ((start + side - start) * last / _F32(size - 1))
+        low, high = pixels[np.floor(at).astype(int)], pixels[np.ceil(at).astype(int)]
+        pixels = low + (high - low) * (at - np.floor(at))[:, None, None]
+    return (pixels.clip(0, 1) * _F32(255.5)).astype(np.uint8)
+
+
+def bicubic_resize(image: np.ndarray, size: int) -> np.ndarray:
+    if image.shape[:2] == (size, size):
+        return image
+    return np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BICUBIC))
+
+
+STEPS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+    "bicubic_256": lambda image, _: bicubic_resize(image, 256),
+    "jpeg": lambda image, _: jpeg_round_trip(image),
+    "lanczos": lanczos_resize,
+    "center_crop": center_crop,
+}
+
+
+def prepare(image: np.ndarray, steps: Sequence[str], size: int) -> np.ndarray:
+    """Runs the named steps on an upright uint8 frame, and ends at `size` pixels square."""
+    for step in steps:
+        image = STEPS[step](image, size)
+    return bicubic_resize(image, size)

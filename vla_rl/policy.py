@@ -1,0 +1,118 @@
+"""What the core asks of a model. It knows nothing of tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.errors import InputError, unknown
+from vla_rl.platforms import Observation
+
+DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
+
+
+class Decision(NamedTuple):
+    """A policy's answer to one observation."""
+
+    actions: np.ndarray  # [chunk_length, action_size], unnormalised
+    record: Any  # what `evaluate` needs; only the policy understands it
+    logprobs: np.ndarray  # [chunk_length, ...]
+
+
+class Policy(ABC):
+    """Users call `predict` and `to_env`. The rest is for the trainer."""
+
+    def __init__(self, module: nn.Module, checkpoint: Checkpoint) -> None:
+        self.module = module
+        self.checkpoint = checkpoint
+        self.platform = checkpoint.platform
+        self.cameras = self.platform.cameras[: checkpoint.settings.num_images]
+
+    @abstractmethod
+    def act(
+        self,
+        observations: Sequence[Observation],
+        rngs: Sequence[np.random.Generator] | None = None,
+        temperature: float = 1.0,
+    ) -> list[Decision]:
+        """Samples each chunk with its own generator, or is greedy if there are none."""
+
+    @abstractmethod
+    def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[Tensor, Tensor]:
+        """Log-probabilities of recorded decisions, with gradients, and entropies: both [batch, chunk_length, ...]."""
+
+    @abstractmethod
+    def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
+        """The loss of each observation, [batch], for unnormalised target chunks."""
+
+    @abstractmethod
+    def fsdp_units(self) -> list[nn.Module]:
+        """The modules to shard one by one. Every pass must call each of them."""
+
+    @abstractmethod
+    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        """Writes a checkpoint that needs no other folder."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    def place(self, device: str | torch.device, precision: str) -> None:
+        if precision not in DTYPES:
+            raise unknown("precision", precision, DTYPES)
+        cast(self.module.modules(), torch.device(device), DTYPES[precision])
+
+    def predict(
+        self,
+        images: Any,
+        instruction: str,
+        proprio: Sequence[float] | np.ndarray | None = None,
+        preprocess: bool = True,
+    ) -> np.ndarray:
+        """The greedy, unnormalised chunk: [chunk_length, action_size].
+
+        `images` is one upright uint8 RGB frame, a list of them with the main camera first, or an env's
+        `observation["images"]`. `preprocess=False` skips the platform's JPEG, Lanczos and crop steps.
+        """
+        prepared = self.platform.prepare_images(self._frames(images), preprocess)
+        state = self._checked_proprio(proprio) if self.checkpoint.settings.use_proprio else None
+        return self.act([Observation(prepared, state, instruction)])[0].actions
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """Turns what `predict` returns into the simulator's actions. On LIBERO that flips the gripper."""
+        return self.platform.to_env(actions)
+
+    def _frames(self, images: Any) -> list[np.ndarray]:
+        if isinstance(images, Mapping):
+            if missing := [camera for camera in self.cameras if camera not in images]:
+                raise InputError(f"The policy reads the cameras {missing}, but images has only {list(images)}.")
+            images = [images[camera] for camera in self.cameras]
+        elif not isinstance(images, list | tuple) and np.ndim(images) != 4:
+            images = [images]
+        frames = [np.ascontiguousarray(image) for image in images]
+        if len(frames) != len(self.cameras):
+            raise InputError(f"Got {len(frames)} images, but the policy has num_images={len(self.cameras)}.")
+        for frame in frames:
+            if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+                raise InputError(f"An image must be uint8 RGB, [height, width, 3]. Got {frame.dtype} {frame.shape}.")
+        return frames
+
+    def _checked_proprio(self, proprio: Any) -> np.ndarray:
+        state = np.asarray(proprio, dtype=np.float64)
+        if state.shape != (self.platform.proprio_size,) or not np.isfinite(state).all():
+            raise InputError(f"This checkpoint needs proprio, as {self.platform.proprio_size} finite numbers.")
+        return state
+
+
+def cast(modules: Iterable[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
+    """Copies these modules' own parameters off their file. Buffers keep their type: RoPE needs float32."""
+    for module in modules:
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.to(device, dtype, copy=True)
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))

@@ -1,0 +1,5 @@
+env:
+  suite: libero_spatial
+model:
+  path: Haozhan72/Openvla-oft-SFT-libero-spatial-traj1
+  unnorm_key: libero_spatial

@@ -1,0 +1,22 @@
+# The shipped policy, from about 35% to over 90% in a few minutes on two cores.
+device: cpu  # the model is too small to gain from a GPU
+env:
+  suite: tabletop
+rollout:
+  temperature: 1.0
+  envs_per_rank: 128
+train:
+  steps: 20
+  groups: 32
+  top_up: 1
+  minibatch_episodes: 32
+  micro_batch_chunks: 256
+  lr: 1.5e-4
+  save_every: 10
+eval:
+  every: 2
+sft:  # `vla-rl sft tabletop` remakes the shipped policy
+  from_scratch: true
+  steps: 3000
+  lr: 2e-3
+  label_smoothing: 0.12
