@@ -1,0 +1,1 @@
+"""Model plugins, installed as `vla_rl.models`."""

@@ -1,0 +1,54 @@
+"""Between a robot's units and the range -1 to 1 in which the model works."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vla_rl.errors import InputError
+from vla_rl.platforms import RobotPlatform
+
+
+@dataclass(frozen=True)
+class Bounds:
+    low: np.ndarray
+    high: np.ndarray
+    mask: np.ndarray  # dimensions where it is false pass unchanged
+
+    @classmethod
+    def read(cls, statistics: dict[str, Any], key: str, part: str, platform: RobotPlatform) -> "Bounds":
+        """`part` is "action" or "proprio"."""
+        names = ("q01", "q99") if platform.bounds == "quantiles" else ("min", "max")
+        try:
+            low, high = (np.array(statistics[key][part][name], np.float64, ndmin=1) for name in names)
+            mask = np.array(statistics[key][part].get("mask", np.ones_like(low)), bool)
+        except (KeyError, TypeError, ValueError):
+            raise InputError(
+                f"The statistics {key!r} have no lists {' and '.join(names)} under {part!r}. "
+                "Use the dataset_statistics.json that the checkpoint was trained with."
+            ) from None
+        size = platform.action_size if part == "action" else platform.proprio_size
+        if not low.shape == high.shape == mask.shape == (size,):
+            raise InputError(
+                f"The checkpoint does not fit this robot: its statistics {key!r} have {len(low)} {part} dimensions, "
+                f"and the {platform.name!r} platform has {size}. Choose another model.path or model.unnorm_key."
+            )
+        return cls(low, high, mask)
+
+    def normalize(self, values: np.ndarray) -> np.ndarray:
+        scaled = 2 * (values - self.low) / (self.high - self.low + 1e-8) - 1
+        return np.where(self.mask, scaled, values).clip(-1, 1)
+
+    def unnormalize(self, values: np.ndarray) -> np.ndarray:
+        return np.where(self.mask, (values + 1) / 2 * (self.high - self.low + 1e-8) + self.low, values)
+
+
+def choose_statistics(statistics: dict[str, Any], wanted: str | None, from_own_file: bool) -> str:
+    if wanted is None and len(statistics) == 1:
+        return next(iter(statistics))
+    for key in (wanted, f"{wanted}_no_noops"):
+        if key in statistics:
+            return key
+    cause = "model.unnorm_key is not set" if wanted is None else f"The checkpoint has no unnorm_key {wanted!r}"
+    hint = "" if from_own_file else " It has no dataset_statistics.json: if it is fine-tuned, copy that file into it."
+    raise InputError(f"{cause}. Set model.unnorm_key to one of those present: {', '.join(statistics) or 'none'}.{hint}")

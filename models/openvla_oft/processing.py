@@ -1,0 +1,69 @@
+"""Between observations and actions on one side, and tensors and token ids on the other."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from vla_rl.errors import InputError
+from vla_rl.platforms import Observation
+
+from .checkpoint import OFTCheckpoint
+
+
+class ActionTokens:
+    """Evenly spaced bins from -1 to 1. Higher token ids mean lower values."""
+
+    def __init__(self, ids: slice) -> None:
+        self._end = ids.stop
+        self._edges = np.linspace(-1, 1, ids.stop - ids.start)
+        self._centres = (self._edges[:-1] + self._edges[1:]) / 2
+
+    def decode(self, tokens: np.ndarray) -> np.ndarray:
+        return self._centres[np.clip(self._end - 1 - tokens, 0, len(self._centres) - 1)]
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return self._end - np.digitize(np.clip(values, -1, 1), self._edges)
+
+
+class Processor:
+    def __init__(self, checkpoint: OFTCheckpoint) -> None:
+        file = checkpoint.folder / "tokenizer.json"
+        try:
+            self._tokenizer = Tokenizer.from_file(str(file))
+            self._space = self._tokenizer.get_vocab()["▁"]
+        except Exception as error:  # the library raises plain exceptions
+            raise InputError(f"{file} is damaged, or is not OpenVLA's ({error}). Download it again.") from None
+        # A tokenizer saved in the middle of training keeps the padding and truncation of its last call.
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._proprio_bounds = checkpoint.proprio_bounds
+        # These are rounded to bf16, unlike the `means` and `stds` beside them, and are what the model was trained on.
+        towers = checkpoint.preprocessor["tvf_normalize_params"]
+        self._mean, self._std = (torch.tensor([t[name] for t in towers])[..., None, None] for name in ("mean", "std"))
+        self.prompt_ids = functools.lru_cache(maxsize=4096)(self._prompt_ids)
+
+    def _prompt_ids(self, instruction: str) -> list[int]:
+        ids = self._tokenizer.encode(f"In: What action should the robot take to {instruction.lower()}?\nOut:").ids
+        return ids if ids[-1] == self._space else [*ids, self._space]
+
+    def __call__(self, observations: Sequence[Observation], device: torch.device) -> dict[str, Tensor]:
+        """The model's inputs."""
+        prompts = [self.prompt_ids(observation.instruction) for observation in observations]
+        ids = np.zeros((len(prompts), max(map(len, prompts))), np.int64)
+        mask = np.zeros_like(ids)
+        for row, prompt in enumerate(prompts):
+            ids[row, -len(prompt) :], mask[row, -len(prompt) :] = prompt, 1
+        arrays: dict[str, np.ndarray] = {"input_ids": ids, "attention_mask": mask}
+        if self._proprio_bounds is not None:
+            proprio = np.array([observation.proprio for observation in observations])
+            arrays["proprio"] = self._proprio_bounds.normalize(proprio).astype(np.float32)
+        inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+
+        images = torch.from_numpy(np.stack([observation.images for observation in observations])).to(device)
+        pixels = images.permute(0, 1, 4, 2, 3).contiguous()[:, :, None] / 255
+        inputs["pixel_values"] = ((pixels - self._mean.to(device)) / self._std.to(device)).flatten(1, 3)
+        return inputs

@@ -1,0 +1,105 @@
+"""From a checkpoint's files to a model, without writing to them or running anything that they bring."""
+
+import pickle
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from vla_rl.errors import InputError
+
+from .checkpoint import OFTCheckpoint
+from .configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
+from .modeling import OpenVLAOFT
+
+Weights = dict[str, Tensor]
+
+
+def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> OpenVLAOFT:
+    weights = _read_weights(checkpoint)
+    platform, settings = checkpoint.platform, checkpoint.settings
+    config = OpenVLAOFTConfig(
+        **{key: checkpoint.config[key] for key in PUBLISHED_KEYS if key in checkpoint.config},
+        chunk_tokens=platform.chunk_length * platform.action_size,
+        proprio_size=platform.proprio_size if settings.use_proprio else 0,
+        use_film="vision_backbone.featurizer.blocks.0.scale.weight" in weights,
+        attention=str(settings.attention),
+    )
+    if random_weights:
+        return _random_model(config).eval()
+    with torch.device("meta"):
+        model = OpenVLAOFT(config)
+    _check_fit(model.state_dict(), weights, checkpoint.folder)
+    model.load_state_dict(weights, assign=True)
+    llama = model.language_model.model
+    llama.rotary_emb = type(llama.rotary_emb)(llama.config)  # its frequencies are in no file
+    return model.eval()
+
+
+def _random_model(config: OpenVLAOFTConfig) -> OpenVLAOFT:
+    model = OpenVLAOFT(config)
+    # At the libraries' 0.02, a small model takes very long to tell one patch or word from another.
+    nn.init.normal_(model.language_model.model.embed_tokens.weight, std=1.0)
+    for tower in (model.vision_backbone.featurizer, model.vision_backbone.fused_featurizer):
+        nn.init.normal_(tower.pos_embed, std=0.3)
+    return model
+
+
+def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
+    weights: Weights = {}
+    for shard in checkpoint.shards():
+        weights |= load_file(checkpoint.folder / shard)
+    if name := checkpoint.side_file("vision_backbone"):
+        weights = _without(weights, "vision_backbone.") | _merge_film_towers(_read_side_file(checkpoint.folder / name))
+    if not checkpoint.settings.use_proprio:
+        return _without(weights, "proprio_projector.")
+    # A projector in the shards was trained further by RL; a side file beside it is the older one.
+    if "proprio_projector.fc1.weight" not in weights and (name := checkpoint.side_file("proprio_projector")):
+        weights |= {f"proprio_projector.{key}": w for key, w in _read_side_file(checkpoint.folder / name).items()}
+    return weights
+
+
+def _without(weights: Weights, prefix: str) -> Weights:
+    return {key: weight for key, weight in weights.items() if not key.startswith(prefix)}
+
+
+def _read_side_file(file: Path) -> Weights:
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        content = None
+    if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
+        raise InputError(f"{file} is damaged, or holds something other than tensors. Download it again.")
+    return {key.removeprefix("module."): weight for key, weight in content.items()}
+
+
+def _merge_film_towers(saved: Weights) -> Weights:
+    """The FiLM side file wraps each block, and keeps every layer as a base with an unmerged LoRA."""
+    merged = {}
+    for key, weight in saved.items():
+        if ".lora_" in key:
+            continue
+        if key.endswith(".base_layer.weight"):
+            layer = key.removesuffix("base_layer.weight")
+            down, up = (saved[f"{layer}lora_{half}.default.weight"].float().flatten(1) for half in "AB")
+            rank = len(down)
+            weight = weight.float() + min(rank, 16) / rank * (up @ down).view_as(weight)
+        merged[re.sub(r"\.(block|base_layer)(?=\.)", "", key)] = weight
+    return merged
+
+
+def _check_fit(expected: Weights, found: Weights, folder: Path) -> None:
+    problems = [f"{key} is missing" for key in expected if key not in found]
+    problems += [f"{key} has no place in the model" for key in found if key not in expected]
+    problems += [
+        f"{key} is {tuple(found[key].shape)} where {tuple(weight.shape)} is needed"
+        for key, weight in expected.items()
+        if key in found and found[key].shape != weight.shape
+    ]
+    if problems:
+        raise InputError(
+            f"The weights in {folder} do not fit its config.json and this robot, in {len(problems)} places: "
+            f"{'; '.join(problems[:3])}. Check that all its files come from one checkpoint."
+        )
