@@ -1,0 +1,1 @@
+"""Simulator plugins, installed as `vla_rl.envs`."""

@@ -1,0 +1,1 @@
+"""The five LIBERO suites, on hf-libero."""

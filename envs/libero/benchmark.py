@@ -1,0 +1,66 @@
+"""The benchmark's tasks and starts, read from hf-libero's files. Importing its own reader would import torch."""
+
+import ast
+import functools
+import importlib.util
+import pickletools
+import re
+import zipfile
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from vla_rl.errors import InputError, require_extra, unknown
+
+# OpenVLA-OFT's, in actions after the scene has settled.
+HORIZONS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+TRIALS = 50
+MUJOCO_VERSION = "3.3.2"
+CAMERAS = ("agentview", "robot0_eye_in_hand")
+
+
+@functools.cache
+def package_folder() -> Path:
+    require_extra("libero", "libero")
+    spec = importlib.util.find_spec("libero")
+    assert spec and spec.submodule_search_locations
+    return Path(next(iter(spec.submodule_search_locations))) / "libero"
+
+
+def check_mujoco(allow_other: bool, switch: str) -> None:
+    if (found := version("mujoco")) != MUJOCO_VERSION and not allow_other:
+        raise InputError(
+            f"LIBERO needs MuJoCo {MUJOCO_VERSION}, and {found} is installed. Newer versions darken the images and "
+            f"move objects at the start, so scores change without an error. Run: pip install mujoco=={MUJOCO_VERSION}"
+            f"\nTo go on anyway, set {switch}."
+        )
+
+
+@functools.cache
+def task_names(suite: str) -> tuple[str, ...]:
+    if suite not in HORIZONS:
+        raise unknown("LIBERO suite", suite, HORIZONS)
+    source = (package_folder() / "benchmark" / "libero_suite_task_map.py").read_text()
+    return tuple(ast.literal_eval(source.partition("=")[2].strip())[suite])
+
+
+def instruction(task_name: str) -> str:
+    """Policies were trained on the file's name. The text inside the file differs in 29 tasks."""
+    return re.sub(r"^[A-Z_]+SCENE\d+_", "", task_name).replace("_", " ")
+
+
+def bddl_file(suite: str, task_name: str) -> Path:
+    return package_folder() / "bddl_files" / suite / f"{task_name}.bddl"
+
+
+def initial_states(suite: str, task_name: str) -> np.ndarray:
+    """[TRIALS, time + qpos + qvel]. The file is a pickled array; its bytes are picked out and nothing is unpickled."""
+    file = package_folder() / "init_files" / suite / f"{task_name}.pruned_init"
+    with zipfile.ZipFile(file) as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    arguments = [argument for opcode, argument, _ in pickletools.genops(pickled) if "PUT" not in opcode.name]
+    texts = [argument for argument in arguments if isinstance(argument, str)]
+    if not {"f8", "<"} <= set(texts) or TRIALS not in arguments:
+        raise InputError(f"{file} does not hold {TRIALS} starts. Reinstall hf-libero.")
+    return np.frombuffer(max(texts, key=len).encode("latin1"), "<f8").reshape(TRIALS, -1)

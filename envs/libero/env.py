@@ -1,0 +1,121 @@
+"""`vla_rl/Libero-v0`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from vla_rl.errors import InputError, unknown
+from vla_rl.suite import StepResult, checked_actions, task_index
+
+from . import benchmark, gl
+from .assets import find_assets
+from .cameras import SIZE, Cameras
+from .simulation import Simulation
+
+_IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
+_SETTLE_STEPS = 10  # objects start in the air
+
+
+class LiberoEnv(gymnasium.Env):
+    """Actions are LIBERO's: a position step, a rotation step, and the gripper, which opens at -1 and closes at 1."""
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 20}  # type: ignore[misc]
+
+    def __init__(
+        self,
+        suite: str = "libero_spatial",
+        task: int | str = 0,
+        *,
+        cameras: Sequence[str] = benchmark.CAMERAS,
+        max_steps: int | None = None,
+        assets: str | os.PathLike[str] | None = None,
+        allow_other_mujoco: bool = False,
+        render_mode: str | None = None,
+    ) -> None:
+        names = benchmark.task_names(suite)
+        name = names[task_index(names, task)]
+        self.cameras = (cameras,) if isinstance(cameras, str) else tuple(cameras)
+        for camera in self.cameras:
+            if camera not in benchmark.CAMERAS:
+                raise unknown("LIBERO camera", camera, benchmark.CAMERAS)
+        benchmark.check_mujoco(allow_other_mujoco, "allow_other_mujoco=True")
+        gl.check_library()
+        self.instruction = benchmark.instruction(name)
+        self.max_steps = max_steps or benchmark.HORIZONS[suite]
+        self.render_mode = render_mode
+        self.action_space = spaces.Box(-1, 1, (7,), np.float64)
+        self.observation_space = spaces.Dict(
+            images=spaces.Dict({camera: spaces.Box(0, 255, (SIZE, SIZE, 3), np.uint8) for camera in self.cameras}),
+            proprio=spaces.Box(-10, 10, (8,), np.float64),
+        )
+        self._starts = benchmark.initial_states(suite, name)
+        self.simulation = Simulation(benchmark.bddl_file(suite, name), find_assets(assets))
+        self.model, self.data = self.simulation.model, self.simulation.data
+        self._renderer = Cameras(self.model, benchmark.CAMERAS) if self.cameras or render_mode else None
+        self._frames: dict[str, np.ndarray] = {}
+        self._closed = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`options={"trial": i}` gives the benchmark's start i; without it the start is drawn afresh.
+
+        The seed also places fixtures such as the stove. A trial without a seed gets the benchmark's, 0.
+        """
+        super().reset(seed=seed)
+        trial = (options or {}).get("trial")
+        if trial is None:
+            self.simulation.reset(int(self.np_random.integers(2**32)) if seed is None else seed, None)
+        elif isinstance(trial, int | np.integer) and 0 <= trial < len(self._starts):
+            self.simulation.reset(seed or 0, self._starts[trial])
+        else:
+            raise InputError(f"There is no trial {trial!r}. A LIBERO task has trials 0 to {len(self._starts) - 1}.")
+        for _ in range(_SETTLE_STEPS):
+            self.simulation.step(_IDLE, self._sense)
+        self._steps = 0
+        return self._observe(), {"instruction": self.instruction}
+
+    def step(self, action: np.ndarray) -> StepResult:
+        return self.step_chunk([action])
+
+    def step_chunk(self, actions: Any) -> StepResult:
+        """Plays the actions until the episode ends, and draws once. `info["steps"]` counts those played."""
+        before = self._steps
+        for action in checked_actions(actions, 7):
+            self.simulation.step(action, self._sense)
+            self._steps += 1
+            success = self.simulation.succeeded()
+            if success or self._steps >= self.max_steps:
+                break
+        truncated = not success and self._steps >= self.max_steps
+        info = {"instruction": self.instruction, "success": success, "steps": self._steps - before}
+        return self._observe(), float(success), success, truncated, info
+
+    def render(self) -> Any:
+        return None if self.render_mode is None else self._frame("agentview")
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            if self._renderer:
+                self._renderer.close()
+            self.simulation.close()
+
+    def _sense(self) -> None:
+        self._proprio = self.simulation.proprio()
+        self._frames.clear()
+        if self._renderer:
+            self._renderer.capture(self.data)
+
+    def _frame(self, camera: str) -> np.ndarray:
+        assert self._renderer
+        if camera not in self._frames:
+            self._frames[camera] = self._renderer.draw(camera)
+        return self._frames[camera].copy()
+
+    def _observe(self) -> dict[str, Any]:
+        return {"images": {camera: self._frame(camera) for camera in self.cameras}, "proprio": self._proprio}

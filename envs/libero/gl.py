@@ -1,0 +1,88 @@
+"""A GL context without a screen, on the right card."""
+
+import atexit
+import contextlib
+import ctypes
+import ctypes.util
+import functools
+import importlib
+import os
+import sys
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from vla_rl.errors import InputError
+from vla_rl.suite import GPU_UUID_VARIABLE
+
+_EGL_DEVICE_UUID = 0x335C  # from EGL_EXT_device_persistent_id
+_CURES = {
+    "egl": "apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 libglib2.0-0 (in a GPU container, also set "
+    "NVIDIA_DRIVER_CAPABILITIES=all), or install libosmesa6 and set MUJOCO_GL=osmesa",
+    "osmesa": "apt-get install libosmesa6 libgl1 libglib2.0-0, or unset MUJOCO_GL to use EGL",
+}
+
+
+def backend() -> str:
+    return "osmesa" if os.environ.get("MUJOCO_GL") == "osmesa" else "egl"
+
+
+def check_library() -> None:
+    name = "OSMesa" if backend() == "osmesa" else "EGL"
+    if ctypes.util.find_library(name) is None:
+        raise InputError(f"LIBERO draws with lib{name}, which is not installed. Run: {_CURES[backend()]}.")
+
+
+def create_context() -> Any:
+    if GPU_UUID_VARIABLE not in os.environ:
+        # Outside an env actor a model may follow, and importing triton after Mesa is a segmentation fault.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("triton")
+    try:
+        module: Any = importlib.import_module(f"mujoco.{backend()}")
+        if backend() == "egl" and os.environ.get(GPU_UUID_VARIABLE):
+            _open_display_of(os.environ[GPU_UUID_VARIABLE])
+        context = module.GLContext(640, 480)
+        context.make_current()
+    except Exception as error:  # PyOpenGL fails in many ways
+        raise InputError(f"Cannot draw with {backend()} ({error}). Run: {_CURES[backend()]}.") from error
+    return context
+
+
+def match_device(gpu_uuid: str, egl_uuids: Sequence[uuid.UUID | None]) -> int | None:
+    """EGL numbers cards in its own order and ignores CUDA_VISIBLE_DEVICES, but a card's UUID is the same in both."""
+    wanted = uuid.UUID(gpu_uuid.removeprefix("GPU-"))
+    return egl_uuids.index(wanted) if wanted in egl_uuids else None
+
+
+@functools.cache
+def _open_display_of(gpu_uuid: str) -> None:
+    from mujoco import egl
+
+    devices = egl.EGL.eglQueryDevicesEXT()
+    index = match_device(gpu_uuid, [_device_uuid(device) for device in devices])
+    if index is None:
+        print(
+            f"EGL does not list this rank's GPU ({gpu_uuid}), so LIBERO draws on EGL's first device, which may be the "
+            "CPU. Install NVIDIA's graphics driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=all.",
+            file=sys.stderr,
+        )
+        return
+    display = egl.EGL.eglGetPlatformDisplayEXT(egl.EGL.EGL_PLATFORM_DEVICE_EXT, devices[index], None)
+    egl.EGL.eglInitialize(display, None, None)
+    atexit.register(egl.EGL.eglTerminate, display)
+    egl.EGL_DISPLAY = display
+
+
+def _device_uuid(device: Any) -> uuid.UUID | None:
+    library = ctypes.CDLL("libEGL.so.1")
+    library.eglGetProcAddress.restype = ctypes.c_void_p
+    address = library.eglGetProcAddress(b"eglQueryDeviceBinaryEXT")
+    if not address:
+        return None
+    pointer, integer = ctypes.c_void_p, ctypes.c_int32
+    query = ctypes.CFUNCTYPE(ctypes.c_uint, pointer, integer, integer, pointer, pointer)(address)
+    value, size = ctypes.create_string_buffer(16), integer()
+    found = query(ctypes.cast(device, pointer), _EGL_DEVICE_UUID, 16, value, ctypes.byref(size))
+    library.eglGetError()  # clears the error of a device without a UUID, which PyOpenGL would raise later
+    return uuid.UUID(bytes=value.raw) if found else None

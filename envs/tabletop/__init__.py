@@ -1,0 +1,1 @@
+"""A small MuJoCo suite that needs no download, no GL and no GPU."""

@@ -1,0 +1,100 @@
+"""`vla_rl/Tabletop-v0`: pick up the block of a given colour."""
+
+from typing import Any, ClassVar
+
+import gymnasium
+import mujoco
+import numpy as np
+from gymnasium import spaces
+
+from vla_rl.suite import StepResult, checked_actions, task_index
+
+from . import camera, world
+from .tasks import CAMERA_OFFSET, COLOURS, IMAGE_SIZE, MAX_STEPS, TASKS
+
+STRIDE = 0.02  # metres that an action of 1 asks for
+_SUBSTEPS = 6
+_LIFTED = 0.07
+_VIDEO_SIZE = 320
+
+
+class TabletopEnv(gymnasium.Env):
+    """An action is a move in x, y and z, and the gripper, which closes above 0. Proprio is the same four, in metres."""
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 16}  # type: ignore[misc]
+
+    def __init__(self, task: int | str = 0, max_steps: int = MAX_STEPS, render_mode: str | None = None) -> None:
+        self.task = task_index(TASKS, task)
+        self.max_steps = max_steps
+        self.render_mode = render_mode
+        self.model = world.model()
+        self.data = mujoco.MjData(self.model)
+        self.action_space = spaces.Box(-1, 1, (4,), np.float64)
+        self.observation_space = spaces.Dict(
+            images=spaces.Dict(wrist=spaces.Box(0, 255, (IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8)),
+            proprio=spaces.Box(-1, 1, (4,), np.float64),
+        )
+        self._blocks = self.data.qpos[5:].reshape(len(COLOURS), 7)
+
+    @property
+    def gripper(self) -> np.ndarray:
+        """x, y, z, and the fingers' mean distance from the centre."""
+        qpos = self.data.qpos
+        return np.array([qpos[0], qpos[1], qpos[2], (qpos[3] + qpos[4]) / 2])
+
+    @property
+    def target(self) -> np.ndarray:
+        return self._blocks[self.task, :3].copy()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`options={"camera_offset": metres}` moves the camera in x and y from where the demonstrations had it."""
+        super().reset(seed=seed)
+        offset = (options or {}).get("camera_offset", CAMERA_OFFSET)
+        self._camera_mount = np.array([offset, offset, 0.07])
+        self._steps = 0
+        mujoco.mj_resetData(self.model, self.data)
+        self.data.qpos[:5] = 0, 0, world.HOME_HEIGHT, world.FINGER_OPEN, world.FINGER_OPEN
+        self._blocks[:, :2] = self._scatter()
+        return self._observe(), {"instruction": f"pick up the {list(COLOURS)[self.task]} block"}
+
+    def step(self, action: np.ndarray) -> StepResult:
+        return self.step_chunk([action])
+
+    def step_chunk(self, actions: Any) -> StepResult:
+        """Plays the actions until the episode ends, and draws once. `info["steps"]` counts those played."""
+        before = self._steps
+        for action in checked_actions(actions, 4).clip(-1, 1):
+            self.data.ctrl[:3] = self.data.qpos[:3] + STRIDE * action[:3]
+            self.data.ctrl[3:] = 0 if action[3] > 0 else world.FINGER_OPEN
+            mujoco.mj_step(self.model, self.data, _SUBSTEPS)
+            self._steps += 1
+            success = bool(self._blocks[self.task, 2] > _LIFTED)
+            if success or self._steps >= self.max_steps:
+                break
+        truncated = not success and self._steps >= self.max_steps
+        return self._observe(), float(success), success, truncated, {"success": success, "steps": self._steps - before}
+
+    def render(self) -> Any:
+        """The room, with what the policy sees in the corner."""
+        if self.render_mode is None:
+            return None
+        inset = self._observe()["images"]["wrist"].repeat(2, axis=0).repeat(2, axis=1)
+        frame = camera.room_view(self.model, self.data, _VIDEO_SIZE)
+        frame[8 : 8 + len(inset), 8 : 8 + len(inset)] = inset
+        return frame
+
+    def _scatter(self) -> np.ndarray:
+        """Far enough apart for a finger to pass between any two."""
+        places: list[np.ndarray] = []
+        while len(places) < len(COLOURS):
+            place = self.np_random.uniform(-0.12, 0.12, 2)
+            if all(np.abs(place - other).max() > 0.07 for other in places):
+                places.append(place)
+        return self.np_random.permutation(places)
+
+    def _observe(self) -> dict[str, Any]:
+        mujoco.mj_kinematics(self.model, self.data)
+        image = camera.wrist_view(self.model, self.data, self.data.qpos[:3] + self._camera_mount, IMAGE_SIZE)
+        return {"images": {"wrist": image}, "proprio": self.gripper}

@@ -1,0 +1,70 @@
+"""The tabletop suite, as the core sees it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from pydantic import Field
+
+from vla_rl.config.schema import EnvSettings
+from vla_rl.platforms import RobotPlatform
+from vla_rl.suite import Scene, Split, Suite
+
+from .tasks import CAMERA_OFFSET, IMAGE_SIZE, MAX_STEPS, TASKS
+
+PLATFORM = RobotPlatform(
+    "tabletop",
+    action_size=4,
+    chunk_length=4,
+    proprio_size=4,
+    cameras=("wrist",),
+    image_size=IMAGE_SIZE,
+    bounds="min_max",
+)
+_EXPERT_NOISE = 0.2  # shaky demonstrations also show how to recover
+
+
+class TabletopSettings(EnvSettings):
+    camera_offset: float = Field(default=CAMERA_OFFSET, ge=-0.05, le=0.05)
+    """Tabletop: how far the camera is from where the demonstrations had it, in metres along both x and y."""
+
+
+class TabletopSuite(Suite):
+    settings_type = TabletopSettings
+    settings: TabletopSettings
+    platform = PLATFORM
+    tasks = TASKS
+    default_max_steps = MAX_STEPS
+    default_checkpoint = Path(__file__).parent / "checkpoint"
+    envs_per_actor = 64
+    packages = ("mujoco",)
+
+    def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
+        from .env import TabletopEnv
+
+        return TabletopEnv(task, self.max_steps, render_mode="rgb_array")
+
+    def scene(self, split: Split, task: int, trial: int) -> Scene:
+        # Training has the odd seeds and validation the even ones.
+        seed = 2 * (trial * len(TASKS) + task) + (split == "train")
+        return Scene(seed, {"camera_offset": self.settings.camera_offset})
+
+    def demonstration_scene(self, task: int, trial: int) -> Scene:
+        return Scene(self.scene("train", task, trial).seed, {"camera_offset": 0.0})
+
+    def actor_environment(self) -> dict[str, str]:
+        return {"MUJOCO_GL": "disable"}
+
+    def protocol(self) -> dict[str, Any]:
+        return {"camera_offset": self.settings.camera_offset}
+
+    def expert(self, env: Any, rng: np.random.Generator) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
+        from .expert import expert_action
+
+        def act() -> tuple[np.ndarray, np.ndarray]:
+            label = expert_action(env.unwrapped)
+            return label, label + np.append(rng.normal(0, _EXPERT_NOISE, 3), 0)
+
+        return act

@@ -1,0 +1,7 @@
+"""What the suite and the env both know, without importing MuJoCo."""
+
+COLOURS = {"red": ".9 .15 .12", "green": ".15 .75 .25", "blue": ".15 .3 .95", "yellow": ".95 .85 .1"}
+TASKS = tuple(f"pick_{colour}" for colour in COLOURS)
+MAX_STEPS = 32
+IMAGE_SIZE = 32
+CAMERA_OFFSET = 0.0175  # the demonstrations had none, which is why the shipped policy half works
