@@ -1,0 +1,5 @@
+"""`python -m vla_rl`."""
+
+from vla_rl.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Advantages, the group filter and the loss: pure functions."""

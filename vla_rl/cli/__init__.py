@@ -1,0 +1,53 @@
+"""The `vla-rl` command. It exits with 2 on bad input, and with 1 when a job fails after it has started."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vla_rl import __version__
+from vla_rl.cli import evaluate, sft, train
+from vla_rl.config import reference
+from vla_rl.config.recipe import built_in_recipes, load_config
+from vla_rl.errors import InputError, RunError
+
+_COMMANDS = {"train": train, "eval": evaluate, "sft": sft}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # argparse stops collecting overrides at the first flag, and leaves the rest over.
+    arguments, rest = parser.parse_known_args(argv)
+    if flags := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unknown option {flags[0]}. Settings are written key=value, without dashes.")
+    try:
+        _COMMANDS[arguments.command].run(load_config(arguments.recipe, [*arguments.overrides, *rest]), arguments)
+    except (InputError, RunError) as error:
+        print(f"vla-rl: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("vla-rl: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        """The keys are gathered only now, since that imports every installed suite."""
+        return f"{super().format_help()}\n{reference.help_text()}\n"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="vla-rl", description="Reinforcement learning in simulation for VLA policies.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command.add_argument(
+            "recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(built_in_recipes())}"
+        )
+        command.add_argument(
+            "overrides", metavar="key=value", nargs="*", default=[], help="replaces the recipe's value"
+        )
+        if module is evaluate:
+            command.add_argument("--val-only", action="store_true", help="score the validation scenes alone")
+    return parser

@@ -1,0 +1,16 @@
+"""Score a policy on the validation scenes, and on a sample of the training scenes."""
+
+from argparse import Namespace
+
+from vla_rl.config.schema import Config
+from vla_rl.evaluation.evaluate import evaluate
+from vla_rl.evaluation.results import Weights
+from vla_rl.runtime.job import start_job
+from vla_rl.tracking import console
+
+
+def run(config: Config, arguments: Namespace) -> None:
+    with start_job(config, "eval") as job:
+        metrics = evaluate(job, Weights.at_start(job), training_scenes=not arguments.val_only)
+        job.log({"step": 0, "env_steps": 0, **metrics})
+    console.say(f"results.json is in {job.folder.path}")

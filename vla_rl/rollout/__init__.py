@@ -1,0 +1,1 @@
+"""Playing episodes: env actors, and the loop that streams their observations through a policy."""

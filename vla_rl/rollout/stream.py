@@ -1,0 +1,110 @@
+"""A rank's rollout loop: batch whichever observations are ready, and give a free env its next episode at once."""
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vla_rl.platforms import Observation
+from vla_rl.policy import Decision, Policy
+from vla_rl.rollout.host import Order, Reply
+from vla_rl.rollout.pool import EnvPool
+from vla_rl.rollout.trajectory import Busy, Chunk, Outcome, Trajectory
+from vla_rl.suite import EpisodeSpec
+
+_REPORT_SECONDS = 0.5
+
+
+@dataclass
+class _Episode:
+    trajectory: Trajectory
+    rng: np.random.Generator | None
+    decision: Decision | None = None  # the chunk being played
+
+
+class Stream:
+    def __init__(self, policy: Policy, pool: EnvPool, temperature: float, deterministic: bool) -> None:
+        self._policy, self._pool, self._temperature, self._deterministic = policy, pool, temperature, deterministic
+        self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
+        self._playing: dict[int, _Episode] = {}  # by slot
+        self._loaded: dict[int, int] = {}  # the task of each slot's simulator
+        self._inference_seconds = 0.0
+        self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
+
+    def advance(self, specs: Iterable[EpisodeSpec]) -> list[Outcome]:
+        """Queues `specs`, and plays until there is news for the driver. Envs keep working between calls."""
+        for spec in specs:
+            self._queues[spec.task].append(spec)
+        deadline = time.monotonic() + _REPORT_SECONDS
+        outcomes: list[Outcome] = []
+        self._dispatch()
+        while self._pool.waiting and time.monotonic() < deadline and (self._queues or not outcomes):
+            replies = self._pool.receive(timeout=_REPORT_SECONDS)
+            outcomes += [outcome for slot, reply in replies.items() if (outcome := self._absorb(slot, reply))]
+            self._decide({slot: reply.observation for slot, reply in replies.items() if reply.observation})
+            self._dispatch()
+        return outcomes
+
+    def take_busy_time(self) -> Busy:
+        busy = Busy(self._pool.busy_seconds, self._inference_seconds)
+        self._pool.busy_seconds = self._inference_seconds = 0.0
+        return busy
+
+    def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
+        episode = self._playing[slot]
+        trajectory, sampled = episode.trajectory, episode.rng is not None
+        if episode.decision is not None:
+            record = episode.decision.record if sampled else None  # nothing learns from a greedy episode's images
+            trajectory.chunks.append(Chunk(record, episode.decision.logprobs, reply.reward, reply.steps))
+        if reply.observation is not None:
+            return None
+        del self._playing[slot]
+        trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
+        trajectory.success = reply.success
+        if sampled:
+            self.trajectories[trajectory.spec.id] = trajectory
+        return trajectory.outcome()
+
+    def _decide(self, observations: dict[int, Observation]) -> None:
+        if not observations:
+            return
+        began = time.perf_counter()
+        # A row's last bits depend on the shape of its batch, on any hardware. Alone, it always gets the same ones.
+        for slots in [[slot] for slot in observations] if self._deterministic else [list(observations)]:
+            episodes = [self._playing[slot] for slot in slots]
+            rngs = [episode.rng for episode in episodes if episode.rng is not None]
+            decisions = self._policy.act([observations[slot] for slot in slots], rngs or None, self._temperature)
+            for episode, decision in zip(episodes, decisions, strict=True):
+                episode.decision = decision
+        self._inference_seconds += time.perf_counter() - began
+
+    def _dispatch(self) -> None:
+        idle = [self._pool.slots[actor] for actor in self._pool.idle_actors()]
+        # Slot by slot across the actors, so that a few episodes spread over all of them.
+        starts = self._start_episodes(sorted(slot for slots in idle for slot in slots if slot not in self._playing))
+        for actor in self._pool.idle_actors():
+            episodes = {slot: self._playing[slot] for slot in self._pool.slots[actor] if slot in self._playing}
+            orders: dict[int, Order] = {
+                slot: starts[slot] if episode.decision is None else episode.decision.actions
+                for slot, episode in episodes.items()
+            }
+            if orders:
+                self._pool.send(actor, orders, [episode.trajectory.spec for episode in episodes.values()])
+
+    def _start_episodes(self, free_slots: list[int]) -> dict[int, EpisodeSpec]:
+        starts = {}
+        # Loading a task takes seconds, so simulators that already have a wanted task choose first.
+        for slot in sorted(free_slots, key=lambda slot: self._loaded.get(slot) not in self._queues):
+            if not self._queues:
+                break
+            if self._loaded.get(slot) not in self._queues:
+                serving = Counter(self._loaded.values())
+                self._loaded[slot] = max(self._queues, key=lambda task: len(self._queues[task]) / (1 + serving[task]))
+            spec = starts[slot] = self._queues[self._loaded[slot]].popleft()
+            if not self._queues[spec.task]:
+                del self._queues[spec.task]
+            rng = None if spec.sample_seed is None else np.random.default_rng(spec.sample_seed)
+            self._playing[slot] = _Episode(Trajectory(spec), rng)
+        return starts

@@ -1,0 +1,53 @@
+"""An episode, as its rank keeps it and as the driver hears of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vla_rl.suite import EpisodeSpec
+
+
+class Chunk(NamedTuple):
+    record: Any  # the policy's
+    logprobs: np.ndarray  # as sampled
+    reward: float
+    steps: int  # actions played; the last chunk may be cut short
+
+
+class Outcome(NamedTuple):
+    spec: EpisodeSpec
+    success: bool
+    reward: float
+    steps: int
+
+
+@dataclass
+class Trajectory:
+    spec: EpisodeSpec
+    chunks: list[Chunk] = field(default_factory=list)
+    terminated: bool = False
+    truncated: bool = False
+    success: bool = False
+
+    @property
+    def steps(self) -> int:
+        return sum(chunk.steps for chunk in self.chunks)
+
+    def outcome(self) -> Outcome:
+        return Outcome(self.spec, self.success, sum(chunk.reward for chunk in self.chunks), self.steps)
+
+
+class Reaction(NamedTuple):
+    """The driver's answer to a finished episode."""
+
+    start: Sequence[EpisodeSpec] = ()
+    forget: Sequence[int] = ()  # finished episodes that will not be learnt from
+
+
+class Busy(NamedTuple):
+    """Seconds of work in one rollout."""
+
+    simulator: float  # mean over env actors
+    inference: float  # mean over ranks

@@ -1,0 +1,44 @@
+"""The terminal. Results go to standard output, and progress to standard error."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}s, {elapsed} gone, {remaining} left"
+
+
+class _LoggedBar(tqdm):
+    """Whole lines for a log file, in place of redrawing."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:
+            print(self, file=sys.stderr, flush=True)
+
+
+def progress(name: str, total: int, unit: str, brief: bool = False) -> tqdm:
+    """A brief bar shows only if its work takes a while."""
+    options: dict[str, Any] = {"total": total, "desc": name, "unit": unit, "leave": False, "smoothing": 0}
+    if sys.stderr.isatty():
+        return tqdm(**options, bar_format=_FORMAT, delay=2 if brief else 0, dynamic_ncols=True)
+    return _LoggedBar(**options, bar_format=_FORMAT, delay=30 if brief else 0, mininterval=30, ncols=90, position=0)
+
+
+def say(text: str) -> None:
+    if sys.stderr.isatty():
+        tqdm.write(text)
+    else:
+        print(text)
+    sys.stdout.flush()
+
+
+def log_metrics(metrics: dict[str, Any]) -> None:
+    parts = [
+        ("sft/loss", "loss {sft/loss:.3f}"),
+        ("groups/kept", "sampled success {rollout/success_rate:6.1%}"),
+        ("groups/kept", "groups {groups/kept} kept, {groups/dropped} dropped"),
+        ("groups/kept", "simulator {time/simulator:.1f}s, inference {time/inference:.1f}s, update {time/update:.1f}s"),
+        ("eval/success_rate", "validation {eval/success_rate:.1%}"),
+    ]
+    line = [f"step {metrics['step']:>3}", *(text.format_map(metrics) for key, text in parts if key in metrics)]
+    say(" | ".join(line))

@@ -1,0 +1,80 @@
+"""The files of a run. docs/outputs.md describes them."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.recipe import to_yaml
+from vla_rl.config.schema import Config
+from vla_rl.errors import InputError
+from vla_rl.tracking.plotting import draw_learning_curve
+
+METRICS_VERSION = 1
+_CONFIG, _METRICS, _RESULTS = "config.yaml", "metrics.jsonl", "results.json"
+_PRODUCTS = (_METRICS, _RESULTS, "checkpoints", "videos")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def choose(cls, config: Config) -> "RunFolder":
+        """Checks the folder, and writes nothing yet."""
+        name = f"{config.env.suite.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}"
+        folder = cls(config.output_dir or Path("runs", name).resolve())
+        if found := folder._present(_CONFIG, *_PRODUCTS):
+            raise folder._taken(found)
+        if folder._present("config.json"):
+            raise InputError(
+                f"output_dir={folder.path} looks like a checkpoint, which is never written to. Choose another."
+            )
+        return folder
+
+    @contextlib.contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with (self.path / _CONFIG).open("x", encoding="utf-8") as file:
+                file.write(to_yaml(config))
+        except OSError as error:
+            if self._present(_CONFIG):
+                raise self._taken([_CONFIG]) from None
+            raise InputError(f"Cannot write to output_dir={self.path}: {error.strerror}. Choose another.") from None
+        try:
+            yield
+        finally:
+            if not self._present(*_PRODUCTS):  # a job that never got going may be tried again in the same folder
+                (self.path / _CONFIG).unlink()
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step:06d}"
+
+    def videos(self, step: int) -> Path:
+        return self.path / "videos" / f"step_{step:06d}"
+
+    def append_metrics(self, metrics: dict[str, Any]) -> None:
+        with (self.path / _METRICS).open("a") as file:
+            file.write(json.dumps({**metrics, "format_version": METRICS_VERSION}) + "\n")
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        partial = self.path / f".{_RESULTS}.partial"
+        partial.write_text(json.dumps(results, indent=1) + "\n")
+        partial.replace(self.path / _RESULTS)
+
+    def draw_curve(self, title: str) -> None:
+        if self._present(_METRICS):
+            metrics = [json.loads(line) for line in (self.path / _METRICS).read_text().splitlines()]
+            draw_learning_curve(metrics, title, self.path / "learning_curve.png")
+
+    def _present(self, *names: str) -> list[str]:
+        return [name for name in names if (self.path / name).exists()]
+
+    def _taken(self, found: list[str]) -> InputError:
+        return InputError(
+            f"output_dir={self.path} already holds another run ({', '.join(found)}). Choose a new output_dir, or move "
+            "that one away."
+        )

@@ -1,0 +1,73 @@
+"""Which groups a step plays, and which of them make its batch."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from vla_rl.algorithms.advantages import grpo_advantages, passes_filter
+from vla_rl.config.schema import Config
+from vla_rl.rollout.trajectory import Outcome, Reaction
+from vla_rl.suite import EpisodeSpec
+
+Group = list[EpisodeSpec]
+
+
+def sample_groups(tasks: Sequence[int], scenes: int, size: int, seed: int) -> Iterator[Group]:
+    """Every training scene once an epoch, in a new order each epoch, for ever."""
+    numbers = itertools.count()
+    for epoch in itertools.count():
+        for drawn in np.random.default_rng([seed, epoch]).permutation(len(tasks) * scenes):
+            trial, task = divmod(int(drawn), len(tasks))
+            first = next(numbers) * size
+            # The final 1 keeps these seeds apart from the epochs'.
+            yield [EpisodeSpec(i, "train", tasks[task], trial, (seed, i, 1)) for i in range(first, first + size)]
+
+
+class Batch:
+    """One step's groups.
+
+    A group starts only in place of a dropped one. So every group that is played is judged, and the batch is the
+    sampler's first groups that pass, whichever finished first. Keeping the quickest would favour short episodes.
+    """
+
+    def __init__(self, sampler: Iterator[Group], config: Config) -> None:
+        self._algorithm, self._wanted = config.algorithm, config.train.groups
+        self._sampler = itertools.islice(sampler, self._wanted + int(config.train.top_up * self._wanted))
+        self._unfinished: dict[int, list[Outcome]] = defaultdict(list)
+        self.kept: list[list[Outcome]] = []
+        self.dropped: list[list[Outcome]] = []
+
+    def first_episodes(self) -> list[EpisodeSpec]:
+        return [spec for group in itertools.islice(self._sampler, self._wanted) for spec in group]
+
+    def add(self, outcome: Outcome) -> Reaction:
+        algorithm, number = self._algorithm, outcome.spec.id // self._algorithm.group_size
+        self._unfinished[number].append(outcome)
+        if len(self._unfinished[number]) < algorithm.group_size:
+            return Reaction()
+        group = sorted(self._unfinished.pop(number), key=lambda episode: episode.spec.id)
+        successes = [episode.success for episode in group]
+        if not algorithm.filter or passes_filter(successes, algorithm.filter_low, algorithm.filter_high):
+            self.kept.append(group)
+            return Reaction()
+        self.dropped.append(group)
+        return Reaction(start=next(self._sampler, ()), forget=[episode.spec.id for episode in group])
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for group in self.kept + self.dropped for outcome in group]
+
+    @property
+    def has_signal(self) -> bool:
+        return any(len({outcome.reward for outcome in group}) > 1 for group in self.kept)
+
+    def minibatches(self, episodes: int) -> list[dict[int, float]]:
+        """Advantages by episode id, in the sampler's order. The last minibatch may be short."""
+        advantages = sorted(
+            (outcome.spec.id, float(advantage))
+            for group in self.kept
+            for outcome, advantage in zip(group, grpo_advantages([o.reward for o in group]), strict=True)
+        )
+        return [dict(advantages[start : start + episodes]) for start in range(0, len(advantages), episodes)]
