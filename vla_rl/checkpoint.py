@@ -87,7 +87,7 @@ def open_checkpoint(given: ModelSettings) -> Checkpoint:
             raise InputError(f"{path} asks for the code in {values[key]}. If you trust it, name it as model.{key}.")
     settings = validate(ModelSettings, values)
     platform: RobotPlatform = plugins.load("platform", values["platform"])
-    if values["num_images"] > len(platform.cameras):
+    if (settings.num_images or 1) > len(platform.cameras):
         raise InputError(
             f"model.num_images={settings.num_images}, but the {platform.name!r} platform has only these cameras: "
             f"{', '.join(platform.cameras)}. Set it to {len(platform.cameras)} or fewer."

@@ -8,6 +8,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 from vla_rl.errors import InputError, RunError
@@ -24,8 +25,8 @@ _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limi
 
 
 @contextlib.contextmanager
-def private_ray(cpus: int, gpus: int) -> Iterator[None]:
-    """A cluster of this machine alone, which listens on loopback and contacts nothing."""
+def private_ray(cpus: int, gpus: int) -> Iterator[Path]:
+    """A cluster of this machine alone, which listens on loopback and contacts nothing. Yields its temp folder."""
     # Our own token keeps other users of the machine out, and Ray from writing one to the home folder.
     os.environ.update(_ALWAYS | _PRIVATE)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -54,7 +55,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
         raise RunError(f"Ray did not start: {error}\nIts logs are in {folder}.") from error
     keep_logs = False
     try:
-        yield
+        yield Path(folder)
     except RunError:
         keep_logs = True
         raise

@@ -55,11 +55,11 @@ def start_job(config: Config, purpose: Purpose) -> Iterator[Job]:
         stack.enter_context(folder.claim(config))
         console.say(_describe(config))
         log = stack.enter_context(open_loggers(config, folder))
-        if not address:
-            stack.enter_context(private_ray(config.ranks, config.ranks if config.device == "cuda" else 0))
+        gpus = config.ranks if config.device == "cuda" else 0
+        scratch = None if address else stack.enter_context(private_ray(config.ranks, gpus))
         from vla_rl.runtime.ranks import Ranks  # imports Ray, which has to be set up first
 
-        ranks = Ranks(config, purpose, checkpoint.folder, hardware.cores_per_rank(config.ranks))
+        ranks = Ranks(config, purpose, checkpoint.folder, hardware.cores_per_rank(config.ranks), scratch)
         yield Job(config, open_suite(config.env), checkpoint, checkpoint.sha256(), folder, ranks, log)
 
 

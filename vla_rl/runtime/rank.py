@@ -47,7 +47,7 @@ class Rank:
         )
         return host, port
 
-    def start(self, purpose: Purpose, folder: Path, store_address: tuple[str, int] | None) -> None:
+    def start(self, purpose: Purpose, folder: Path, store_address: Path | tuple[str, int] | None) -> None:
         config = self._config
         assert config.precision and config.ranks
         device = self._claim_device()
@@ -62,7 +62,7 @@ class Rank:
         else:
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                store=dist.TCPStore(*store_address) if self._index else self._store,
+                store=self._open_store(store_address),
                 rank=self._index,
                 world_size=config.ranks,
                 timeout=_COLLECTIVE_TIMEOUT,
@@ -105,6 +105,11 @@ class Rank:
     def save(self, folder: Path) -> None:
         assert self._sharded
         self._sharded.save(folder)
+
+    def _open_store(self, address: Path | tuple[str, int]) -> dist.Store:
+        if isinstance(address, Path):
+            return dist.FileStore(str(address))
+        return dist.TCPStore(*address) if self._index else self._store
 
     def _claim_device(self) -> torch.device:
         if self._config.device == "cpu":

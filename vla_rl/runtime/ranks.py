@@ -30,15 +30,21 @@ class _RankActor:
 
 
 class Ranks:
-    def __init__(self, config: Config, purpose: Purpose, checkpoint_folder: Path, cores_per_rank: int) -> None:
+    def __init__(
+        self, config: Config, purpose: Purpose, checkpoint_folder: Path, cores_per_rank: int, scratch: Path | None
+    ) -> None:
         assert config.ranks
         actor = ray.remote(_RankActor).options(
             num_cpus=1, num_gpus=int(config.device == "cuda"), runtime_env={"env_vars": _environment(config)}
         )
         self._actors: list[Any] = [actor.remote() for _ in range(config.ranks)]
         self._wait([a.create.remote(i, dotted(config), cores_per_rank) for i, a in enumerate(self._actors)], "import")
-        # Evaluation needs no gradients, so its ranks neither shard nor meet.
-        store = None if purpose == "eval" else self._wait([self._actors[0].call.remote("host_store")], "start")[0]
+        if purpose == "eval":
+            store = None  # without gradients, ranks neither shard nor meet
+        elif scratch:
+            store = scratch / "store"  # torch's TCP store would ask DNS about loopback
+        else:
+            [store] = self._wait([self._actors[0].call.remote("host_store")], "start")
         self.call("start", purpose, checkpoint_folder, store)
 
     def call(self, method: str, *arguments: Any) -> list[Any]:

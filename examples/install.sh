@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Installs this checkout into .venv, with the extras named: ./examples/install.sh libero,wandb
+# It needs no root. PYTHON chooses the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+extras=${1:-}
+python=${PYTHON:-python3}
+
+stamp=".venv/installed-$extras"
+cmp -s pyproject.toml "$stamp" && exit
+
+if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+    echo "vla-rl needs Python 3.10 or newer. Name one with PYTHON=/path/to/python." >&2
+    exit 2
+  fi
+  # Debian and Ubuntu leave pip's installer out of their Python, so any other pip, or uv, stands in for it.
+  "$python" -m venv --without-pip .venv
+  if ! { .venv/bin/python -m ensurepip || "$python" -m pip --python .venv/bin/python install pip ||
+    uv pip install --python .venv/bin/python pip; } >/dev/null 2>&1; then
+    echo "$python has no pip. Install python3-venv or uv, or name another with PYTHON=/path/to/python." >&2
+    exit 2
+  fi
+fi
+echo "Installing vla-rl into .venv. The first time, torch makes this a download of a few GB."
+.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".${extras:+[$extras]}"
+cp pyproject.toml "$stamp"

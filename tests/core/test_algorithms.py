@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from helpers import golden
+from vla_rl.algorithms.advantages import grpo_advantages, passes_filter
+from vla_rl.algorithms.losses import clipped_loss, weighted_sum
+from vla_rl.evaluation.results import wilson_interval
+
+
+def by_group(rewards, groups):
+    rewards, groups, advantages = np.array(rewards), np.array(groups), np.zeros(len(groups))
+    for group in set(groups):
+        advantages[groups == group] = grpo_advantages(rewards[groups == group])
+    return advantages
+
+
+def test_golden_advantages_and_filter():
+    expected = golden("algorithms.json")
+    setup, real = expected["setup"], expected["grpo_real_valued"]
+    for scale in (5, 1):  # the original's reward for a success, and ours
+        advantages = by_group(scale * np.array(setup["success"]), setup["group"])
+        assert_allclose(advantages[:, None] * setup["mask"], expected["grpo"]["advantages"], atol=1e-5)
+    assert_allclose(by_group(real["rewards"], real["group"]), real["advantages"], atol=1e-5)
+    for case in expected["filter"]:
+        assert [passes_filter(group, case["low"], case["high"]) for group in case["success"]] == case["keep"]
+
+
+@pytest.mark.parametrize("averaging", ["loss_as_trained", "loss_token_mean"])
+def test_golden_loss_and_gradient(averaging):
+    golden_file = golden("algorithms.json")
+    setup, expected = golden_file["setup"], golden_file[averaging]
+    new, old = (torch.tensor(golden_file["logprobs"][name]).view(20 * 4, 3, 2) for name in ("new", "old"))
+    finish = torch.tensor(setup["finish_step"])
+    steps = (finish[:, None] - 3 * torch.arange(4)).clamp(0, 3).flatten()
+    weights = 1 / (finish * 20) if averaging == "loss_as_trained" else torch.ones(20) / finish.sum()
+    advantages = torch.tensor(by_group(setup["success"], setup["group"])).float().repeat_interleave(4)
+
+    losses, clipped = clipped_loss(new.requires_grad_(), old, advantages, 0.2, 0.28)
+    measures = [weighted_sum(values, steps, weights.repeat_interleave(4)) for values in (losses, clipped, old - new)]
+    assert_allclose([m.item() for m in measures], [expected[key] for key in ("loss", "clipfrac", "ppo_kl")], atol=1e-5)
+    measures[0].backward()
+    assert_allclose(new.grad.view(20, -1), expected["grad_new"], atol=1e-5)
+
+
+@given(st.lists(st.integers(-5, 5), min_size=2, max_size=16), st.floats(1, 100), st.floats(-100, 100))
+def test_advantages_sum_to_zero_keep_the_order_and_ignore_the_rewards_scale(rewards, scale, shift):
+    advantages = grpo_advantages(rewards)
+    assert abs(advantages.sum()) < 1e-9
+    assert np.array_equal(np.argsort(advantages, stable=True), np.argsort(rewards, stable=True))
+    assert_allclose(grpo_advantages(np.array(rewards) * scale + shift), advantages, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "learns"),
+    [(1.27, 1, True), (1.29, 1, False), (0.5, 1, True), (0.81, -1, True), (0.79, -1, False), (2, -1, True)],
+)
+def test_the_clip_stops_only_moves_that_went_far_enough(ratio, advantage, learns):
+    new = torch.tensor([[ratio]], dtype=torch.float32).log().requires_grad_()
+    loss, clipped = clipped_loss(new, torch.zeros(1, 1), torch.tensor([advantage]), 0.2, 0.28)
+    loss.sum().backward()
+    assert (new.grad.item() != 0) == learns == (not clipped.item())
+
+
+def test_wilson_intervals_equal_scipys():
+    stats = pytest.importorskip("scipy.stats")
+    for successes, episodes in [(0, 1), (0, 50), (17, 50), (50, 50), (433, 500)]:
+        expected = stats.binomtest(successes, episodes).proportion_ci(method="wilson")
+        assert_allclose(wilson_interval(successes, episodes), expected, atol=1e-12)

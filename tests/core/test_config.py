@@ -1,0 +1,75 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import ROOT
+from vla_rl import InputError
+from vla_rl.config import reference
+from vla_rl.config.recipe import built_in_recipes, config_from, dotted, load_config, to_yaml
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_a_saved_config_is_a_recipe_for_the_same_config(name, tmp_path):
+    config = load_config(name, ["eval.tasks=[0,2]", "output_dir=~/a b"])
+    (tmp_path / "saved.yaml").write_text(to_yaml(config))
+    assert config.env.suite == name
+    assert dotted(load_config(str(tmp_path / "saved.yaml"))) == dotted(config) == dotted(config_from(dotted(config)))
+
+
+@given(st.text(min_size=1).filter(lambda text: text not in ("null", "Null", "NULL", "None")))
+def test_text_stays_text(text):
+    assert load_config("tabletop", [f"log.name={text}"]).log.name == text
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("train.lr=5e-6", 5e-6),
+        ("deterministic=True", True),
+        ("eval.tasks=[0, 3]", ["0", "3"]),
+        ("eval.tasks=pick_red,2", ["pick_red", "2"]),
+        ("eval.tasks=1", ["1"]),
+        ("log.backends=['wandb']", ["wandb"]),
+        ("train.steps=null", 200),
+        ("model.unnorm_key=010", "010"),
+    ],
+)
+def test_overrides_as_people_type_them(override, value):
+    assert dotted(load_config("tabletop", [override]))[override.partition("=")[0]] == value
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_builds_on_its_base_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "lab.yaml").write_text("base: tabletop\nseed: 4\ntrain:\n  steps: 9\neval:\n")
+    text = "base: lab.yaml\r\ntrain.lr: 5e-6\r\neval:\r\n  tasks: [0, pick_blue]  # é\r\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    config = load_config(str(tmp_path / "mine.yaml"), ["seed=5"])
+    assert (config.seed, config.train.steps, config.train.lr, config.train.groups) == (5, 9, 5e-6, 32)
+    assert config.eval.tasks == ["0", "pick_blue"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not a recipe"),
+        ("base: tabletop\nseed: [1", "line 2"),
+        ("base: tabletop\nseed: 1\nseed: 2", "line 3: seed is set twice"),
+        ("base: tabletop\ntrain:\n  steps:\n    lr: 1", "line 4: expected a value"),
+        ("base: tabletop\nsteps: 3", "Did you mean 'train.steps' or 'sft.steps'"),
+        ("base: mine.yaml", "its own base"),
+        ("seed: 1", "names no suite"),
+        ("base: tabletop\nformat_version: 2", "Upgrade vla-rl"),
+        ("base: tabletop\nseed: !!python/object/apply:os.getpid []", "valid integer"),
+    ],
+)
+def test_bad_recipes(tmp_path, text, cause):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load_config(str(tmp_path / "mine.yaml"))
+
+
+def test_every_key_is_explained_in_the_docs():
+    assert all(meaning for _, _, meaning in reference.rows())
+    assert reference.markdown_table() in (ROOT / "docs" / "settings.md").read_text(), (
+        "python -m vla_rl.config.reference"
+    )

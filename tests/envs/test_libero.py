@@ -1,0 +1,205 @@
+"""The real LIBERO: equal to the stock env, and a good guest."""
+
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from helpers import ROOT, SHARED, need, python, run
+from vla_rl import InputError
+from vla_rl.envs.libero import assets, benchmark, gl
+from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
+
+pytestmark = pytest.mark.usefixtures("libero")
+GOLDEN_EPISODES = [
+    "libero_10_task0_init0_success",
+    "libero_goal_task7_init1_success",
+    "libero_goal_task8_init2_success",
+    "libero_object_task0_init3_success",
+    "libero_object_task1_init0_failure",
+    "libero_spatial_task0_init0_success",
+]
+
+
+@pytest.fixture(scope="module")
+def stove(libero):
+    with gymnasium.make("vla_rl/Libero-v0", suite="libero_goal", task="turn_on_the_stove", max_steps=12) as env:
+        yield env
+
+
+@pytest.mark.parametrize("name", GOLDEN_EPISODES)
+def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
+    folder = SHARED / "libero" / "golden"
+    need(folder.is_dir(), "the reference data in ../shared is absent")
+    episode = json.loads((folder / f"{name}.json").read_text())
+    actions = episode["actions"]
+    env = gymnasium.make("vla_rl/Libero-v0", suite=episode["suite"], task=episode["task_id"], max_steps=600).unwrapped
+    with env:
+        for _ in ("new", "used"):
+            seen = {"first": env.reset(seed=episode["env_seed"], options={"trial": episode["init_state_index"]})[0]}
+            assert_array_equal(env.data.qpos, episode["settled_qpos"])
+            assert_array_equal(seen["first"]["proprio"], episode["first_proprio"])
+            steps = 0
+            for chunk in (actions[:5], actions[5:] + actions[-3:] * bool(episode["success_step"])):
+                seen["last"], _, terminated, _, info = env.step_chunk(chunk)
+                steps += info["steps"]
+                assert_array_equal(seen["last"]["proprio"], episode["proprio_after_each_action"][steps - 1])
+            assert (steps if terminated else None) == episode["success_step"]
+            assert_array_equal(env.data.qpos, episode["final_qpos"])
+            for key, file in episode["frames"].items():
+                when, camera = key.removesuffix("_image").split("/")
+                assert_array_equal(seen[when]["images"][camera], np.asarray(Image.open(folder / file))[::-1, ::-1])
+            env.reset(seed=99)
+            env.step_chunk([[0.5, 0.2, -0.3, 0.1, 0, 0.2, 1]] * 8)
+
+
+def test_states_and_pixels_equal_the_stock_envs():
+    """The benchmark's short form. This task has a drawer that starts open, which shifts the fixtures' draws."""
+    done = run(sys.executable, ROOT / "benchmarks" / "libero_episode.py", "--task", 4, "--steps", 8, "--repeats", 1)
+    assert "states and pixels are identical" in done.stdout
+
+
+def test_each_suite_loads():
+    done = run(sys.executable, ROOT / "benchmarks" / "libero_tasks.py", "--every", 45)
+    assert "6 tasks loaded" in done.stdout
+
+
+def test_tasks_prompts_and_starts_equal_hf_liberos_own(tmp_path):
+    (tmp_path / "config.yaml").write_text("{}")
+    source = """
+import numpy as np, torch
+from libero.libero.benchmark import get_benchmark
+from vla_rl.envs.libero import benchmark as ours
+count = 0
+for suite in ours.HORIZONS:
+    for name, task in zip(ours.task_names(suite), get_benchmark(suite)().tasks, strict=True):
+        assert (name, ours.instruction(name)) == (task.name, task.language)
+        states = torch.load(ours.package_folder() / "init_files" / suite / task.init_states_file, weights_only=False)
+        assert np.array_equal(ours.initial_states(suite, name), states)
+        count += 1
+assert count == 130
+"""
+    python(source, env={"LIBERO_CONFIG_PATH": tmp_path})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_gymnasiums_checker():
+    with gymnasium.make("vla_rl/Libero-v0", suite="libero_object", task=2, render_mode="rgb_array") as env:
+        check_env(env.unwrapped)
+
+
+def test_an_episode_ends_at_its_horizon_and_does_not_reset_itself(stove):
+    seen, info = stove.reset(options={"trial": 3})
+    assert info["instruction"] == "turn on the stove"
+    assert seen in stove.observation_space and set(seen["images"]) == {"agentview", "robot0_eye_in_hand"}
+    last, reward, terminated, truncated, info = stove.unwrapped.step_chunk([[0, 0, -1, 0, 0, 0, -1]] * 16)
+    assert (reward, terminated, truncated, info["steps"]) == (0, False, True, 12)
+    assert last["proprio"][2] < seen["proprio"][2] - 0.05
+
+
+def test_fresh_starts_are_seeded_new_and_spread_like_the_benchmarks(stove):
+    simulation = stove.unwrapped.simulation
+
+    def start(seed):
+        simulation.reset(seed, None)
+        return simulation.data.qpos.copy()
+
+    np.random.seed(5)
+    fresh = np.array([start(seed) for seed in range(50)])
+    assert np.random.rand() == np.random.RandomState(5).rand()  # the caller's generator is untouched
+    assert_array_equal(start(7), fresh[7])
+    stored = benchmark.initial_states("libero_goal", "turn_on_the_stove")[:, 1 : 1 + fresh.shape[1]]
+    assert np.abs(fresh[:, None] - stored).max(-1).min() > 1e-3
+    assert_allclose(fresh.mean(0), stored.mean(0), atol=0.015)
+    assert_allclose(fresh.std(0), stored.std(0), atol=0.008)
+
+
+def test_the_training_protocols():
+    fresh, peers = (LiberoSuite(LiberoSettings(suite="libero_10", train_starts=s)) for s in ("fresh", "benchmark"))
+    assert fresh.scene("train", 2, 7).options == {} and fresh.scene_count("train") == 1000
+    assert peers.scene("train", 2, 7) == fresh.scene("validation", 2, 7) and peers.scene_count("train") == 50
+    assert fresh.max_steps == 520
+
+
+def test_bad_arguments(stove, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="trials 0 to 49"):
+        stove.reset(options={"trial": 50})
+    for arguments, cause in [
+        ({"suite": "libero_spacial"}, "Did you mean 'libero_spatial'"),
+        ({"task": 10}, "numbered 0 to 9"),
+        ({"cameras": ["wrist"]}, "robot0_eye_in_hand"),
+        ({"assets": tmp_path}, "lacks articulated_objects"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            gymnasium.make("vla_rl/Libero-v0", **arguments)
+    monkeypatch.setattr(benchmark, "version", lambda _: "3.8.1")
+    with pytest.raises(InputError, match=r"needs MuJoCo 3\.3\.2, and 3\.8\.1"):
+        gymnasium.make("vla_rl/Libero-v0")
+    with pytest.raises(InputError, match=r"env\.allow_other_mujoco=true"):
+        LiberoSuite(LiberoSettings(suite="libero_10")).prepare()
+    assert LiberoSuite(LiberoSettings(suite="libero_10", allow_other_mujoco=True)).prepare()
+
+
+def test_assets_come_from_the_hubs_cache_or_the_error_says_how_to_get_them(tmp_path):
+    env = {"HOME": tmp_path, "HF_HOME": tmp_path / "hf", "LIBERO_ASSETS": ""}
+    source = "from vla_rl.envs.libero.assets import find_assets; print(find_assets())"
+    assert "LIBERO_ASSETS=FOLDER" in python(source, env=env, code=1).stderr
+    repo = tmp_path / "hf" / "hub" / f"datasets--{assets.HUB_DATASET.replace('/', '--')}"
+    for part in ("refs", "snapshots"):
+        (repo / part).mkdir(parents=True)
+    (repo / "refs" / "main").write_text("a" * 40)
+    (repo / "snapshots" / ("a" * 40)).symlink_to(os.environ["LIBERO_ASSETS"])
+    assert Path(python(source, env=env).stdout.strip()).samefile(os.environ["LIBERO_ASSETS"])
+
+
+def test_a_first_use_is_silent_leaves_home_alone_and_can_be_followed_by_a_model(tmp_path, tiny_checkpoint):
+    source = f"""
+import gymnasium, sys, vla_rl
+env = gymnasium.make("vla_rl/Libero-v0", suite="libero_goal", task=7)
+seen, info = env.reset(seed=0)
+assert "torch" not in sys.modules
+policy = vla_rl.load_policy({str(tiny_checkpoint)!r})
+env.step(policy.to_env(policy.predict(seen["images"], info["instruction"]))[0])
+"""
+    log = Path("/tmp/robosuite.log")
+    logged = log.exists() and log.stat().st_mtime_ns
+    done = python(source, env={"HOME": tmp_path})
+    assert done.stdout == "" and len(done.stderr.splitlines()) == 2, done.stderr  # the model's settings
+    assert {entry.name for entry in tmp_path.iterdir()} <= {".cache"}
+    assert (log.exists() and log.stat().st_mtime_ns) == logged
+
+
+def test_a_missing_gl_driver_is_named_with_its_cure(tmp_path):
+    source = "import gymnasium, vla_rl; gymnasium.make('vla_rl/Libero-v0', suite='libero_goal', task=7)"
+    done = python(source, env={"__EGL_VENDOR_LIBRARY_DIRS": tmp_path}, code=1)
+    assert "Cannot draw with egl" in done.stderr and "apt-get install libegl1" in done.stderr
+
+
+def test_a_ranks_card_is_found_by_uuid_whatever_egls_order():
+    cards = [uuid.UUID(int=i) for i in range(8)]
+    listed = [cards[i] for i in (2, 1, 0, 5, 7, 6, 4, 3)] + [None]
+    for card in cards:
+        assert listed[gl.match_device(str(card), listed)] == listed[gl.match_device(f"GPU-{card}", listed)] == card
+    assert gl.match_device(str(uuid.UUID(int=99)), listed) is None
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_the_real_egl_opens_the_named_device_or_warns(listed):
+    source = f"""
+import os, uuid
+from vla_rl.envs.libero import gl
+os.environ[gl.GPU_UUID_VARIABLE] = str(uuid.UUID(int=1))
+if {listed}:  # Mesa's software device has no UUID, so it is lent one
+    real = gl._device_uuid
+    gl._device_uuid = lambda device: (real(device), uuid.UUID(int=1))[1]
+gl.create_context().free()
+"""
+    assert ("does not list this rank's GPU" in python(source).stderr) != listed

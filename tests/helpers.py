@@ -1,0 +1,107 @@
+"""What several test files share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"  # reference data that is not part of the project
+GOLDENS = SHARED / "model" / "goldens"
+SHIPPED = ROOT / "envs" / "tabletop" / "checkpoint"
+PLUGINS = Path(__file__).parent / "plugins"
+
+
+def need(present, reason):
+    """Outsiders may lack some things. CI may not."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def golden(name):
+    need(GOLDENS.is_dir(), "the reference data in ../shared is absent")
+    return json.loads((GOLDENS / name).read_text()) if name.endswith(".json") else np.load(GOLDENS / name)
+
+
+def published_checkpoint(folder, variant, without=()):
+    """A tiny checkpoint in the published layout, as the original code wrote it."""
+    need(GOLDENS.is_dir(), "the reference data in ../shared is absent")
+    folder.mkdir(exist_ok=True)
+    for part in ("common", variant):
+        for file in (SHARED / "model" / "checkpoints" / part).iterdir():
+            if not file.name.startswith(without):
+                shutil.copyfile(file, folder / file.name)
+    return folder
+
+
+def random_checkpoint(folder, actions=7, proprio=8, key="libero_spatial_no_noops"):
+    """The published layout with small random weights, made without ../shared."""
+    import torch
+    from huggingface_hub import save_torch_state_dict
+
+    from vla_rl.models.openvla_oft.configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
+    from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
+
+    folder.mkdir(exist_ok=True)
+    for name in ("tokenizer.json", "preprocessor_config.json"):
+        shutil.copyfile(SHIPPED / name, folder / name)
+    config = json.loads((SHIPPED / "config.json").read_text()) | {"image_sizes": [224, 224]}
+    config["timm_model_kwargs"] = [tower | {"patch_size": 56} for tower in config["timm_model_kwargs"]]
+    config["text_config"]["initializer_range"] = 0.2
+    (folder / "config.json").write_text(json.dumps(config))
+
+    def bounds(size):
+        return {"q01": [-0.5] * size, "q99": [0.5] * size, "min": [-1] * size, "max": [1] * size}
+
+    statistics = {"action": bounds(actions) | {"mask": [True] * (actions - 1) + [False]}, "proprio": bounds(proprio)}
+    (folder / "dataset_statistics.json").write_text(json.dumps({key: statistics}))
+    torch.manual_seed(0)
+    model = OpenVLAOFT(OpenVLAOFTConfig(**{name: config[name] for name in PUBLISHED_KEYS}))
+    save_torch_state_dict(model.bfloat16().state_dict(), folder, max_shard_size="200KB")
+    return folder
+
+
+def devices():
+    import torch
+
+    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def run(*command, env=None, code=0, cwd=None):
+    """Runs a program as a user would, with no standard input."""
+    done = subprocess.run(
+        list(map(str, command)),
+        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def vla_rl(*arguments, **options):
+    return run(Path(sys.executable).with_name("vla-rl"), *arguments, **options)
+
+
+def python(source, **options):
+    return run(sys.executable, "-c", source, **options)
+
+
+def read_results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def fingerprint(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -1,0 +1,155 @@
+"""The model and its policy, on checkpoints that need no reference data."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from transformers import GenerationConfig, PreTrainedModel, SuppressTokensLogitsProcessor
+
+from helpers import SHIPPED, devices, fingerprint, random_checkpoint
+from vla_rl import InputError, load_policy
+from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
+from vla_rl.platforms import Observation
+
+pytestmark = pytest.mark.parametrize("device", devices())
+INSTRUCTIONS = ["pick up the red block", "stack", "put the blue block on the green block"]
+
+
+def observations(policy, seed=0):
+    rng, size = np.random.default_rng(seed), policy.platform.image_size
+    shape = (len(policy.cameras), size, size, 3)
+    return [
+        Observation(rng.integers(256, size=shape, dtype=np.uint8), rng.uniform(0, 0.03, 4), i) for i in INSTRUCTIONS
+    ]
+
+
+def logits(policy, seen):
+    return policy.module(**policy.processor(seen, policy.device)).logits.detach()
+
+
+@pytest.mark.parametrize("attention", ["bidirectional", "causal"])
+def test_padding_and_batch_mates_change_nothing(attention, device):
+    policy = load_policy(SHIPPED, attention=attention, device=device)
+    seen = observations(policy)
+    alone = torch.cat([logits(policy, [one]) for one in seen])
+    torch.testing.assert_close(logits(policy, seen), alone, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("attention", "sees_ahead"), [("bidirectional", True), ("causal", False)])
+def test_only_bidirectional_attention_sees_the_stop_token(tiny_checkpoint, attention, sees_ahead, device):
+    policy = load_policy(tiny_checkpoint, attention=attention, device=device)
+    before = logits(policy, observations(policy))
+    policy.module.language_model.model.embed_tokens.weight.data[2] *= -5
+    assert (not torch.equal(before, logits(policy, observations(policy)))) == sees_ahead
+
+
+def test_the_shortcuts_equal_the_whole_head_and_timms_own_forward(tiny_checkpoint, device):
+    import timm
+
+    policy = load_policy(tiny_checkpoint, device=device)
+    model, inputs = policy.module, policy.processor(observations(policy), policy.device)
+    output = model(**inputs)
+    whole = model.language_model.lm_head(output.hidden_states)
+    torch.testing.assert_close(output.logits, whole[..., model.config.action_token_ids], atol=1e-4, rtol=0)
+
+    features = []
+    ours = (model.vision_backbone.featurizer, model.vision_backbone.fused_featurizer)
+    for i, tower in enumerate(ours):
+        stock = timm.create_model(
+            model.config.timm_model_ids[i], num_classes=0, img_size=224, **model.config.timm_model_kwargs[i]
+        )
+        stock.load_state_dict({name.replace("scale_factor", "gamma"): w for name, w in tower.state_dict().items()})
+        pixels = inputs["pixel_values"][:, 3 * i : 3 * i + 3]
+        features += stock.to(device).get_intermediate_layers(pixels, n=[len(stock.blocks) - 2])
+    torch.testing.assert_close(model.vision_backbone(inputs["pixel_values"]), torch.cat(features, -1))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bf16", 0.3)])
+def test_evaluate_gives_the_log_probs_of_sampling(precision, tolerance, device):
+    policy = load_policy(SHIPPED, device=device, precision=precision)
+    decisions = policy.act(observations(policy), [np.random.default_rng(i) for i in range(3)], temperature=1.6)
+    logprobs, entropy = policy.evaluate([decision.record for decision in decisions], temperature=1.6)
+    np.testing.assert_allclose(logprobs.detach().cpu(), [d.logprobs for d in decisions], atol=tolerance)
+    assert logprobs.dtype == torch.float32 and logprobs.shape == entropy.shape == (3, 4, 4)
+    assert policy.module.language_model.model.rotary_emb.inv_freq.dtype == torch.float32
+
+
+def test_a_sample_depends_on_its_own_generator_alone(device):
+    policy = load_policy(SHIPPED, device=device)
+    seen = observations(policy)
+    together = policy.act(seen, [np.random.default_rng(i) for i in range(3)])
+    torch.manual_seed(123)
+    [alone], [reseeded] = (policy.act(seen[2:], [np.random.default_rng(seed)]) for seed in (2, 3))
+    assert np.array_equal(together[2].actions, alone.actions)
+    assert not np.array_equal(alone.actions, reseeded.actions)
+
+
+def test_samples_follow_the_tempered_distribution_over_all_bins(device):
+    policy = load_policy(SHIPPED, device=device)
+    seen = observations(policy)[:1]
+    expected = (logits(policy, seen)[0] / 8).softmax(-1).mean(0).cpu().numpy()
+    decisions = policy.act(seen * 1000, [np.random.default_rng(i) for i in range(1000)], temperature=8)
+    bins = np.array([d.record.tokens for d in decisions]) - policy.module.config.action_token_ids.start
+    drawn = np.bincount(bins.ravel(), minlength=256) / bins.size
+    assert np.abs(drawn.cumsum() - expected.cumsum()).max() < 0.015
+    assert len(np.unique(bins[:, 0, 0])) > 50  # Hugging Face's default would keep the top 50
+
+
+def test_generate_takes_hugging_faces_settings_and_processors(device):
+    model = OpenVLAOFT.from_pretrained(SHIPPED, device=device)
+    assert isinstance(model, PreTrainedModel)
+    policy = load_policy(SHIPPED, device=device)
+    inputs = policy.processor(observations(policy), policy.device)
+    greedy = model.generate(**inputs)
+    assert torch.equal(greedy[:, :-16], inputs["input_ids"])
+    assert torch.equal(model.generate(**inputs, generation_config=GenerationConfig(do_sample=True, top_k=1)), greedy)
+    assert not torch.equal(model.generate(**inputs, do_sample=True), greedy)
+    only_bin_7 = SuppressTokensLogitsProcessor([i for i in range(256) if i != 7], device=device)
+    assert (
+        model.generate(**inputs, logits_processor=[only_bin_7])[:, -16:] == model.config.action_token_ids.start + 7
+    ).all()
+    with pytest.raises(TypeError, match="temprature"):
+        model.generate(**inputs, temprature=2)
+
+
+def test_a_saved_policy_stands_alone_and_remembers_its_settings(tmp_path, device):
+    source = random_checkpoint(tmp_path / "source")
+    before = fingerprint(source)
+    policy = load_policy(source, num_images=2, attention="causal", device=device)
+    (tmp_path / "saved").mkdir()
+    policy.save(tmp_path / "saved", policy.module.state_dict())
+    assert fingerprint(source) == before
+    source.rename(tmp_path / "gone")
+
+    again = load_policy(tmp_path / "saved", device=device)
+    assert (again.checkpoint.settings.attention, again.checkpoint.settings.num_images) == ("causal", 2)
+    assert torch.equal(logits(again, observations(again)), logits(policy, observations(policy)))
+
+
+def test_the_shipped_policy_drives_the_gymnasium_env(device):
+    policy, env = load_policy(SHIPPED, device=device), gymnasium.make("vla_rl/Tabletop-v0", task="pick_blue")
+    successes = 0
+    for seed in range(20):
+        seen, info = env.reset(seed=seed, options={"camera_offset": 0})
+        terminated = truncated = False
+        while not (terminated or truncated):
+            chunk = policy.predict(seen["images"], info["instruction"], seen["proprio"])
+            seen, _, terminated, truncated, _ = env.unwrapped.step_chunk(policy.to_env(chunk))
+        successes += terminated
+    assert successes >= 17
+
+
+def test_predict_takes_frames_in_any_usual_form_and_refuses_others(tiny_checkpoint, device):
+    policy = load_policy(tiny_checkpoint, device=device)
+    frame = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)[::-1]
+    chunk = policy.predict([frame], "stack")
+    assert chunk.shape == (8, 7)
+    for form in (frame, frame[None], {"agentview": frame, "robot0_eye_in_hand": 255 - frame}):
+        assert np.array_equal(policy.predict(form, "stack"), chunk)
+    assert np.array_equal(policy.predict(policy.platform.prepare_images([frame]), "stack", preprocess=False), chunk)
+    assert not np.array_equal(policy.predict(frame, "stack", preprocess=False), chunk)
+    for bad, cause in ((frame / 255, "uint8"), ([frame, frame], "num_images=1"), ({"top": frame}, "agentview")):
+        with pytest.raises(InputError, match=cause):
+            policy.predict(bad, "stack")
+    with pytest.raises(InputError, match="needs proprio"):
+        load_policy(SHIPPED, device=device).predict(frame, "stack")

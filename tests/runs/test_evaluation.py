@@ -1,0 +1,85 @@
+"""`vla-rl eval`, through real Ray."""
+
+import hashlib
+import itertools
+import json
+
+import imageio_ffmpeg
+import pytest
+import yaml
+
+from helpers import PLUGINS, SHIPPED, devices, read_metrics, read_results, vla_rl
+from vla_rl import load_policy
+from vla_rl.envs.tabletop.suite import TabletopSettings, TabletopSuite
+
+QUIRKY = f"env.suite={PLUGINS / 'suites.py'}:Quirky"
+
+
+def plain_loop(split, trials, device="cpu"):
+    """The evaluation as a user would write it."""
+    policy, suite = load_policy(SHIPPED, device=device), TabletopSuite(TabletopSettings(suite="tabletop"))
+    episodes = []
+    for task, trial in itertools.product(range(4), range(trials)):
+        env, scene = suite.make_env(task, ["wrist"]), suite.scene(split, task, trial)
+        seen, info = env.reset(seed=scene.seed, options=scene.options)
+        steps, success, chunk = 0, False, []
+        while steps < 32 and not success:
+            chunk = chunk or list(policy.predict(seen["images"], info["instruction"], seen["proprio"]))
+            seen, _, success, _, _ = env.step(chunk.pop(0))
+            steps += 1
+        episodes.append({"task": task, "trial": trial, "success": success, "steps": steps})
+    return episodes
+
+
+@pytest.mark.parametrize("device", devices())
+@pytest.mark.parametrize(("envs", "ranks"), [(1, 1), (3, 2), (8, 1), (8, 2)])
+def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, ranks, device):
+    if device == "cuda" and ranks > pytest.importorskip("torch").cuda.device_count():
+        pytest.skip("needs 2 GPUs")
+    settings = [f"rollout.envs_per_rank={envs}", "rollout.envs_per_actor=3", f"ranks={ranks}", f"seed={envs}"]
+    settings += ["deterministic=true", "eval.trials=7", f"device={device}", "precision=float32"]
+    vla_rl("eval", "--val-only", "tabletop", *settings, f"output_dir={tmp_path}")
+    results = read_results(tmp_path)
+    assert results["episodes"] == plain_loop("validation", 7, device)
+    assert 0 < results["success_rate"] < 1 and "training_scenes" not in results
+
+
+def test_a_full_evaluation_with_videos_and_wandb(tmp_path):
+    out = tmp_path / "a run"
+    env = {"HOME": tmp_path}
+    settings = ["eval.trials=3", "eval.videos=1", "log.backends=[wandb]", "log.project=a-project", "deterministic=true"]
+    done = vla_rl("eval", "tabletop", QUIRKY, *settings, f"output_dir={out}", env=env)
+
+    results = read_results(out)
+    assert results["episodes"] == plain_loop("validation", 3)
+    assert results["training_scenes"]["episodes"] == plain_loop("train", 3) != results["episodes"]
+    assert results["success_rate"] == sum(episode["success"] for episode in results["episodes"]) / 12
+    assert results["interval"][0] < results["success_rate"] < results["interval"][1]
+    assert results["checkpoint"]["sha256"] == hashlib.sha256((SHIPPED / "model.safetensors").read_bytes()).hexdigest()
+    assert results["protocol"].items() >= {"max_steps": 32, "attention": "bidirectional", "kind": "openvla_oft"}.items()
+    assert {"mujoco", "torch", "vla-rl"} <= results["versions"].keys()
+    assert yaml.safe_load((out / "config.yaml").read_text())["model"]["attention"] == "bidirectional"
+    for shown in ("attention=bidirectional", "validation scenes", "training scenes", "pick_yellow"):
+        assert shown in done.stdout
+    assert " left" in done.stderr
+
+    videos = sorted(out.glob("videos/*/*.mp4"))
+    for video, episode in zip(videos, results["episodes"][::3], strict=True):
+        assert video.stem.endswith("success" if episode["success"] else "failure")
+        assert imageio_ffmpeg.count_frames_and_secs(video)[0] == 1 + episode["steps"] + 8
+
+    [row] = read_metrics(out)
+    [journal] = out.glob("wandb/offline-run-*/*.wandb")
+    logged = journal.read_bytes()
+    assert b"a-project" in logged and b"eval/train_success_rate" in logged
+    assert json.dumps(row["time/eval"]).encode() in logged
+
+
+@pytest.mark.parametrize(
+    ("quirk", "cause"), [("raises", "ZeroDivisionError: a bug in the simulator"), ("dies", "died")]
+)
+def test_a_simulator_fault_is_named_and_never_scored(tmp_path, quirk, cause):
+    settings = [QUIRKY, f"env.quirk={quirk}", "eval.trials=1", "rollout.envs_per_rank=1", f"output_dir={tmp_path}"]
+    error = vla_rl("eval", "tabletop", "--val-only", *settings, code=1).stderr.partition("vla-rl: error:")[2]
+    assert cause in error and "task 2" in error and "validation trial 0" in error
+    assert not list(tmp_path.iterdir())  # so the same command can be run again

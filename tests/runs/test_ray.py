@@ -1,0 +1,63 @@
+"""The private cluster keeps to itself, and a named one is joined and left as it was."""
+
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers import need, read_results, run, vla_rl
+
+TINY = ["train.steps=1", "train.groups=2", "eval.trials=1", "rollout.envs_per_rank=4", "ranks=2"]
+
+
+def test_a_run_uses_loopback_alone_and_leaves_no_trace(tmp_path):
+    need(shutil.which("strace"), "strace is not installed")
+    home, log = tmp_path / "home", tmp_path / "calls"
+    home.mkdir()
+    folders = set(Path("/tmp").glob("vla-rl*"))
+    tracer = ["strace", "--follow-forks", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", log]
+    command = [Path(sys.executable).with_name("vla-rl"), "train", "tabletop", *TINY, f"output_dir={tmp_path / 'out'}"]
+    run(*tracer, *command, env={"HOME": home, "TMPDIR": tmp_path})  # strace ends only when every child has
+
+    calls = [line for line in log.read_text().splitlines() if "AF_INET" in line]
+    assert len(calls) > 20
+    foreign = [call for call in calls if not re.search(r'"(127\.0\.0\.1|::1|::ffff:127\.0\.0\.1)"', call)]
+    assert not foreign, "\n".join(foreign)
+    assert {entry.name for entry in home.iterdir()} <= {".cache"}
+    assert set(Path("/tmp").glob("vla-rl*")) == folders
+
+
+HEAD = """
+import sys, time
+from vla_rl.runtime.cluster import private_ray
+with private_ray(cpus=2, gpus=0):
+    import ray
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
+    for _ in range(100):
+        if ray.available_resources().get("CPU") == 2:
+            break
+        time.sleep(0.1)
+    print(ray.available_resources().get("CPU"))
+"""
+
+
+def test_a_named_cluster_is_joined(tmp_path):
+    env = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "RES_OPTIONS": "attempts:0",  # on a named cluster torch would ask DNS for its peers' names
+    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HEAD], env=os.environ | env, **pipes) as head:
+        settings = [*TINY, f"ray.address={head.stdout.readline().strip()}", f"output_dir={tmp_path}"]
+        refused = vla_rl("train", "tabletop", *settings, "device=cuda", env=env, code=2)
+        assert "needs 2 GPUs, and there are 0 free on the Ray cluster" in refused.stderr
+        vla_rl("train", "tabletop", *settings, env=env)
+        assert head.communicate(timeout=60)[0].split()[-1] == "2.0"
+    assert read_results(tmp_path)["checkpoint"]["step"] == 1

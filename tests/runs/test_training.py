@@ -1,0 +1,88 @@
+"""`vla-rl train` and `vla-rl sft` on the tabletop suite, through real Ray and FSDP."""
+
+import itertools
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from helpers import PLUGINS, SHIPPED, devices, fingerprint, read_metrics, read_results, vla_rl
+
+SMALL = ["train.groups=4", "eval.trials=2", "rollout.envs_per_rank=16"]
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("device", devices())
+def test_grpo_learns_in_bf16_and_saves_what_it_scored(tmp_path, device):
+    """The short form of benchmarks/learning.sh."""
+    run, again, before = tmp_path / "run", tmp_path / "again", fingerprint(SHIPPED)
+    hardware = [f"device={device}", f"ranks={2 if device == 'cpu' else 1}", "precision=bf16"]
+    schedule = ["train.steps=3", "train.groups=12", "train.save_every=2", "eval.every=2"]
+    vla_rl("train", "tabletop", *hardware, *schedule, f"output_dir={run}")
+
+    metrics, results = read_metrics(run), read_results(run)
+    scores = {row["step"]: row["eval/success_rate"] for row in metrics if "eval/success_rate" in row}
+    assert list(scores) == [0, 2, 3] and checkpoints(run) == ["step_000002", "step_000003"]
+    assert scores[0] < 0.5 and scores[3] > scores[0] + 0.1 and scores[3] == results["success_rate"]
+    assert [row["step"] for row in metrics] == list(range(4))
+    for previous, row in itertools.pairwise(metrics):
+        assert row["rollout/episodes"] == 8 * (row["groups/kept"] + row["groups/dropped"])
+        assert 5 * row["rollout/episodes"] < row["env_steps"] - previous["env_steps"] <= 32 * row["rollout/episodes"]
+        assert min(row["time/simulator"], row["time/inference"], row["time/update"]) > 0
+    assert Image.open(run / "learning_curve.png").size[0] > 500
+    assert fingerprint(SHIPPED) == before
+    assert {w.dtype for w in load_file(run / "checkpoints/step_000003/model.safetensors").values()} == {torch.float32}
+
+    vla_rl("eval", "--val-only", run / "config.yaml", f"model.path={run}", f"output_dir={again}")
+    assert read_results(again)["checkpoint"]["sha256"] == results["checkpoint"]["sha256"]
+    assert read_results(again)["success_rate"] == pytest.approx(scores[3], abs=0.08)  # bf16, in other batches
+
+
+def test_a_deterministic_run_does_not_depend_on_its_envs_and_its_checkpoint_replays(tmp_path):
+    settings = ["deterministic=true", "train.steps=2", "train.groups=3", "train.minibatch_episodes=10", "eval.trials=5"]
+    for envs in (2, 7):
+        layout = [f"rollout.envs_per_rank={envs}", "rollout.envs_per_actor=4"]
+        vla_rl("train", "tabletop", *settings, *layout, f"output_dir={tmp_path / str(envs)}")
+    vla_rl(
+        "eval", "--val-only", "tabletop", *settings, f"model.path={tmp_path / '2'}", f"output_dir={tmp_path / 'eval'}"
+    )
+    first, second, replay = (read_results(tmp_path / name) for name in ("2", "7", "eval"))
+    assert first["checkpoint"]["sha256"] == second["checkpoint"]["sha256"] != first["trained_from"]["sha256"]
+    assert first["episodes"] == second["episodes"] == replay["episodes"]
+    assert read_metrics(tmp_path / "2")[1]["update/logprob_mismatch"] < 1e-4
+
+
+def test_nothing_but_failures_stops_with_the_likely_causes(tmp_path):
+    done = vla_rl("train", "tabletop", *SMALL, "env.max_steps=2", "train.top_up=2", f"output_dir={tmp_path}", code=1)
+    assert "No episode succeeded in 3 steps" in done.stderr and "env.max_steps=2" in done.stderr
+    last = read_metrics(tmp_path)[-1]
+    assert (last["step"], last["groups/kept"], last["groups/dropped"], last["env_steps"]) == (3, 0, 12, 3 * 12 * 8 * 2)
+
+
+def test_nothing_but_successes_saves_and_ends_well(tmp_path):
+    suite = [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=always_succeeds"]
+    done = vla_rl("train", "tabletop", *SMALL, *suite, f"output_dir={tmp_path}")
+    assert "nothing is left to learn" in done.stdout
+    assert checkpoints(tmp_path) == ["step_000003"] and read_results(tmp_path)["checkpoint"]["step"] == 3
+
+
+def test_a_short_batch_updates_and_a_wrecked_policy_is_named(tmp_path):
+    settings = ["train.groups=24", "train.top_up=0", "train.minibatch_episodes=999", "train.lr=1e30", "eval.trials=1"]
+    done = vla_rl("train", "tabletop", *settings, f"output_dir={tmp_path}", code=1)
+    step = read_metrics(tmp_path)[1]
+    assert 0 < step["groups/kept"] < 24 and step["update/grad_norm"] > 0
+    assert "NaN or infinite" in done.stderr
+
+
+def test_sft_learns_from_the_expert_and_its_output_trains(tmp_path):
+    settings = ["sft.episodes=60", "sft.steps=130", "sft.batch_chunks=16", "ranks=2", *SMALL]
+    vla_rl("sft", "tabletop", *settings, f"output_dir={tmp_path / 'sft'}")
+    first, last = read_metrics(tmp_path / "sft")
+    assert last["step"] == 130 and 4 < last["sft/loss"] < first["sft/loss"] < 5.5  # a uniform guess has log 256 = 5.55
+    made = tmp_path / "sft" / "checkpoints" / "step_000130"
+    assert fingerprint(made).keys() == fingerprint(SHIPPED).keys()
+    vla_rl("train", "tabletop", *SMALL, "train.steps=1", f"model.path={made}", f"output_dir={tmp_path / 'rl'}")
