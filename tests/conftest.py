@@ -1,15 +1,20 @@
 import ctypes.util
 import importlib.util
 import os
+import socket
+import tarfile
 
 import pytest
 from hypothesis import settings
 
-from helpers import need, random_checkpoint
+from helpers import SHARED, fingerprint, need, random_checkpoint
+from vla_rl.cli import main
+from vla_rl.runtime import job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.pop("ROBOT_PLATFORM", None)
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +28,44 @@ def libero():
 def tiny_checkpoint(tmp_path_factory):
     """For the libero platform. Tests must not change it."""
     return random_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def robotwin(tmp_path_factory):
+    """RoboTwin's real robots, with stand-in objects and textures, as ROBOTWIN_ROOT."""
+    from vla_rl.envs.robotwin.vulkan import check_vulkan
+
+    archive = SHARED / "robotwin" / "assets" / "robotwin_assets.tar.xz"
+    need(archive.is_file(), "the reference data in ../shared is absent")
+    need(importlib.util.find_spec("robotwin"), "RoboTwin's code is not installed; tests/run.sh installs it")
+    try:
+        check_vulkan()
+    except ValueError as error:
+        need(False, str(error))
+    root = tmp_path_factory.mktemp("robotwin root")
+    with tarfile.open(archive) as assets:
+        assets.extractall(root, filter="data")
+    os.environ["ROBOTWIN_ROOT"] = str(root)
+    return root
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """Runs a command that must refuse its input and change no file. Returns the error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(job, "private_ray", lambda *_: pytest.fail("Ray was started"))
+
+    def refuse(*arguments):
+        before = fingerprint(tmp_path)
+        assert main([str(argument) for argument in arguments]) == 2
+        assert fingerprint(tmp_path) == before
+        return capsys.readouterr().err
+
+    return refuse

@@ -76,7 +76,9 @@ def run(*command, env=None, code=0, cwd=None):
     """Runs a program as a user would, with no standard input."""
     done = subprocess.run(
         list(map(str, command)),
-        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+        env=os.environ
+        | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        | {name: str(value) for name, value in (env or {}).items()},
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -89,6 +91,19 @@ def run(*command, env=None, code=0, cwd=None):
 
 def vla_rl(*arguments, **options):
     return run(Path(sys.executable).with_name("vla-rl"), *arguments, **options)
+
+
+def example(script, *arguments, **options):
+    return run(ROOT / "examples" / script, *arguments, **options)
+
+
+def simplevla_line(name, **changes):
+    """A real command line of SimpleVLA-RL. `changes` replace the values of the keys that end like them."""
+    file = SHARED / "simplevla" / f"{name}.args"
+    need(file.is_file(), "the reference data in ../shared is absent")
+    pairs = [line.split("=", 1) for line in file.read_text().split()]
+    assert set(changes) <= {key.rpartition(".")[2] for key, _ in pairs}
+    return [f"{key}={changes.get(key.rpartition('.')[2], value)}" for key, value in pairs]
 
 
 def python(source, **options):

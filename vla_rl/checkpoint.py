@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vla_rl import plugins
+from vla_rl.config.files import read_json
 from vla_rl.config.schema import ModelSettings
 from vla_rl.config.validation import validate
-from vla_rl.errors import InputError
-from vla_rl.platforms import RobotPlatform
+from vla_rl.errors import InputError, MachineError
+from vla_rl.network import from_hub
+from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platform, read_platform
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 FORMAT_VERSION = 1
-RECORD = "vla_rl.json"  # the settings that no published file records
+_RECORD, _PLATFORM = "vla_rl.json", "platform.yaml"  # what no published file records
+_RECORDED = ("kind", "attention", "unnorm_key", "num_images", "use_proprio")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -39,16 +42,20 @@ class Checkpoint(ABC):
     def load(self, random_weights: bool = False) -> Policy:
         """The policy on the CPU, with its weights in the type they were stored in."""
 
-    @property
-    def from_hub(self) -> bool:
-        return self.settings.path != str(self.folder)
+    def file(self, name: str) -> Path:
+        """A small file of this checkpoint, or of `model.fallback_path` if only that has it."""
+        own, fallback = self.folder / name, self.settings.fallback_path
+        return fallback / name if fallback and not own.exists() and (fallback / name).exists() else own
+
+    def fetch(self, names: list[str]) -> None:
+        if self.settings.path != str(self.folder):
+            # A snapshot's folder is named after its commit.
+            _from_hub(str(self.settings.path), names, revision=self.folder.name)
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise InputError(f"The checkpoint {self.folder} lacks {', '.join(missing)}. Download or copy it again.")
 
     def fetch_weights(self) -> None:
-        if self.from_hub:
-            # A snapshot's folder is named after its commit.
-            download(str(self.settings.path), self.weight_files(), revision=self.folder.name)
-        if missing := [name for name in self.weight_files() if not (self.folder / name).is_file()]:
-            raise InputError(f"The checkpoint {self.folder} lacks {', '.join(missing)}. Download or copy it again.")
+        self.fetch(self.weight_files())
 
     def sha256(self) -> str:
         """Of the weight files, end to end in the order of their names."""
@@ -59,82 +66,77 @@ class Checkpoint(ABC):
                     digest.update(block)
         return digest.hexdigest()
 
+    def recorded_settings(self) -> dict[str, Any]:
+        return {key: getattr(self.settings, key) for key in _RECORDED}
+
     def describe(self) -> str:
-        settings = " ".join(f"{key}={value}" for key, value in self.settings if key != "path")
-        return f"Model: {self.settings.path}\n  {settings}"
+        settings = " ".join(f"{key}={value}" for key, value in self.recorded_settings().items())
+        return f"Model: {self.settings.path}\n  {settings} platform={self.platform.name}"
 
     def write_record(self, folder: Path) -> None:
-        record = {"format_version": FORMAT_VERSION, **self.settings.model_dump(exclude={"path"})}
-        (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        record = {"format_version": FORMAT_VERSION, **self.recorded_settings()}
+        (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        (folder / _PLATFORM).write_text(self.platform.to_yaml(), encoding="utf-8")
 
 
-def open_checkpoint(given: ModelSettings) -> Checkpoint:
-    """Settings that were not given come from the checkpoint's record, or else take their default."""
-    assert given.path is not None
-    if given.kind is not None:
-        _plugin(given.kind)
-    folder, path = _locate(given.path)
-    saved = _read_record(folder / RECORD)
-    if given.platform and saved.get("platform", given.platform) != given.platform:
+def open_checkpoint(given: ModelSettings, robot: RobotPlatform | None = None, download: bool = True) -> Checkpoint:
+    """Settings that were not given come from the checkpoint's record, or else take their default.
+
+    The platform is the first there is of: the given one, the saved one, ROBOT_PLATFORM, the suite's `robot`, LIBERO.
+    """
+    if given.path is None:
+        raise InputError("No checkpoint is named. Give a folder or a Hub id as the path.")
+    check_kind(given.kind)
+    folder, path = _locate(given.path, download)
+    saved = read_platform(folder / _PLATFORM) if (folder / _PLATFORM).exists() else None
+    binding = None if given.adapt else saved
+    platform = find_platform(given.platform) if given.platform else binding or default_platform() or robot or LIBERO
+    if robot and (reason := platform.misfit(robot)):
         raise InputError(
-            f"The checkpoint {path} does not fit this robot: it was trained for the {saved['platform']!r} platform, "
-            f"not for {given.platform!r}. Choose another model.path, or a suite of that platform."
+            f"The checkpoint {path} does not fit this robot: it was trained for {platform.name!r}, and {reason}. "
+            "Choose another model.path, or set model.adapt=true."
         )
-    defaults: dict[str, Any] = {"kind": "openvla_oft", "platform": "libero", "num_images": 1}
-    values = defaults | saved | given.model_dump(exclude_none=True) | {"path": path}
-    for key in ("kind", "platform"):
-        if plugins.in_file(values[key]) and getattr(given, key) is None:
-            raise InputError(f"{path} asks for the code in {values[key]}. If you trust it, name it as model.{key}.")
+    for key in ("action_size", "chunk_length", "proprio_size", "bounds") if binding else ():
+        if getattr(platform, key) != getattr(binding, key):
+            raise InputError(
+                f"The checkpoint {path} does not fit this robot: it was trained with {key}={getattr(binding, key)}, "
+                f"and the {platform.name!r} platform has {getattr(platform, key)}. "
+                "To go on from it, set model.adapt=true."
+            )
+
+    record = _read_record(folder / _RECORD)
+    if plugins.in_file(record.get("kind", "")) and given.kind is None:
+        raise InputError(f"{path} asks for the code in {record['kind']}. If you trust it, name it as model.kind.")
+    if given.adapt:
+        record.pop("use_proprio", None)
+    values = {"kind": "openvla_oft", "num_images": 1} | record | given.model_dump(exclude_none=True) | {"path": path}
     settings = validate(ModelSettings, values)
-    platform: RobotPlatform = plugins.load("platform", values["platform"])
     if (settings.num_images or 1) > len(platform.cameras):
         raise InputError(
             f"model.num_images={settings.num_images}, but the {platform.name!r} platform has only these cameras: "
             f"{', '.join(platform.cameras)}. Set it to {len(platform.cameras)} or fewer."
         )
-    return _plugin(values["kind"])(folder, settings, platform)
+    check_kind(settings.kind)
+    return plugins.load("model kind", settings.kind)(folder, settings, platform)
 
 
-def reopen_checkpoint(folder: Path, settings: ModelSettings) -> Checkpoint:
-    """In a worker: the very files that the driver checked, with no call to the Hub."""
+def reopen_checkpoint(folder: Path, settings: ModelSettings, platform: RobotPlatform) -> Checkpoint:
+    """In a worker: the very files and settings that the driver checked, with no call to the Hub."""
     if not folder.is_dir():
         raise InputError(
             f"A rank's node cannot see {folder}. Put the checkpoint on a file system that all nodes share."
         )
-    return open_checkpoint(settings.model_copy(update={"path": str(folder)}))
+    return plugins.load("model kind", settings.kind)(
+        folder, settings.model_copy(update={"path": str(folder)}), platform
+    )
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        raise InputError(f"{file.parent} has no {file.name}. Is model.path a whole checkpoint folder?") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {file} as JSON: {error}. Download or copy it again.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{file} should hold a JSON object. Download or copy it again.")
-    return content
-
-
-def download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repo, allow_patterns=patterns, revision=revision))
-    except Exception as error:  # the client's errors have no common base
-        raise InputError(
-            f"model.path={repo} is not a folder here, and the Hugging Face Hub did not give it. Check the name, or "
-            f"download it on a machine with a network and name the folder.\n{type(error).__name__}: {error}"
-        ) from None
-
-
-def _plugin(kind: str) -> type[Checkpoint]:
-    if not plugins.in_file(kind) and kind not in (built := plugins.names("model kind")):
+def check_kind(kind: str | None) -> None:
+    if kind and not plugins.in_file(kind) and kind not in (built := plugins.names("model kind")):
         raise InputError(f"Models of kind {kind!r} are not built yet. model.kind can be: {', '.join(built)}.")
-    return plugins.load("model kind", kind)
 
 
-def _locate(path: str) -> tuple[Path, str]:
+def _locate(path: str, download: bool) -> tuple[Path, str]:
     """The folder, and the name under which to record it."""
     folder = Path(path).expanduser()
     if folder.is_dir():
@@ -142,16 +144,29 @@ def _locate(path: str) -> tuple[Path, str]:
         return folder, str(folder)
     if folder.exists():
         raise InputError(f"model.path={path} is a file. Name the folder that holds config.json.")
-    if not _HUB_ID.fullmatch(path) or folder.parent.is_dir():
-        raise InputError(f"model.path={path} does not exist. Name a checkpoint folder, or a Hub id as owner/name.")
+    repo = path.rstrip("/")
+    if not _HUB_ID.fullmatch(repo) or folder.parent.is_dir():
+        raise MachineError(f"model.path={path} does not exist. Name a checkpoint folder, or a Hub id as owner/name.")
     # The shards come later, once all that is quick to check has been checked.
-    return download(path, ["*.json", "*_checkpoint.pt"]), path
+    return _from_hub(repo, ["*.json", _PLATFORM, "*_checkpoint.pt"], download=download), repo
+
+
+def _from_hub(repo: str, patterns: list[str], **options: Any) -> Path:
+    try:
+        return from_hub(repo, patterns, **options)
+    except ConnectionError as error:
+        raise MachineError(
+            f"model.path={repo} is not a folder here, and the Hugging Face Hub did not give it: {error}\nCheck the "
+            "name. If this machine is offline, run `vla-rl download` with the same arguments on one that shares its "
+            "home folder or HF_HOME."
+        ) from None
 
 
 def _read_record(file: Path) -> dict[str, Any]:
     if not file.exists():
         return {}
     record = read_json(file)
-    if record.pop("format_version", None) != FORMAT_VERSION:
+    if record.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
-    return validate(ModelSettings, record).model_dump(exclude_none=True)
+    recorded = validate(ModelSettings, {key: record.get(key) for key in _RECORDED})
+    return recorded.model_dump(include=set(_RECORDED), exclude_none=True)

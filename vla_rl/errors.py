@@ -9,6 +9,14 @@ class InputError(ValueError):
     """A setting, file or installation is wrong. The message names the cause and the fix."""
 
 
+class MachineError(InputError):
+    """The settings may be right, but this machine lacks something. A dry run only warns of it."""
+
+
+class UnplayableScene(Exception):
+    """Raised by an env's `reset` for a scene that can never be played. It is skipped and reported, not scored."""
+
+
 class RunError(RuntimeError):
     """A job that had started cannot go on. The message names the cause."""
 
@@ -23,7 +31,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
 
 def require_extra(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise InputError(
+        raise MachineError(
             f"The {extra!r} extra is not installed (no module {module!r}). "
             f"In the vla-rl checkout, run: pip install -e '.[{extra}]'"
         )

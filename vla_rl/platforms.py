@@ -1,12 +1,20 @@
-"""What a policy and a simulator must agree on about a robot."""
+"""What a policy and a simulator must agree on about a robot. A platform is plain data, and is passed as a value."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
+import yaml
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from vla_rl import images
+from vla_rl import images, plugins
+from vla_rl.config.files import read_keys
+from vla_rl.config.validation import CommaList, Settings, validate
+from vla_rl.errors import InputError
+
+FORMAT_VERSION = 1
 
 
 class Observation(NamedTuple):
@@ -17,17 +25,53 @@ class Observation(NamedTuple):
     instruction: str
 
 
-@dataclass(frozen=True)
-class RobotPlatform:
+class RobotPlatform(Settings):
     name: str
-    action_size: int
-    chunk_length: int  # actions that one policy call returns
-    proprio_size: int
-    cameras: tuple[str, ...]  # a policy with n images reads the first n
-    image_size: int = 224
-    image_steps: tuple[str, ...] = ()  # names in `images.STEPS`
-    bounds: Literal["quantiles", "min_max"] = "quantiles"  # which statistics map to -1 and 1
-    gripper: Literal["as_is", "libero"] = "as_is"
+    """Shown in messages and results."""
+    action_size: PositiveInt
+    """Numbers in one action."""
+    chunk_length: PositiveInt
+    """Actions that one call of the policy returns."""
+    proprio_size: NonNegativeInt = 0
+    """Numbers in the robot's state."""
+    cameras: Annotated[CommaList[str], Field(min_length=1)]
+    """Keys of an observation's images. A policy with n images reads the first n."""
+    image_size: Annotated[int, Field(ge=2)] = 224
+    """Side of the square picture that the model reads, in pixels."""
+    image_steps: CommaList[Literal["bicubic_256", "jpeg", "lanczos", "center_crop"]] = Field(default=[])
+    """What is done to a frame, in order, from: bicubic_256, jpeg, lanczos, center_crop. A bicubic resize ends it."""
+    bounds: Literal["quantiles", "min_max"] = "quantiles"
+    """Which of a checkpoint's statistics map to -1 and 1: quantiles (q01, q99) or min_max."""
+    action_low: CommaList[float] | None = None
+    """With action_high, the range of each action dimension. model.adapt takes it in place of statistics."""
+    action_high: CommaList[float] | None = None
+    """See action_low."""
+    proprio_low: CommaList[float] | None = None
+    """With proprio_high, the same for the robot's state."""
+    proprio_high: CommaList[float] | None = None
+    """See proprio_low."""
+    gripper_dims: CommaList[NonNegativeInt] = Field(default=[])
+    """Action dimensions, from 0, where the policy says 1 for open and 0 for closed. Others reach the env unchanged."""
+    gripper_open: float = 1.0
+    """What the simulator wants for an open gripper."""
+    gripper_closed: float = 0.0
+    """What the simulator wants for a closed gripper."""
+    gripper_binary: bool = False
+    """Send only those two values, whichever is nearer, and nothing in between."""
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> "RobotPlatform":
+        for part, size in (("action", self.action_size), ("proprio", self.proprio_size)):
+            low, high = getattr(self, f"{part}_low"), getattr(self, f"{part}_high")
+            if (low, high) == (None, None):
+                continue
+            if low is None or high is None or not len(low) == len(high) == size:
+                raise ValueError(f"{part}_low and {part}_high need {size} numbers each, one for each dimension.")
+            if any(a > b for a, b in zip(low, high, strict=True)):
+                raise ValueError(f"{part}_low is above {part}_high. Swap them.")
+        if any(dim >= self.action_size for dim in self.gripper_dims):
+            raise ValueError(f"gripper_dims count from 0, so they must be below action_size={self.action_size}.")
+        return self
 
     def prepare_images(self, frames: Sequence[np.ndarray], preprocess: bool = True) -> np.ndarray:
         steps = self.image_steps if preprocess else ()
@@ -35,27 +79,87 @@ class RobotPlatform:
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Turns a policy's unnormalised actions into the simulator's."""
-        if self.gripper == "as_is":
-            return actions
-        # The policy says 1 for open and 0 for closed; LIBERO opens at -1 and closes at 1.
-        return np.concatenate([actions[..., :-1], -np.sign(2 * actions[..., -1:] - 1)], axis=-1)
+        actions = np.array(actions, np.float64)
+        if self.gripper_dims:
+            opening = actions[..., self.gripper_dims]
+            if self.gripper_binary:
+                opening = (np.sign(2 * opening - 1) + 1) / 2
+            actions[..., self.gripper_dims] = self.gripper_closed + opening * (self.gripper_open - self.gripper_closed)
+        return actions
+
+    def misfit(self, robot: "RobotPlatform") -> str | None:
+        """Why this platform cannot drive a suite whose own platform is `robot`. Chunks and image steps may differ."""
+        for key in ("action_size", "proprio_size"):
+            if getattr(self, key) != getattr(robot, key):
+                return f"its {key} is {getattr(self, key)}, and the suite's is {getattr(robot, key)}"
+        if not set(self.cameras) <= set(robot.cameras):
+            return f"its cameras are {self.cameras}, and the suite's are {robot.cameras}"
+        return None
+
+    def to_yaml(self) -> str:
+        tree = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
+        return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def find_platform(name: str) -> RobotPlatform:
+    """By registered name, YAML file or `file.py:name`."""
+    if plugins.is_yaml(name):
+        return read_platform(Path(name).expanduser())
+    platform = plugins.load("platform", name)
+    if not isinstance(platform, RobotPlatform):
+        raise InputError(f"{name} is a {type(platform).__name__}. A platform must be a vla_rl.RobotPlatform(...).")
+    return platform
+
+
+def read_platform(file: Path) -> RobotPlatform:
+    """`base` may name a registered platform, and never a file: a checkpoint's YAML must not lead to code."""
+    values = read_keys(file, FORMAT_VERSION)
+    base = values.pop("base", None)
+    try:
+        if base is not None and base not in plugins.names("platform"):
+            raise InputError(f"base must be one of: {', '.join(plugins.names('platform'))}.")
+        inherited = find_platform(base).model_dump() if base else {}
+        return validate(RobotPlatform, inherited | {"name": file.stem} | values, "docs/new-robot.md")
+    except InputError as error:
+        raise InputError(f"In the platform {file}: {error}") from None
+
+
+def default_platform() -> RobotPlatform | None:
+    """The one that `ROBOT_PLATFORM` names, in capitals as OpenVLA-OFT has it, or as `model.platform` would."""
+    name = os.environ.get("ROBOT_PLATFORM", "").strip()
+    try:
+        return find_platform(name.lower() if name.lower() in plugins.names("platform") else name) if name else None
+    except InputError as error:
+        raise InputError(f"ROBOT_PLATFORM={name}: {error}") from None
 
 
 LIBERO = RobotPlatform(
-    "libero",
+    name="libero",
     action_size=7,
     chunk_length=8,
     proprio_size=8,
-    cameras=("agentview", "robot0_eye_in_hand"),
-    image_steps=("jpeg", "lanczos", "center_crop"),
-    gripper="libero",
+    cameras=["agentview", "robot0_eye_in_hand"],
+    image_steps=["jpeg", "lanczos", "center_crop"],
+    gripper_dims=[6],
+    gripper_open=-1,
+    gripper_closed=1,
+    gripper_binary=True,
 )
 ALOHA = RobotPlatform(
-    "aloha",
+    name="aloha",
     action_size=14,
     chunk_length=25,
     proprio_size=14,
-    cameras=("head_camera", "left_camera", "right_camera"),
-    image_steps=("center_crop",),  # as SimpleVLA-RL, which published this platform's token-head checkpoints
+    cameras=["head_camera", "left_camera", "right_camera"],
+    image_steps=["center_crop"],  # as SimpleVLA-RL, which published this platform's token-head checkpoints
     bounds="min_max",
+)
+ALOHA_12, ALOHA_8, ALOHA_6 = (ALOHA.model_copy(update={"name": f"aloha_{n}", "chunk_length": n}) for n in (12, 8, 6))
+BRIDGE = RobotPlatform(
+    name="bridge",
+    action_size=7,
+    chunk_length=5,
+    proprio_size=7,
+    cameras=["image_0"],
+    image_steps=["jpeg", "lanczos", "center_crop"],
 )

@@ -23,8 +23,14 @@ def in_file(name: str) -> bool:
     return ".py:" in name
 
 
+def is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
 def absolute(name: str) -> str:
     """A plugin's name as any process can use it, whatever its working folder."""
+    if is_yaml(name):
+        return str(Path(name).expanduser().resolve())
     if not in_file(name):
         return name
     file, _, attribute = name.rpartition(":")

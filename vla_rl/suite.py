@@ -1,7 +1,7 @@
 """What a simulator plugin provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from vla_rl import plugins
-from vla_rl.config.schema import EnvSettings
+from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import RobotPlatform
 
@@ -26,6 +26,9 @@ class Scene:
     seed: int
     options: dict[str, Any] = field(default_factory=dict)
 
+    def reset(self, env: gymnasium.Env) -> tuple[Any, dict[str, Any]]:
+        return env.reset(seed=self.seed, options=self.options or None)
+
 
 @dataclass(frozen=True)
 class EpisodeSpec:
@@ -40,20 +43,19 @@ class EpisodeSpec:
 
 
 class Suite(ABC):
-    """A list of tasks and the envs that play them. Making one is cheap, and imports no simulator.
+    """A list of tasks and the envs that play them. docs/new-robot.md has the contract, which `vla-rl check` tries.
 
-    An env observes `{"images": {camera: upright uint8}, "proprio": ...}`. Its `info` has "instruction" after a
-    reset and "success" after a step (else `terminated` means success). If it has `step_chunk(actions)`, which
-    returns what `step` does with `info["steps"]` added, that is used to draw once a chunk.
+    A suite is made in every process, so it should import its simulator only in `make_env`.
     """
 
-    settings_type: ClassVar[type[EnvSettings]] = EnvSettings  # the `env.*` keys
     platform: RobotPlatform
     tasks: Sequence[str]
     default_max_steps: int
+    settings_type: ClassVar[type[EnvSettings]] = EnvSettings  # the `env.*` keys
     default_checkpoint: Path | None = None
     envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so light envs share one
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
+    chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
 
     def __init__(self, settings: EnvSettings) -> None:
         self.settings = settings
@@ -61,36 +63,58 @@ class Suite(ABC):
     @abstractmethod
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env: ...
 
-    @abstractmethod
     def scene(self, split: Split, task: int, trial: int) -> Scene:
-        """The same scene in every run."""
+        """The same scene in every run. By default training has the odd seeds and validation the even ones."""
+        return Scene(2 * (trial * len(self.tasks) + task) + (split == "train"))
 
     def scene_count(self, split: Split) -> int | None:
         """Scenes a task, or None if there is no limit."""
         return self.settings.train_scenes if split == "train" else None
 
-    def prepare(self) -> dict[str, Any]:
-        """Checks and fetches what the envs need, before any worker starts. Returns the settings that it filled in."""
-        return {}
-
     def actor_environment(self) -> dict[str, str]:
         """Environment variables of the processes that run the envs."""
-        return {}
-
-    def protocol(self) -> dict[str, Any]:
-        """What a reader needs to know to compare two scores, beyond the horizon."""
         return {}
 
     def expert(self, env: gymnasium.Env, rng: np.random.Generator) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
         """For a freshly reset env, a function that gives the next action as (label, action to execute)."""
         raise NotImplementedError
 
-    @property
-    def has_expert(self) -> bool:
-        return type(self).expert is not Suite.expert
+    # The hooks from here on serve the built-in suites, and are not public.
+
+    @classmethod
+    def recipes(cls, name: str) -> dict[str, dict[str, Any]]:
+        """Named recipes, as dotted keys, for the suite that is registered as `name`."""
+        return {name: {}}
+
+    def defaults(self, device: str) -> dict[str, Any]:
+        """Values for unset `env` keys that depend on the device."""
+        return {}
+
+    def prepare(self, config: Config, download: bool) -> dict[str, Any]:
+        """Checks what the envs need, before any worker starts. Returns the `env` keys that it filled in."""
+        return {}
+
+    def download(self) -> Path | None:
+        """Fetches what can be fetched, even on a machine that cannot run the envs."""
+        return None
+
+    def protocol(self, trials: int) -> dict[str, Any]:
+        """What a reader needs to know to compare two scores, beyond the horizon."""
+        return {}
+
+    def warnings(self, trials: int) -> list[str]:
+        """Why a score may mislead."""
+        return []
 
     def demonstration_scene(self, task: int, trial: int) -> Scene:
         return self.scene("train", task, trial)
+
+    def screen_seeds(self, split: Split, first: int | None, count: int, workers: int, output: Path) -> None:
+        raise InputError(f"{self.settings.suite} has no seeds to screen. `vla-rl seeds` is for the robotwin2 recipes.")
+
+    @property
+    def has_expert(self) -> bool:
+        return type(self).expert is not Suite.expert
 
     @property
     def max_steps(self) -> int:
@@ -102,8 +126,34 @@ class Suite(ABC):
         return sorted({task_index(self.tasks, task) for task in chosen})
 
 
+def suite_type(name: str) -> type[Suite]:
+    found = plugins.load("suite", name)
+    if not (isinstance(found, type) and issubclass(found, Suite)):
+        raise InputError(f"{name} is not a suite. It must be a subclass of vla_rl.Suite.")
+    if found.__abstractmethods__:
+        raise InputError(f"The suite {name} lacks the method make_env(self, task, cameras). See docs/new-robot.md.")
+    return found
+
+
 def open_suite(settings: EnvSettings) -> Suite:
-    return plugins.load("suite", settings.suite)(settings)
+    suite = suite_type(settings.suite)(settings)
+    for name, kind in (("platform", RobotPlatform), ("tasks", list | tuple), ("default_max_steps", int)):
+        if not isinstance(getattr(suite, name, None), kind) or not getattr(suite, name):
+            raise InputError(f"The suite {settings.suite} needs `{name}`, as {kind}. See docs/new-robot.md.")
+    return suite
+
+
+def succeeded(terminated: bool, info: Mapping[str, Any]) -> Any:
+    return info.get("success", info.get("is_success", terminated))
+
+
+def instruction_of(task_name: str, info: Mapping[str, Any]) -> Any:
+    return info.get("instruction", task_name.replace("_", " "))
+
+
+def plays_chunks(env: gymnasium.Env) -> bool:
+    """Looked up on the class, so that a wrapper's own `step` is never bypassed."""
+    return hasattr(type(env), "step_chunk")
 
 
 def task_index(tasks: Sequence[str], task: int | str) -> int:

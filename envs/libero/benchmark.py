@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from vla_rl.errors import InputError, require_extra, unknown
+from vla_rl.errors import InputError, MachineError, require_extra, unknown
 
 # OpenVLA-OFT's, in actions after the scene has settled.
 HORIZONS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 TRIALS = 50
+SETTLE_STEPS = 10  # objects start in the air
 MUJOCO_VERSION = "3.3.2"
 CAMERAS = ("agentview", "robot0_eye_in_hand")
 
@@ -30,7 +31,7 @@ def package_folder() -> Path:
 
 def check_mujoco(allow_other: bool, switch: str) -> None:
     if (found := version("mujoco")) != MUJOCO_VERSION and not allow_other:
-        raise InputError(
+        raise MachineError(
             f"LIBERO needs MuJoCo {MUJOCO_VERSION}, and {found} is installed. Newer versions darken the images and "
             f"move objects at the start, so scores change without an error. Run: pip install mujoco=={MUJOCO_VERSION}"
             f"\nTo go on anyway, set {switch}."

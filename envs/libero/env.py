@@ -15,9 +15,9 @@ from . import benchmark, gl
 from .assets import find_assets
 from .cameras import SIZE, Cameras
 from .simulation import Simulation
+from .tasks import find_tasks
 
 _IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
-_SETTLE_STEPS = 10  # objects start in the air
 
 
 class LiberoEnv(gymnasium.Env):
@@ -30,21 +30,23 @@ class LiberoEnv(gymnasium.Env):
         suite: str = "libero_spatial",
         task: int | str = 0,
         *,
+        bddl: str | os.PathLike[str] | None = None,
+        settle_steps: int = benchmark.SETTLE_STEPS,
         cameras: Sequence[str] = benchmark.CAMERAS,
         max_steps: int | None = None,
         assets: str | os.PathLike[str] | None = None,
         allow_other_mujoco: bool = False,
         render_mode: str | None = None,
     ) -> None:
-        names = benchmark.task_names(suite)
-        name = names[task_index(names, task)]
+        tasks = find_tasks(suite, bddl)
+        chosen = tasks[task_index([t.name for t in tasks], task)]
         self.cameras = (cameras,) if isinstance(cameras, str) else tuple(cameras)
         for camera in self.cameras:
             if camera not in benchmark.CAMERAS:
                 raise unknown("LIBERO camera", camera, benchmark.CAMERAS)
         benchmark.check_mujoco(allow_other_mujoco, "allow_other_mujoco=True")
         gl.check_library()
-        self.instruction = benchmark.instruction(name)
+        self.instruction = chosen.instruction
         self.max_steps = max_steps or benchmark.HORIZONS[suite]
         self.render_mode = render_mode
         self.action_space = spaces.Box(-1, 1, (7,), np.float64)
@@ -52,8 +54,9 @@ class LiberoEnv(gymnasium.Env):
             images=spaces.Dict({camera: spaces.Box(0, 255, (SIZE, SIZE, 3), np.uint8) for camera in self.cameras}),
             proprio=spaces.Box(-10, 10, (8,), np.float64),
         )
-        self._starts = benchmark.initial_states(suite, name)
-        self.simulation = Simulation(benchmark.bddl_file(suite, name), find_assets(assets))
+        self._starts = chosen.stored_starts()
+        self._settle_steps = settle_steps
+        self.simulation = Simulation(chosen, find_assets(assets))
         self.model, self.data = self.simulation.model, self.simulation.data
         self._renderer = Cameras(self.model, benchmark.CAMERAS) if self.cameras or render_mode else None
         self._frames: dict[str, np.ndarray] = {}
@@ -70,11 +73,14 @@ class LiberoEnv(gymnasium.Env):
         trial = (options or {}).get("trial")
         if trial is None:
             self.simulation.reset(int(self.np_random.integers(2**32)) if seed is None else seed, None)
+        elif self._starts is None:
+            raise InputError("A task from your own BDDL file has no stored trials. Reset it with a seed alone.")
         elif isinstance(trial, int | np.integer) and 0 <= trial < len(self._starts):
             self.simulation.reset(seed or 0, self._starts[trial])
         else:
             raise InputError(f"There is no trial {trial!r}. A LIBERO task has trials 0 to {len(self._starts) - 1}.")
-        for _ in range(_SETTLE_STEPS):
+        self._sense()
+        for _ in range(self._settle_steps):
             self.simulation.step(_IDLE, self._sense)
         self._steps = 0
         return self._observe(), {"instruction": self.instruction}

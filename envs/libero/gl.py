@@ -1,7 +1,6 @@
 """A GL context without a screen, on the right card."""
 
 import atexit
-import contextlib
 import ctypes
 import ctypes.util
 import functools
@@ -12,8 +11,10 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from vla_rl.errors import InputError
+from vla_rl.errors import MachineError
 from vla_rl.suite import GPU_UUID_VARIABLE
+
+from ..graphics import make_room_for_a_model
 
 _EGL_DEVICE_UUID = 0x335C  # from EGL_EXT_device_persistent_id
 _CURES = {
@@ -30,14 +31,11 @@ def backend() -> str:
 def check_library() -> None:
     name = "OSMesa" if backend() == "osmesa" else "EGL"
     if ctypes.util.find_library(name) is None:
-        raise InputError(f"LIBERO draws with lib{name}, which is not installed. Run: {_CURES[backend()]}.")
+        raise MachineError(f"LIBERO draws with lib{name}, which is not installed. Run: {_CURES[backend()]}.")
 
 
 def create_context() -> Any:
-    if GPU_UUID_VARIABLE not in os.environ:
-        # Outside an env actor a model may follow, and importing triton after Mesa is a segmentation fault.
-        with contextlib.suppress(ImportError):
-            importlib.import_module("triton")
+    make_room_for_a_model()
     try:
         module: Any = importlib.import_module(f"mujoco.{backend()}")
         if backend() == "egl" and os.environ.get(GPU_UUID_VARIABLE):
@@ -45,7 +43,7 @@ def create_context() -> Any:
         context = module.GLContext(640, 480)
         context.make_current()
     except Exception as error:  # PyOpenGL fails in many ways
-        raise InputError(f"Cannot draw with {backend()} ({error}). Run: {_CURES[backend()]}.") from error
+        raise MachineError(f"Cannot draw with {backend()} ({error}). Run: {_CURES[backend()]}.") from error
     return context
 
 

@@ -5,6 +5,7 @@ comments say which of the stock env's accidents each line reproduces.
 """
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl.errors import RunError
+from vla_rl.errors import InputError, RunError
 
+from .tasks import Task
 from .upstream import import_libero
 
 _SUBSTEPS = 25
@@ -24,13 +26,23 @@ _RESET_FIELDS = ("body_pos", "body_quat", "site_rgba")  # episodes write to the 
 
 
 class Simulation:
-    def __init__(self, bddl_file: Path, assets: Path) -> None:
+    def __init__(self, task: Task, assets: Path) -> None:
         upstream = import_libero(assets)
         self._placement_error = upstream.RandomizationError
-        with _numpy_seeded(0):
-            self._stock = upstream.ControlEnv(
-                str(bddl_file), use_camera_obs=False, has_offscreen_renderer=False, hard_reset=False
-            )
+        # A copy, because LIBERO's parser fails on a byte order mark.
+        with _numpy_seeded(0), tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".bddl") as file:
+            file.write(task.bddl)
+            file.flush()
+            try:
+                self._stock = upstream.ControlEnv(
+                    file.name, use_camera_obs=False, has_offscreen_renderer=False, hard_reset=False
+                )
+            except Exception as error:
+                if task.suite:
+                    raise
+                raise InputError(
+                    f"LIBERO cannot build {task.name}.bddl: {error!r}. Check its problem name, objects and regions."
+                ) from error
         self.task = self._stock.env
         self.model: mujoco.MjModel = self.task.sim.model._model
         self.data: mujoco.MjData = self.task.sim.data._data

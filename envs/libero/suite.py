@@ -1,17 +1,23 @@
 """The LIBERO suites, as the core sees them."""
 
+import hashlib
 from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium
+from pydantic import NonNegativeInt
 
-from vla_rl.config.schema import EnvSettings
+from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import UserPath
+from vla_rl.errors import InputError
 from vla_rl.platforms import LIBERO
 from vla_rl.suite import Scene, Split, Suite
 
 from . import benchmark, gl
 from .assets import find_assets
+from .tasks import find_tasks
 
 _FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark's own starts may have come from
 
@@ -19,6 +25,10 @@ _FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark
 class LiberoSettings(EnvSettings):
     train_starts: Literal["fresh", "benchmark"] = "fresh"
     """LIBERO: train on fresh starts, or on the benchmark's 50 validation starts as SimpleVLA-RL and RLinf do."""
+    bddl: UserPath | None = None
+    """LIBERO: your own .bddl file, or a folder of them, in place of the suite's tasks. All starts are then fresh."""
+    settle_steps: NonNegativeInt = benchmark.SETTLE_STEPS
+    """LIBERO: idle actions before an episode, in which objects fall into place. They are outside the horizon."""
     assets: UserPath | None = None
     """LIBERO: its assets folder. Default: $LIBERO_ASSETS, else lerobot/libero-assets from the Hub."""
     allow_other_mujoco: bool = False
@@ -33,17 +43,23 @@ class LiberoSuite(Suite):
 
     def __init__(self, settings: LiberoSettings) -> None:
         super().__init__(settings)
-        self.tasks = benchmark.task_names(self.name)
+        if settings.bddl and settings.train_starts == "benchmark":
+            raise InputError("Tasks from env.bddl have no benchmark starts. Set env.train_starts=fresh.")
+        self._tasks = find_tasks(self.name, settings.bddl)
+        self.tasks = [task.name for task in self._tasks]
         self.default_max_steps = benchmark.HORIZONS[self.name]
 
     @property
     def name(self) -> str:
         return self.settings.suite
 
-    def prepare(self) -> dict[str, Any]:
+    def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         benchmark.check_mujoco(self.settings.allow_other_mujoco, "env.allow_other_mujoco=true")
         gl.check_library()
-        return {"assets": find_assets(self.settings.assets)}
+        return {"assets": find_assets(self.settings.assets, download)}
+
+    def download(self) -> Path:
+        return find_assets(self.settings.assets)
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
         from .env import LiberoEnv
@@ -51,6 +67,8 @@ class LiberoSuite(Suite):
         return LiberoEnv(
             self.name,
             task,
+            bddl=self.settings.bddl,
+            settle_steps=self.settings.settle_steps,
             cameras=cameras,
             max_steps=self.max_steps,
             assets=self.settings.assets,
@@ -60,20 +78,29 @@ class LiberoSuite(Suite):
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
         if self._is_fresh(split):
-            return Scene(_FIRST_FRESH_SEED + trial * len(self.tasks) + task)
+            return Scene(_FIRST_FRESH_SEED + super().scene(split, task, trial).seed)
         return Scene(0, {"trial": trial})
 
-    def scene_count(self, split: Split) -> int:
-        if self._is_fresh(split):
-            return self.settings.train_scenes
-        return benchmark.TRIALS if split == "validation" else min(benchmark.TRIALS, self.settings.train_scenes)
+    def scene_count(self, split: Split) -> int | None:
+        count = super().scene_count(split)
+        return count if self._is_fresh(split) else min(count or benchmark.TRIALS, benchmark.TRIALS)
 
     def actor_environment(self) -> dict[str, str]:
         # Mesa's helper threads give the same pixels, and only compete with the other actors.
         return {"MUJOCO_GL": gl.backend(), "PYOPENGL_PLATFORM": gl.backend(), "LP_NUM_THREADS": "0"}
 
-    def protocol(self) -> dict[str, Any]:
-        return {"train_starts": self.settings.train_starts, "gl": gl.backend()}
+    def protocol(self, trials: int) -> dict[str, Any]:
+        own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks if t.suite is None}
+        return {
+            **self.settings.model_dump(include={"train_starts", "settle_steps"}),
+            "gl": gl.backend(),
+            **({"bddl_sha256": own} if own else {}),
+        }
+
+    def warnings(self, trials: int) -> list[str]:
+        if (found := version("mujoco")) == benchmark.MUJOCO_VERSION:
+            return []
+        return [f"Not comparable with published scores: MuJoCo is {found}, and not {benchmark.MUJOCO_VERSION}."]
 
     def _is_fresh(self, split: Split) -> bool:
-        return split == "train" and self.settings.train_starts == "fresh"
+        return self.settings.bddl is not None or (split == "train" and self.settings.train_starts == "fresh")

@@ -15,11 +15,11 @@ from vla_rl.suite import Scene, Split, Suite
 from .tasks import CAMERA_OFFSET, IMAGE_SIZE, MAX_STEPS, TASKS
 
 PLATFORM = RobotPlatform(
-    "tabletop",
+    name="tabletop",
     action_size=4,
     chunk_length=4,
     proprio_size=4,
-    cameras=("wrist",),
+    cameras=["wrist"],
     image_size=IMAGE_SIZE,
     bounds="min_max",
 )
@@ -47,9 +47,7 @@ class TabletopSuite(Suite):
         return TabletopEnv(task, self.max_steps, render_mode="rgb_array")
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
-        # Training has the odd seeds and validation the even ones.
-        seed = 2 * (trial * len(TASKS) + task) + (split == "train")
-        return Scene(seed, {"camera_offset": self.settings.camera_offset})
+        return Scene(super().scene(split, task, trial).seed, {"camera_offset": self.settings.camera_offset})
 
     def demonstration_scene(self, task: int, trial: int) -> Scene:
         return Scene(self.scene("train", task, trial).seed, {"camera_offset": 0.0})
@@ -57,7 +55,7 @@ class TabletopSuite(Suite):
     def actor_environment(self) -> dict[str, str]:
         return {"MUJOCO_GL": "disable"}
 
-    def protocol(self) -> dict[str, Any]:
+    def protocol(self, trials: int) -> dict[str, Any]:
         return {"camera_offset": self.settings.camera_offset}
 
     def expert(self, env: Any, rng: np.random.Generator) -> Callable[[], tuple[np.ndarray, np.ndarray]]:

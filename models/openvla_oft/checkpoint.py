@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from vla_rl.checkpoint import Checkpoint, download, read_json
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.config.files import read_json
 from vla_rl.config.schema import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 
-from .normalization import Bounds, choose_statistics
+from .normalization import Bounds, choose_statistics, statistics_of
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 _INDEX = "model.safetensors.index.json"
 _STATISTICS = "dataset_statistics.json"
+_PREPROCESSOR = "preprocessor_config.json"
+_FALLBACK = "Copy it from the checkpoint that this one was trained from, or name that folder as model.fallback_path."
+_OPENVLA_PIXELS = [  # DINOv2's, rounded to bf16, and SigLIP's
+    {"mean": [0.484375, 0.455078125, 0.40625], "std": [0.228515625, 0.2236328125, 0.224609375]},
+    {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]},
+]
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -25,30 +33,31 @@ class OFTCheckpoint(Checkpoint):
         super().__init__(folder, settings, platform)
         self.config = read_json(folder / "config.json")
         self._check_kind()
-        self.preprocessor = read_json(folder / "preprocessor_config.json")
-        if "tvf_normalize_params" not in self.preprocessor:
-            raise InputError(f"preprocessor_config.json in {folder} has no tvf_normalize_params. Copy OpenVLA's.")
-        if not (folder / "tokenizer.json").is_file():
-            raise InputError(f"{folder} has no tokenizer.json. Copy it from the checkpoint this one was trained from.")
-
-        has_own_statistics = (folder / _STATISTICS).exists()
-        statistics = read_json(folder / _STATISTICS) if has_own_statistics else self.config.get("norm_stats") or {}
-        key = choose_statistics(statistics, settings.unnorm_key, has_own_statistics)
-        has_projector = self.side_file("proprio_projector") is not None or self._shards_hold("proprio_projector.")
-        if settings.use_proprio and not has_projector:
-            raise InputError(f"model.use_proprio=true, but {settings.path} has no proprio projector. Set it to false.")
-        use_proprio = has_projector if settings.use_proprio is None else settings.use_proprio
-        self.settings = settings.model_copy(
-            update={"unnorm_key": key, "attention": settings.attention or "bidirectional", "use_proprio": use_proprio}
-        )
-        self.action_bounds = Bounds.read(statistics, key, "action", platform)
-        self.proprio_bounds = Bounds.read(statistics, key, "proprio", platform) if use_proprio else None
+        self.preprocessor = self._read_preprocessor()
+        if not self.file("tokenizer.json").is_file():
+            raise InputError(f"{folder} has no tokenizer.json. {_FALLBACK}")
         image_size = self.config.get("image_sizes", [224])[0]
         if image_size != platform.image_size:
             raise InputError(
                 f"The checkpoint does not fit this robot: it reads images of {image_size} pixels, and the "
-                f"{platform.name!r} platform gives {platform.image_size}. Choose another model.path."
+                f"{platform.name!r} platform has image_size={platform.image_size}. Change it, or model.path."
             )
+
+        key, self.statistics = self._read_statistics()
+        self.action_bounds = Bounds.read(self.statistics, key, "action", platform)
+        has_projector = self.side_file("proprio_projector") is not None or self._shards_hold("proprio_projector.")
+        use_proprio = (
+            has_projector and platform.proprio_size > 0 if settings.use_proprio is None else settings.use_proprio
+        )
+        if use_proprio and not (platform.proprio_size and (has_projector or settings.adapt)):
+            raise InputError(
+                f"model.use_proprio=true, but {settings.path} has no proprio projector for {platform.name!r}. "
+                "Set it to false."
+            )
+        self.proprio_bounds = Bounds.read(self.statistics, key, "proprio", platform) if use_proprio else None
+        self.settings = settings.model_copy(
+            update={"unnorm_key": key, "attention": settings.attention or "bidirectional", "use_proprio": use_proprio}
+        )
 
     def load(self, random_weights: bool = False) -> Policy:
         from .policy import OFTPolicy
@@ -81,8 +90,26 @@ class OFTCheckpoint(Checkpoint):
 
     def small_files(self) -> dict[str, bytes]:
         """What a saved checkpoint needs beside its weights."""
-        names = ("config.json", "preprocessor_config.json", "tokenizer.json", _STATISTICS, *_TOKENIZER_EXTRAS)
-        return {name: (self.folder / name).read_bytes() for name in names if (self.folder / name).exists()}
+        names = ("config.json", "tokenizer.json", *_TOKENIZER_EXTRAS)
+        files = {name: self.file(name).read_bytes() for name in names if self.file(name).exists()}
+        in_use = {_PREPROCESSOR: self.preprocessor, _STATISTICS: self.statistics}
+        return files | {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in in_use.items()}
+
+    def _read_preprocessor(self) -> dict[str, Any]:
+        if not self.file(_PREPROCESSOR).exists():
+            return {"tvf_normalize_params": _OPENVLA_PIXELS}  # SimpleVLA-RL does not save the file
+        content = read_json(self.file(_PREPROCESSOR))
+        if "tvf_normalize_params" not in content:
+            raise InputError(f"{self.file(_PREPROCESSOR)} has no tvf_normalize_params. Copy OpenVLA's over it.")
+        return content
+
+    def _read_statistics(self) -> tuple[str, dict[str, Any]]:
+        if self.settings.adapt and self.platform.action_low is not None:
+            return self.platform.name, {self.platform.name: statistics_of(self.platform)}
+        has_file = self.file(_STATISTICS).exists()
+        statistics = read_json(self.file(_STATISTICS)) if has_file else self.config.get("norm_stats") or {}
+        hint = "" if has_file else f" It has no {_STATISTICS}, which a fine-tuned checkpoint needs. {_FALLBACK}"
+        return choose_statistics(statistics, self.settings.unnorm_key, hint), statistics
 
     def _check_kind(self) -> None:
         if self.config.get("model_type") != "openvla" or len(self.config.get("timm_model_ids", ())) != 2:
@@ -98,8 +125,7 @@ class OFTCheckpoint(Checkpoint):
         if (self.folder / _INDEX).exists():
             names = read_json(self.folder / _INDEX).get("weight_map", {})
         else:
-            if self.from_hub:
-                download(str(self.settings.path), self.shards(), revision=self.folder.name)
+            self.fetch(self.shards())
             names = self._tensor_names(self.shards()[0])
         return any(name.startswith(prefix) for name in names)
 

@@ -25,13 +25,15 @@ class Bounds:
         except (KeyError, TypeError, ValueError):
             raise InputError(
                 f"The statistics {key!r} have no lists {' and '.join(names)} under {part!r}. "
-                "Use the dataset_statistics.json that the checkpoint was trained with."
+                f"Use those that the checkpoint was trained with or, under model.adapt, give the platform "
+                f"{part}_low and {part}_high."
             ) from None
         size = platform.action_size if part == "action" else platform.proprio_size
         if not low.shape == high.shape == mask.shape == (size,):
             raise InputError(
                 f"The checkpoint does not fit this robot: its statistics {key!r} have {len(low)} {part} dimensions, "
-                f"and the {platform.name!r} platform has {size}. Choose another model.path or model.unnorm_key."
+                f"and the {platform.name!r} platform has {size}. Choose another model.path or model.unnorm_key, "
+                f"or give the platform {part}_low and {part}_high and set model.adapt=true."
             )
         return cls(low, high, mask)
 
@@ -43,12 +45,20 @@ class Bounds:
         return np.where(self.mask, (values + 1) / 2 * (self.high - self.low + 1e-8) + self.low, values)
 
 
-def choose_statistics(statistics: dict[str, Any], wanted: str | None, from_own_file: bool) -> str:
+def statistics_of(platform: RobotPlatform) -> dict[str, Any]:
+    """A platform's own ranges, in the layout of a data set's statistics."""
+    ranges = {
+        "action": (platform.action_low, platform.action_high),
+        "proprio": (platform.proprio_low, platform.proprio_high),
+    }
+    return {part: {"min": low, "q01": low, "q99": high, "max": high} for part, (low, high) in ranges.items() if low}
+
+
+def choose_statistics(statistics: dict[str, Any], wanted: str | None, hint: str) -> str:
     if wanted is None and len(statistics) == 1:
         return next(iter(statistics))
     for key in (wanted, f"{wanted}_no_noops"):
         if key in statistics:
             return key
     cause = "model.unnorm_key is not set" if wanted is None else f"The checkpoint has no unnorm_key {wanted!r}"
-    hint = "" if from_own_file else " It has no dataset_statistics.json: if it is fine-tuned, copy that file into it."
     raise InputError(f"{cause}. Set model.unnorm_key to one of those present: {', '.join(statistics) or 'none'}.{hint}")

@@ -31,7 +31,7 @@ class ActionTokens:
 
 class Processor:
     def __init__(self, checkpoint: OFTCheckpoint) -> None:
-        file = checkpoint.folder / "tokenizer.json"
+        file = checkpoint.file("tokenizer.json")
         try:
             self._tokenizer = Tokenizer.from_file(str(file))
             self._space = self._tokenizer.get_vocab()["▁"]

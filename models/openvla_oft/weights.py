@@ -12,7 +12,7 @@ from vla_rl.errors import InputError
 
 from .checkpoint import OFTCheckpoint
 from .configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
-from .modeling import OpenVLAOFT
+from .modeling import OpenVLAOFT, Projector
 
 Weights = dict[str, Tensor]
 
@@ -31,6 +31,8 @@ def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> OpenV
         return _random_model(config).eval()
     with torch.device("meta"):
         model = OpenVLAOFT(config)
+    if settings.adapt and config.proprio_size:
+        weights |= _projector_if_needed(weights, config.proprio_size, model.language_model.config.hidden_size)
     _check_fit(model.state_dict(), weights, checkpoint.folder)
     model.load_state_dict(weights, assign=True)
     llama = model.language_model.model
@@ -45,6 +47,16 @@ def _random_model(config: OpenVLAOFTConfig) -> OpenVLAOFT:
     for tower in (model.vision_backbone.featurizer, model.vision_backbone.fused_featurizer):
         nn.init.normal_(tower.pos_embed, std=0.3)
     return model
+
+
+def _projector_if_needed(weights: Weights, proprio_size: int, hidden: int) -> Weights:
+    """No weight depends on the action size or the chunk length, so only the proprio projector can misfit."""
+    first = weights.get("proprio_projector.fc1.weight")
+    if first is not None and first.shape[1] == proprio_size:
+        return {}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # the same on every rank, and in every run
+        return Projector(proprio_size, hidden, hidden).state_dict(prefix="proprio_projector.")
 
 
 def _read_weights(checkpoint: OFTCheckpoint) -> Weights:

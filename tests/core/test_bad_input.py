@@ -1,31 +1,13 @@
 """Bad input ends the command before any worker starts, names the cause and the fix, and leaves nothing behind."""
 
 import os
-import socket
 import sys
 
 import pytest
 
-from helpers import SHIPPED, fingerprint, random_checkpoint, vla_rl
-from vla_rl.cli import main
+from helpers import SHIPPED, random_checkpoint, vla_rl
 from vla_rl.config.recipe import load_config
-from vla_rl.runtime import job
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.suite import open_suite
-
-
-@pytest.fixture
-def refusal(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job, "private_ray", lambda *_: pytest.fail("Ray was started"))
-
-    def refuse(*arguments):
-        before = fingerprint(tmp_path)
-        assert main([str(argument) for argument in arguments]) == 2
-        assert fingerprint(tmp_path) == before
-        return capsys.readouterr().err
-
-    return refuse
 
 
 @pytest.mark.parametrize(
@@ -50,6 +32,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("eval tabletop model.unnorm_key=bridge", "one of those present: tabletop"),
         ("eval tabletop model.kind=openvla", "not built yet"),
         ("eval tabletop model.platform=aloha", "does not fit this robot"),
+        ("seeds tabletop --output seeds.json", "no seeds to screen"),
         ("eval tabletop model.path=/no/such", "does not exist"),
         ("eval tabletop model.path=nobody/nothing", "Hub did not give it"),
     ],
@@ -87,10 +70,8 @@ def test_a_folder_that_holds_another_run(refusal, tmp_path, name):
     assert "already holds another run" in refusal("train", "tabletop", f"output_dir={tmp_path}")
 
 
-def test_a_cluster_that_does_not_answer(refusal):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        assert "Nothing answers" in refusal("train", "tabletop", f"ray.address=127.0.0.1:{closed.getsockname()[1]}")
+def test_a_cluster_that_does_not_answer(refusal, closed_port):
+    assert "Nothing answers" in refusal("train", "tabletop", f"ray.address=127.0.0.1:{closed_port}")
 
 
 @pytest.mark.parametrize(("mask", "gpus"), [(None, 8), ("4,5", 2), ("", 0), ("-1", 0), ("0,9,1", 1), ("GPU-8932f", 1)])
@@ -103,7 +84,7 @@ def test_gpus_are_counted_through_the_mask_and_set_the_defaults(tmp_path, monkey
     if mask is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     config = load_config("tabletop", ["device=auto"])
-    plan = Hardware(64, Hardware.of_this_machine().gpus).plan(config, open_suite(config.env))
+    plan = Hardware(64, Hardware.of_this_machine().gpus).plan(config, envs_per_actor=1)
     expected = ("cuda", gpus, "bf16") if gpus else ("cpu", 1, "float32")
     assert (plan["device"], plan["ranks"], plan["precision"]) == expected
 

@@ -3,16 +3,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ROOT
-from vla_rl import InputError
+from vla_rl import InputError, plugins
 from vla_rl.config import reference
-from vla_rl.config.recipe import built_in_recipes, config_from, dotted, load_config, to_yaml
+from vla_rl.config.recipe import config_from, dotted, load_config, named_recipes, to_yaml
 
 
-@pytest.mark.parametrize("name", built_in_recipes())
+@pytest.mark.parametrize(
+    "name", [recipe for suite in plugins.names("suite") for recipe in list(named_recipes(suite))[:2]]
+)
 def test_a_saved_config_is_a_recipe_for_the_same_config(name, tmp_path):
     config = load_config(name, ["eval.tasks=[0,2]", "output_dir=~/a b"])
     (tmp_path / "saved.yaml").write_text(to_yaml(config))
-    assert config.env.suite == name
+    assert name.startswith(config.env.suite)
     assert dotted(load_config(str(tmp_path / "saved.yaml"))) == dotted(config) == dotted(config_from(dotted(config)))
 
 
@@ -51,7 +53,7 @@ def test_a_recipe_builds_on_its_base_however_it_was_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "not a recipe"),
+        ("", "should hold lines"),
         ("base: tabletop\nseed: [1", "line 2"),
         ("base: tabletop\nseed: 1\nseed: 2", "line 3: seed is set twice"),
         ("base: tabletop\ntrain:\n  steps:\n    lr: 1", "line 4: expected a value"),

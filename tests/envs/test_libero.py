@@ -13,7 +13,7 @@ from gymnasium.utils.env_checker import check_env
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from helpers import ROOT, SHARED, need, python, run
+from helpers import PLUGINS, ROOT, SHARED, need, python, run
 from vla_rl import InputError
 from vla_rl.envs.libero import assets, benchmark, gl
 from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
@@ -129,6 +129,27 @@ def test_the_training_protocols():
     assert fresh.max_steps == 520
 
 
+def test_a_users_own_task_has_its_own_words_and_seeded_starts_apart_from_training(tmp_path):
+    file = PLUGINS / "bowl_on_plate.bddl"
+    suite = LiberoSuite(LiberoSettings(suite="libero_goal", bddl=file))
+    with suite.make_env(0, []) as env:
+        starts = []
+        for split in ("validation", "train", "validation"):
+            assert suite.scene(split, 0, 60).reset(env)[1]["instruction"] == "Put the bowl on the plate"
+            starts.append(env.data.qpos.copy())
+        assert np.array_equal(starts[0], starts[2]) and not np.allclose(starts[0], starts[1], atol=1e-3)
+        with pytest.raises(InputError, match="no stored trials"):
+            env.reset(options={"trial": 0})
+    for old, new, cause in [
+        ("(:goal", "(:aim", "no \\(:goal"),
+        ("(:domain robosuite)", "(:domain robosuite", "opening brackets"),
+        ("- plate", "- saucer", "cannot build mine.bddl.*saucer"),
+    ]:
+        (tmp_path / "mine.bddl").write_text(file.read_text().replace(old, new))
+        with pytest.raises(InputError, match=cause):
+            gymnasium.make("vla_rl/Libero-v0", bddl=tmp_path)
+
+
 def test_bad_arguments(stove, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="trials 0 to 49"):
         stove.reset(options={"trial": 50})
@@ -144,8 +165,8 @@ def test_bad_arguments(stove, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"needs MuJoCo 3\.3\.2, and 3\.8\.1"):
         gymnasium.make("vla_rl/Libero-v0")
     with pytest.raises(InputError, match=r"env\.allow_other_mujoco=true"):
-        LiberoSuite(LiberoSettings(suite="libero_10")).prepare()
-    assert LiberoSuite(LiberoSettings(suite="libero_10", allow_other_mujoco=True)).prepare()
+        LiberoSuite(LiberoSettings(suite="libero_10")).prepare(None, download=False)
+    assert LiberoSuite(LiberoSettings(suite="libero_10", allow_other_mujoco=True)).prepare(None, download=False)
 
 
 def test_assets_come_from_the_hubs_cache_or_the_error_says_how_to_get_them(tmp_path):

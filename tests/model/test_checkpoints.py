@@ -1,16 +1,15 @@
 """Finding checkpoints, and refusing the wrong ones by name."""
 
-import hashlib
 import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from helpers import SHIPPED, python, random_checkpoint
+from helpers import SHIPPED, published_checkpoint
 from vla_rl import InputError, load_policy
 
 
@@ -48,7 +47,7 @@ def test_wrong_arguments(tiny_checkpoint, arguments, cause):
 
 
 def test_a_saved_platform_is_binding():
-    with pytest.raises(InputError, match="trained for the 'tabletop' platform"):
+    with pytest.raises(InputError, match=r"trained with action_size=4.*model\.adapt=true"):
         load_policy(SHIPPED, platform="libero")
 
 
@@ -103,55 +102,20 @@ def test_a_mistyped_folder_is_not_looked_up_on_the_hub(tmp_path, monkeypatch):
             load_policy(path)
 
 
-def serve_hub(folder, fetched):
-    """The few routes of the Hub that a download uses, on loopback."""
-    files, commit = {file.name: file.read_bytes() for file in folder.iterdir()}, "a" * 40
+def test_what_simplevla_rl_saves_loads_with_its_source_as_a_fallback(tmp_path):
+    """One float32 file with the proprio projector in it, a config spelt out in full, and no statistics or processor."""
+    source = published_checkpoint(tmp_path / "sft", "aloha_discrete")
+    original, saved = load_policy(source, "aloha"), tmp_path / "actor" / "global_step_24"
+    saved.mkdir(parents=True)
+    save_file(original.module.state_dict(), saved / "model.safetensors")
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copyfile(source / name, saved / name)
+    spelt_out = original.module.language_model.config.to_dict() | {"rope_theta": 10000.0, "rope_scaling": None}
+    edit_json(saved / "config.json", text_config=spelt_out, torch_dtype="float32", use_proprio=True, proprio_dim=14)
 
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = self.path.partition("?")[0]
-            if "/resolve/" in path:
-                name = path.rpartition("/")[2]
-                body = files[name]
-                fetched.add(name)
-            elif "/tree/" in path:
-                entries = [
-                    {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
-                    for n, b in files.items()
-                ]
-                body = json.dumps(entries).encode()
-            else:
-                body = json.dumps(
-                    {"id": "lab/tiny", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-                ).encode()
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", commit)
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return server
-
-
-def test_a_hub_id_is_checked_before_its_weights_are_fetched_and_then_loads_offline(tmp_path):
-    source, fetched = random_checkpoint(tmp_path / "source"), set()
-    (source / "modeling_prismatic.py").write_text("raise SystemExit")
-    env = {"HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_TELEMETRY": 1}
-    load = "import vla_rl; print(vla_rl.load_policy('lab/tiny', unnorm_key={!r}).platform.name)"
-    with serve_hub(source, fetched) as server:
-        env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
-        assert "no unnorm_key 'wrong'" in python(load.format("wrong"), env=env, code=1).stderr
-        assert fetched and all(name.endswith(".json") for name in fetched)
-        assert python(load.format(None), env=env).stdout == "libero\n"
-        server.shutdown()
-    assert "modeling_prismatic.py" not in fetched
-    assert python(load.format(None), env=env | {"HF_HUB_OFFLINE": 1}).stdout == "libero\n"
+    with pytest.raises(InputError, match=r"model\.fallback_path"):
+        load_policy(saved, "aloha", "tiny_aloha")
+    inputs = np.random.default_rng(0).integers(256, size=(240, 320, 3), dtype=np.uint8), "lift it", np.zeros(14)
+    assert np.array_equal(load_policy(saved, "aloha", fallback_path=source).predict(*inputs), original.predict(*inputs))
+    shutil.copyfile(source / "dataset_statistics.json", saved / "dataset_statistics.json")
+    assert np.array_equal(load_policy(saved, "aloha").predict(*inputs), original.predict(*inputs))

@@ -1,12 +1,15 @@
 """Suites for the tests, loaded as `suites.py:Name`. Each wraps a real simulator."""
 
 import os
+import random
 import signal
 import sys
 
 import gymnasium
 
+from vla_rl import UnplayableScene
 from vla_rl.envs.libero.suite import LiberoSuite
+from vla_rl.envs.robotwin.suite import RoboTwinSuite
 from vla_rl.envs.tabletop.suite import TabletopSettings, TabletopSuite
 
 
@@ -39,13 +42,40 @@ class Quirky(TabletopSuite):
     settings_type = QuirkSettings
 
     def make_env(self, task, cameras):
+        quirk = self.settings.quirk
+
         def rewrite(seen, *rest):
-            if self.settings.quirk == "always_succeeds":
+            if quirk == "old_gym":
+                return seen, rest[0], rest[1], rest[3]
+            if quirk == "float_images":
+                seen["images"]["wrist"] = seen["images"]["wrist"] / 255
+            if quirk == "noisy":
+                seen["proprio"] += random.random() / 100
+            if quirk == "always_succeeds":
                 return seen, 1.0, True, False, {}
-            if self.settings.quirk == "raises" and task == 2:
+            if quirk == "raises" and task == 2:
                 raise ZeroDivisionError("a bug in the simulator")
-            if self.settings.quirk == "dies" and task == 2:
+            if quirk == "dies" and task == 2:
                 os.kill(os.getpid(), signal.SIGKILL)
             return seen, *rest
 
-        return Rewrite(super().make_env(task, cameras), rewrite)
+        class Resets(Rewrite):
+            def reset(self, *, seed, options):
+                if quirk == "unplayable" and seed // 8 % 3 == 1:  # every third trial
+                    raise UnplayableScene("the blocks fell over")
+                seed = {"unseeded": random.randrange(10**9), "one_scene": 0}.get(quirk, seed)
+                return super().reset(seed=seed, options=options)
+
+        return Resets(super().make_env(task, cameras), rewrite)
+
+
+class RoboTwinElbow(RoboTwinSuite):
+    """A reward that varies, even for a policy that never succeeds."""
+
+    def make_env(self, task, cameras):
+        class Rewarded(gymnasium.Wrapper):
+            def step_chunk(self, actions):
+                seen, _, *rest = self.env.step_chunk(actions)
+                return seen, seen["proprio"][2], *rest
+
+        return Rewarded(super().make_env(task, cameras))

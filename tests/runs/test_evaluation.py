@@ -8,7 +8,7 @@ import imageio_ffmpeg
 import pytest
 import yaml
 
-from helpers import PLUGINS, SHIPPED, devices, read_metrics, read_results, vla_rl
+from helpers import PLUGINS, SHIPPED, devices, example, read_metrics, read_results, vla_rl
 from vla_rl import load_policy
 from vla_rl.envs.tabletop.suite import TabletopSettings, TabletopSuite
 
@@ -44,9 +44,9 @@ def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, r
     assert 0 < results["success_rate"] < 1 and "training_scenes" not in results
 
 
-def test_a_full_evaluation_with_videos_and_wandb(tmp_path):
+def test_a_full_evaluation_with_videos_and_wandb_that_falls_back_to_offline(tmp_path, closed_port):
     out = tmp_path / "a run"
-    env = {"HOME": tmp_path}
+    env = {"HOME": tmp_path, "WANDB_MODE": "online", "WANDB_BASE_URL": f"http://127.0.0.1:{closed_port}"}
     settings = ["eval.trials=3", "eval.videos=1", "log.backends=[wandb]", "log.project=a-project", "deterministic=true"]
     done = vla_rl("eval", "tabletop", QUIRKY, *settings, f"output_dir={out}", env=env)
 
@@ -61,6 +61,7 @@ def test_a_full_evaluation_with_videos_and_wandb(tmp_path):
     assert yaml.safe_load((out / "config.yaml").read_text())["model"]["attention"] == "bidirectional"
     for shown in ("attention=bidirectional", "validation scenes", "training scenes", "pick_yellow"):
         assert shown in done.stdout
+    assert "wandb is offline (http://127.0.0.1:" in done.stderr
     assert " left" in done.stderr
 
     videos = sorted(out.glob("videos/*/*.mp4"))
@@ -83,3 +84,16 @@ def test_a_simulator_fault_is_named_and_never_scored(tmp_path, quirk, cause):
     error = vla_rl("eval", "tabletop", "--val-only", *settings, code=1).stderr.partition("vla-rl: error:")[2]
     assert cause in error and "task 2" in error and "validation trial 0" in error
     assert not list(tmp_path.iterdir())  # so the same command can be run again
+
+
+def test_a_sweep_ends_in_one_table_even_if_a_recipe_fails(tmp_path):
+    (tmp_path / "my moved.yaml").write_text("base: tabletop\nenv.camera_offset: 0.05")
+    (tmp_path / "my moved").symlink_to(SHIPPED)
+    sweep = ["sweep.sh", "a sweep", "my moved.yaml", "tabletop", "--", "model.path=./{}", "eval.trials=2"]
+    assert "| tabletop | failed |" in example(*sweep, cwd=tmp_path, code=1).stdout
+    (tmp_path / "tabletop").symlink_to(SHIPPED)
+    shown = example(*sweep, cwd=tmp_path).stdout
+    rates = [read_results(tmp_path / "a sweep" / name)["success_rate"] for name in ("my moved", "tabletop")]
+    assert shown.count("Suite: tabletop") == 1  # the first recipe is not run again
+    for name, rate in zip(("my moved", "tabletop", "Mean"), (*rates, sum(rates) / 2), strict=True):
+        assert f"| {name} | {rate:.1%} |" in shown

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from helpers import PLUGINS, SHIPPED, devices, fingerprint, read_metrics, read_results, vla_rl
+from helpers import PLUGINS, SHIPPED, devices, example, fingerprint, read_metrics, read_results, vla_rl
 
 SMALL = ["train.groups=4", "eval.trials=2", "rollout.envs_per_rank=16"]
 
@@ -86,3 +86,22 @@ def test_sft_learns_from_the_expert_and_its_output_trains(tmp_path):
     made = tmp_path / "sft" / "checkpoints" / "step_000130"
     assert fingerprint(made).keys() == fingerprint(SHIPPED).keys()
     vla_rl("train", "tabletop", *SMALL, "train.steps=1", f"model.path={made}", f"output_dir={tmp_path / 'rl'}")
+
+
+def test_unplayable_scenes_are_skipped_and_an_epoch_ends_the_run(tmp_path):
+    """Also the SLURM job, with the variables that sbatch would set."""
+    suite = [
+        f"env.suite={PLUGINS / 'suites.py'}:Quirky",
+        "env.quirk=unplayable",
+        "env.train_scenes=3",
+        "train.epochs=1",
+    ]
+    job = {"SLURM_JOB_ID": 42, "SLURM_SUBMIT_DIR": tmp_path}
+    done = example("slurm.sh", "tabletop", *SMALL, *suite, "eval.trials=3", env=job, cwd=tmp_path)
+    steps, results = read_metrics(tmp_path / "runs/slurm-42")[1:], read_results(tmp_path / "runs/slurm-42")
+    assert sum(row["groups/skipped"] for row in steps) == 4
+    assert sum(row["groups/kept"] + row["groups/dropped"] for row in steps) == 8
+    assert results["checkpoint"]["step"] == len(steps) and results["checkpoint"]["sha256"]
+    assert results["count"] == 8 and {episode["trial"] for episode in results["episodes"]} == {0, 2}
+    assert results["skipped"] == [{"task": task, "trial": 1, "reason": "the blocks fell over"} for task in range(4)]
+    assert "training trial 1: the blocks fell over" in done.stderr

@@ -5,22 +5,30 @@ import sys
 from collections.abc import Sequence
 
 from vla_rl import __version__
-from vla_rl.cli import evaluate, sft, train
+from vla_rl.cli import check, download, evaluate, listing, seeds, sft, train
 from vla_rl.config import reference
-from vla_rl.config.recipe import built_in_recipes, load_config
 from vla_rl.errors import InputError, RunError
 
-_COMMANDS = {"train": train, "eval": evaluate, "sft": sft}
+_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "sft": sft,
+    "list": listing,
+    "check": check,
+    "download": download,
+    "seeds": seeds,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    # argparse stops collecting overrides at the first flag, and leaves the rest over.
+    # argparse stops collecting words at the first flag, and leaves the rest over.
     arguments, rest = parser.parse_known_args(argv)
     if flags := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {flags[0]}. Settings are written key=value, without dashes.")
+    arguments.overrides = [*arguments.overrides, *rest]
     try:
-        _COMMANDS[arguments.command].run(load_config(arguments.recipe, [*arguments.overrides, *rest]), arguments)
+        _COMMANDS[arguments.command].run(arguments)
     except (InputError, RunError) as error:
         print(f"vla-rl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -43,11 +51,14 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.add_argument(
-            "recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(built_in_recipes())}"
+            "recipe",
+            metavar="RECIPE",
+            nargs="?" if module is listing else None,
+            help="a name such as tabletop or libero_spatial (see `vla-rl list`), a YAML file, or file.py:Suite",
         )
         command.add_argument(
             "overrides", metavar="key=value", nargs="*", default=[], help="replaces the recipe's value"
         )
-        if module is evaluate:
-            command.add_argument("--val-only", action="store_true", help="score the validation scenes alone")
+        if hasattr(module, "add_options"):
+            module.add_options(command)
     return parser

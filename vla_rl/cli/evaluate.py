@@ -1,7 +1,8 @@
 """Score a policy on the validation scenes, and on a sample of the training scenes."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
+from vla_rl.cli.common import add_dry_run, dry_run, read_config
 from vla_rl.config.schema import Config
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.results import Weights
@@ -9,7 +10,18 @@ from vla_rl.runtime.job import start_job
 from vla_rl.tracking import console
 
 
-def run(config: Config, arguments: Namespace) -> None:
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--val-only", action="store_true", help="score the validation scenes alone")
+    add_dry_run(parser)
+
+
+def run(arguments: Namespace) -> None:
+    score(read_config(arguments), arguments)
+
+
+def score(config: Config, arguments: Namespace) -> None:
+    if arguments.dry_run:
+        return dry_run(config, "eval")
     with start_job(config, "eval") as job:
         metrics = evaluate(job, Weights.at_start(job), training_scenes=not arguments.val_only)
         job.log({"step": 0, "env_steps": 0, **metrics})

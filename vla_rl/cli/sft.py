@@ -2,11 +2,17 @@
 
 from argparse import Namespace
 
-from vla_rl.config.schema import Config
+from vla_rl.cli.common import add_dry_run, dry_run
+from vla_rl.config.recipe import load_config
 from vla_rl.runtime.job import start_job
 from vla_rl.training.sft import fine_tune
 
+add_options = add_dry_run
 
-def run(config: Config, arguments: Namespace) -> None:
+
+def run(arguments: Namespace) -> None:
+    config = load_config(arguments.recipe, arguments.overrides)
+    if arguments.dry_run:
+        return dry_run(config, "sft")
     with start_job(config, "sft") as job:
         fine_tune(job)

@@ -28,13 +28,17 @@ class ModelSettings(Settings):
     attention: Literal["bidirectional", "causal"] | None = None
     """bidirectional or causal, as the checkpoint was trained. Default: as saved, else bidirectional."""
     platform: PluginName | None = None
-    """Robot platform: libero, aloha or tabletop. Default: the suite's."""
+    """Robot: a platform's name, a YAML file or file.py:name. Default: as saved, $ROBOT_PLATFORM or the suite's."""
     unnorm_key: str | None = None
     """Data set whose statistics scale actions; KEY_no_noops is tried too. Default: as saved, else the only one."""
     num_images: PositiveInt | None = None
     """Cameras that the policy reads, main camera first. Default: as saved, else 1."""
     use_proprio: bool | None = None
     """Give the policy the robot's state. Default: true if the checkpoint has a proprio projector."""
+    adapt: bool = False
+    """Take a checkpoint to another action size or chunk length. It then needs fine-tuning."""
+    fallback_path: UserPath | None = None
+    """Folder with the statistics, tokenizer or image processor that model.path lacks, such as the SFT checkpoint."""
 
 
 class EnvSettings(Settings):
@@ -83,6 +87,8 @@ class AlgorithmSettings(Settings):
 class TrainSettings(Settings):
     steps: PositiveInt = 200
     """Length of the run, in steps. A step is one batch of rollouts and one pass over it."""
+    epochs: PositiveInt | None = None
+    """End the run earlier, once each training scene has been played this many times. Default: no limit."""
     tasks: Tasks | None = None
     """Tasks to train on, by index from 0 or by name, such as [0,3]. Default: all."""
     groups: PositiveInt = 64
@@ -114,6 +120,8 @@ class EvalSettings(Settings):
     """Training steps between validations. The last step is always validated; 0 adds no other."""
     at_start: bool = True
     """Validate before the first training step."""
+    training_scenes: bool = False
+    """Score as many training scenes too in every evaluation, even under --val-only, and give the mean of both."""
     videos: NonNegativeInt = 0
     """Episodes filmed a task. Training films its first and last validation."""
 
@@ -140,6 +148,8 @@ class LogSettings(Settings):
     """Project name given to those loggers."""
     name: str | None = None
     """Run name given to those loggers. Default: the name of output_dir."""
+    offline: bool = False
+    """Keep wandb offline. It also falls back to that when it has no network or no key."""
 
 
 class RaySettings(Settings):

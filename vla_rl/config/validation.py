@@ -40,13 +40,13 @@ def keys(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, Fiel
             yield prefix + name, field
 
 
-def validate(settings: type[S], values: Mapping[str, Any]) -> S:
+def validate(settings: type[S], values: Mapping[str, Any], reference: str = "`vla-rl train --help`") -> S:
     """Builds settings from dotted keys. A value of None stands for the key's default."""
     known = [key for key, _ in keys(settings)]
     tree: dict[str, Any] = {}
     for key, value in values.items():
         if key not in known and not (value is None and any(k.startswith(f"{key}.") for k in known)):
-            raise _unknown_key(key, known)
+            raise _unknown_key(key, known, reference)
         if value is not None:
             *sections, name = key.split(".")
             branch = tree
@@ -59,14 +59,14 @@ def validate(settings: type[S], values: Mapping[str, Any]) -> S:
         raise InputError("\n".join(_explain(problem, settings) for problem in error.errors())) from None
 
 
-def _unknown_key(key: str, known: list[str]) -> InputError:
+def _unknown_key(key: str, known: list[str], reference: str) -> InputError:
     nearest = (
         [k for k in known if k.startswith(f"{key}.")]
         or [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
         or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
     )
     hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
-    return InputError(f"Unknown key {key!r}.{hint} `vla-rl train --help` lists every key.")
+    return InputError(f"Unknown key {key!r}.{hint} {reference} lists every key.")
 
 
 def _explain(problem: Mapping[str, Any], settings: type[Settings]) -> str:

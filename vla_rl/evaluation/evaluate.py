@@ -14,6 +14,7 @@ from vla_rl.tracking import console
 def evaluate(job: Job, weights: Weights, training_scenes: bool = False, in_full: bool = True) -> dict[str, float]:
     """Writes results.json and returns the metrics. `in_full` adds the table and the videos that were asked for."""
     began = time.perf_counter()
+    training_scenes = training_scenes or job.config.eval.training_scenes
     splits: list[Split] = ["validation", "train"] if training_scenes else ["validation"]
     specs = _specs(job, splits, job.folder.videos(weights.step) if in_full else None)
     outcomes: list[Outcome] = []
@@ -24,6 +25,12 @@ def evaluate(job: Job, weights: Weights, training_scenes: bool = False, in_full:
             bar.update()
 
         busy = job.ranks.play(specs, record)
+    for outcome in outcomes:
+        if outcome.skipped:
+            spec = outcome.spec
+            console.warn(
+                f"Skipped, and not scored: task {spec.task}, {spec.split} trial {spec.trial}: {outcome.skipped}"
+            )
     results = build_results(job, weights, outcomes)
     job.folder.write_results(results)
     if in_full:
@@ -33,6 +40,7 @@ def evaluate(job: Job, weights: Weights, training_scenes: bool = False, in_full:
         "eval/interval_low": results["interval"][0],
         "eval/interval_high": results["interval"][1],
         **({"eval/train_success_rate": results["training_scenes"]["success_rate"]} if training_scenes else {}),
+        **({"eval/mean_success_rate": results["mean_success_rate"]} if "mean_success_rate" in results else {}),
         "time/eval": time.perf_counter() - began,
         "time/eval_simulator": busy.simulator,
         "time/eval_inference": busy.inference,

@@ -7,6 +7,7 @@ from platform import python_version
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
+from vla_rl.errors import RunError
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.runtime.job import Job
 
@@ -38,20 +39,24 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
     config, suite = job.config, job.suite
     ordered = sorted(outcomes, key=lambda outcome: outcome.spec.id)
     validation, training = ([o for o in ordered if o.spec.split == split] for split in ("validation", "train"))
+    scores = _scores(validation, suite.tasks)
+    if training:
+        scores["training_scenes"] = _scores(training, suite.tasks)
+    if config.eval.training_scenes:
+        scores["mean_success_rate"] = (scores["success_rate"] + scores["training_scenes"]["success_rate"]) / 2
     return {
         "format_version": FORMAT_VERSION,
-        **_scores(validation, suite.tasks),
-        **({"training_scenes": _scores(training, suite.tasks)} if training else {}),
+        "warnings": suite.warnings(config.eval.trials),
+        **scores,
         "protocol": {
             "suite": config.env.suite,
             "tasks": suite.select_tasks(config.eval.tasks),
             "trials": config.eval.trials,
             "max_steps": suite.max_steps,
-            **suite.protocol(),
+            **suite.protocol(config.eval.trials),
             "decoding": "greedy",
-            **config.model.model_dump(exclude={"path"}),
-            "chunk_length": suite.platform.chunk_length,
-            "image_steps": suite.platform.image_steps,
+            **job.checkpoint.recorded_settings(),
+            "platform": job.checkpoint.platform.model_dump(),
             "device": config.device,
             "precision": config.precision,
             "deterministic": config.deterministic,
@@ -63,6 +68,9 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
 
 
 def _scores(outcomes: Sequence[Outcome], names: Sequence[str]) -> dict[str, Any]:
+    skipped, outcomes = [o for o in outcomes if o.skipped], [o for o in outcomes if not o.skipped]
+    if not outcomes:
+        raise RunError(f"None of the {skipped[0].spec.split} scenes can be played: {skipped[0].skipped}")
     tasks = sorted({outcome.spec.task for outcome in outcomes})
     return {
         **_rate(outcomes),
@@ -70,6 +78,7 @@ def _scores(outcomes: Sequence[Outcome], names: Sequence[str]) -> dict[str, Any]
         "episodes": [
             {"task": o.spec.task, "trial": o.spec.trial, "success": o.success, "steps": o.steps} for o in outcomes
         ],
+        "skipped": [{"task": o.spec.task, "trial": o.spec.trial, "reason": o.skipped} for o in skipped],
     }
 
 
@@ -88,12 +97,15 @@ def format_table(results: dict[str, Any]) -> str:
         return f"{score['success_rate']:6.1%} {fraction:>9}  [{low:4.0%},{high:5.0%}]"
 
     splits = {"validation scenes": results, "training scenes": results.get("training_scenes")}
-    columns = [
-        [f"{title} [95% interval]", *map(cell, scores["tasks"]), cell(scores)]
-        for title, scores in splits.items()
-        if scores
-    ]
-    columns.append(["task", *(f"{task['task']:<2} {task['name']}" for task in results["tasks"]), "all"])
+    names = {task["task"]: task["name"] for scores in splits.values() if scores for task in scores["tasks"]}
+    columns = []
+    for title, scores in splits.items():
+        if scores:
+            cells = {task["task"]: cell(task) for task in scores["tasks"]}
+            columns.append([f"{title} [95% interval]", *(cells.get(task, "skipped") for task in names), cell(scores)])
+    columns.append(["task", *(f"{task:<2} {name}" for task, name in names.items()), "all"])
     widths = [max(map(len, column)) for column in columns]
-    rows = zip(*columns, strict=True)
-    return "\n".join(["", *("    ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""])
+    lines = ["    ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+    if "mean_success_rate" in results:
+        lines.append(f"{results['mean_success_rate']:6.1%} is the mean of the two")
+    return "\n".join(["", *lines, *results["warnings"], ""])

@@ -1,5 +1,3 @@
-env:
-  suite: libero_10
 model:
   path: Haozhan72/Openvla-oft-SFT-libero10-traj1
   unnorm_key: libero_10

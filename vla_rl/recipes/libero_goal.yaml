@@ -1,5 +1,3 @@
-env:
-  suite: libero_goal
 model:
   path: Haozhan72/Openvla-oft-SFT-libero-goal-traj1
   unnorm_key: libero_goal

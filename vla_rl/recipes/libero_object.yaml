@@ -1,5 +1,3 @@
-env:
-  suite: libero_object
 model:
   path: Haozhan72/Openvla-oft-SFT-libero-object-traj1
   unnorm_key: libero_object

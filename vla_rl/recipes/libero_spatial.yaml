@@ -1,5 +1,3 @@
-env:
-  suite: libero_spatial
 model:
   path: Haozhan72/Openvla-oft-SFT-libero-spatial-traj1
   unnorm_key: libero_spatial

@@ -1,7 +1,5 @@
 # The shipped policy, from about 35% to over 90% in a few minutes on two cores.
 device: cpu  # the model is too small to gain from a GPU
-env:
-  suite: tabletop
 rollout:
   temperature: 1.0
   envs_per_rank: 128

@@ -11,9 +11,9 @@ import gymnasium
 import numpy as np
 
 from vla_rl.config.recipe import config_from
-from vla_rl.errors import InputError, RunError
-from vla_rl.platforms import Observation
-from vla_rl.suite import EpisodeSpec, Scene, StepResult, Suite, open_suite
+from vla_rl.errors import InputError, RunError, UnplayableScene
+from vla_rl.platforms import Observation, RobotPlatform
+from vla_rl.suite import EpisodeSpec, Scene, StepResult, Suite, instruction_of, open_suite, plays_chunks, succeeded
 from vla_rl.tracking.video import write_video
 
 Order = EpisodeSpec | np.ndarray  # start this episode, or play this chunk
@@ -25,14 +25,16 @@ class Reply(NamedTuple):
     steps: int = 0
     terminated: bool = False
     success: bool = False
+    skipped: str | None = None  # why the scene cannot be played
 
 
 class EnvHost:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict[str, Any], platform: RobotPlatform) -> None:
         config = config_from(settings)
         self._suite = open_suite(config.env)
-        cameras = self._suite.platform.cameras[: config.model.num_images]
-        self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(self._suite, cameras))
+        self._platform = platform
+        cameras = platform.cameras[: config.model.num_images]
+        self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(self._suite, platform, cameras))
 
     def serve(self, orders: dict[int, Order]) -> tuple[dict[int, Reply], float]:
         """Each slot's reply, and the seconds that they took."""
@@ -42,17 +44,17 @@ class EnvHost:
             slot = self._slots[index]
             with self._blaming(order if isinstance(order, EpisodeSpec) else slot.spec):
                 if isinstance(order, EpisodeSpec):
-                    replies[index] = Reply(slot.start(order, self._suite.scene(order.split, order.task, order.trial)))
+                    replies[index] = slot.start(order, self._suite.scene(order.split, order.task, order.trial))
                 else:
                     replies[index] = slot.play(order)
         return replies, time.perf_counter() - began
 
     def demonstrate(self, specs: Sequence[EpisodeSpec]) -> list[tuple[Observation, np.ndarray]]:
         """From the expert's successful episodes: every observation, with the chunk that follows it."""
-        slot, length, examples = self._slots[0], self._suite.platform.chunk_length, []
+        slot, length, examples = self._slots[0], self._platform.chunk_length, []
         for spec in sorted(specs, key=lambda spec: spec.task):
             with self._blaming(spec):
-                reply = Reply(slot.start(spec, self._suite.demonstration_scene(spec.task, spec.trial)))
+                reply = slot.start(spec, self._suite.demonstration_scene(spec.task, spec.trial))
                 expert = self._suite.expert(slot.env, np.random.default_rng(spec.sample_seed))
                 seen, labels = [], []
                 while reply.observation is not None:
@@ -83,36 +85,44 @@ class _Slot:
     env: gymnasium.Env
     spec: EpisodeSpec
 
-    def __init__(self, suite: Suite, cameras: Sequence[str]) -> None:
-        self._suite, self._cameras = suite, cameras
+    def __init__(self, suite: Suite, platform: RobotPlatform, cameras: Sequence[str]) -> None:
+        self._suite, self._platform, self._cameras = suite, platform, cameras
         self._task: int | None = None
 
-    def start(self, spec: EpisodeSpec, scene: Scene) -> Observation:
+    def start(self, spec: EpisodeSpec, scene: Scene) -> Reply:
         if spec.task != self._task:
             if self._task is not None:
                 self.env.close()
                 del self.env  # two LIBERO scenes at once would double the actor's memory
             self.env, self._task = self._suite.make_env(spec.task, self._cameras), spec.task
         self.spec, self._steps = spec, 0
-        seen, info = self.env.reset(seed=scene.seed, options=scene.options or None)
-        self._instruction = info["instruction"]
+        try:
+            seen, info = scene.reset(self.env)
+        except UnplayableScene as reason:
+            return Reply(None, skipped=str(reason) or "unplayable")
+        self._instruction = instruction_of(self._suite.tasks[spec.task], info)
         self._film: list[Any] = []
         self._shoot(seen)
-        return self._observation(seen)
+        return Reply(self._observation(seen))
 
     def play(self, chunk: np.ndarray) -> Reply:
-        actions = self._suite.platform.to_env(chunk)[: self._suite.max_steps - self._steps]
-        # Looked up on the class, so that a wrapper's own `step` is never bypassed.
-        whole = hasattr(type(self.env), "step_chunk") and self.spec.video is None
-        seen, reward, terminated, truncated, info = (self.env.step_chunk if whole else self._step_each)(actions)  # type: ignore[attr-defined]
+        actions = self._platform.to_env(chunk)[: self._suite.max_steps - self._steps]
+        # A film has a frame for each action, unless splitting the chunk up would change the episode.
+        whole = plays_chunks(self.env) and (self.spec.video is None or self._suite.chunk_is_one_motion)
+        seen, reward, terminated, truncated, info = (self._step_whole if whole else self._step_each)(actions)
         self._steps += info["steps"]
         if not (terminated or truncated or self._steps >= self._suite.max_steps):
             return Reply(self._observation(seen), float(reward), info["steps"])
-        success = bool(info.get("success", terminated))
+        success = bool(succeeded(terminated, info))
         if self.spec.video:
             file = self.spec.video.with_name(f"{self.spec.video.name}_{'success' if success else 'failure'}.mp4")
             write_video(self._film, file, self.env.metadata.get("render_fps", 20))
         return Reply(None, float(reward), info["steps"], bool(terminated), success)
+
+    def _step_whole(self, actions: np.ndarray) -> StepResult:
+        result = self.env.step_chunk(actions)  # type: ignore[attr-defined]
+        self._shoot(result[0])
+        return result
 
     def _step_each(self, actions: np.ndarray) -> StepResult:
         rewards = []
@@ -129,6 +139,6 @@ class _Slot:
             self._film.append(self.env.render() if self.env.render_mode else seen["images"][self._cameras[0]].copy())
 
     def _observation(self, seen: dict[str, Any]) -> Observation:
-        images = self._suite.platform.prepare_images([seen["images"][camera] for camera in self._cameras])
+        images = self._platform.prepare_images([seen["images"][camera] for camera in self._cameras])
         proprio = seen.get("proprio")
         return Observation(images, None if proprio is None else np.array(proprio), self._instruction)

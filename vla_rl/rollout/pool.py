@@ -9,14 +9,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
-from vla_rl.platforms import Observation
+from vla_rl.platforms import Observation, RobotPlatform
 from vla_rl.rollout.host import EnvHost, Order, Reply
 from vla_rl.runtime.remote import WORKER_ENVIRONMENT, result_of
 from vla_rl.suite import GPU_UUID_VARIABLE, EpisodeSpec, open_suite
 
 
 class EnvPool:
-    def __init__(self, config: Config, gpu_uuid: str) -> None:
+    def __init__(self, config: Config, platform: RobotPlatform, gpu_uuid: str) -> None:
         envs, most = config.rollout.envs_per_rank, config.rollout.envs_per_actor
         assert envs and most
         count = -(-envs // most)
@@ -27,7 +27,7 @@ class EnvPool:
             runtime_env={"env_vars": environment},
             scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
         )
-        self._actors: list[Any] = [host.remote(dotted(config)) for _ in range(count)]
+        self._actors: list[Any] = [host.remote(dotted(config), platform) for _ in range(count)]
         self._calls: dict[ray.ObjectRef, tuple[int, Sequence[EpisodeSpec]]] = {}
         self.busy_seconds = 0.0
 

@@ -62,7 +62,7 @@ class Stream:
             return None
         del self._playing[slot]
         trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
-        trajectory.success = reply.success
+        trajectory.success, trajectory.skipped = reply.success, reply.skipped
         if sampled:
             self.trajectories[trajectory.spec.id] = trajectory
         return trajectory.outcome()

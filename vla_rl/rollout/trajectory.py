@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     success: bool
     reward: float
     steps: int
+    skipped: str | None = None  # why the scene could not be played; such an episode is never scored
 
 
 @dataclass
@@ -30,13 +31,14 @@ class Trajectory:
     terminated: bool = False
     truncated: bool = False
     success: bool = False
+    skipped: str | None = None
 
     @property
     def steps(self) -> int:
         return sum(chunk.steps for chunk in self.chunks)
 
     def outcome(self) -> Outcome:
-        return Outcome(self.spec, self.success, sum(chunk.reward for chunk in self.chunks), self.steps)
+        return Outcome(self.spec, self.success, sum(chunk.reward for chunk in self.chunks), self.steps, self.skipped)
 
 
 class Reaction(NamedTuple):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vla_rl.config.schema import Config
-from vla_rl.errors import InputError
-from vla_rl.suite import Suite
+from vla_rl.errors import MachineError
 
 _MOST_ACTORS = 8  # a rank, by default; a LIBERO actor holds 2 GiB
 _CPU_RANKS_ALWAYS_ALLOWED = 4  # so that a laptop can try sharding
@@ -28,22 +27,22 @@ class Hardware:
     def cores_per_rank(self, ranks: int) -> int:
         return min(max(self.cores // ranks, 1), _MOST_ACTORS)
 
-    def plan(self, config: Config, suite: Suite) -> dict[str, Any]:
+    def plan(self, config: Config, envs_per_actor: int) -> dict[str, Any]:
         """The settings left to the machine, as dotted keys. Ray would wait for ever on a request that cannot be met."""
         device = config.device if config.device != "auto" else "cuda" if self.gpus else "cpu"
         ranks = config.ranks or (max(self.gpus, 1) if device == "cuda" else 1)
         where = "free on the Ray cluster" if self.is_cluster else "on this machine"
         if device == "cuda" and ranks > self.gpus:
             fix = f"Set ranks={self.gpus}" if self.gpus else "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            raise InputError(
+            raise MachineError(
                 f"ranks={ranks} needs {ranks} GPUs, and there are {self.gpus} {where}. {fix}, or device=cpu."
             )
         if ranks > (self.cores if self.is_cluster else max(self.cores, _CPU_RANKS_ALWAYS_ALLOWED)):
-            raise InputError(
+            raise MachineError(
                 f"ranks={ranks} needs {ranks} cores, and there are {self.cores} cores and {self.gpus} GPUs {where}. "
                 "Lower ranks."
             )
-        per_actor = config.rollout.envs_per_actor or suite.envs_per_actor
+        per_actor = config.rollout.envs_per_actor or envs_per_actor
         return {
             "device": device,
             "ranks": ranks,

@@ -22,8 +22,9 @@ from vla_rl.training.sharding import ShardedPolicy
 from vla_rl.training.update import Update
 
 if TYPE_CHECKING:
+    from vla_rl.platforms import RobotPlatform
     from vla_rl.rollout.trajectory import Busy, Outcome
-    from vla_rl.runtime.ranks import Purpose
+    from vla_rl.runtime.preflight import Purpose
     from vla_rl.suite import EpisodeSpec
 
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)  # the others wait while rank 0 writes a checkpoint
@@ -47,16 +48,18 @@ class Rank:
         )
         return host, port
 
-    def start(self, purpose: Purpose, folder: Path, store_address: Path | tuple[str, int] | None) -> None:
+    def start(
+        self, purpose: Purpose, folder: Path, platform: RobotPlatform, store_address: Path | tuple[str, int] | None
+    ) -> None:
         config = self._config
         assert config.precision and config.ranks
         device = self._claim_device()
         self._pool = EnvPool(
-            config, str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+            config, platform, str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
         )
         torch.use_deterministic_algorithms(config.deterministic)
         torch.manual_seed(config.seed)
-        policy = reopen_checkpoint(folder, config.model).load(purpose == "sft" and config.sft.from_scratch)
+        policy = reopen_checkpoint(folder, config.model, platform).load(purpose == "sft" and config.sft.from_scratch)
         if store_address is None:
             policy.place(device, config.precision)
         else:

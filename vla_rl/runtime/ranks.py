@@ -4,17 +4,17 @@ import socket
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import ray
 
+from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.rollout.trajectory import Busy, Outcome, Reaction
+from vla_rl.runtime.preflight import Purpose
 from vla_rl.runtime.remote import WORKER_ENVIRONMENT, result_of
 from vla_rl.suite import EpisodeSpec
-
-Purpose = Literal["train", "eval", "sft"]
 
 
 class _RankActor:
@@ -31,7 +31,7 @@ class _RankActor:
 
 class Ranks:
     def __init__(
-        self, config: Config, purpose: Purpose, checkpoint_folder: Path, cores_per_rank: int, scratch: Path | None
+        self, config: Config, purpose: Purpose, checkpoint: Checkpoint, cores_per_rank: int, scratch: Path | None
     ) -> None:
         assert config.ranks
         actor = ray.remote(_RankActor).options(
@@ -45,7 +45,7 @@ class Ranks:
             store = scratch / "store"  # torch's TCP store would ask DNS about loopback
         else:
             [store] = self._wait([self._actors[0].call.remote("host_store")], "start")
-        self.call("start", purpose, checkpoint_folder, store)
+        self.call("start", purpose, checkpoint.folder, checkpoint.platform, store)
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of `Rank` on every rank."""

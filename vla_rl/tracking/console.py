@@ -32,13 +32,18 @@ def say(text: str) -> None:
     sys.stdout.flush()
 
 
+def warn(text: str) -> None:
+    tqdm.write(f"Warning: {text}", file=sys.stderr)
+
+
 def log_metrics(metrics: dict[str, Any]) -> None:
     parts = [
         ("sft/loss", "loss {sft/loss:.3f}"),
-        ("groups/kept", "sampled success {rollout/success_rate:6.1%}"),
+        ("rollout/success_rate", "sampled success {rollout/success_rate:6.1%}"),
         ("groups/kept", "groups {groups/kept} kept, {groups/dropped} dropped"),
         ("groups/kept", "simulator {time/simulator:.1f}s, inference {time/inference:.1f}s, update {time/update:.1f}s"),
         ("eval/success_rate", "validation {eval/success_rate:.1%}"),
+        ("eval/train_success_rate", "training scenes {eval/train_success_rate:.1%}"),
     ]
     line = [f"step {metrics['step']:>3}", *(text.format_map(metrics) for key, text in parts if key in metrics)]
     say(" | ".join(line))

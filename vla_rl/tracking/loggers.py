@@ -1,11 +1,13 @@
 """Where a step's metrics go."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from vla_rl.config.schema import Config, LogSettings
-from vla_rl.errors import InputError, require_extra
+from vla_rl.errors import require_extra
+from vla_rl.network import answers
 from vla_rl.tracking import console
 from vla_rl.tracking.run_folder import RunFolder
 
@@ -35,16 +37,30 @@ def open_loggers(config: Config, folder: RunFolder) -> Iterator[Logger]:
 def _wandb(config: Config, folder: RunFolder) -> Iterator[Logger]:
     import wandb
 
-    try:
-        run = wandb.init(
+    def start(mode: Literal["offline"] | None) -> Any:
+        return wandb.init(
             project=config.log.project,
             name=config.log.name or folder.path.name,
             dir=folder.path,
             config=config.model_dump(mode="json"),
+            mode=mode,
             settings=wandb.Settings(console="off"),  # capturing it would hide the terminal from the progress bars
         )
-    except wandb.Error as error:
-        raise InputError(f"wandb did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
+
+    def start_offline(reason: object) -> Any:
+        console.warn(f"wandb is offline ({reason}). Upload later with: wandb sync {folder.path}/wandb/offline-run-*")
+        return start("offline")
+
+    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    if config.log.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
+        run = start("offline" if config.log.offline else None)
+    elif not answers(server):
+        run = start_offline(f"{server} does not answer")
+    else:
+        try:
+            run = start(None)
+        except wandb.Error as error:
+            run = start_offline(error)
     try:
         yield lambda metrics: run.log(metrics, step=metrics["step"], commit=True)
     except BaseException:

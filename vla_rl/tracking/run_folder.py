@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vla_rl.config.files import write_whole
 from vla_rl.config.recipe import to_yaml
 from vla_rl.config.schema import Config
-from vla_rl.errors import InputError
+from vla_rl.errors import MachineError
 from vla_rl.tracking.plotting import draw_learning_curve
 
 METRICS_VERSION = 1
@@ -29,7 +30,7 @@ class RunFolder:
         if found := folder._present(_CONFIG, *_PRODUCTS):
             raise folder._taken(found)
         if folder._present("config.json"):
-            raise InputError(
+            raise MachineError(
                 f"output_dir={folder.path} looks like a checkpoint, which is never written to. Choose another."
             )
         return folder
@@ -43,7 +44,7 @@ class RunFolder:
         except OSError as error:
             if self._present(_CONFIG):
                 raise self._taken([_CONFIG]) from None
-            raise InputError(f"Cannot write to output_dir={self.path}: {error.strerror}. Choose another.") from None
+            raise MachineError(f"Cannot write to output_dir={self.path}: {error.strerror}. Choose another.") from None
         try:
             yield
         finally:
@@ -61,9 +62,7 @@ class RunFolder:
             file.write(json.dumps({**metrics, "format_version": METRICS_VERSION}) + "\n")
 
     def write_results(self, results: dict[str, Any]) -> None:
-        partial = self.path / f".{_RESULTS}.partial"
-        partial.write_text(json.dumps(results, indent=1) + "\n")
-        partial.replace(self.path / _RESULTS)
+        write_whole(self.path / _RESULTS, json.dumps(results, indent=1) + "\n")
 
     def draw_curve(self, title: str) -> None:
         if self._present(_METRICS):
@@ -73,8 +72,8 @@ class RunFolder:
     def _present(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]
 
-    def _taken(self, found: list[str]) -> InputError:
-        return InputError(
+    def _taken(self, found: list[str]) -> MachineError:
+        return MachineError(
             f"output_dir={self.path} already holds another run ({', '.join(found)}). Choose a new output_dir, or move "
             "that one away."
         )

@@ -16,4 +16,4 @@ def save_checkpoint(job: Job, step: int) -> Weights:
         raise RunError(f"Rank 0 saved to {partial} on its own node. Put output_dir on a file system that all share.")
     partial.rename(folder)
     console.say(f"Saved {folder}")
-    return Weights(step, str(folder), reopen_checkpoint(folder, job.config.model).sha256())
+    return Weights(step, str(folder), reopen_checkpoint(folder, job.config.model, job.checkpoint.platform).sha256())

@@ -38,6 +38,7 @@ class Batch:
         self._unfinished: dict[int, list[Outcome]] = defaultdict(list)
         self.kept: list[list[Outcome]] = []
         self.dropped: list[list[Outcome]] = []
+        self.skipped: list[Outcome] = []  # one for each group whose scene cannot be played
 
     def first_episodes(self) -> list[EpisodeSpec]:
         return [spec for group in itertools.islice(self._sampler, self._wanted) for spec in group]
@@ -49,10 +50,13 @@ class Batch:
             return Reaction()
         group = sorted(self._unfinished.pop(number), key=lambda episode: episode.spec.id)
         successes = [episode.success for episode in group]
-        if not algorithm.filter or passes_filter(successes, algorithm.filter_low, algorithm.filter_high):
+        if skipped := [episode for episode in group if episode.skipped]:
+            self.skipped.append(skipped[0])
+        elif algorithm.filter and not passes_filter(successes, algorithm.filter_low, algorithm.filter_high):
+            self.dropped.append(group)
+        else:
             self.kept.append(group)
             return Reaction()
-        self.dropped.append(group)
         return Reaction(start=next(self._sampler, ()), forget=[episode.spec.id for episode in group])
 
     @property

@@ -1,5 +1,6 @@
 """The driver's loop: play, filter, update, validate, save."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from statistics import fmean
@@ -18,22 +19,25 @@ from vla_rl.training.groups import Batch, Group, sample_groups
 def train(job: Job) -> None:
     config, suite = job.config, job.suite
     scenes = suite.scene_count("train") or config.env.train_scenes
-    sampler = sample_groups(suite.select_tasks(config.train.tasks), scenes, config.algorithm.group_size, config.seed)
+    tasks = suite.select_tasks(config.train.tasks)
+    most_groups = config.train.epochs and config.train.epochs * len(tasks) * scenes
+    sampler = itertools.islice(sample_groups(tasks, scenes, config.algorithm.group_size, config.seed), most_groups)
     if config.eval.at_start:
         job.log({"step": 0, "env_steps": 0, **evaluate(job, Weights.at_start(job))})
 
-    env_steps = 0
+    env_steps = groups = 0
     verdicts: list[str] = []
     with console.progress("training", config.train.steps, "step") as bar:
         for step in range(1, config.train.steps + 1):
             batch, metrics = _learn(job, sampler)
             env_steps += sum(outcome.steps for outcome in batch.outcomes)
+            groups += len(batch.kept) + len(batch.dropped) + len(batch.skipped)
             verdicts.append(_verdict(batch))
             hopeless, solved = (
                 verdicts[-config.train.patience :] == [verdict] * config.train.patience
                 for verdict in ("all failed", "all succeeded")
             )
-            last = step == config.train.steps or hopeless or solved
+            last = step == config.train.steps or groups == most_groups or hopeless or solved
             weights = save_checkpoint(job, step) if last or _is_due(step, config.train.save_every) else Weights(step)
             # After nothing but failures, the user should not wait for a validation to hear of it.
             if not hopeless and (last or _is_due(step, config.eval.every)):
@@ -63,13 +67,19 @@ def _learn(job: Job, sampler: Iterator[Group]) -> tuple[Batch, dict[str, Any]]:
 
         busy = job.ranks.play(batch.first_episodes(), react)
     played = time.perf_counter()
+    for outcome in batch.skipped:
+        console.warn(f"Skipped task {outcome.spec.task}, training trial {outcome.spec.trial}: {outcome.skipped}")
+    means: dict[str, list[float]] = {
+        "rollout/success_rate": [o.success for o in batch.outcomes],
+        "rollout/reward": [o.reward for o in batch.outcomes],
+    }
     update = job.ranks.call("update", batch.minibatches(config.train.minibatch_episodes))[0] if batch.has_signal else {}
     return batch, {
-        "rollout/success_rate": fmean(outcome.success for outcome in batch.outcomes),
-        "rollout/reward": fmean(outcome.reward for outcome in batch.outcomes),
+        **{name: fmean(values) for name, values in means.items() if values},
         "rollout/episodes": len(batch.outcomes),
         "groups/kept": len(batch.kept),
         "groups/dropped": len(batch.dropped),
+        "groups/skipped": len(batch.skipped),
         **{f"update/{name}": value for name, value in update.items()},
         "time/rollout": played - began,
         "time/simulator": busy.simulator,

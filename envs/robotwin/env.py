@@ -1,0 +1,181 @@
+"""`vla_rl/RoboTwin-v0`."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, get_args
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from vla_rl.errors import UnplayableScene, unknown
+from vla_rl.platforms import ALOHA
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.suite import StepResult, checked_actions
+
+from ..graphics import in_env_actor, make_room_for_a_model
+from . import upstream
+from .checkout import Checkout, arm_joints, parse_embodiment
+from .instructions import choose_instruction, rehearse
+from .settings import ChunkMode, InstructionType, Shader
+from .spline import play_spline
+from .tasks import Horizons, horizon
+from .vulkan import check_vulkan
+
+
+class RoboTwinEnv(gymnasium.Env):
+    """Actions and proprio are the left arm's joint targets in radians, its gripper (1 is open), then the right's."""
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 10}  # type: ignore[misc]
+
+    def __init__(
+        self,
+        task: str,
+        task_config: str = "demo_clean",
+        embodiment: str | Sequence[Any] = "aloha-agilex",
+        shader: Shader | None = None,
+        chunk_mode: ChunkMode = "per_action",
+        *,
+        instruction_type: InstructionType = "unseen",
+        horizons: Horizons = "robotwin",
+        max_steps: int | None = None,
+        cameras: Sequence[str] = ALOHA.cameras,
+        root: str | os.PathLike[str] | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        self.shader = shader or ("rt" if Hardware.of_this_machine().gpus else "default")
+        self.cameras = (cameras,) if isinstance(cameras, str) else tuple(cameras)
+        for what, value, choices in (
+            ("shader", self.shader, get_args(Shader)),
+            ("chunk_mode", chunk_mode, get_args(ChunkMode)),
+            ("instruction_type", instruction_type, get_args(InstructionType)),
+            ("horizons", horizons, get_args(Horizons)),
+            *(("RoboTwin camera", camera, ALOHA.cameras) for camera in self.cameras),
+        ):
+            if value not in choices:
+                raise unknown(what, value, choices)
+        self.chunk_mode, self.instruction_type, self.render_mode = chunk_mode, instruction_type, render_mode
+        self.max_steps = max_steps or horizon(task, horizons)
+
+        checkout = Checkout.find(root)
+        self._arguments = checkout.setup_arguments(task, task_config, parse_embodiment(embodiment))
+        # Static cameras stay, read or not: each draws random numbers, so dropping one would move the objects.
+        wrists = bool(set(self.cameras) - {"head_camera"})
+        self._arguments["camera"] |= {"collect_head_camera": True, "collect_wrist_camera": wrists}
+        self._action_size = sum(arm_joints(self._arguments)) + 2
+        self.action_space = spaces.Box(-2 * np.pi, 2 * np.pi, (self._action_size,), np.float64)
+        frames = {c: spaces.Box(0, 255, checkout.frame_shape(self._arguments, c), np.uint8) for c in self.cameras}
+        self.observation_space = spaces.Dict(
+            images=spaces.Dict(dict(frames)), proprio=spaces.Box(-np.inf, np.inf, (self._action_size,), np.float64)
+        )
+        if not in_env_actor():  # a job's driver has checked
+            check_vulkan()
+        make_room_for_a_model()
+        self._upstream = upstream.load(checkout)
+        self.task: Any = None  # RoboTwin's own object
+        self._random_state = np.random.RandomState(0).get_state()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`seed` is RoboTwin's scene seed. Raises `UnplayableScene` if its objects do not come to rest."""
+        super().reset(seed=seed)
+        seed = int(self.np_random.integers(2**32)) if seed is None else seed % 2**32
+        with self._running():
+            self._set_up(seed, with_planner=False)
+            placeholders = rehearse(self.task)
+            name, pool = self._arguments["task_name"], self.instruction_type
+            self._instruction = choose_instruction(self._upstream, name, placeholders, pool, seed)
+            # We count actions, and draw only what is read.
+            self.task.step_lim, self.task.get_obs = None, lambda: None
+            self._steps = 0
+            return self._observe(), {"instruction": self._instruction, "placeholders": placeholders}
+
+    def step(self, action: np.ndarray) -> StepResult:
+        return self.step_chunk([action])
+
+    def step_chunk(self, actions: Any) -> StepResult:
+        """Plays the actions until the episode ends, and draws once. A spline counts as played whole."""
+        chunk = checked_actions(actions, self._action_size)[: max(self.max_steps - self._steps, 1)]
+        with self._running():
+            played = self._play(chunk)
+            seen = self._observe()
+        self._steps += played
+        success = bool(self.task.eval_success)
+        truncated = not success and self._steps >= self.max_steps
+        info = {"instruction": self._instruction, "success": success, "steps": played}
+        return seen, float(success), success, truncated, info
+
+    def expert_succeeds(self, seed: int) -> bool:
+        """Plays RoboTwin's own expert, which needs cuRobo. Reset before stepping again."""
+        with self._running():
+            self._set_up(seed, with_planner=True)
+            self.task.play_once()
+            return bool(self.task.plan_success and self.task.check_success())
+
+    def render(self) -> Any:
+        return None if self.render_mode is None else self._frame("head_camera")
+
+    def close(self) -> None:
+        if self.task is not None:
+            import sapien
+
+            robot = getattr(self.task, "robot", None)
+            for planner in (getattr(robot, name, None) for name in ("left_proc", "right_proc")):
+                if planner is not None:
+                    planner.terminate()
+            self.task = robot = None
+            gc.collect()  # a scene is full of cycles, and its memory is SAPIEN's, which the collector cannot see
+            sapien.render.clear_cache()
+
+    def _set_up(self, seed: int, with_planner: bool) -> None:
+        import torch
+
+        self.close()
+        try:
+            with torch.random.fork_rng(devices=[]):
+                self.task = self._upstream.new_task(self._arguments, seed, self.shader, with_planner)
+        except self._upstream.unstable_error as error:
+            raise UnplayableScene(str(error)) from None
+
+    def _play(self, chunk: np.ndarray) -> int:
+        if self.chunk_mode == "spline":
+            self.task.eval_success = self.task.eval_success or play_spline(self.task, chunk)
+            return len(chunk)
+        for played, action in enumerate(chunk, 1):
+            self.task.take_action(action)
+            if self.task.eval_success:
+                return played
+        return len(chunk)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """RoboTwin seeds and draws from numpy's global generator, so each env swaps its own state in."""
+        callers = np.random.get_state()
+        np.random.set_state(self._random_state)
+        try:
+            with self._upstream.inside():
+                yield
+        finally:
+            self._random_state = np.random.get_state()
+            np.random.set_state(callers)
+
+    def _observe(self) -> dict[str, Any]:
+        self.task._update_render()
+        self._frames: dict[str, np.ndarray] = {}
+        robot = self.task.robot
+        return {
+            "images": {camera: self._frame(camera) for camera in self.cameras},
+            "proprio": np.array(robot.get_left_arm_jointState() + robot.get_right_arm_jointState(), np.float64),
+        }
+
+    def _frame(self, name: str) -> np.ndarray:
+        if name not in self._frames:
+            cameras = self.task.cameras
+            static = dict(zip(cameras.static_camera_name, cameras.static_camera_list, strict=True))
+            camera = static[name] if name in static else getattr(cameras, name)
+            camera.take_picture()
+            self._frames[name] = (camera.get_picture("Color")[..., :3] * 255).clip(0, 255).astype(np.uint8)
+        return self._frames[name].copy()

@@ -1,0 +1,39 @@
+"""RoboTwin's `env.*` keys."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from vla_rl.config.schema import EnvSettings
+from vla_rl.config.validation import CommaList, UserPath
+
+from .tasks import Horizons
+
+Shader = Literal["rt", "default"]
+ChunkMode = Literal["per_action", "spline"]
+InstructionType = Literal["seen", "unseen"]
+
+
+class RoboTwinSettings(EnvSettings):
+    task: str
+    """RoboTwin: the task, such as place_container_plate."""
+    root: UserPath | None = None
+    """RoboTwin: your checkout. Default: $ROBOTWIN_ROOT."""
+    task_config: str = "demo_clean"
+    """RoboTwin: a file in its task_config folder, such as demo_clean or demo_randomized."""
+    embodiment: CommaList[str] = Field(default=["aloha-agilex"])
+    """RoboTwin: aloha-agilex, piper (two arms 0.6 m apart), or [left,right,metres]."""
+    shader: Shader | None = None
+    """RoboTwin: rt (ray tracing, as published) or default (raster). Default: rt on GPUs, default on the CPU."""
+    chunk_mode: ChunkMode = "per_action"
+    """RoboTwin: per_action stops at each action, as RoboTwin does; spline is one motion a chunk, as SimpleVLA-RL's."""
+    horizons: Horizons = "robotwin"
+    """RoboTwin: whose horizon env.max_steps defaults to: robotwin or simplevla."""
+    instruction_type: InstructionType = "unseen"
+    """RoboTwin: the pool of instructions: seen or unseen."""
+    train_seeds: UserPath | None = None
+    """RoboTwin: a JSON list of screened training seeds. Default: from 100000 on, unscreened."""
+    eval_seeds: UserPath | None = None
+    """RoboTwin: a JSON list of screened validation seeds. Default: from 100100000 on, unscreened."""
+    allow_seed_overlap: bool = False
+    """RoboTwin: go on although a validation seed is also a training seed. Results then carry a warning."""

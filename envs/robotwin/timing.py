@@ -1,0 +1,31 @@
+"""Stands in for cuRobo and mplib. Joint targets need no motion planner, only a timing of the path."""
+
+from typing import Any
+
+import numpy as np
+
+
+class Timing:
+    """Has the two methods of RoboTwin's planners that a policy's episode calls, under their names."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def plan_grippers(self, now: float, target: float) -> dict[str, Any]:
+        steps = 200
+        return {"num_step": steps, "per_step": (target - now) / steps, "result": np.linspace(now, target, steps)}
+
+    def TOPP(self, path: np.ndarray, step: float, verbose: bool = False) -> tuple[Any, ...]:
+        """The quickest run along a spline, within mplib's default limits of 1 rad/s and 1 rad/s² a joint."""
+        import toppra
+
+        ones = np.ones(path.shape[1])
+        trajectory = toppra.algorithm.TOPPRA(
+            [toppra.constraint.JointVelocityConstraint(ones), toppra.constraint.JointAccelerationConstraint(ones)],
+            toppra.SplineInterpolator(np.linspace(0, 1, len(path)), path),
+            parametrizer="ParametrizeConstAccel",
+        ).compute_trajectory()
+        if trajectory is None:
+            raise RuntimeError("This path cannot be timed.")
+        times = np.linspace(0, trajectory.duration, int(trajectory.duration / step))
+        return times, *(trajectory(times, order) for order in range(3)), trajectory.duration

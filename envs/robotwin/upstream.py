@@ -1,0 +1,129 @@
+"""Runs a checkout's code from outside: no file is edited or added, and the caller's process is left as it was."""
+
+import contextlib
+import copy
+import functools
+import importlib
+import importlib.util
+import io
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from vla_rl.errors import InputError
+
+from .checkout import Checkout
+from .timing import Timing
+
+# RoboTwin imports these, for planning and point clouds alone. mplib 0.2.1 even crashes under numpy 2.
+_UNUSED = ("open3d", "mplib", "mplib.planner", "mplib.sapien_utils")
+
+
+class Upstream:
+    """Get one from `load`."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        import sapien
+
+        self.checkout = checkout
+        with self.inside(), contextlib.redirect_stderr(io.StringIO()):  # it prints a traceback if cuRobo is absent
+            self._robots = self._import_robots()
+            self._base = self._import("_base_task").Base_Task
+            self.unstable_error: type[Exception] = self._import("utils.create_actor").UnStableError
+            self.instructions = self._import_instructions()
+        self._clutter_defaults = copy.deepcopy(self._base.get_cluttered_table.__defaults__)
+        # Once the last render object is freed, the next scene's first frame takes ten seconds again.
+        self._keeps_the_renderer_alive = sapien.render.RenderMaterial()
+
+    def new_task(self, arguments: dict[str, Any], seed: int, shader: str, with_planner: bool = False) -> Any:
+        """A scene that is ready to play. Call it `inside`."""
+        import sapien
+
+        name, set_shader = arguments["task_name"], sapien.render.set_camera_shader_dir
+        task = getattr(self._import(name), name)()
+        # Two tasks shift these mutable defaults, and with them every later scene's clutter.
+        self._base.get_cluttered_table.__defaults__ = copy.deepcopy(self._clutter_defaults)
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(
+                mock.patch.object(sapien.render, "set_camera_shader_dir", lambda _: set_shader(shader))
+            )
+            if not with_planner:
+                patches.enter_context(mock.patch.object(self._robots.Robot, "set_planner", _set_no_planner))
+            task.setup_demo(now_ep_num=0, seed=seed, is_test=True, **copy.deepcopy(arguments))
+        return task
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        """RoboTwin reads ./assets and prints at every action, and Python would leave caches among its files."""
+        previous = Path.cwd()
+        os.chdir(self.checkout.root)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(sys, "dont_write_bytecode", True):
+                yield
+        finally:
+            os.chdir(previous)
+
+    def _import(self, name: str) -> Any:
+        return importlib.import_module(f"{self.checkout.package}.{name}")
+
+    def _import_robots(self) -> Any:
+        added = [name for name in _UNUSED if name not in sys.modules]
+        sys.modules.update({name: _placeholder(name) for name in added})
+        try:
+            if self.checkout.package == "envs":
+                _import_file("envs", self.checkout.code / "envs" / "__init__.py")
+            else:
+                os.environ["ASSETS_PATH"] = str(self.checkout.root)
+            try:
+                self._import("robot")
+            except ImportError as error:
+                if "CuroboPlanner" not in str(error):
+                    raise
+                # Without cuRobo the planner module, which stays loaded, lacks a name that the robot module imports.
+                vars(self._import("robot.planner"))["CuroboPlanner"] = None
+            self._import("_base_task")
+        finally:
+            for name in added:
+                del sys.modules[name]
+        robots = self._import("robot.robot")
+        robots.MplibPlanner = Timing
+        return robots
+
+    def _import_instructions(self) -> ModuleType:
+        description = self.checkout.code / "description"
+        name = "utils/generate_episode_instructions.py" if self.checkout.package == "envs" else "instructions.py"
+        return _import_file("_robotwin_instructions", description / name)
+
+
+@functools.cache
+def load(checkout: Checkout) -> Upstream:
+    if checkout.package in sys.modules:
+        raise InputError(
+            f"This process has already imported a package called {checkout.package!r}, the name that RoboTwin needs. "
+            "Use one checkout a process, and rename any package of your own by that name."
+        )
+    return Upstream(checkout)
+
+
+def _set_no_planner(robot: Any, scene: Any = None) -> None:
+    robot.communication_flag = False  # or two single arms would start two cuRobo processes
+    robot.left_planner = robot.right_planner = robot.left_mplib_planner = robot.right_mplib_planner = Timing()
+
+
+def _placeholder(name: str) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(SapienPlanner=None, SapienPlanningWorld=None)
+    return module
+
+
+def _import_file(name: str, file: Path) -> ModuleType:
+    """Without touching sys.path, where `envs` could be anyone's."""
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

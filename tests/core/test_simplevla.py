@@ -1,0 +1,130 @@
+"""SimpleVLA-RL's command lines, through `--dry-run`."""
+
+import json
+
+import pytest
+import yaml
+
+from helpers import simplevla_line
+from vla_rl.cli import main
+from vla_rl.config.recipe import dotted, load_config
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch, capsys):
+    """Returns the printed config as dotted keys, and the warnings."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("ROBOTWIN_ROOT", raising=False)
+
+    def translate(command, *words):
+        assert main([*command.split(), "--dry-run", *words]) == 0
+        printed = capsys.readouterr()
+        assert not (tmp_path / "results").exists()
+        assert yaml.safe_load(printed.out)["format_version"] == 1
+        (tmp_path / "printed.yaml").write_text(printed.out)
+        return dotted(load_config("printed.yaml")), printed.err
+
+    return translate
+
+
+def test_the_libero_training_line(dry_run, tmp_path):
+    config, warnings = dry_run("train", *simplevla_line("libero_train"))
+    expected = {
+        "output_dir": str(tmp_path / "results/demo/long_rl"),
+        "ranks": 8,
+        "model.path": "checkpoints/sft",
+        "model.kind": "openvla_oft",
+        "model.platform": "libero",
+        "model.unnorm_key": "libero_10",
+        "model.use_proprio": False,
+        "env.suite": "libero_10",
+        "env.max_steps": 512,
+        "env.train_starts": "benchmark",
+        "rollout.temperature": 1.6,
+        "rollout.envs_per_rank": 8,
+        "algorithm.group_size": 8,
+        "algorithm.filter": True,
+        "algorithm.filter_low": 0.1,
+        "algorithm.clip_high": 0.28,
+        "train.groups": 64,
+        "train.epochs": 100,
+        "train.steps": 782,
+        "train.minibatch_episodes": 128,
+        "train.micro_batch_chunks": 16,
+        "train.lr": 5e-6,
+        "train.save_every": 25,
+        "eval.every": 4,
+        "eval.trials": 50,
+        "eval.at_start": True,
+        "log.backends": ["wandb"],
+        "log.name": "long_rl",
+    }
+    assert {key: config[key] for key in expected} == expected
+    for named_once in ("entropy_coeff", "gpu_memory_utilization", "runtime_env", "actor.fsdp_config.optimizer_offload"):
+        assert warnings.count(named_once) == 1
+    assert "checkpoints/sft" in warnings
+
+
+@pytest.mark.parametrize("command", ["eval --val-only", "train"])
+def test_the_robotwin_evaluation_line(dry_run, tmp_path, command):
+    line = simplevla_line("robotwin_eval")
+    config, warnings = dry_run(command, *line)
+    expected = {
+        "env.task": "place_container_plate",
+        "env.task_config": "demo_randomized",
+        "env.embodiment": ["piper"],
+        "env.chunk_mode": "spline",
+        "env.instruction_type": "seen",
+        "env.max_steps": 150,
+        "env.train_scenes": 128,
+        "eval.trials": 128,
+        "eval.training_scenes": True,
+        "model.platform": "aloha",
+        "model.unnorm_key": "place_container_plate_1k",
+        "model.use_proprio": True,
+    }
+    assert {key: config[key] for key in expected} == expected
+    assert ("not training" in warnings) == (command == "train")
+    assert "ROBOTWIN_ROOT" in warnings and "seeds are unscreened" in warnings
+
+    seeds = tmp_path / "verl/utils/envs/robotwin2/seeds"
+    seeds.mkdir(parents=True)
+    for split, first in (("train", 0), ("eval", 500)):
+        listed = {"place_container_plate": {"success_seeds": list(range(first, first + 200))}}
+        (seeds / f"robotwin2_{split}_seeds.json").write_text(json.dumps(listed))
+    config, warnings = dry_run(command, *line)
+    assert config["env.eval_seeds"] == str(seeds / "robotwin2_eval_seeds.json") and "unscreened" not in warnings
+
+
+def test_hydras_spellings_and_our_own_keys(dry_run):
+    line = simplevla_line(
+        "robotwin_eval", action_chunks_len=8, logger="['console']", test_freq=-1, nnodes=2, val_only=False
+    )
+    config, _ = dry_run("train", *line, "++actor_rollout_ref.actor.optim.lr='1e-5'", "seed=3", "env.max_steps=16")
+    assert (config["model.platform"], config["log.backends"], config["eval.every"]) == ("aloha_8", [], 1)
+    assert (config["ranks"], config["ray.address"], config["env.train_scenes"]) == (16, "auto", 100)
+    assert (config["train.lr"], config["seed"], config["env.max_steps"]) == (1e-5, 3, 16)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("algorithm.kl_ctrl.kl_coef=0.001", "cannot be honoured: it needs a KL penalty"),
+        ("algorithm.adv_estimator=rloo", "Set it to grpo"),
+        ("actor_rollout_ref.model.lora_rank=32", "LoRA"),
+        ("actor_rollout_ref.model.vla=openvla", "not built yet"),
+        ("actor_rollout_ref.rollout.center_crop=False", "model.platform"),
+        ("actor_rollout_ref.rollout.task_suite_name=libero_goal", "must agree"),
+        ("actor_rollout_ref.actor.num_images_in_input=2", "must agree"),
+        ("actor_rollout_ref.model.action_chunks_len=25", "LIBERO (7 and 8)"),
+        ("actor_rollout_ref.actor.optim.lrr=1", "Did you mean 'actor_rollout_ref.actor.optim.lr'"),
+        ("data.n_samples=eight", "data.n_samples=eight: Input should be a valid integer"),
+    ],
+)
+def test_what_cannot_be_honoured_is_an_error_even_in_a_dry_run(refusal, change, cause):
+    assert cause in refusal("train", "--dry-run", *simplevla_line("libero_train"), change)
+
+
+def test_robot_platform_must_agree(refusal, monkeypatch):
+    monkeypatch.setenv("ROBOT_PLATFORM", "ALOHA")
+    assert "ROBOT_PLATFORM" in refusal("train", "--dry-run", *simplevla_line("libero_train"))

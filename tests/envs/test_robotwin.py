@@ -1,0 +1,171 @@
+"""RoboTwin's real code on real SAPIEN. The code is RLinf's fork, and nothing that only the fork has is used."""
+
+import importlib.util
+import json
+import os
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env, data_equivalence
+
+from helpers import ROOT, SHARED, fingerprint, python, run
+from vla_rl import InputError, UnplayableScene
+from vla_rl.envs.robotwin.env import RoboTwinEnv
+from vla_rl.envs.robotwin.tasks import TASKS
+
+pytestmark = [pytest.mark.usefixtures("robotwin"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+# Actions and physics steps of the peers' own code, in chunks of 25.
+SPLINES = {
+    "blocks_ranking_rgb-demo_randomized-aloha-100000": (650, 9694),
+    "place_container_plate-demo_clean-aloha-100000": (200, 2658),
+    "place_container_plate-demo_randomized-piper-100002": (300, 4862),
+    "stack_blocks_two-demo_clean-aloha-100000": (425, 6603),
+}
+WITH_ASSETS = [
+    "blocks_ranking_rgb",
+    "blocks_ranking_size",
+    "handover_block",
+    "place_container_plate",
+    "stack_blocks_three",
+    "stack_blocks_two",
+    "stack_bowls_three",
+    "stack_bowls_two",
+]
+
+
+def test_golden_episodes_succeed_in_both_modes_inside_a_ray_actor():
+    files = [SHARED / "robotwin" / "golden" / f"{name}.json" for name in SPLINES]
+    reports = json.loads(run(sys.executable, ROOT / "tests" / "robotwin_replay.py", *files).stdout.splitlines()[-1])
+    for file, (per_action, spline) in zip(files, reports, strict=True):
+        golden = json.loads(file.read_text())
+        assert per_action["success"] and spline["success"]
+        assert (per_action["steps"], per_action["physics"]) == (golden["success_step"], golden["physics_steps"])
+        assert (spline["steps"], spline["physics"]) == SPLINES[file.stem]
+        assert (per_action["placeholders"], per_action["start"]) == (golden["placeholders"], golden["initial_state"])
+        np.testing.assert_allclose(per_action["objects"], [thing[1:4] for thing in golden["final_objects"]], atol=1e-3)
+
+
+@pytest.mark.parametrize("task", WITH_ASSETS)
+def test_placeholders_equal_those_that_the_fork_spells_out(task):
+    with RoboTwinEnv(task, "demo_randomized", "piper", cameras=()) as env:
+        seen, info = env.reset(seed=100_001)
+        assert "{" not in info["instruction"] and env.task.plan_success
+        assert env.step(seen["proprio"])[1:4] == (0, False, False)
+        env.task.plan_success = False  # in two tasks the fork would plan and play the expert's moves
+        assert info["placeholders"] == {key: str(value) for key, value in env.task.get_info().items()}
+
+
+@pytest.mark.filterwarnings("ignore:.*Box")  # actions are joint angles, and not normalised
+def test_gymnasiums_checker_and_frames_equal_robotwins_own():
+    arguments = {"task": "stack_blocks_two", "shader": "default", "chunk_mode": "spline", "max_steps": 30}
+    with gymnasium.make("vla_rl/RoboTwin-v0", **arguments, cameras=["head_camera"]) as env:
+        check_env(env.unwrapped, skip_render_check=True)
+    with gymnasium.make("vla_rl/RoboTwin-v0", **arguments) as made:
+        env = made.unwrapped
+        start = made.reset(seed=5)[0]["proprio"]
+        assert env.step_chunk([start + 0.05] * 25)[3:] == (
+            False,
+            {"instruction": env._instruction, "success": False, "steps": 25},
+        )
+        seen, _, _, truncated, info = env.step_chunk([start + 0.1] * 25)
+        assert truncated and info["steps"] == 5
+        stock = type(env.task).get_obs(env.task)
+        assert np.array_equal(seen["proprio"], stock["joint_action"]["vector"]) and len(seen["images"]) == 3
+        for camera, frame in seen["images"].items():
+            assert np.array_equal(frame, stock["observation"][camera]["rgb"]) and frame.shape == (240, 320, 3)
+        with pytest.raises(InputError, match="NaN"):
+            env.step([np.nan] * 14)
+
+
+def test_a_seed_fixes_the_episode_and_its_instruction_and_nothing_of_the_callers():
+    import torch
+
+    def globals_now():
+        return Path.cwd(), random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    def episode(env, seed):
+        seen, info = env.reset(seed=seed)
+        env.step_chunk([seen["proprio"]] * 3)  # an idle arm draws noise
+        return info["instruction"], env.task.robot.get_left_arm_real_jointState()
+
+    seen, unseen = (
+        RoboTwinEnv("place_container_plate", chunk_mode="spline", instruction_type=pool, cameras=())
+        for pool in ("seen", "unseen")
+    )
+    before = globals_now()
+    first, other, held_out, again = episode(seen, 7), episode(seen, 8), episode(unseen, 7), episode(seen, 7)
+    assert globals_now() == before
+    assert data_equivalence(first, again, exact=True) and len({first[0], other[0], held_out[0]}) == 3
+
+
+def test_an_unstable_scene_is_unplayable_and_the_env_goes_on(monkeypatch):
+    with RoboTwinEnv("handover_block", cameras=()) as env:
+        env.reset(seed=0)
+        with monkeypatch.context() as patch, pytest.raises(UnplayableScene, match="box"):
+            patch.setattr(type(env.task), "check_stable", lambda _: (False, ["box"]))
+            env.reset(seed=1)
+        env.reset(seed=2)
+
+
+def test_an_actors_memory_is_flat():
+    """The benchmark's short form."""
+    assert "memory is flat" in run(sys.executable, ROOT / "benchmarks" / "robotwin_memory.py", "--episodes", 11).stdout
+
+
+def test_a_checkout_is_used_in_place_and_left_untouched(robotwin, tmp_path):
+    """The fork, laid out as a clone of RoboTwin is, and run from a folder that has an `envs` of its own."""
+    fork, checkout = Path(importlib.util.find_spec("robotwin").origin).parent, tmp_path / "RoboTwin"
+    for source, target in (("envs", "envs"), ("configs/task", "task_config"), ("description", "description")):
+        shutil.copytree(fork / source, checkout / target, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in (checkout / "envs").rglob("*.py"):
+        file.write_text(file.read_text().replace("robotwin.envs", "envs").replace("def get_info(", "def _absent("))
+    (checkout / "description" / "utils").mkdir()
+    (checkout / "description" / "instructions.py").rename(
+        checkout / "description/utils/generate_episode_instructions.py"
+    )
+    for name in ("configs/task", "assets"):
+        (checkout / name).parent.mkdir(exist_ok=True)
+    (checkout / "configs" / "task").symlink_to(checkout / "task_config")
+    (checkout / "assets").symlink_to(robotwin / "assets")
+    before = fingerprint(checkout)
+    source = """
+import gymnasium, sys, vla_rl
+from vla_rl.envs.robotwin.env import RoboTwinEnv
+env = RoboTwinEnv("stack_blocks_two", cameras=())
+seen, info = env.reset(seed=100000)
+env.step(seen["proprio"])
+print(sys.modules[type(env.task).__module__].__file__, info["instruction"])
+"""
+    shown = python(source, env={"ROBOTWIN_ROOT": f"{checkout}/", "ASSETS_PATH": checkout}, cwd=ROOT).stdout
+    assert shown.startswith(str(checkout / "envs" / "stack_blocks_two.py")) and "red block" in shown
+    assert len(shown.splitlines()) == 1 and fingerprint(checkout) == before
+
+
+def test_the_tasks_and_horizons_are_robotwins():
+    import yaml
+
+    folder = Path(importlib.util.find_spec("robotwin").origin).parent
+    assert {file.stem for file in (folder / "envs").glob("[!_]*.py")} >= set(TASKS)
+    assert yaml.safe_load((SHARED / "robotwin" / "step_limits.yml").read_text()) == TASKS
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"task": "stack_block_two"}, "Did you mean 'stack_blocks_two'"),
+        ({"task": "lift_pot"}, "lacks assets/objects/060_kitchenpot"),
+        ({"task_config": "clean"}, "demo_clean"),
+        ({"embodiment": "franka-panda"}, "lacks the robot"),
+        ({"embodiment": ["piper", "piper"]}, "left, right, metres"),
+        ({"chunk_mode": "splines"}, "Did you mean 'spline'"),
+        ({"root": os.devnull}, "has no envs/_base_task.py"),
+    ],
+)
+def test_bad_arguments(arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        gymnasium.make("vla_rl/RoboTwin-v0", **{"task": "stack_blocks_two"} | arguments)

@@ -1,0 +1,90 @@
+"""RoboTwin's seed lists and protocols, which need no simulator."""
+
+import json
+
+import pytest
+
+from helpers import SHARED, need
+from vla_rl import InputError
+from vla_rl.config.recipe import load_config
+from vla_rl.suite import open_suite
+
+TASK = "stack_blocks_two"
+
+
+def suite_with(*settings):
+    return open_suite(load_config(f"robotwin2_{TASK}", settings).env)
+
+
+def write(file, seeds, **more):
+    file.write_text(json.dumps({TASK: {"success_seeds": seeds, **more}}))
+    return file
+
+
+def test_simplevla_rls_own_lists():
+    lists = [SHARED / "simplevla" / f"robotwin2_{split}_seeds.json" for split in ("train", "eval")]
+    need(lists[0].is_file(), "the reference data in ../shared is absent")
+    suite = suite_with(f"env.train_seeds={lists[0]}", f"env.eval_seeds={lists[1]}", "env.shader=rt")
+    assert (suite.scene_count("train"), suite.scene_count("validation")) == (1000, 200)
+    assert suite.scene("validation", 0, 7).seed == json.loads(lists[1].read_text())[TASK]["success_seeds"][7]
+    assert suite.protocol(100)["seed_screening"] == {"train": "expert", "validation": "expert"}
+    assert suite.warnings(100) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_as_windows_saves_it(tmp_path, monkeypatch, encoding):
+    text = json.dumps({TASK: {"success_seeds": [9, 4]}}, indent=2).replace("\n", "\r\n")
+    (tmp_path / "seeds.json").write_bytes(text.encode(encoding))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert suite_with("env.eval_seeds=~/seeds.json").protocol(100)["validation_seeds"] == [9, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"stack_blocks_2": {}}', "Did you mean 'stack_blocks_2'"),
+        ('{"stack_blocks_two": [1, 2]}', "success_seeds"),
+        ('{"stack_blocks_two": {"success_seeds": [1, "2"]}}', "whole numbers"),
+        ('{"stack_blocks_two": {"success_seeds": [1, 2, 1]}}', "seed 1 twice"),
+        ('{"stack_blocks_two": {"success_seeds": [1, 2,]}}', "line 1"),
+        ('{"stack_blocks_two": {}, "stack_blocks_two": {}}', "there twice"),
+        ('{"stack_blocks_two": {"format_version": 2}}', "Upgrade"),
+    ],
+)
+def test_bad_lists(tmp_path, text, cause):
+    (tmp_path / "seeds.json").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        suite_with(f"env.eval_seeds={tmp_path / 'seeds.json'}").scene_count("validation")
+
+
+def test_overlapping_seeds_are_refused_or_else_reported(tmp_path):
+    settings = [f"env.eval_seeds={write(tmp_path / 'eval.json', [5, 100_003])}", "eval.trials=2"]
+    with pytest.raises(InputError, match=r"such as 100003.*allow_seed_overlap"):
+        suite_with(*settings).prepare(load_config(f"robotwin2_{TASK}", settings), download=False)
+    assert "1 validation seeds are training seeds too." in suite_with(*settings).warnings(2)
+
+
+def test_a_score_says_when_it_cannot_be_compared(tmp_path):
+    screened = f"env.eval_seeds={write(tmp_path / 'eval.json', [1], screening='expert')}"
+    peers = [screened, "env.shader=rt", "env.embodiment=piper", "env.chunk_mode=spline", "env.horizons=simplevla"]
+    assert suite_with(*peers).warnings(1) == [] and suite_with(*peers).max_steps == 400
+    for change, theirs in [
+        ("env.shader=default", "shader=rt"),
+        ("env.embodiment=aloha-agilex", "embodiment=piper,piper,0.6"),
+        ("env.chunk_mode=per_action", "chunk_mode=spline"),
+        ("env.max_steps=300", "max_steps=400"),
+    ]:
+        [warning] = suite_with(*peers, change).warnings(1)
+        assert warning.endswith(f"SimpleVLA-RL's use {theirs}.")
+    write(
+        tmp_path / "eval.json", [1], screening="stability", task_config="demo_randomized", embodiment=["aloha-agilex"]
+    )
+    screening, elsewhere = suite_with(*peers).warnings(1)
+    assert "'stability'" in screening and "demo_randomized" in elsewhere
+
+
+def test_the_shader_follows_the_device_and_the_card_follows_the_rank(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+    suite = suite_with()
+    assert [suite.defaults(device)["shader"] for device in ("cuda", "cpu")] == ["rt", "default"]
+    assert suite.actor_environment() == {"CUDA_VISIBLE_DEVICES": "5"}

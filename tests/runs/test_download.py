@@ -1,0 +1,90 @@
+"""`vla-rl download`, against a stand-in for the Hub on loopback."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from helpers import SHIPPED, fingerprint, read_results, vla_rl
+
+
+@contextlib.contextmanager
+def hub(repos, fetched):
+    """The few routes that a download uses. `repos` maps an id to its files. Yields the address."""
+    commit = "a" * 40
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path, body = self.path.partition("?")[0], b""
+            for repo, files in repos.items():
+                if f"{repo}/resolve/" in path:
+                    name = path.partition(f"/{commit}/")[2]
+                    body = files[name]
+                    fetched.add(name)
+                elif f"{repo}/tree/" in path:
+                    tree = [
+                        {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
+                        for n, b in files.items()
+                    ]
+                    body = json.dumps(tree).encode()
+                elif repo in path:
+                    body = json.dumps({"id": repo, "sha": commit}).encode()
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def files_of(folder):
+    return {str(name): content for name, content in fingerprint(folder).items()}
+
+
+def test_a_hub_checkpoint_is_checked_before_its_weights_are_fetched_and_then_runs_offline(tmp_path, closed_port):
+    offline = {"HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0, "HF_ENDPOINT": f"http://127.0.0.1:{closed_port}"}
+    job = ["tabletop", "model.path=lab/tiny", "eval.trials=1", f"output_dir={tmp_path / 'out'}"]
+    assert "vla-rl download" in vla_rl("eval", *job, env=offline, code=2).stderr
+
+    fetched = set()
+    with hub({"lab/tiny": files_of(SHIPPED) | {"modeling.py": b"raise SystemExit"}}, fetched) as address:
+        online = offline | {"HF_ENDPOINT": address}
+        assert "not been downloaded" in vla_rl("eval", "--dry-run", *job, env=online).stderr and not fetched
+        assert "no unnorm_key 'wrong'" in vla_rl("download", *job, "model.unnorm_key=wrong", env=online, code=2).stderr
+        assert fetched and "model.safetensors" not in fetched
+        assert "vla-rl download" in vla_rl("eval", *job, env=offline, code=2).stderr  # half a download is none
+        vla_rl("download", *job, env=online)
+    assert "model.safetensors" in fetched and "modeling.py" not in fetched
+    vla_rl("eval", *job, env=offline)
+    assert read_results(tmp_path / "out")["checkpoint"]["path"] == "lab/tiny"
+
+
+def test_liberos_assets_are_downloaded_too(libero, tiny_checkpoint, tmp_path):
+    parts = [
+        "articulated_objects",
+        "scenes",
+        "stable_hope_objects",
+        "stable_scanned_objects",
+        "textures",
+        "turbosquid_objects",
+    ]
+    repos = {"lab/tiny": files_of(tiny_checkpoint), "lerobot/libero-assets": {f"{p}/a.xml": p.encode() for p in parts}}
+    env = {"HOME": tmp_path, "HF_HOME": tmp_path / "hf", "LIBERO_ASSETS": ""}
+    job = ["libero_spatial", "model.path=lab/tiny"]
+    assert "LIBERO_ASSETS=FOLDER" in vla_rl("train", "--dry-run", *job, env=env).stderr
+    with hub(repos, set()) as address:
+        vla_rl("download", *job, env=env | {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": 0})
+    done = vla_rl("train", "--dry-run", *job, env=env)
+    assert done.stderr == "" and "datasets--lerobot--libero-assets" in done.stdout

@@ -1,0 +1,77 @@
+"""The commands on the real RoboTwin, with a tiny ALOHA checkpoint in the published layout."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import PLUGINS, example, published_checkpoint, read_metrics, read_results, simplevla_line, vla_rl
+
+pytestmark = pytest.mark.usefixtures("robotwin")
+TASK = "place_container_plate"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return published_checkpoint(tmp_path / "an sft", "aloha_discrete")
+
+
+def test_screened_seeds_are_scored_and_filmed(tmp_path, checkpoint, refusal):
+    file, out = tmp_path / "my seeds.json", tmp_path / "my results"
+    file.write_text('{"another_task": {"success_seeds": [1]}}')
+    screen = ["seeds", f"robotwin2_{TASK}", "--count", 3, "--first", 40, "--workers", 2, "--output", file]
+    assert "stability alone" in vla_rl(*screen).stdout
+    lists = json.loads(file.read_text())
+    assert lists[TASK]["success_seeds"] == [40, 41, 42] and lists["another_task"] == {"success_seeds": [1]}
+    assert "already has seeds" in refusal(*screen)
+
+    settings = [f"model.path={checkpoint}", f"env.eval_seeds={file}", "rollout.envs_per_rank=1", "env.max_steps=3"]
+    assert "Set at most 3" in refusal("eval", f"robotwin2_{TASK}", *settings)
+    done = example("eval_robotwin.sh", TASK, *settings, "eval.trials=2", "eval.videos=1", f"output_dir={out}")
+    results = read_results(out)
+    expected = {
+        "embodiment": ["aloha-agilex"],
+        "chunk_mode": "per_action",
+        "max_steps": 3,
+        "validation_seeds": [40, 41],
+    }
+    assert results["protocol"].items() >= expected.items() and results["protocol"]["shader"] in ("default", "rt")
+    assert results["protocol"]["seed_screening"]["validation"] == "stability"
+    assert results["warnings"][0] in done.stdout and "Not comparable" in results["warnings"][0]
+    assert [episode["steps"] for episode in results["episodes"]] == [3, 3] and len(
+        list(out.glob("videos/*/*.mp4"))
+    ) == 1
+
+
+def test_a_training_step_with_14_by_25_actions_and_proprio(tmp_path, checkpoint):
+    settings = [f"env.suite={PLUGINS / 'suites.py'}:RoboTwinElbow", "algorithm.filter=false", "algorithm.group_size=2"]
+    settings += ["env.chunk_mode=spline", "env.max_steps=25", "train.groups=1", "train.steps=1", "train.weight_decay=0"]
+    settings += ["eval.trials=1", "eval.at_start=false", "rollout.envs_per_rank=1", "model.num_images=3"]
+    example(
+        "train_robotwin.sh", "stack_blocks_two", f"model.path={checkpoint}", *settings, f"output_dir={tmp_path / 'out'}"
+    )
+    [row] = read_metrics(tmp_path / "out")
+    assert row["env_steps"] == 50 and row["update/grad_norm"] > 0
+    before = torch.load(next(checkpoint.glob("proprio_projector--*")), weights_only=True)["module.fc1.weight"]
+    after = load_file(tmp_path / "out/checkpoints/step_000001/model.safetensors")["proprio_projector.fc1.weight"]
+    assert 0 < (after - before).abs().max() < 1e-4
+
+
+def test_simplevla_rls_evaluation_line_runs(tmp_path, checkpoint):
+    changes = {"path": checkpoint, "pretrained_checkpoint": checkpoint, "unnorm_key": "robotwin2_tiny_aloha"}
+    line = simplevla_line("robotwin_eval", **changes, n_gpus_per_node=1, val_micro_batch_size=1)
+    done = vla_rl("eval", "--val-only", *line, "eval.trials=1", "env.max_steps=50", "eval.videos=1", cwd=tmp_path)
+    results = read_results(tmp_path / "results/demo/plate_eval")
+    assert (
+        results["episodes"]
+        == results["training_scenes"]["episodes"]
+        == [{"task": 0, "trial": 0, "success": False, "steps": 50}]
+    )
+    assert results["mean_success_rate"] == 0 and "the mean of the two" in done.stdout
+    assert (results["protocol"]["embodiment"], results["protocol"]["chunk_mode"]) == (["piper", "piper", 0.6], "spline")
+
+
+def test_a_missing_vulkan_driver_is_named_before_any_worker_starts(tmp_path, checkpoint):
+    env = {"VK_ICD_FILENAMES": tmp_path / "none.json", "VK_DRIVER_FILES": tmp_path / "none.json"}
+    assert "Vulkan driver" in vla_rl("eval", f"robotwin2_{TASK}", f"model.path={checkpoint}", env=env, code=2).stderr

@@ -1,0 +1,18 @@
+"""Fetch a recipe's checkpoint and assets, so that it can run with no network."""
+
+from argparse import Namespace
+
+from vla_rl.cli.common import read_config
+from vla_rl.runtime.preflight import open_policy_for
+from vla_rl.suite import open_suite
+from vla_rl.tracking import console
+
+
+def run(arguments: Namespace) -> None:
+    config = read_config(arguments)
+    suite = open_suite(config.env)
+    if assets := suite.download():
+        console.say(f"Assets: {assets}")
+    checkpoint = open_policy_for(config, suite)
+    checkpoint.fetch_weights()
+    console.say(f"Checkpoint: {checkpoint.folder}")

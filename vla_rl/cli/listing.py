@@ -1,0 +1,37 @@
+"""Show the suites with their tasks, the platforms and the policies; or, given a recipe, its tasks alone."""
+
+from argparse import Namespace
+
+from vla_rl import plugins
+from vla_rl.config.recipe import config_from, load_config, named_recipes
+from vla_rl.errors import InputError
+from vla_rl.platforms import find_platform
+from vla_rl.suite import Suite, open_suite
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.recipe:
+        return _show_suite(arguments.recipe, open_suite(load_config(arguments.recipe, arguments.overrides).env))
+    print("Suites, by the name of their recipe:")
+    for name in plugins.names("suite"):
+        try:
+            for recipe, values in named_recipes(name).items():
+                _show_suite(recipe, open_suite(config_from(values).env))
+        except InputError as error:
+            print(f"  {name}: not usable here. {error}")
+    print("\nPlatforms:")
+    for name in plugins.names("platform"):
+        platform = find_platform(name)
+        print(
+            f"  {name}: chunks of {platform.chunk_length} x {platform.action_size}, proprio {platform.proprio_size}, "
+            f"cameras {', '.join(platform.cameras)}"
+        )
+    print("\nPolicies (model.kind):", *plugins.names("model kind"), sep="\n  ")
+
+
+def _show_suite(name: str, suite: Suite) -> None:
+    only_task = f", task {suite.tasks[0]}" if len(suite.tasks) == 1 else ""
+    print(f"  {name}: platform {suite.platform.name}, {suite.max_steps} actions{only_task}")
+    if not only_task:
+        for index, task in enumerate(suite.tasks):
+            print(f"    {index:>2} {task}")

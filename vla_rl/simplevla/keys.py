@@ -1,0 +1,117 @@
+"""SimpleVLA-RL's keys, sorted by what they really do in its code. `~` stands for `actor_rollout_ref.`."""
+
+from typing import Any
+
+# Translated, with that project's default. Where its default only crashes, the value of its scripts stands here.
+LIVE: dict[str, Any] = {
+    "data.task_suite_name": "",
+    "data.num_trials_per_task": 50,
+    "data.n_samples": 8,
+    "data.filter_accuracy": False,
+    "data.accuracy_lower_bound": 0.0,
+    "data.accuracy_upper_bound": 1.0,
+    "data.train_batch_size": 1024,
+    "~model.path": "",
+    "~model.vla": "openvla-oft",
+    "~model.action_token_len": 0,
+    "~model.action_chunks_len": 0,
+    "~actor.optim.lr": 1e-6,
+    "~actor.ppo_mini_batch_size": 256,
+    "~actor.traj_mini_batch_size": 16,
+    "~actor.grad_clip": 1.0,
+    "~actor.clip_ratio_low": 0.2,
+    "~actor.clip_ratio_high": 0.28,
+    "~actor.num_images_in_input": 0,
+    "~rollout.num_images_in_input": 0,
+    "~rollout.task_suite_name": "",
+    "~rollout.temperature": 1.0,
+    "~rollout.micro_batch_size": 1,
+    "~rollout.val_micro_batch_size": 8,
+    "~rollout.unnorm_key": "libero_10",
+    "~rollout.use_proprio": False,
+    "~rollout.num_steps_wait": 10,
+    "~rollout.pretrained_checkpoint": "",
+    "~rollout.twin2_task_config": "demo_randomized",
+    "~rollout.twin2_instruction_type": "unseen",
+    "trainer.logger": "console,wandb",
+    "trainer.project_name": "verl_examples",
+    "trainer.experiment_name": "gsm8k",
+    "trainer.wandb_mode": "online",
+    "trainer.default_local_dir": "",
+    "trainer.n_gpus_per_node": 8,
+    "trainer.nnodes": 1,
+    "trainer.save_freq": -1,
+    "trainer.test_freq": -1,
+    "trainer.total_epochs": 30,
+    "trainer.val_before_train": False,
+    "trainer.val_only": False,
+}
+
+# Any other value changes results in a way that is not built: (the value that we honour, what another would need).
+FIXED: dict[str, tuple[Any, str]] = {
+    "~rollout.center_crop": (True, "a platform file without center_crop, given as model.platform"),
+    "~rollout.name": ("hf", "another inference engine"),
+    "~model.external_lib": ("", "importing other code"),
+    "~model.lora_rank": (0, "LoRA"),
+}
+FIXED_IN_TRAINING: dict[str, tuple[Any, str]] = {
+    "data.filter_truncated": (False, "a filter on text length"),
+    "data.filter_warmup": (False, "a filter that warms up"),
+    "data.sample_num": (-1, "a sample of the prompts"),
+    "~actor.optim.lr_warmup_steps_ratio": (0.0, "a warm-up"),
+    "~actor.optim.lr_warmup_steps": (0, "a warm-up"),
+    "~actor.use_kl_loss": (False, "a KL loss"),
+    "~rollout.do_sample": (True, "greedy training rollouts"),
+    "~rollout.top_k": (-1, "top-k sampling"),
+    "~rollout.top_p": (1.0, "top-p sampling"),
+    "algorithm.adv_estimator": ("grpo", "another advantage than GRPO's"),
+    "algorithm.kl_ctrl.kl_coef": (0.0, "a KL penalty"),
+    "algorithm.use_kl_in_reward": (False, "a KL penalty"),
+    "reward_model.rm_coef": (0.0, "a reward model"),
+    "trainer.critic_warmup": (0, "steps without an update"),
+}
+
+# They save memory and leave results alone, and are not built.
+MEMORY = (
+    "~model.enable_gradient_checkpointing",
+    "~model.enable_activation_offload",
+    "~actor.use_dynamic_bsz",
+    "~actor.fsdp_config.param_offload",
+    "~actor.fsdp_config.optimizer_offload",
+)
+
+# Without effect there, or with one that is not needed here: sizes that had to divide, and padding.
+IGNORED = {
+    "data.": "oversample_factor val_batch_size max_prompt_length max_response_length filter_format tokenizer "
+    "prompt_key system_prompt return_raw_input_ids return_raw_chat zero",
+    "~": "hybrid_engine",
+    "~model.": "resume use_remove_padding lora_alpha target_modules use_shm",
+    "~actor.": "optim.warmup_style optim.min_lr_ratio optim.total_training_steps ppo_micro_batch_size entropy_coeff "
+    "ppo_epochs shuffle strategy ppo_max_token_len_per_gpu ulysses_sequence_parallel_size fsdp_config.grad_offload "
+    "fsdp_config.fsdp_size fsdp_config.wrap_policy.min_num_params",
+    "~rollout.": "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu max_prompt_length "
+    "experiment_name model_family twin2_ckpt_setting tensor_model_parallel_size gpu_memory_utilization n dtype "
+    "load_format max_num_seqs max_num_batched_tokens enforce_eager free_cache_engine ignore_eos prompt_length "
+    "response_length",
+    "~ref.": "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu strategy "
+    "ulysses_sequence_parallel_size fsdp_config.param_offload fsdp_config.fsdp_size",
+    "algorithm.": "adv_params.verifier_gamma adv_params.reward_model_gamma gamma lam kl_penalty kl_ctrl.type",
+    "verifier.": "type reward_coef",
+    "trainer.": "runtime_env default_hdfs_dir total_training_steps",
+}
+DEAD = {prefix + name for prefix, names in IGNORED.items() for name in names.split()}
+ALL = [*LIVE, *FIXED, *FIXED_IN_TRAINING, *MEMORY, *sorted(DEAD)]
+
+
+def short(key: str) -> str:
+    """Also drops Hydra's `+` and `++`."""
+    return key.lstrip("+").replace("actor_rollout_ref.", "~", 1)
+
+
+def long(key: str) -> str:
+    return key.replace("~", "actor_rollout_ref.")
+
+
+def is_theirs(override: str) -> bool:
+    key = short(override.partition("=")[0])
+    return key in ALL or key.startswith(("~", "data.", "trainer.", "critic.", "reward_model.", "verifier."))
