@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from vla_rl import plugins
 from vla_rl.config.files import read_json
 from vla_rl.config.schema import ModelSettings
-from vla_rl.config.validation import validate
+from vla_rl.config.validation import expand_home, validate
 from vla_rl.errors import InputError, MachineError
 from vla_rl.network import from_hub
 from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platform, read_platform
@@ -73,8 +73,13 @@ class Checkpoint(ABC):
         settings = " ".join(f"{key}={value}" for key, value in self.recorded_settings().items())
         return f"Model: {self.settings.path}\n  {settings} platform={self.platform.name}"
 
-    def write_record(self, folder: Path) -> None:
-        record = {"format_version": FORMAT_VERSION, **self.recorded_settings()}
+    def trained_with(self) -> dict[str, Any]:
+        """The suite's settings that this checkpoint remembers from its training, as dotted keys."""
+        remembered = read_json(self.folder / _RECORD).get("trained_with") if (self.folder / _RECORD).exists() else None
+        return remembered if isinstance(remembered, dict) else {}
+
+    def write_record(self, folder: Path, trained_with: dict[str, Any] | None = None) -> None:
+        record = {"format_version": FORMAT_VERSION, **self.recorded_settings(), "trained_with": trained_with or {}}
         (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
         (folder / _PLATFORM).write_text(self.platform.to_yaml(), encoding="utf-8")
 
@@ -138,7 +143,7 @@ def check_kind(kind: str | None) -> None:
 
 def _locate(path: str, download: bool) -> tuple[Path, str]:
     """The folder, and the name under which to record it."""
-    folder = Path(path).expanduser()
+    folder = expand_home(path)
     if folder.is_dir():
         folder = max(folder.glob("checkpoints/step_*"), default=folder).resolve()
         return folder, str(folder)

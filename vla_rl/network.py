@@ -1,6 +1,6 @@
 """Fetching from the Hugging Face Hub, on machines that are often offline."""
 
-import contextlib
+import functools
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 _PATIENCE_SECONDS = 5
 
 
+@functools.cache
 def answers(url: str) -> bool:
     """A compute node's firewall often drops packets without a word, and the clients would wait for minutes."""
     try:
@@ -27,24 +28,20 @@ def from_hub(
     repo_type: str = "model",
     revision: str | None = None,
 ) -> Path:
-    """A repository's folder in the cache. The network is used only if a file is missing. Raises `ConnectionError`."""
+    """A repository's folder in the cache, completed if the Hub can be reached. Raises `ConnectionError`."""
     from huggingface_hub import constants, snapshot_download
 
-    def snapshot(offline: bool) -> Path:
-        found = snapshot_download(
-            repo, repo_type=repo_type, revision=revision, allow_patterns=patterns, local_files_only=offline
-        )
-        return Path(str(found))
-
-    with contextlib.suppress(OSError, ValueError):
-        return snapshot(offline=True)
     if not download:
-        raise ConnectionError("it has not been downloaded yet")
-    if constants.HF_HUB_OFFLINE:
-        raise ConnectionError("it has not been downloaded, and HF_HUB_OFFLINE is set")
-    if not answers(constants.ENDPOINT):
-        raise ConnectionError(f"it has not been downloaded, and {constants.ENDPOINT} does not answer")
+        obstacle = "a dry run downloads nothing"
+    elif constants.HF_HUB_OFFLINE:
+        obstacle = "HF_HUB_OFFLINE is set"
+    else:
+        obstacle = "" if answers(constants.ENDPOINT) else f"{constants.ENDPOINT} does not answer"
     try:
-        return snapshot(offline=False)
+        found = snapshot_download(
+            repo, repo_type=repo_type, revision=revision, allow_patterns=patterns, local_files_only=bool(obstacle)
+        )
     except Exception as error:  # the client's errors have no common base
-        raise ConnectionError(f"{type(error).__name__}: {error}") from None
+        cause = f"it has not been downloaded, and {obstacle}" if obstacle else f"{type(error).__name__}: {error}"
+        raise ConnectionError(cause) from None
+    return Path(str(found))

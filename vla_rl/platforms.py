@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from vla_rl import images, plugins
 from vla_rl.config.files import read_keys
-from vla_rl.config.validation import CommaList, Settings, validate
+from vla_rl.config.validation import CommaList, Settings, expand_home, validate
 from vla_rl.errors import InputError
 
 FORMAT_VERSION = 1
@@ -104,7 +104,7 @@ class RobotPlatform(Settings):
 def find_platform(name: str) -> RobotPlatform:
     """By registered name, YAML file or `file.py:name`."""
     if plugins.is_yaml(name):
-        return read_platform(Path(name).expanduser())
+        return read_platform(expand_home(name))
     platform = plugins.load("platform", name)
     if not isinstance(platform, RobotPlatform):
         raise InputError(f"{name} is a {type(platform).__name__}. A platform must be a vla_rl.RobotPlatform(...).")

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
+from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, unknown
 
 Kind = Literal["suite", "model kind", "platform"]
@@ -30,11 +31,11 @@ def is_yaml(name: str) -> bool:
 def absolute(name: str) -> str:
     """A plugin's name as any process can use it, whatever its working folder."""
     if is_yaml(name):
-        return str(Path(name).expanduser().resolve())
+        return str(expand_home(name).resolve())
     if not in_file(name):
         return name
     file, _, attribute = name.rpartition(":")
-    return f"{Path(file).expanduser().resolve()}:{attribute}"
+    return f"{expand_home(file).resolve()}:{attribute}"
 
 
 @functools.cache

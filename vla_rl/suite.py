@@ -55,6 +55,7 @@ class Suite(ABC):
     default_checkpoint: Path | None = None
     envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so light envs share one
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
+    saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
     chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
 
     def __init__(self, settings: EnvSettings) -> None:

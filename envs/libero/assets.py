@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from vla_rl.config.validation import expand_home
 from vla_rl.errors import MachineError
 from vla_rl.network import from_hub
 
@@ -22,7 +23,7 @@ _PARTS = (
 def find_assets(named: str | os.PathLike[str] | None = None, download: bool = True) -> Path:
     """The named folder, else `LIBERO_ASSETS`, else a copy that hf-libero already has, else the Hub's."""
     if named := named or os.environ.get("LIBERO_ASSETS"):
-        folder = Path(named).expanduser().resolve()
+        folder = expand_home(named).resolve()
         if missing := _missing(folder):
             problem = f"lacks {', '.join(missing)}" if folder.is_dir() else "is not a folder"
             raise MachineError(

@@ -40,6 +40,7 @@ class LiberoSuite(Suite):
     settings: LiberoSettings
     platform = LIBERO
     packages = ("mujoco", "hf-libero", "robosuite")
+    saved_keys = ("train_starts",)
 
     def __init__(self, settings: LiberoSettings) -> None:
         super().__init__(settings)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
 
 from . import benchmark
@@ -27,7 +28,7 @@ def find_tasks(suite: str, bddl: str | os.PathLike[str] | None) -> list[Task]:
     names = benchmark.task_names(suite)
     if bddl is None:
         return [Task(n, benchmark.instruction(n), benchmark.bddl_file(suite, n).read_text(), suite) for n in names]
-    path = Path(bddl).expanduser()
+    path = expand_home(bddl)
     files = sorted(path.glob("[!.]*.bddl")) if path.is_dir() else [path]
     if not files or not files[0].is_file():
         raise InputError(f"There is no BDDL file at {path}. Name a .bddl file, or a folder of them.")

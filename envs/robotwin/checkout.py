@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, MachineError, unknown
 
 Embodiment = tuple[str] | tuple[str, str, float]  # one two-armed robot, or two arms and the metres between them
@@ -42,7 +43,7 @@ class Checkout:
         named = named or os.environ.get("ROBOTWIN_ROOT")
         if not named:
             raise MachineError("Set ROBOTWIN_ROOT to your clone of RoboTwin-Platform/RoboTwin. See docs/robotwin.md.")
-        root = Path(named).expanduser().resolve()
+        root = expand_home(named).resolve()
         if (root / "envs" / "_base_task.py").is_file():
             return cls(root, root, "envs", root / "task_config")
         # The tests have RoboTwin's code as an installed package, and only its assets in the root.

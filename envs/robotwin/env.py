@@ -80,13 +80,18 @@ class RoboTwinEnv(gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """`seed` is RoboTwin's scene seed. Raises `UnplayableScene` if its objects do not come to rest."""
+        """`seed` is RoboTwin's scene seed. Raises `UnplayableScene` if its objects do not come to rest.
+
+        `options={"instruction_type": ...}` picks the pool for this episode.
+        """
         super().reset(seed=seed)
+        if (pool := (options or {}).get("instruction_type", self.instruction_type)) not in get_args(InstructionType):
+            raise unknown("instruction_type", pool, get_args(InstructionType))
         seed = int(self.np_random.integers(2**32)) if seed is None else seed % 2**32
         with self._running():
             self._set_up(seed, with_planner=False)
             placeholders = rehearse(self.task)
-            name, pool = self._arguments["task_name"], self.instruction_type
+            name = self._arguments["task_name"]
             self._instruction = choose_instruction(self._upstream, name, placeholders, pool, seed)
             # We count actions, and draw only what is read.
             self.task.step_lim, self.task.get_obs = None, lambda: None
@@ -112,7 +117,10 @@ class RoboTwinEnv(gymnasium.Env):
         """Plays RoboTwin's own expert, which needs cuRobo. Reset before stepping again."""
         with self._running():
             self._set_up(seed, with_planner=True)
-            self.task.play_once()
+            try:
+                self.task.play_once()
+            except (TypeError, ValueError, IndexError, AssertionError):  # how its scripts end when no grasp is in reach
+                return False
             return bool(self.task.plan_success and self.task.check_success())
 
     def render(self) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -9,8 +10,8 @@ from vla_rl.errors import InputError
 
 from .upstream import Upstream
 
-# All that a task's `play_once` calls to move the robot or to plan a move.
-_MOTIONS = ("move", "delay", "grasp_actor", "place_actor", "check_success")
+# What a task's `play_once` calls to move the robot or to look at the result.
+_MOTIONS = ("move", "delay", "place_actor", "check_success")
 
 
 def rehearse(task: Any) -> dict[str, str]:
@@ -21,9 +22,15 @@ def rehearse(task: Any) -> dict[str, str]:
     with contextlib.ExitStack() as patches:
         for name in _MOTIONS:
             patches.enter_context(mock.patch.object(task, name, lambda *_, **__: None))
+        patches.enter_context(mock.patch.object(task, "grasp_actor", _idle_grasp))
         patches.enter_context(mock.patch.object(task, "plan_success", False))  # the other helpers then plan nothing
         task.play_once()
     return {key: str(value) for key, value in task.info["info"].items()}
+
+
+def _idle_grasp(*_: Any, **__: Any) -> tuple[None, list[SimpleNamespace]]:
+    """One script adjusts the two poses of a grasp before it moves."""
+    return None, [SimpleNamespace(target_pose=[0.0] * 7) for _ in range(2)]
 
 
 def choose_instruction(upstream: Upstream, task: str, placeholders: dict[str, str], pool: str, seed: int) -> str:

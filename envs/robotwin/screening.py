@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import multiprocessing
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -17,7 +18,7 @@ from vla_rl.tracking import console
 from .checkout import parse_embodiment
 from .seeds import FORMAT_VERSION
 
-_TRIES_A_SEED = 20  # the hardest published task passes about one seed in ten
+_TRIES_A_SEED = 20  # so that a task that can never pass ends
 
 
 def screen(env_arguments: dict[str, Any], first: int, count: int, workers: int, output: Path) -> None:
@@ -27,6 +28,7 @@ def screen(env_arguments: dict[str, Any], first: int, count: int, workers: int, 
         raise InputError(f"{output} already has seeds for {task}. Choose another file, or remove them.")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.parent).close()  # now, and not after hours of screening
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}. Choose another file.") from None
     by_expert = importlib.util.find_spec("curobo") is not None
@@ -86,7 +88,4 @@ def _verdict(arguments: str, by_expert: bool, seed: int) -> str | None:
         env.reset(seed=seed)
     except UnplayableScene:
         return "unstable"
-    try:
-        return "expert failed" if by_expert and not env.expert_succeeds(seed) else None
-    except Exception as error:  # as in RoboTwin's own evaluation: its scripts raise when no grasp can be reached
-        return f"expert raised {type(error).__name__}: {error}"
+    return "expert failed" if by_expert and not env.expert_succeeds(seed) else None

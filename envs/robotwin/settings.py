@@ -1,17 +1,22 @@
 """RoboTwin's `env.*` keys."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from vla_rl.config.schema import EnvSettings
 from vla_rl.config.validation import CommaList, UserPath
 
+from .checkout import parse_embodiment
 from .tasks import Horizons
 
 Shader = Literal["rt", "default"]
 ChunkMode = Literal["per_action", "spline"]
 InstructionType = Literal["seen", "unseen"]
+
+
+def _spelt_out(embodiment: list[str]) -> list[str]:
+    return [str(part) for part in parse_embodiment(embodiment)]
 
 
 class RoboTwinSettings(EnvSettings):
@@ -21,7 +26,7 @@ class RoboTwinSettings(EnvSettings):
     """RoboTwin: your checkout. Default: $ROBOTWIN_ROOT."""
     task_config: str = "demo_clean"
     """RoboTwin: a file in its task_config folder, such as demo_clean or demo_randomized."""
-    embodiment: CommaList[str] = Field(default=["aloha-agilex"])
+    embodiment: Annotated[CommaList[str], AfterValidator(_spelt_out)] = Field(default=["aloha-agilex"])
     """RoboTwin: aloha-agilex, piper (two arms 0.6 m apart), or [left,right,metres]."""
     shader: Shader | None = None
     """RoboTwin: rt (ray tracing, as published) or default (raster). Default: rt on GPUs, default on the CPU."""
@@ -30,7 +35,9 @@ class RoboTwinSettings(EnvSettings):
     horizons: Horizons = "robotwin"
     """RoboTwin: whose horizon env.max_steps defaults to: robotwin or simplevla."""
     instruction_type: InstructionType = "unseen"
-    """RoboTwin: the pool of instructions: seen or unseen."""
+    """RoboTwin: the pool of instructions for validation: seen or unseen."""
+    train_instruction_type: InstructionType = "seen"
+    """RoboTwin: the pool of instructions for the training scenes."""
     train_seeds: UserPath | None = None
     """RoboTwin: a JSON list of screened training seeds. Default: from 100000 on, unscreened."""
     eval_seeds: UserPath | None = None

@@ -25,6 +25,7 @@ class RoboTwinSuite(Suite):
     settings: RoboTwinSettings
     platform = ALOHA
     packages = ("sapien", "toppra")
+    saved_keys = ("embodiment", "chunk_mode", "shader")
 
     def __init__(self, settings: RoboTwinSettings) -> None:
         super().__init__(settings)
@@ -60,7 +61,8 @@ class RoboTwinSuite(Suite):
         return RoboTwinEnv(**self._env_arguments(), cameras=cameras, render_mode="rgb_array")
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
-        return Scene(self._seeds[split].seeds[trial])
+        pool = self.settings.train_instruction_type if split == "train" else self.settings.instruction_type
+        return Scene(self._seeds[split].seeds[trial], {"instruction_type": pool})
 
     def scene_count(self, split: Split) -> int:
         listed = len(self._seeds[split].seeds)
@@ -80,6 +82,7 @@ class RoboTwinSuite(Suite):
     def protocol(self, trials: int) -> dict[str, Any]:
         return {
             **self.settings.model_dump(include={"task", "task_config", "shader", "chunk_mode", "instruction_type"}),
+            "train_instruction_type": self.settings.train_instruction_type,
             "embodiment": self._embodiment,
             "seed_screening": {split: listed.screening for split, listed in self._seeds.items()},
             "validation_seeds": list(self._seeds["validation"].seeds[:trials]),

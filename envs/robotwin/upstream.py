@@ -30,12 +30,15 @@ class Upstream:
         import sapien
 
         self.checkout = checkout
-        with self.inside(), contextlib.redirect_stderr(io.StringIO()):  # it prints a traceback if cuRobo is absent
+        self._import_errors = io.StringIO()  # it prints a traceback if cuRobo is absent
+        with self.inside(), contextlib.redirect_stderr(self._import_errors):
             self._robots = self._import_robots()
             self._base = self._import("_base_task").Base_Task
             self.unstable_error: type[Exception] = self._import("utils.create_actor").UnStableError
             self.instructions = self._import_instructions()
         self._clutter_defaults = copy.deepcopy(self._base.get_cluttered_table.__defaults__)
+        # RoboTwin asks for these limits too, but they count only before the first render object is made.
+        sapien.render.set_global_config(max_num_materials=50000, max_num_textures=50000)
         # Once the last render object is freed, the next scene's first frame takes ten seconds again.
         self._keeps_the_renderer_alive = sapien.render.RenderMaterial()
 
@@ -43,6 +46,10 @@ class Upstream:
         """A scene that is ready to play. Call it `inside`."""
         import sapien
 
+        if with_planner and self._robots.CuroboPlanner is None:
+            raise InputError(
+                f"RoboTwin's expert needs cuRobo, which does not import:\n{self._import_errors.getvalue()}"
+            )
         name, set_shader = arguments["task_name"], sapien.render.set_camera_shader_dir
         task = getattr(self._import(name), name)()
         # Two tasks shift these mutable defaults, and with them every later scene's clutter.

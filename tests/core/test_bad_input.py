@@ -32,6 +32,7 @@ from vla_rl.runtime.hardware import Hardware
         ("eval tabletop model.unnorm_key=bridge", "one of those present: tabletop"),
         ("eval tabletop model.kind=openvla", "not built yet"),
         ("eval tabletop model.platform=aloha", "does not fit this robot"),
+        ("eval tabletop model.path=~nobody_here/x", "does not exist"),
         ("seeds tabletop --output seeds.json", "no seeds to screen"),
         ("eval tabletop model.path=/no/such", "does not exist"),
         ("eval tabletop model.path=nobody/nothing", "Hub did not give it"),

@@ -6,7 +6,10 @@ from hypothesis import strategies as st
 from helpers import SHIPPED
 from vla_rl import InputError, RobotPlatform, load_policy, plugins
 from vla_rl.cli import main
+from vla_rl.config.recipe import load_config
 from vla_rl.platforms import LIBERO, find_platform
+from vla_rl.runtime.preflight import find_warnings, open_policy_for
+from vla_rl.suite import open_suite
 
 ARM = """action_size: 3
 chunk_length: 6
@@ -112,3 +115,11 @@ def test_robot_platform_is_a_default_and_may_not_conflict_with_the_suite(tiny_ch
     assert main(["train", "--dry-run", "tabletop", "model.platform=tabletop"]) == 0
     monkeypatch.setenv("ROBOT_PLATFORM", "ALOAH")
     assert "ROBOT_PLATFORM=ALOAH" in refusal("train", "tabletop")
+
+
+def test_a_gripper_convention_other_than_the_suites_is_warned_of(arm):
+    arm.write_text("base: tabletop\ngripper_dims: [3]")
+    config = load_config("tabletop", [f"model.platform={arm}"])
+    suite = open_suite(config.env)
+    [warning] = find_warnings(config, suite, open_policy_for(config, suite))
+    assert warning == "The platform 'arm' has gripper_dims=[3], and the suite's own has []."

@@ -32,6 +32,8 @@ def test_the_libero_training_line(dry_run, tmp_path):
     expected = {
         "output_dir": str(tmp_path / "results/demo/long_rl"),
         "ranks": 8,
+        "device": "cuda",
+        "precision": None,
         "model.path": "checkpoints/sft",
         "model.kind": "openvla_oft",
         "model.platform": "libero",
@@ -72,7 +74,9 @@ def test_the_robotwin_evaluation_line(dry_run, tmp_path, command):
     expected = {
         "env.task": "place_container_plate",
         "env.task_config": "demo_randomized",
-        "env.embodiment": ["piper"],
+        "env.embodiment": ["piper", "piper", "0.6"],
+        "env.shader": None,
+        "env.train_instruction_type": "seen",
         "env.chunk_mode": "spline",
         "env.instruction_type": "seen",
         "env.max_steps": 150,

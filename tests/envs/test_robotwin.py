@@ -1,12 +1,14 @@
 """RoboTwin's real code on real SAPIEN. The code is RLinf's fork, and nothing that only the fork has is used."""
 
 import importlib.util
+import itertools
 import json
 import os
 import random
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -16,6 +18,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from helpers import ROOT, SHARED, fingerprint, python, run
 from vla_rl import InputError, UnplayableScene
 from vla_rl.envs.robotwin.env import RoboTwinEnv
+from vla_rl.envs.robotwin.instructions import choose_instruction, rehearse
 from vla_rl.envs.robotwin.tasks import TASKS
 
 pytestmark = [pytest.mark.usefixtures("robotwin"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -58,6 +61,51 @@ def test_placeholders_equal_those_that_the_fork_spells_out(task):
         assert env.step(seen["proprio"])[1:4] == (0, False, False)
         env.task.plan_success = False  # in two tasks the fork would plan and play the expert's moves
         assert info["placeholders"] == {key: str(value) for key, value in env.task.get_info().items()}
+
+
+class Absent:
+    """In place of an object whose files are not at hand: it has a pose, and nothing to draw or touch."""
+
+    def __init__(self, *arguments, **named):
+        import sapien
+
+        poses = [value for value in (*arguments, *named.values()) if isinstance(value, sapien.Pose)]
+        ranges = [named.get(name) or [0, 0] for name in ("xlim", "ylim")]
+        self.pose = poses[0] if poses else sapien.Pose([np.random.uniform(min(r), max(r)) for r in ranges] + [0.74])
+
+    def get_pose(self):
+        return self.pose
+
+    def get_functional_point(self, _, form="list"):
+        return self.pose if form == "pose" else [*self.pose.p, *self.pose.q]
+
+    def get_qpos(self):
+        return np.zeros(1)
+
+    def get_qlimits(self):
+        return np.array([[0, 1.0]])
+
+    def __getattr__(self, name):
+        return mock.MagicMock()
+
+
+def test_all_50_scripts_give_their_placeholders_and_an_instruction_without_a_planner():
+    with RoboTwinEnv("handover_block", cameras=()) as env:
+        env.reset(seed=0)
+        for name, seed in itertools.product(TASKS, range(4)):
+            module = importlib.import_module(f"robotwin.envs.{name}")
+            task = getattr(module, name)()
+            vars(task).update(vars(env.task), info={"info": {}}, add_prohibit_area=mock.Mock(), delay=mock.Mock())
+            makers = dict.fromkeys([n for n in vars(module) if n.startswith(("create_", "rand_create_"))], Absent)
+            makers |= {n: mock.MagicMock() for n in vars(module) if n == "Reward"}  # the fork's own, broken in one task
+            with mock.patch.multiple(module, **makers), mock.patch("glob.glob", return_value=["model_data1.json"]):
+                np.random.seed(seed)
+                task.load_actors()
+            placeholders = rehearse(task)
+            assert "{" not in choose_instruction(env._upstream, name, placeholders, "seen", seed)
+            assert name not in ("open_laptop", "place_object_scale", "put_object_cabinet") or task.arm_tag
+            task.plan_success = False
+            assert placeholders == {key: str(value) for key, value in task.get_info().items()}, name
 
 
 @pytest.mark.filterwarnings("ignore:.*Box")  # actions are joint angles, and not normalised
@@ -128,8 +176,7 @@ def test_a_checkout_is_used_in_place_and_left_untouched(robotwin, tmp_path):
     (checkout / "description" / "instructions.py").rename(
         checkout / "description/utils/generate_episode_instructions.py"
     )
-    for name in ("configs/task", "assets"):
-        (checkout / name).parent.mkdir(exist_ok=True)
+    (checkout / "configs").mkdir()  # where the fork's own code looks
     (checkout / "configs" / "task").symlink_to(checkout / "task_config")
     (checkout / "assets").symlink_to(robotwin / "assets")
     before = fingerprint(checkout)

@@ -29,6 +29,10 @@ def test_simplevla_rls_own_lists():
     assert suite.scene("validation", 0, 7).seed == json.loads(lists[1].read_text())[TASK]["success_seeds"][7]
     assert suite.protocol(100)["seed_screening"] == {"train": "expert", "validation": "expert"}
     assert suite.warnings(100) == []
+    assert [suite.scene(split, 0, 0).options["instruction_type"] for split in ("train", "validation")] == [
+        "seen",
+        "unseen",
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -7,6 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from helpers import PLUGINS, example, published_checkpoint, read_metrics, read_results, simplevla_line, vla_rl
+from vla_rl.config.recipe import load_config
+from vla_rl.runtime.preflight import find_warnings, open_policy_for
+from vla_rl.suite import open_suite
 
 pytestmark = pytest.mark.usefixtures("robotwin")
 TASK = "place_container_plate"
@@ -55,6 +58,10 @@ def test_a_training_step_with_14_by_25_actions_and_proprio(tmp_path, checkpoint)
     assert row["env_steps"] == 50 and row["update/grad_norm"] > 0
     before = torch.load(next(checkpoint.glob("proprio_projector--*")), weights_only=True)["module.fc1.weight"]
     after = load_file(tmp_path / "out/checkpoints/step_000001/model.safetensors")["proprio_projector.fc1.weight"]
+    config = load_config("robotwin2_stack_blocks_two", [f"model.path={tmp_path / 'out'}", "env.shader=default"])
+    suite = open_suite(config.env)
+    warning = "The checkpoint was trained with env.chunk_mode=spline, and this run has per_action."
+    assert warning in find_warnings(config, suite, open_policy_for(config, suite))
     assert 0 < (after - before).abs().max() < 1e-4
 
 

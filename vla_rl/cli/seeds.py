@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from vla_rl.config.recipe import load_config
+from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.suite import open_suite
@@ -24,4 +25,4 @@ def run(arguments: Namespace) -> None:
     if arguments.count < 1 or workers < 1 or not 0 <= (arguments.first or 0) < 2**32:
         raise InputError("--count and --workers must be 1 or more, and --first from 0 to 2**32 - 1.")
     suite = open_suite(load_config(arguments.recipe, arguments.overrides).env)
-    suite.screen_seeds(arguments.split, arguments.first, arguments.count, workers, arguments.output.expanduser())
+    suite.screen_seeds(arguments.split, arguments.first, arguments.count, workers, expand_home(arguments.output))

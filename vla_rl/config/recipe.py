@@ -11,7 +11,7 @@ from pydantic import create_model
 from vla_rl import plugins
 from vla_rl.config.files import UNSET, read_keys
 from vla_rl.config.schema import Config
-from vla_rl.config.validation import validate
+from vla_rl.config.validation import expand_home, validate
 from vla_rl.errors import InputError
 from vla_rl.suite import suite_type
 
@@ -67,8 +67,8 @@ def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str
         if recipe.startswith(suite) and recipe in (recipes := named_recipes(suite)):
             return recipes[recipe]
     if plugins.in_file(recipe):
-        return {"env.suite": str(folder / Path(recipe).expanduser())}
-    file = (folder / Path(recipe).expanduser()).resolve()
+        return {"env.suite": str(folder / expand_home(recipe))}
+    file = (folder / expand_home(recipe)).resolve()
     if not file.is_file():
         raise _no_such_recipe(recipe, file)
     if file in derived:

@@ -1,6 +1,7 @@
 """The base of all settings, and errors that name the key at fault."""
 
 import difflib
+import os
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,10 +26,15 @@ def _split(value: Any) -> Any:
     return [item for item in items if item]
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """As a shell does: `~name` stays as it is if there is no such user, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 CommaList = Annotated[list[T], BeforeValidator(_split)]  # also takes "[a,b]", "a,b" and "a"
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+UserPath = Annotated[Path, AfterValidator(lambda path: expand_home(path).resolve())]
 
 
 def keys(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

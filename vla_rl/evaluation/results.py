@@ -46,7 +46,7 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
         scores["mean_success_rate"] = (scores["success_rate"] + scores["training_scenes"]["success_rate"]) / 2
     return {
         "format_version": FORMAT_VERSION,
-        "warnings": suite.warnings(config.eval.trials),
+        "warnings": job.warnings,
         **scores,
         "protocol": {
             "suite": config.env.suite,

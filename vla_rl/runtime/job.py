@@ -11,7 +11,7 @@ from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
 from vla_rl.runtime.cluster import joined_ray, private_ray
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.preflight import Purpose, plan_job
+from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job
 from vla_rl.suite import Suite, open_suite
 from vla_rl.tracking import console
 from vla_rl.tracking.loggers import Logger, open_loggers
@@ -30,6 +30,7 @@ class Job:
     folder: RunFolder
     ranks: Ranks
     log: Logger
+    warnings: list[str]  # why a score may mislead
 
 
 @contextlib.contextmanager
@@ -47,7 +48,8 @@ def start_job(config: Config, purpose: Purpose) -> Iterator[Job]:
 
         stack.enter_context(folder.claim(config))
         console.say(_describe(config))
-        for warning in suite.warnings(config.eval.trials):
+        warnings = find_warnings(config, suite, checkpoint)
+        for warning in warnings:
             console.warn(warning)
         log = stack.enter_context(open_loggers(config, folder))
         gpus = config.ranks if config.device == "cuda" else 0
@@ -55,7 +57,7 @@ def start_job(config: Config, purpose: Purpose) -> Iterator[Job]:
         from vla_rl.runtime.ranks import Ranks  # imports Ray, which has to be set up first
 
         ranks = Ranks(config, purpose, checkpoint, hardware.cores_per_rank(config.ranks), scratch)
-        yield Job(config, suite, checkpoint, checkpoint.sha256(), folder, ranks, log)
+        yield Job(config, suite, checkpoint, checkpoint.sha256(), folder, ranks, log, warnings)
 
 
 def _describe(config: Config) -> str:

@@ -49,18 +49,38 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         suite = open_suite(config.env)
         _check_against_suite(config, suite, purpose)
     with on_this_machine():
-        config = fill("", hardware.plan(config, suite.envs_per_actor if suite else 1))
+        machine = hardware.plan(config, suite.envs_per_actor if suite else 1)
+        if suite and not warn:  # a dry run's config is a recipe, perhaps for another machine
+            defaults = suite.defaults(machine["device"])
+            config = fill("", machine | {f"env.{k}": v for k, v in defaults.items() if getattr(config.env, k) is None})
     if suite is None:
         return Plan(config, None)
 
-    defaults = {"max_steps": suite.max_steps} | (suite.defaults(config.device) if config.device != "auto" else {})
-    config = fill("env.", {key: value for key, value in defaults.items() if getattr(config.env, key) is None})
+    config = fill("env.", {"max_steps": suite.max_steps})
     with on_this_machine():
         checkpoint = open_policy_for(config, suite, download=warn is None)
         config = fill("model.", dict(checkpoint.settings))
     with on_this_machine():
         config = fill("env.", open_suite(config.env).prepare(config, download=warn is None))
     return Plan(config, checkpoint)
+
+
+def find_warnings(config: Config, suite: Suite, checkpoint: Checkpoint) -> list[str]:
+    """Settings that are allowed, and more often a mistake than not."""
+    now, ours, theirs = dotted(config), dict(checkpoint.platform), dict(suite.platform)
+    return [
+        *suite.warnings(config.eval.trials),
+        *(
+            f"The checkpoint was trained with {key}={value}, and this run has {now[key]}."
+            for key, value in checkpoint.trained_with().items()
+            if now.get(key, value) != value
+        ),
+        *(
+            f"The platform {ours['name']!r} has {key}={ours[key]}, and the suite's own has {theirs[key]}."
+            for key in ours
+            if key.startswith("gripper_") and ours[key] != theirs[key]
+        ),
+    ]
 
 
 def choose_platform(config: Config, suite: Suite) -> RobotPlatform:

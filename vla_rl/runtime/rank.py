@@ -63,9 +63,11 @@ class Rank:
         if store_address is None:
             policy.place(device, config.precision)
         else:
+            store = self._open_store(store_address)
+            store.set_timeout(_COLLECTIVE_TIMEOUT)  # one rank may read its weights minutes after another
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                store=self._open_store(store_address),
+                store=store,
                 rank=self._index,
                 world_size=config.ranks,
                 timeout=_COLLECTIVE_TIMEOUT,

@@ -1,5 +1,6 @@
 """The driver's handle on the ranks. Only specs and scalars pass through it."""
 
+import os
 import socket
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -91,6 +92,8 @@ class Ranks:
 
 def _environment(config: Config) -> dict[str, str]:
     environment = dict(WORKER_ENVIRONMENT)
+    if "MUJOCO_GL" in os.environ:  # a named cluster's workers do not inherit ours
+        environment["MUJOCO_GL"] = os.environ["MUJOCO_GL"]
     if config.ray.address is None:
         loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

@@ -44,7 +44,7 @@ LIVE: dict[str, Any] = {
     "trainer.test_freq": -1,
     "trainer.total_epochs": 30,
     "trainer.val_before_train": False,
-    "trainer.val_only": False,
+    "trainer.val_only": False,  # theirs is True; here the command says what is wanted
 }
 
 # Any other value changes results in a way that is not built: (the value that we honour, what another would need).
@@ -86,10 +86,12 @@ IGNORED = {
     "prompt_key system_prompt return_raw_input_ids return_raw_chat zero",
     "~": "hybrid_engine",
     "~model.": "resume use_remove_padding lora_alpha target_modules use_shm",
-    "~actor.": "optim.warmup_style optim.min_lr_ratio optim.total_training_steps ppo_micro_batch_size entropy_coeff "
+    "~actor.": "vla action_token_len action_chunks_len use_proprio use_remove_padding "  # copies of the model's keys
+    "optim.warmup_style optim.min_lr_ratio optim.total_training_steps ppo_micro_batch_size entropy_coeff "
     "ppo_epochs shuffle strategy ppo_max_token_len_per_gpu ulysses_sequence_parallel_size fsdp_config.grad_offload "
     "fsdp_config.fsdp_size fsdp_config.wrap_policy.min_num_params",
-    "~rollout.": "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu max_prompt_length "
+    "~rollout.": "vla action_chunks_len "
+    "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu max_prompt_length "
     "experiment_name model_family twin2_ckpt_setting tensor_model_parallel_size gpu_memory_utilization n dtype "
     "load_format max_num_seqs max_num_batched_tokens enforce_eager free_cache_engine ignore_eos prompt_length "
     "response_length",

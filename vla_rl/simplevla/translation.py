@@ -84,6 +84,7 @@ def _robotwin(
         "env.task": suite.removeprefix(_ROBOTWIN),
         "env.task_config": theirs["~rollout.twin2_task_config"],
         "env.instruction_type": theirs["~rollout.twin2_instruction_type"],
+        "env.train_instruction_type": theirs["~rollout.twin2_instruction_type"],
         "env.embodiment": "piper",
         "env.chunk_mode": "spline",
         "env.horizons": "simplevla",
@@ -133,10 +134,12 @@ def _model(theirs: dict[str, Any], suite: str) -> dict[str, Any]:
 def _run(theirs: dict[str, Any], training: bool) -> dict[str, Any]:
     project, name, mode = (theirs[f"trainer.{key}"] for key in ("project_name", "experiment_name", "wandb_mode"))
     loggers = {word.strip(" '\"") for word in theirs["trainer.logger"].strip("[]").split(",")} - {"console", ""}
+    gpus = theirs["trainer.n_gpus_per_node"] * theirs["trainer.nnodes"]
     in_training = theirs["~rollout.micro_batch_size"] * theirs["data.n_samples"]
     return {
         "output_dir": theirs["trainer.default_local_dir"] or Path("checkpoints", project, name),
-        "ranks": theirs["trainer.n_gpus_per_node"] * theirs["trainer.nnodes"] or None,
+        "device": {0: "cpu", 1: "auto"}.get(gpus, "cuda"),  # with 1, a line can be tried on a laptop
+        "ranks": gpus or None,
         "ray.address": "auto" if theirs["trainer.nnodes"] > 1 else None,
         "rollout.envs_per_rank": in_training if training else theirs["~rollout.val_micro_batch_size"],
         "log.backends": sorted(loggers - ({"wandb"} if mode == "disabled" else set())),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,11 @@ class RunFolder:
         folder = cls(config.output_dir or Path("runs", name).resolve())
         if found := folder._present(_CONFIG, *_PRODUCTS):
             raise folder._taken(found)
+        nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise MachineError(
+                f"Cannot write to output_dir={folder.path}: {nearest} is no folder open to you. Choose another."
+            )
         if folder._present("config.json"):
             raise MachineError(
                 f"output_dir={folder.path} looks like a checkpoint, which is never written to. Choose another."
