@@ -23,5 +23,5 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
   fi
 fi
 echo "Installing vla-rl into .venv. The first time, torch makes this a download of a few GB."
-.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".${extras:+[$extras]}"
+.venv/bin/python -m pip install -qq --disable-pip-version-check --editable ".${extras:+[$extras]}"
 cp pyproject.toml "$stamp"

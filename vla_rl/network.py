@@ -32,7 +32,7 @@ def from_hub(
     from huggingface_hub import constants, snapshot_download
 
     if not download:
-        obstacle = "a dry run downloads nothing"
+        obstacle = "this command downloads nothing"
     elif constants.HF_HUB_OFFLINE:
         obstacle = "HF_HUB_OFFLINE is set"
     else:

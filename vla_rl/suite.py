@@ -99,6 +99,13 @@ class Suite(ABC):
         """Fetches what can be fetched, even on a machine that cannot run the envs."""
         return None
 
+    def fit_trials(self, wanted: int) -> int:
+        """The validation episodes to play of each task."""
+        most = self.scene_count("validation")
+        if most is not None and wanted > most:
+            raise InputError(f"eval.trials={wanted}, but a task has {most} validation scenes. Set at most {most}.")
+        return wanted
+
     def protocol(self, trials: int) -> dict[str, Any]:
         """What a reader needs to know to compare two scores, beyond the horizon."""
         return {}

@@ -68,6 +68,9 @@ class RoboTwinSuite(Suite):
         listed = len(self._seeds[split].seeds)
         return min(listed, self.settings.train_scenes) if split == "train" else listed
 
+    def fit_trials(self, wanted: int) -> int:
+        return min(wanted, self.scene_count("validation"))  # a seed list is the user's own choice of size
+
     def screen_seeds(self, split: Split, first: int | None, count: int, workers: int, output: Path) -> None:
         from .screening import screen
 

@@ -25,7 +25,7 @@ def test_list(capsys):
 
 
 def test_a_sound_suite_passes():
-    shown = vla_rl("check", "tabletop").stdout
+    shown = vla_rl("check", "tabletop", "model.path=lab/elsewhere").stdout
     assert "pick_blue: step_chunk" in shown and "pick_blue: expert" in shown and "FAILED" not in shown
 
 

@@ -30,7 +30,7 @@ def test_screened_seeds_are_scored_and_filmed(tmp_path, checkpoint, refusal):
     assert "already has seeds" in refusal(*screen)
 
     settings = [f"model.path={checkpoint}", f"env.eval_seeds={file}", "rollout.envs_per_rank=1", "env.max_steps=3"]
-    assert "Set at most 3" in refusal("eval", f"robotwin2_{TASK}", *settings)
+    assert "  trials: 3\n" in vla_rl("eval", "--dry-run", f"robotwin2_{TASK}", *settings).stdout
     done = example("eval_robotwin.sh", TASK, *settings, "eval.trials=2", "eval.videos=1", f"output_dir={out}")
     results = read_results(out)
     expected = {

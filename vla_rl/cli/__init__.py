@@ -1,6 +1,7 @@
 """The `vla-rl` command. It exits with 2 on bad input, and with 1 when a job fails after it has started."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
     parser = _parser()
     # argparse stops collecting words at the first flag, and leaves the rest over.
     arguments, rest = parser.parse_known_args(argv)

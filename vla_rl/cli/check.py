@@ -10,7 +10,7 @@ from unittest import mock
 from vla_rl.cli.common import read_config
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.contract import TaskCheck
-from vla_rl.errors import InputError, RunError
+from vla_rl.errors import InputError, MachineError, RunError
 from vla_rl.runtime.preflight import choose_platform, open_policy_for
 from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
 
@@ -27,7 +27,9 @@ def run(arguments: Namespace) -> None:
     fits = True
     if config.model.path:
         try:
-            _report("checkpoint", f"{open_policy_for(config, suite).settings.path} fits", None)
+            _report("checkpoint", f"{open_policy_for(config, suite, download=False).settings.path} fits", None)
+        except MachineError:
+            print(f"{'--':<7}checkpoint: {config.model.path} is not on this machine, and was not checked", flush=True)
         except InputError as error:
             fits = _report("checkpoint", "fits the platform", str(error))
     # In a process like an env actor, which a simulator can crash without taking the report along.

@@ -48,6 +48,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     with on_this_machine():
         suite = open_suite(config.env)
         _check_against_suite(config, suite, purpose)
+        config = fill("eval.", {"trials": suite.fit_trials(config.eval.trials)})
     with on_this_machine():
         machine = hardware.plan(config, suite.envs_per_actor if suite else 1)
         if suite and not warn:  # a dry run's config is a recipe, perhaps for another machine
@@ -113,8 +114,3 @@ def _check_against_suite(config: Config, suite: Suite, purpose: Purpose) -> None
             raise InputError(f"{key}: {error}") from None
     if purpose == "sft" and not suite.has_expert:
         raise InputError(f"`vla-rl sft` learns from a scripted expert, and {config.env.suite} has none. tabletop does.")
-    most = suite.scene_count("validation")
-    if most is not None and config.eval.trials > most:
-        raise InputError(
-            f"eval.trials={config.eval.trials}, but a task has {most} validation scenes. Set at most {most}."
-        )
