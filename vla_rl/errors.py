@@ -21,6 +21,10 @@ class RunError(RuntimeError):
     """A job that had started cannot go on. The message names the cause."""
 
 
+class WorkerDied(RunError):
+    """A process ended without an exception, so Ray's logs are worth keeping."""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one."""
     choices = list(known)

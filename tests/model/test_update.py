@@ -143,7 +143,6 @@ def test_the_update_of_the_original_code(tmp_path, device):
         for ours, theirs in (("loss", "loss"), ("clip_fraction", "clipfrac"), ("approx_kl", "ppo_kl")):
             assert measures[ours] == pytest.approx(expected[f"{theirs}_{attention}"], abs=1e-4)
         norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm()
-        print("NORM", norm.item(), expected[f"grad_norm_{attention}"])
         assert norm.item() == pytest.approx(expected[f"grad_norm_{attention}"], rel=1e-4)
         names = [key.split(".", 1)[1] for key in expected if key.startswith(f"grad_{attention}.")]
         assert len(names) == 5

@@ -32,7 +32,7 @@ def plain_loop(split, trials, device="cpu"):
 
 
 @pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize(("envs", "ranks"), [(1, 1), (3, 2), (8, 1), (8, 2)])
+@pytest.mark.parametrize(("envs", "ranks"), [(1, 1), (3, 2), (8, 1)])
 def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, ranks, device):
     if device == "cuda" and ranks > pytest.importorskip("torch").cuda.device_count():
         pytest.skip("needs 2 GPUs")

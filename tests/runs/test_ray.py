@@ -17,7 +17,6 @@ def test_a_run_uses_loopback_alone_and_leaves_no_trace(tmp_path):
     need(shutil.which("strace"), "strace is not installed")
     home, log = tmp_path / "home", tmp_path / "calls"
     home.mkdir()
-    folders = set(Path("/tmp").glob("vla-rl*"))
     tracer = ["strace", "--follow-forks", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", log]
     command = [Path(sys.executable).with_name("vla-rl"), "train", "tabletop", *TINY, f"output_dir={tmp_path / 'out'}"]
     run(*tracer, *command, env={"HOME": home, "TMPDIR": tmp_path})  # strace ends only when every child has
@@ -27,7 +26,8 @@ def test_a_run_uses_loopback_alone_and_leaves_no_trace(tmp_path):
     foreign = [call for call in calls if not re.search(r'"(127\.0\.0\.1|::1|::ffff:127\.0\.0\.1)"', call)]
     assert not foreign, "\n".join(foreign)
     assert {entry.name for entry in home.iterdir()} <= {".cache"}
-    assert set(Path("/tmp").glob("vla-rl*")) == folders
+    [scratch] = set(re.findall(r'sun_path="(/tmp/vla-rl\w+)', log.read_text()))  # TMPDIR was too long for sockets
+    assert not Path(scratch).exists()
 
 
 HEAD = """

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from vla_rl.errors import InputError, RunError
+from vla_rl.errors import InputError, RunError, WorkerDied
 from vla_rl.runtime.hardware import Hardware
 
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -56,9 +56,9 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Path]:
     keep_logs = False
     try:
         yield Path(folder)
-    except RunError:
+    except WorkerDied as error:
         keep_logs = True
-        raise
+        raise WorkerDied(f"{error}\nRay's logs are in {folder}.") from None
     finally:
         ray.shutdown()
         if not keep_logs:

@@ -4,7 +4,7 @@ from typing import Any
 
 import ray
 
-from vla_rl.errors import InputError, RunError
+from vla_rl.errors import InputError, RunError, WorkerDied
 
 # Given at launch: Ray's threads read the environment, so writing to it later can crash a worker.
 WORKER_ENVIRONMENT = {
@@ -25,7 +25,7 @@ def result_of(call: ray.ObjectRef, who: str) -> Any:
             raise error.cause from None
         raise RunError(f"{who} failed:\n{error.traceback_str}") from None
     except ray.exceptions.RayError as error:
-        raise RunError(
+        raise WorkerDied(
             f"{who} died. If it left no traceback above, it may have run out of memory: lower rollout.envs_per_rank "
             f"or train.micro_batch_chunks.\n{error}"
         ) from None

@@ -1,7 +1,7 @@
 """The terminal. Results go to standard output, and progress to standard error."""
 
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -25,15 +25,19 @@ def progress(name: str, total: int, unit: str, brief: bool = False) -> tqdm:
 
 
 def say(text: str) -> None:
-    if sys.stderr.isatty():
-        tqdm.write(text)
-    else:
-        print(text)
-    sys.stdout.flush()
+    _write(text, sys.stdout)
 
 
 def warn(text: str) -> None:
-    tqdm.write(f"Warning: {text}", file=sys.stderr)
+    _write(f"Warning: {text}", sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    if sys.stderr.isatty():
+        tqdm.write(text, stream)  # above the bars
+    else:
+        print(text, file=stream)
+    stream.flush()
 
 
 def log_metrics(metrics: dict[str, Any]) -> None:

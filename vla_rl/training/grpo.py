@@ -50,6 +50,7 @@ def train(job: Job) -> None:
                 console.say(
                     f"Every episode of the last {config.train.patience} steps succeeded: nothing is left to learn."
                 )
+            if last:
                 break
 
 
