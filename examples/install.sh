@@ -16,7 +16,7 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
   fi
   # Debian and Ubuntu leave pip's installer out of their Python, so any other pip, or uv, stands in for it.
   "$python" -m venv --without-pip .venv
-  if ! { .venv/bin/python -m ensurepip || "$python" -m pip --python .venv/bin/python install pip ||
+  if ! { .venv/bin/python -m ensurepip --default-pip || "$python" -m pip --python .venv/bin/python install pip ||
     uv pip install --python .venv/bin/python pip; } >/dev/null 2>&1; then
     echo "$python has no pip. Install python3-venv or uv, or name another with PYTHON=/path/to/python." >&2
     exit 2

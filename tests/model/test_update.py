@@ -143,7 +143,8 @@ def test_the_update_of_the_original_code(tmp_path, device):
         for ours, theirs in (("loss", "loss"), ("clip_fraction", "clipfrac"), ("approx_kl", "ppo_kl")):
             assert measures[ours] == pytest.approx(expected[f"{theirs}_{attention}"], abs=1e-4)
         norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm()
-        assert norm.item() == pytest.approx(expected[f"grad_norm_{attention}"], rel=1e-4)
+        # Relative, because the reference's own rounding puts its norm of 123 at 3e-4 from the float64 value.
+        assert norm.item() == pytest.approx(expected[f"grad_norm_{attention}"], rel=2e-5)
         names = [key.split(".", 1)[1] for key in expected if key.startswith(f"grad_{attention}.")]
         assert len(names) == 5
         for name in names:

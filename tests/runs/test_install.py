@@ -12,7 +12,7 @@ from helpers import ROOT, need, read_results, run
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_train_runs_once_installed(tmp_path, source):
     need(shutil.which("git") and (ROOT / ".git").exists(), "this is not a git checkout")
-    copy, venv = tmp_path / "copy", tmp_path / "venv"
+    copy, venv = tmp_path / "copy", tmp_path / "my venv"
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines():
         if (ROOT / name).exists():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)

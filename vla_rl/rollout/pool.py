@@ -11,7 +11,7 @@ from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.platforms import Observation, RobotPlatform
 from vla_rl.rollout.host import EnvHost, Order, Reply
-from vla_rl.runtime.remote import WORKER_ENVIRONMENT, result_of
+from vla_rl.runtime.remote import result_of, runtime_env
 from vla_rl.suite import GPU_UUID_VARIABLE, EpisodeSpec, open_suite
 
 
@@ -21,10 +21,10 @@ class EnvPool:
         assert envs and most
         count = -(-envs // most)
         self.slots = [range(actor, envs, count) for actor in range(count)]  # of each actor
-        environment = WORKER_ENVIRONMENT | open_suite(config.env).actor_environment() | {GPU_UUID_VARIABLE: gpu_uuid}
+        environment = open_suite(config.env).actor_environment() | {GPU_UUID_VARIABLE: gpu_uuid}
         host = ray.remote(EnvHost).options(
             num_cpus=0,
-            runtime_env={"env_vars": environment},
+            runtime_env=runtime_env(environment),
             scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
         )
         self._actors: list[Any] = [host.remote(dotted(config), platform) for _ in range(count)]

@@ -14,7 +14,7 @@ from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.rollout.trajectory import Busy, Outcome, Reaction
 from vla_rl.runtime.preflight import Purpose
-from vla_rl.runtime.remote import WORKER_ENVIRONMENT, result_of
+from vla_rl.runtime.remote import result_of, runtime_env
 from vla_rl.suite import EpisodeSpec
 
 
@@ -36,7 +36,7 @@ class Ranks:
     ) -> None:
         assert config.ranks
         actor = ray.remote(_RankActor).options(
-            num_cpus=1, num_gpus=int(config.device == "cuda"), runtime_env={"env_vars": _environment(config)}
+            num_cpus=1, num_gpus=int(config.device == "cuda"), runtime_env=runtime_env(_environment(config))
         )
         self._actors: list[Any] = [actor.remote() for _ in range(config.ranks)]
         self._wait([a.create.remote(i, dotted(config), cores_per_rank) for i, a in enumerate(self._actors)], "import")
@@ -91,7 +91,7 @@ class Ranks:
 
 
 def _environment(config: Config) -> dict[str, str]:
-    environment = dict(WORKER_ENVIRONMENT)
+    environment = {}
     if "MUJOCO_GL" in os.environ:  # a named cluster's workers do not inherit ours
         environment["MUJOCO_GL"] = os.environ["MUJOCO_GL"]
     if config.ray.address is None:
