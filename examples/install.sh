@@ -23,5 +23,7 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
   fi
 fi
 echo "Installing vla-rl into .venv. The first time, torch makes this a download of a few GB."
-.venv/bin/python -m pip install -qq --disable-pip-version-check --editable ".${extras:+[$extras]}"
+# LIBERO's MuJoCo from the start, wherever it has a wheel: pip cannot cleanly go back to it from 4.x.
+.venv/bin/python -m pip install -qq --disable-pip-version-check --editable ".${extras:+[$extras]}" \
+  "mujoco==3.3.2; python_version < '3.14'"
 cp pyproject.toml "$stamp"

@@ -6,7 +6,7 @@ import importlib.util
 import pickletools
 import re
 import zipfile
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ HORIZONS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "li
 TRIALS = 50
 SETTLE_STEPS = 10  # objects start in the air
 MUJOCO_VERSION = "3.3.2"
+_MUJOCO_PARTS = ("mujoco", "mujoco-core", "mujoco-studio", "mujoco-studio-wasm")  # what 4.2 is split into
 CAMERAS = ("agentview", "robot0_eye_in_hand")
 
 
@@ -30,12 +31,15 @@ def package_folder() -> Path:
 
 
 def check_mujoco(allow_other: bool, switch: str) -> None:
-    if (found := version("mujoco")) != MUJOCO_VERSION and not allow_other:
+    found = version("mujoco")
+    cure = f"pip uninstall -y {' '.join(_MUJOCO_PARTS)} && pip install mujoco=={MUJOCO_VERSION}"
+    if found != MUJOCO_VERSION and not allow_other:
         raise MachineError(
             f"LIBERO needs MuJoCo {MUJOCO_VERSION}, and {found} is installed. Newer versions darken the images and "
-            f"move objects at the start, so scores change without an error. Run: pip install mujoco=={MUJOCO_VERSION}"
-            f"\nTo go on anyway, set {switch}."
+            f"move objects at the start, so scores change without an error. Run: {cure}\nTo go on anyway, set {switch}."
         )
+    if any(core.version != found for core in distributions(name="mujoco-core")):
+        raise MachineError(f"MuJoCo {found} was installed over parts of a newer one, and cannot load. Run: {cure}")
 
 
 @functools.cache

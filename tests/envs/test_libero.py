@@ -169,6 +169,14 @@ def test_bad_arguments(stove, tmp_path, monkeypatch):
     assert LiberoSuite(LiberoSettings(suite="libero_10", allow_other_mujoco=True)).prepare(None, download=False)
 
 
+def test_what_a_downgrade_leaves_of_mujoco_4_is_named(tmp_path, monkeypatch):
+    (tmp_path / "mujoco_core-4.2.0.dist-info").mkdir()
+    (tmp_path / "mujoco_core-4.2.0.dist-info" / "METADATA").write_text("Name: mujoco-core\nVersion: 4.2.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(InputError, match="pip uninstall -y mujoco mujoco-core"):
+        gymnasium.make("vla_rl/Libero-v0")
+
+
 def test_assets_come_from_the_hubs_cache_or_the_error_says_how_to_get_them(tmp_path):
     env = {"HOME": tmp_path, "HF_HOME": tmp_path / "hf", "LIBERO_ASSETS": ""}
     source = "from vla_rl.envs.libero.assets import find_assets; print(find_assets())"
