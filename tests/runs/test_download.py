@@ -5,6 +5,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from helpers import SHIPPED, fingerprint, read_results, vla_rl
 
@@ -16,7 +17,7 @@ def hub(repos, fetched):
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            path, body = self.path.partition("?")[0], b""
+            path, body = unquote(self.path.partition("?")[0]), b""
             for repo, files in repos.items():
                 if f"{repo}/resolve/" in path:
                     name = path.partition(f"/{commit}/")[2]
