@@ -58,7 +58,7 @@ def dotted(config: Config) -> dict[str, Any]:
 
 def to_yaml(config: Config) -> str:
     tree = {"format_version": FORMAT_VERSION, **config.model_dump(mode="json")}
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(tree, sort_keys=False)  # in ASCII, so that it reads back from a terminal of any locale
 
 
 def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str, Any]:
