@@ -66,6 +66,15 @@ def random_checkpoint(folder, actions=7, proprio=8, key="libero_spatial_no_noops
     return folder
 
 
+def save_policy(policy, folder):
+    """As the ranks would."""
+    from huggingface_hub import save_torch_state_dict
+
+    folder.mkdir(exist_ok=True)
+    policy.save_small_files(folder)
+    save_torch_state_dict(policy.module.state_dict(), folder)
+
+
 def devices():
     import torch
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import gymnasium
 
-from vla_rl.config.schema import EnvSettings, ModelSettings
+from vla_rl.config.model import ModelSettings
+from vla_rl.config.schema import EnvSettings
 from vla_rl.config.validation import validate
 from vla_rl.errors import InputError, UnplayableScene
 from vla_rl.platforms import RobotPlatform

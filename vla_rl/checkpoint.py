@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from vla_rl import plugins
 from vla_rl.config.files import read_json
-from vla_rl.config.schema import ModelSettings
+from vla_rl.config.model import ModelSettings
 from vla_rl.config.validation import expand_home, validate
 from vla_rl.errors import InputError, MachineError
 from vla_rl.network import from_hub

@@ -7,7 +7,9 @@ import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, unknown
@@ -36,6 +38,9 @@ def absolute(name: str) -> str:
         return name
     file, _, attribute = name.rpartition(":")
     return f"{expand_home(file).resolve()}:{attribute}"
+
+
+PluginName = Annotated[str, AfterValidator(absolute)]
 
 
 @functools.cache

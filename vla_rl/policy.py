@@ -55,8 +55,8 @@ class Policy(ABC):
         """The modules to shard one by one. Every pass must call each of them."""
 
     @abstractmethod
-    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        """Writes a checkpoint that needs no other folder."""
+    def save_small_files(self, folder: Path) -> None:
+        """All that a checkpoint needs beside `module.state_dict()`, which the core writes as Hugging Face shards."""
 
     @property
     def device(self) -> torch.device:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
-from vla_rl.config.schema import ModelSettings
+from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 

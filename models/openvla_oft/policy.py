@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
@@ -74,10 +73,9 @@ class OFTPolicy(Policy):
         # The head stays with the root: it is sliced and never called, so a unit of its own would not gather.
         return [*self.module.vision_backbone.used_blocks(), *self.module.language_model.model.layers]
 
-    def save(self, folder: Path, weights: dict[str, Tensor]) -> None:
+    def save_small_files(self, folder: Path) -> None:
         for name, content in self._small_files.items():
             (folder / name).write_bytes(content)
-        save_torch_state_dict(weights, folder, max_shard_size="5GB")
         self.checkpoint.write_record(folder)
 
     def _logprobs(self, observations: Sequence[Observation], temperature: float) -> Tensor:

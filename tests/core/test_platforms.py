@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import SHIPPED
+from helpers import SHIPPED, save_policy
 from vla_rl import InputError, RobotPlatform, load_policy, plugins
 from vla_rl.cli import main
 from vla_rl.config.recipe import load_config
@@ -89,7 +89,7 @@ def test_a_checkpoint_is_adapted_to_a_new_robot_and_takes_it_along(arm, tmp_path
         assert name.startswith("proprio_projector.") or weight.equal(before.module.state_dict()[name])
 
     (tmp_path / "saved").mkdir()
-    adapted.save(tmp_path / "saved", adapted.module.state_dict())
+    save_policy(adapted, tmp_path / "saved")
     arm.unlink()
     assert np.array_equal(
         load_policy(tmp_path / "saved").predict([FRAME, FRAME], "pick up the red block", [1, 2]), chunk

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import GenerationConfig, PreTrainedModel, SuppressTokensLogitsProcessor
 
-from helpers import SHIPPED, devices, fingerprint, random_checkpoint
+from helpers import SHIPPED, devices, fingerprint, random_checkpoint, save_policy
 from vla_rl import InputError, load_policy
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.platforms import Observation
@@ -117,7 +117,7 @@ def test_a_saved_policy_stands_alone_and_remembers_its_settings(tmp_path, device
     before = fingerprint(source)
     policy = load_policy(source, num_images=2, attention="causal", device=device)
     (tmp_path / "saved").mkdir()
-    policy.save(tmp_path / "saved", policy.module.state_dict())
+    save_policy(policy, tmp_path / "saved")
     assert fingerprint(source) == before
     source.rename(tmp_path / "gone")
 

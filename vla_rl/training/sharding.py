@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from huggingface_hub import save_torch_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -78,7 +79,8 @@ class ShardedPolicy:
                 weights[name] = whole.to("cpu", copy=True)
         if dist.get_rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
-            self.policy.save(folder, weights)
+            self.policy.save_small_files(folder)
+            save_torch_state_dict(weights, folder, max_shard_size="5GB")
 
 
 def _blank_observation(policy: Policy) -> Observation:

@@ -1,0 +1,29 @@
+"""The `model.*` keys, which `load_policy` takes too."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from vla_rl.config.validation import Settings, UserPath
+from vla_rl.plugins import PluginName
+
+
+class ModelSettings(Settings):
+    path: str | None = None
+    """Checkpoint: a folder, a run folder (its latest checkpoint) or a Hub id. Default: the suite's own, if any."""
+    kind: PluginName | None = None
+    """Kind of model; only openvla_oft is built. Default: as saved, else openvla_oft."""
+    attention: Literal["bidirectional", "causal"] | None = None
+    """bidirectional or causal, as the checkpoint was trained. Default: as saved, else bidirectional."""
+    platform: PluginName | None = None
+    """Robot: a platform's name, a YAML file or file.py:name. Default: as saved, $ROBOT_PLATFORM or the suite's."""
+    unnorm_key: str | None = None
+    """Data set whose statistics scale actions; KEY_no_noops is tried too. Default: as saved, else the only one."""
+    num_images: PositiveInt | None = None
+    """Cameras that the policy reads, main camera first. Default: as saved, else 1."""
+    use_proprio: bool | None = None
+    """Give the policy the robot's state. Default: true if the checkpoint has a proprio projector."""
+    adapt: bool = False
+    """Take a checkpoint to another action size or chunk length. It then needs fine-tuning."""
+    fallback_path: UserPath | None = None
+    """Folder with the statistics, tokenizer or image processor that model.path lacks, such as the SFT checkpoint."""
