@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from helpers import SHARED, fingerprint, need, random_checkpoint
 from vla_rl.cli import main
-from vla_rl.runtime import job
+from vla_rl.runtime import supervisor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -60,7 +60,7 @@ def closed_port():
 def refusal(tmp_path, monkeypatch, capsys):
     """Runs a command that must refuse its input and change no file. Returns the error."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job, "private_ray", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(supervisor, "private_ray", lambda *_: pytest.fail("Ray was started"))
 
     def refuse(*arguments):
         before = fingerprint(tmp_path)

@@ -21,8 +21,12 @@ class RunError(RuntimeError):
     """A job that had started cannot go on. The message names the cause."""
 
 
-class WorkerDied(RunError):
-    """A process ended without an exception, so Ray's logs are worth keeping."""
+class Stopped(Exception):
+    """A signal ended the job. The message says what was kept."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from vla_rl import __version__
 from vla_rl.cli import check, download, evaluate, listing, seeds, sft, train
 from vla_rl.config import reference
-from vla_rl.errors import InputError, RunError
+from vla_rl.errors import InputError, RunError, Stopped
 
 _COMMANDS = {
     "train": train,
@@ -35,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, RunError) as error:
         print(f"vla-rl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except Stopped as stopped:
+        print(f"vla-rl: {stopped}", file=sys.stderr)
+        return 128 + stopped.signal
     except KeyboardInterrupt:
         print("vla-rl: interrupted", file=sys.stderr)
         return 130

@@ -6,7 +6,8 @@ from vla_rl.cli.common import add_dry_run, dry_run, read_config
 from vla_rl.config.schema import Config
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.results import Weights
-from vla_rl.runtime.job import start_job
+from vla_rl.runtime.job import Job
+from vla_rl.runtime.supervisor import run_job
 from vla_rl.tracking import console
 
 
@@ -22,7 +23,9 @@ def run(arguments: Namespace) -> None:
 def score(config: Config, arguments: Namespace) -> None:
     if arguments.dry_run:
         return dry_run(config, "eval")
-    with start_job(config, "eval") as job:
-        metrics = evaluate(job, Weights.at_start(job), training_scenes=not arguments.val_only)
-        job.log({"step": 0, "env_steps": 0, **metrics})
-    console.say(f"results.json is in {job.folder.path}")
+
+    def work(job: Job) -> None:
+        evaluate(job, Weights.at_start(job), {"step": 0, "env_steps": 0}, training_scenes=not arguments.val_only)
+
+    folder = run_job(config, "eval", work, "--val-only" if arguments.val_only else "")
+    console.say(f"results.json is in {folder.path}")

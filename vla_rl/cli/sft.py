@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from vla_rl.cli.common import add_dry_run, dry_run
 from vla_rl.config.recipe import load_config
-from vla_rl.runtime.job import start_job
+from vla_rl.runtime.supervisor import run_job
 from vla_rl.training.sft import fine_tune
 
 add_options = add_dry_run
@@ -14,5 +14,4 @@ def run(arguments: Namespace) -> None:
     config = load_config(arguments.recipe, arguments.overrides)
     if arguments.dry_run:
         return dry_run(config, "sft")
-    with start_job(config, "sft") as job:
-        fine_tune(job)
+    run_job(config, "sft", fine_tune)

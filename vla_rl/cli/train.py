@@ -4,8 +4,11 @@ from argparse import Namespace
 
 from vla_rl.cli import evaluate
 from vla_rl.cli.common import add_dry_run, dry_run, read_config
-from vla_rl.runtime.job import start_job
+from vla_rl.runtime.job import Job
+from vla_rl.runtime.supervisor import run_job
 from vla_rl.tracking import console
+from vla_rl.tracking.loggers import never_fatal
+from vla_rl.tracking.plotting import draw_learning_curve
 from vla_rl.training.grpo import train
 
 add_options = add_dry_run
@@ -17,9 +20,15 @@ def run(arguments: Namespace) -> None:
         return evaluate.score(config, arguments)
     if arguments.dry_run:
         return dry_run(config, "train")
-    with start_job(config, "train") as job:
-        try:
-            train(job)
-        finally:
-            job.folder.draw_curve(f"GRPO on {config.env.suite.rpartition(':')[2]}")
-    console.say(f"The checkpoints, results.json and learning_curve.png are in {job.folder.path}")
+    folder = run_job(config, "train", _train_and_draw)
+    console.say(f"The checkpoints, results.json and learning_curve.png are in {folder.path}")
+
+
+def _train_and_draw(job: Job) -> None:
+    try:
+        train(job)
+    finally:
+        if (rows := job.folder.metrics.rows) and not job.stop.forced:
+            with never_fatal("Drawing the learning curve"):
+                title = f"GRPO on {job.config.env.suite.rpartition(':')[2]}"
+                draw_learning_curve(rows, title, job.folder.path / "learning_curve.png")

@@ -24,21 +24,21 @@ class EnvSettings(Settings):
     """Task suite, such as tabletop or libero_spatial."""
     max_steps: PositiveInt | None = None
     """Horizon, in actions an episode. Default: the suite's."""
-    train_scenes: PositiveInt = 1000
+    train_scenes: Annotated[int, Field(gt=0, le=10_000_000)] = 1000
     """Size of the pool that training draws from, in scenes a task."""
 
 
 class RolloutSettings(Settings):
     temperature: PositiveFloat = 1.6
     """Divides the logits in sampling and in the loss. Evaluation is greedy."""
-    envs_per_rank: PositiveInt | None = None
+    envs_per_rank: Annotated[int, Field(gt=0, le=65_536)] | None = None
     """Simulators that feed each rank. Default: an actor's worth for each core of the rank, up to 8 actors."""
     envs_per_actor: PositiveInt | None = None
     """Simulators that share one process, at most. Default: the suite's (LIBERO 1, tabletop 64)."""
 
 
 class AlgorithmSettings(Settings):
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2, le=1024)] = 8
     """Episodes a group. A group shares one scene."""
     filter: bool = True
     """Drop groups whose success rate is outside the bounds, and play others in their place."""
@@ -69,9 +69,9 @@ class TrainSettings(Settings):
     """End the run earlier, once each training scene has been played this many times. Default: no limit."""
     tasks: Tasks | None = None
     """Tasks to train on, by index from 0 or by name, such as [0,3]. Default: all."""
-    groups: PositiveInt = 64
+    groups: Annotated[int, Field(gt=0, le=10_000)] = 64
     """Size of a step's batch, in kept groups over all ranks."""
-    top_up: NonNegativeFloat = 3.0
+    top_up: Annotated[float, Field(ge=0, le=1e6)] = 3.0
     """Most groups played in place of dropped ones, as a multiple of train.groups. A short batch still updates."""
     minibatch_episodes: PositiveInt = 128
     """Episodes an optimiser step, over all ranks."""
@@ -85,6 +85,10 @@ class TrainSettings(Settings):
     """The gradient's norm is clipped to this."""
     save_every: NonNegativeInt = 25
     """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+    save_minutes: NonNegativeFloat = 60
+    """Minutes after a save at which another is made, only to resume from: the next one replaces it. 0 makes none."""
+    keep_checkpoints: PositiveInt | None = None
+    """How many of the latest checkpoints to keep. Default: all. Only the very latest keeps the optimiser's state."""
     patience: PositiveInt = 3
     """Steps in a row of nothing but failures, or nothing but successes, that end the run."""
 
@@ -92,7 +96,7 @@ class TrainSettings(Settings):
 class EvalSettings(Settings):
     tasks: Tasks | None = None
     """Tasks to score, by index from 0 or by name, such as [0,3]. Default: all."""
-    trials: PositiveInt = 50
+    trials: Annotated[int, Field(gt=0, le=100_000)] = 50
     """Episodes a task."""
     every: NonNegativeInt = 4
     """Training steps between validations. The last step is always validated; 0 adds no other."""
@@ -105,11 +109,11 @@ class EvalSettings(Settings):
 
 
 class SftSettings(Settings):
-    episodes: PositiveInt = 3000
+    episodes: Annotated[int, Field(gt=0, le=1_000_000)] = 3000
     """Demonstrations recorded from the suite's scripted expert, in episodes."""
     steps: PositiveInt = 2000
     """Length of `vla-rl sft`, in optimiser steps."""
-    batch_chunks: PositiveInt = 64
+    batch_chunks: Annotated[int, Field(gt=0, le=1_000_000)] = 64
     """Chunks an optimiser step, over all ranks."""
     lr: PositiveFloat = 5e-5
     """Peak learning rate of the one-cycle schedule."""
@@ -130,6 +134,23 @@ class LogSettings(Settings):
     """Keep wandb offline. It also falls back to that when it has no network or no key."""
 
 
+class FaultSettings(Settings):
+    attempts: PositiveInt = 3
+    """Simulator faults in one episode before it is given up."""
+    env_timeout: PositiveFloat = 300
+    """Seconds that a simulator may take to load a scene or play a chunk, before it counts as hung."""
+    env_growth_gib: PositiveFloat = 3
+    """GiB that an env actor may grow by after its first episode, before it counts as leaking."""
+    restarts: NonNegativeInt = 3
+    """Times in a row that the ranks are started again from the same checkpoint, after one is lost."""
+    rank_timeout: PositiveFloat = 1800
+    """Seconds in which no rank gets on with its work, before they count as hung."""
+    stop_timeout: PositiveFloat = 600
+    """Seconds from a signal to the exit. If the update and the save take longer, the last checkpoint stands."""
+    disk_timeout: NonNegativeFloat = 3600
+    """Seconds to wait for room for the last checkpoint and the results, if the disk is full."""
+
+
 class RaySettings(Settings):
     address: str | None = None
     """Ray cluster to join, as HOST:PORT or auto. Default: start a private one on loopback."""
@@ -137,8 +158,10 @@ class RaySettings(Settings):
 
 class Config(Settings):
     output_dir: UserPath | None = None
-    """Folder for this run's files. Default: runs/SUITE-DATE-TIME."""
-    seed: NonNegativeInt = 0
+    """Folder for this run's files. A run that it holds is continued. Default: runs/SUITE-DATE-TIME."""
+    allow_changes: CommaList[str] = Field(default=[])
+    """Keys that may differ from those that a continued run had, such as [train.lr]."""
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     """Seeds the order of training scenes and the sampling. Evaluation does not depend on it."""
     deterministic: bool = False
     """Make episodes bit-equal for any number of envs and ranks, by giving the model one observation at a time."""
@@ -156,4 +179,5 @@ class Config(Settings):
     eval: EvalSettings = EvalSettings()
     sft: SftSettings = SftSettings()
     log: LogSettings = LogSettings()
+    faults: FaultSettings = FaultSettings()
     ray: RaySettings = RaySettings()

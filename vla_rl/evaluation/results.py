@@ -44,10 +44,12 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
         scores["training_scenes"] = _scores(training, suite.tasks)
     if config.eval.training_scenes:
         scores["mean_success_rate"] = (scores["success_rate"] + scores["training_scenes"]["success_rate"]) / 2
+    unplayed = sum(outcome.fault is not None for outcome in outcomes)
     return {
         "format_version": FORMAT_VERSION,
-        "warnings": job.warnings,
+        "warnings": job.warnings + ([f"Incomplete: {unplayed} episodes could not be played."] if unplayed else []),
         **scores,
+        "faults": job.count_faults(),
         "protocol": {
             "suite": config.env.suite,
             "tasks": suite.select_tasks(config.eval.tasks),
@@ -68,9 +70,10 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
 
 
 def _scores(outcomes: Sequence[Outcome], names: Sequence[str]) -> dict[str, Any]:
-    skipped, outcomes = [o for o in outcomes if o.skipped], [o for o in outcomes if not o.skipped]
+    first, skipped, unplayed = outcomes[0], [o for o in outcomes if o.skipped], [o for o in outcomes if o.fault]
+    outcomes = [o for o in outcomes if not (o.skipped or o.fault)]
     if not outcomes:
-        raise RunError(f"None of the {skipped[0].spec.split} scenes can be played: {skipped[0].skipped}")
+        raise RunError(f"None of the {first.spec.split} scenes can be played: {first.skipped or first.fault}")
     tasks = sorted({outcome.spec.task for outcome in outcomes})
     return {
         **_rate(outcomes),
@@ -79,6 +82,7 @@ def _scores(outcomes: Sequence[Outcome], names: Sequence[str]) -> dict[str, Any]
             {"task": o.spec.task, "trial": o.spec.trial, "success": o.success, "steps": o.steps} for o in outcomes
         ],
         "skipped": [{"task": o.spec.task, "trial": o.spec.trial, "reason": o.skipped} for o in skipped],
+        "unplayed": [{"task": o.spec.task, "trial": o.spec.trial, "reason": o.fault} for o in unplayed],
     }
 
 

@@ -1,18 +1,19 @@
 """The env actor: long-lived simulators, and the image preprocessing. It imports no torch."""
 
-import contextlib
+import sys
 import time
-import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from vla_rl.config.recipe import config_from
-from vla_rl.errors import InputError, RunError, UnplayableScene
+from vla_rl.errors import UnplayableScene
 from vla_rl.platforms import Observation, RobotPlatform
+from vla_rl.rollout.health import MemoryWatch, check_state
+from vla_rl.runtime import activity
 from vla_rl.suite import EpisodeSpec, Scene, StepResult, Suite, instruction_of, open_suite, plays_chunks, succeeded
 from vla_rl.tracking.video import write_video
 
@@ -35,48 +36,39 @@ class EnvHost:
         self._platform = platform
         cameras = platform.cameras[: config.model.num_images]
         self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(self._suite, platform, cameras))
+        self._memory = MemoryWatch(config.faults.env_growth_gib)
 
     def serve(self, orders: dict[int, Order]) -> tuple[dict[int, Reply], float]:
         """Each slot's reply, and the seconds that they took."""
         began = time.perf_counter()
+        self._memory.check()
         replies = {}
         for index, order in orders.items():
             slot = self._slots[index]
-            with self._blaming(order if isinstance(order, EpisodeSpec) else slot.spec):
-                if isinstance(order, EpisodeSpec):
-                    replies[index] = slot.start(order, self._suite.scene(order.split, order.task, order.trial))
-                else:
-                    replies[index] = slot.play(order)
+            if isinstance(order, EpisodeSpec):
+                replies[index] = slot.start(order, self._suite.scene(order.split, order.task, order.trial))
+            else:
+                replies[index] = slot.play(order)
+        if any(reply.observation is None for reply in replies.values()):
+            self._memory.episode_ended()
         return replies, time.perf_counter() - began
 
     def demonstrate(self, specs: Sequence[EpisodeSpec]) -> list[tuple[Observation, np.ndarray]]:
         """From the expert's successful episodes: every observation, with the chunk that follows it."""
         slot, length, examples = self._slots[0], self._platform.chunk_length, []
         for spec in sorted(specs, key=lambda spec: spec.task):
-            with self._blaming(spec):
-                reply = slot.start(spec, self._suite.demonstration_scene(spec.task, spec.trial))
-                expert = self._suite.expert(slot.env, np.random.default_rng(spec.sample_seed))
-                seen, labels = [], []
-                while reply.observation is not None:
-                    label, action = expert()
-                    seen.append(reply.observation)
-                    labels.append(label)
-                    reply = slot.play(action[None])
+            reply = slot.start(spec, self._suite.demonstration_scene(spec.task, spec.trial))
+            expert = self._suite.expert(slot.env, np.random.default_rng(spec.sample_seed))
+            seen, labels = [], []
+            while reply.observation is not None:
+                label, action = expert()
+                seen.append(reply.observation)
+                labels.append(label)
+                reply = slot.play(action[None])
             if reply.success:
                 padded = np.array(labels + labels[-1:] * length)
                 examples += [(observation, padded[i : i + length]) for i, observation in enumerate(seen)]
         return examples
-
-    @contextlib.contextmanager
-    def _blaming(self, spec: EpisodeSpec) -> Iterator[None]:
-        """A fault must never be scored as a failed episode."""
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception:
-            where = f"task {spec.task} ({self._suite.tasks[spec.task]}), {spec.split} trial {spec.trial}"
-            raise RunError(f"The simulator failed in {where}:\n{traceback.format_exc()}") from None
 
 
 class _Slot:
@@ -90,33 +82,43 @@ class _Slot:
         self._task: int | None = None
 
     def start(self, spec: EpisodeSpec, scene: Scene) -> Reply:
+        name = self._suite.tasks[spec.task]
+        self._episode = {"id": spec.id, "split": spec.split, "task": spec.task, "name": name, "trial": spec.trial}
         if spec.task != self._task:
+            activity.note("loading", self._episode)
             if self._task is not None:
                 self.env.close()
                 del self.env  # two LIBERO scenes at once would double the actor's memory
             self.env, self._task = self._suite.make_env(spec.task, self._cameras), spec.task
         self.spec, self._steps = spec, 0
+        activity.note("resetting", self._episode)
         try:
             seen, info = scene.reset(self.env)
         except UnplayableScene as reason:
             return Reply(None, skipped=str(reason) or "unplayable")
-        self._instruction = instruction_of(self._suite.tasks[spec.task], info)
+        check_state(self.env, seen)
+        self._instruction = instruction_of(name, info)
         self._film: list[Any] = []
         self._shoot(seen)
         return Reply(self._observation(seen))
 
     def play(self, chunk: np.ndarray) -> Reply:
+        activity.note("playing", self._episode)
         actions = self._platform.to_env(chunk)[: self._suite.max_steps - self._steps]
         # A film has a frame for each action, unless splitting the chunk up would change the episode.
         whole = plays_chunks(self.env) and (self.spec.video is None or self._suite.chunk_is_one_motion)
         seen, reward, terminated, truncated, info = (self._step_whole if whole else self._step_each)(actions)
+        check_state(self.env, seen, float(reward))
         self._steps += info["steps"]
         if not (terminated or truncated or self._steps >= self._suite.max_steps):
             return Reply(self._observation(seen), float(reward), info["steps"])
         success = bool(succeeded(terminated, info))
         if self.spec.video:
             file = self.spec.video.with_name(f"{self.spec.video.name}_{'success' if success else 'failure'}.mp4")
-            write_video(self._film, file, self.env.metadata.get("render_fps", 20))
+            try:
+                write_video(self._film, file, self.env.metadata.get("render_fps", 20))
+            except OSError as error:  # the episode itself is sound
+                print(f"Warning: cannot write {file}: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
         return Reply(None, float(reward), info["steps"], bool(terminated), success)
 
     def _step_whole(self, actions: np.ndarray) -> StepResult:

@@ -1,6 +1,7 @@
-"""A rank's env actors. They run on its node, reserve no GPU, and end with it."""
+"""A rank's env actors. They run on its node, reserve no GPU, and end with it. One that fails is replaced."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,67 +10,114 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
+from vla_rl.failures import Failure, ProcessFailed, SimulatorBroken
 from vla_rl.platforms import Observation, RobotPlatform
 from vla_rl.rollout.host import EnvHost, Order, Reply
-from vla_rl.runtime.remote import result_of, runtime_env
+from vla_rl.runtime import activity
+from vla_rl.runtime.remote import runtime_env
+from vla_rl.runtime.worker import Worker, ready
 from vla_rl.suite import GPU_UUID_VARIABLE, EpisodeSpec, open_suite
+
+_BAD_SCENES_IN_A_ROW = 3  # beyond that, the simulator is at fault and not the scenes
+_DEMONSTRATIONS_A_CALL = 16
+_ADVICE = {
+    "exception": "`vla-rl check RECIPE` runs the suite's envs without Ray.",
+    "death": "`vla-rl doctor RECIPE` tries the renderer. If memory ran out, lower rollout.envs_per_rank.",
+    "hang": "If the simulator is only slow, raise faults.env_timeout. `vla-rl doctor RECIPE` tries the renderer.",
+    "nan": "Check the scene for objects that overlap, and the actions' scale (model.unnorm_key).",
+    "leak": "If it needs that much, raise faults.env_growth_gib.",
+}
 
 
 class EnvPool:
-    def __init__(self, config: Config, platform: RobotPlatform, gpu_uuid: str) -> None:
+    def __init__(self, config: Config, platform: RobotPlatform, rank: int, gpu_uuid: str) -> None:
         envs, most = config.rollout.envs_per_rank, config.rollout.envs_per_actor
         assert envs and most
         count = -(-envs // most)
         self.slots = [range(actor, envs, count) for actor in range(count)]  # of each actor
-        environment = open_suite(config.env).actor_environment() | {GPU_UUID_VARIABLE: gpu_uuid}
-        host = ray.remote(EnvHost).options(
-            num_cpus=0,
-            runtime_env=runtime_env(environment),
-            scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
-        )
-        self._actors: list[Any] = [host.remote(dotted(config), platform) for _ in range(count)]
-        self._calls: dict[ray.ObjectRef, tuple[int, Sequence[EpisodeSpec]]] = {}
+        self._config, self._platform, self._rank = config, platform, rank
+        self._environment = open_suite(config.env).actor_environment() | {GPU_UUID_VARIABLE: gpu_uuid}
+        self._actors = [self._start(actor) for actor in range(count)]
+        self._faults_in_a_row = [0] * count  # since the actor last finished an episode
         self.busy_seconds = 0.0
 
     @property
     def waiting(self) -> bool:
-        return bool(self._calls)
+        return any(actor.pending for actor in self._actors)
 
     def idle_actors(self) -> list[int]:
-        return sorted(set(range(len(self._actors))) - {actor for actor, _ in self._calls.values()})
+        return [index for index, actor in enumerate(self._actors) if actor.pending is None]
 
-    def send(self, actor: int, orders: dict[int, Order], playing: Sequence[EpisodeSpec]) -> None:
-        self._calls[self._actors[actor].serve.remote(orders)] = actor, playing
+    def send(self, actor: int, orders: dict[int, Order]) -> None:
+        self._actors[actor].send("serve", orders)
 
-    def receive(self, timeout: float) -> dict[int, Reply]:
-        """By slot, the replies of every actor that is ready once the first is."""
-        calls = list(self._calls)
-        ready, others = ray.wait(calls, timeout=timeout)
-        if ready and others:
-            ready += ray.wait(others, num_returns=len(others), timeout=0)[0]
+    def receive(self, timeout: float) -> tuple[dict[int, Reply], dict[int, Failure]]:
+        """The replies by slot, and by actor the faults of those that have been replaced."""
+        answers, faults = self._collect(timeout)
         replies: dict[int, Reply] = {}
-        for call in ready:
-            _, playing = self._calls.pop(call)
-            served, seconds = result_of(call, _name(playing))
+        for actor, (served, seconds) in answers.items():
             self.busy_seconds += seconds / len(self._actors)
+            if any(reply.observation is None for reply in served.values()):
+                self._faults_in_a_row[actor] = 0
             replies |= {
                 slot: r._replace(observation=r.observation and _own(r.observation)) for slot, r in served.items()
             }
-        return replies
+        return replies, faults
 
-    def demonstrate(self, specs: Sequence[EpisodeSpec]) -> list[tuple[Observation, np.ndarray]]:
+    def demonstrate(self, specs: Sequence[EpisodeSpec]) -> tuple[list[tuple[Observation, np.ndarray]], list[Failure]]:
         """In the order of `specs`, in fixed pieces, so that the data does not depend on the number of actors."""
-        pieces = [specs[i : i + 16] for i in range(0, len(specs), 16)]
-        calls = [self._actors[i % len(self._actors)].demonstrate.remote(piece) for i, piece in enumerate(pieces)]
-        examples = []
-        for piece in pieces:
-            examples += [(_own(seen), chunk.copy()) for seen, chunk in result_of(calls.pop(0), _name(piece))]
-        return examples
+        starts = range(0, len(specs), _DEMONSTRATIONS_A_CALL)
+        waiting, playing = list(reversed(starts)), {}
+        recorded: dict[int, list[tuple[Observation, np.ndarray]]] = {}
+        all_faults: list[Failure] = []
+        while len(recorded) < len(starts):
+            for actor in self.idle_actors()[: len(waiting)]:
+                start = playing[actor] = waiting.pop()
+                self._actors[actor].send("demonstrate", specs[start : start + _DEMONSTRATIONS_A_CALL])
+            answers, faults = self._collect(timeout=1)
+            for actor, examples in answers.items():
+                recorded[playing[actor]] = [(_own(seen), chunk.copy()) for seen, chunk in examples]
+                self._faults_in_a_row[actor] = 0
+            waiting += [playing[actor] for actor in faults]
+            all_faults += faults.values()
+        return [example for start in starts for example in recorded[start]], all_faults
 
+    def _start(self, actor: int) -> Worker:
+        return Worker(
+            f"env actor {actor} of rank {self._rank}",
+            EnvHost,
+            (dotted(self._config), self._platform),
+            self._config.faults.env_timeout,
+            num_cpus=0,
+            runtime_env=runtime_env(self._environment),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
+        )
 
-def _name(playing: Sequence[EpisodeSpec]) -> str:
-    episodes = "; ".join(f"task {spec.task}, {spec.split} trial {spec.trial}" for spec in playing[:3])
-    return f"The env actor playing {episodes}{' and others' if len(playing) > 3 else ''}"
+    def _collect(self, timeout: float) -> tuple[dict[int, Any], dict[int, Failure]]:
+        answered = ready(self._actors, timeout)
+        activity.beat()
+        answers, faults = {}, {}
+        for index, actor in enumerate(self._actors):
+            try:
+                if actor in answered:
+                    answers[index] = actor.take()
+                elif actor.pending:
+                    actor.check_alive()
+                    if actor.is_silent():
+                        raise ProcessFailed(actor.explain_silence())
+            except ProcessFailed as error:
+                faults[index] = self._replace(index, error.failure)
+        return answers, faults
+
+    def _replace(self, actor: int, failure: Failure) -> Failure:
+        self._actors[actor].stop()
+        self._faults_in_a_row[actor] += 1
+        failure = replace(failure, advice=_ADVICE[failure.kind])
+        if (count := self._faults_in_a_row[actor]) > _BAD_SCENES_IN_A_ROW * self._config.faults.attempts:
+            advice = f"{failure.advice} This actor has failed {count} times without finishing an episode."
+            raise SimulatorBroken(replace(failure, advice=advice))
+        self._actors[actor] = self._start(actor)
+        return failure
 
 
 def _own(observation: Observation) -> Observation:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vla_rl.config.schema import Config
+from vla_rl.failures import Failure
 from vla_rl.platforms import Observation
 from vla_rl.policy import Decision, Policy
 from vla_rl.rollout.host import Order, Reply
@@ -25,27 +27,34 @@ class _Episode:
 
 
 class Stream:
-    def __init__(self, policy: Policy, pool: EnvPool, temperature: float, deterministic: bool) -> None:
-        self._policy, self._pool, self._temperature, self._deterministic = policy, pool, temperature, deterministic
+    def __init__(self, policy: Policy, pool: EnvPool, config: Config) -> None:
+        self._policy, self._pool, self._config = policy, pool, config
         self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
         self._playing: dict[int, _Episode] = {}  # by slot
         self._loaded: dict[int, int] = {}  # the task of each slot's simulator
+        self._faults: Counter[int] = Counter()  # by episode id
         self._inference_seconds = 0.0
         self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
 
-    def advance(self, specs: Iterable[EpisodeSpec]) -> list[Outcome]:
+    def begin(self) -> None:
+        self.trajectories.clear()
+        self._faults.clear()
+
+    def advance(self, specs: Iterable[EpisodeSpec]) -> tuple[list[Outcome], list[Failure]]:
         """Queues `specs`, and plays until there is news for the driver. Envs keep working between calls."""
         for spec in specs:
             self._queues[spec.task].append(spec)
         deadline = time.monotonic() + _REPORT_SECONDS
         outcomes: list[Outcome] = []
+        faults: dict[int, Failure] = {}
         self._dispatch()
-        while self._pool.waiting and time.monotonic() < deadline and (self._queues or not outcomes):
-            replies = self._pool.receive(timeout=_REPORT_SECONDS)
+        while self._pool.waiting and time.monotonic() < deadline and (self._queues or not outcomes) and not faults:
+            replies, faults = self._pool.receive(timeout=_REPORT_SECONDS)
+            outcomes += [outcome for actor, fault in faults.items() for outcome in self._replay(actor, fault)]
             outcomes += [outcome for slot, reply in replies.items() if (outcome := self._absorb(slot, reply))]
             self._decide({slot: reply.observation for slot, reply in replies.items() if reply.observation})
             self._dispatch()
-        return outcomes
+        return outcomes, list(faults.values())
 
     def take_busy_time(self) -> Busy:
         busy = Busy(self._pool.busy_seconds, self._inference_seconds)
@@ -67,31 +76,52 @@ class Stream:
             self.trajectories[trajectory.spec.id] = trajectory
         return trajectory.outcome()
 
+    def _replay(self, actor: int, fault: Failure) -> list[Outcome]:
+        """Puts a lost actor's episodes back at the head of the queue. Returns those that are given up instead."""
+        lost = [self._playing.pop(slot).trajectory.spec for slot in self._pool.slots[actor] if slot in self._playing]
+        for slot in self._pool.slots[actor]:
+            self._loaded.pop(slot, None)
+        for spec in reversed(lost):
+            self._queues[spec.task].appendleft(spec)
+        blamed = next((spec for spec in lost if _is_about(fault, spec)), None)
+        if blamed is None or fault.kind == "leak":
+            return []
+        self._faults[blamed.id] += 1
+        if self._faults[blamed.id] < self._config.faults.attempts:
+            return []
+        # The rest of its group is of no use without it, and would most likely fail in the same way.
+        queue = self._queues.pop(blamed.task)
+        given_up = [spec for spec in queue if (spec.split, spec.trial) == (blamed.split, blamed.trial)]
+        if rest := [spec for spec in queue if spec not in given_up]:
+            self._queues[blamed.task] = deque(rest)
+        return [Outcome(spec, False, 0.0, 0, fault=fault.headline) for spec in given_up]
+
     def _decide(self, observations: dict[int, Observation]) -> None:
         if not observations:
             return
         began = time.perf_counter()
         # A row's last bits depend on the shape of its batch, on any hardware. Alone, it always gets the same ones.
-        for slots in [[slot] for slot in observations] if self._deterministic else [list(observations)]:
+        for slots in [[slot] for slot in observations] if self._config.deterministic else [list(observations)]:
             episodes = [self._playing[slot] for slot in slots]
             rngs = [episode.rng for episode in episodes if episode.rng is not None]
-            decisions = self._policy.act([observations[slot] for slot in slots], rngs or None, self._temperature)
+            batch = [observations[slot] for slot in slots]
+            decisions = self._policy.act(batch, rngs or None, self._config.rollout.temperature)
             for episode, decision in zip(episodes, decisions, strict=True):
                 episode.decision = decision
         self._inference_seconds += time.perf_counter() - began
 
     def _dispatch(self) -> None:
-        idle = [self._pool.slots[actor] for actor in self._pool.idle_actors()]
+        idle = {actor: self._pool.slots[actor] for actor in self._pool.idle_actors()}
         # Slot by slot across the actors, so that a few episodes spread over all of them.
-        starts = self._start_episodes(sorted(slot for slots in idle for slot in slots if slot not in self._playing))
-        for actor in self._pool.idle_actors():
-            episodes = {slot: self._playing[slot] for slot in self._pool.slots[actor] if slot in self._playing}
+        starts = self._start_episodes(sorted(s for slots in idle.values() for s in slots if s not in self._playing))
+        for actor, slots in idle.items():
+            episodes = {slot: self._playing[slot] for slot in slots if slot in self._playing}
             orders: dict[int, Order] = {
                 slot: starts[slot] if episode.decision is None else episode.decision.actions
                 for slot, episode in episodes.items()
             }
             if orders:
-                self._pool.send(actor, orders, [episode.trajectory.spec for episode in episodes.values()])
+                self._pool.send(actor, orders)
 
     def _start_episodes(self, free_slots: list[int]) -> dict[int, EpisodeSpec]:
         starts = {}
@@ -108,3 +138,8 @@ class Stream:
             rng = None if spec.sample_seed is None else np.random.default_rng(spec.sample_seed)
             self._playing[slot] = _Episode(Trajectory(spec), rng)
         return starts
+
+
+def _is_about(fault: Failure, spec: EpisodeSpec) -> bool:
+    episode = fault.episode or {}
+    return all(episode.get(key) == getattr(spec, key) for key in ("id", "split", "task", "trial"))

@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     reward: float
     steps: int
     skipped: str | None = None  # why the scene could not be played; such an episode is never scored
+    fault: str | None = None  # the last of the faults for which it was given up; nor is this one scored
 
 
 @dataclass

@@ -1,97 +1,219 @@
 """Starting or joining Ray. Ray reads some settings on import, so it is imported only in here, and late."""
 
+import _thread
 import contextlib
 import logging
 import os
 import secrets
 import shutil
+import signal
 import socket
 import tempfile
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
-from vla_rl.errors import InputError, RunError, WorkerDied
+from vla_rl.errors import InputError
+from vla_rl.failures import Failure, ProcessFailed
+from vla_rl.runtime.autopsy import NOISE
+from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.lifetime import after_this_process, children_deaf_to_stop_signals
 
-_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_ECHOES = (
+    "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
+    "|raylet fate shares|^- The (agent|version of `grpcio`)"
+)
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Workers' prints reach the terminal, but not Ray's echoes of a failure that we report ourselves.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    "RAY_DEDUP_LOGS_SKIP_REGEX": f"{_ECHOES}|{NOISE}",
+}
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what makes Ray listen on loopback
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_AUTH_MODE": "token",
+    # Our workers have an environment of their own, so they cannot use those that Ray starts ahead, one a core.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # These pools grow with the host's cores, in every process.
+    "RAY_num_server_call_thread": "1",
+    "RAY_worker_num_grpc_internal_threads": "1",
+    # The monitor measures the whole node, and would kill our workers for a neighbour's memory.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any busy neighbour takes 97% of a core that it shares with them
+    "RAY_enable_metrics_collection": "0",  # its threads read the environment, and nothing here reads its figures
+    "RAY_task_events_report_interval_ms": "0",  # a record of every call, for a dashboard that we do not start
+    "RAY_raylet_start_wait_time_s": "1",  # a wait that cannot be interrupted, inside a loop that can
 }
 _OBJECT_STORE_BYTES = 512 << 20  # it holds only the observations in flight
 _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limited to 107 bytes
+_STARTS = 3
+_HEAD_SECONDS = 30  # of silence; after 60, Ray ends the driver without a word to us
+
+
+@dataclass(frozen=True)
+class Cluster:
+    check: Callable[[], None]  # raises if Ray itself has died
+    scratch: Path | None = None  # a private cluster's folder
 
 
 @contextlib.contextmanager
-def private_ray(cpus: int, gpus: int) -> Iterator[Path]:
-    """A cluster of this machine alone, which listens on loopback and contacts nothing. Yields its temp folder."""
+def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
+    """A cluster of this machine alone, which listens on loopback and contacts nothing."""
     # Our own token keeps other users of the machine out, and Ray from writing one to the home folder.
     os.environ.update(_ALWAYS | _PRIVATE)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    import ray
-    from ray._private import node, ray_constants
+    with _scratch_folder() as folder:
+        daemons = _start(folder, cpus, gpus)
 
-    parent = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="vla-rl", dir=parent if len(parent) <= _SHORT_PATH else "/tmp")
-    try:
-        # The API server asks cloud metadata addresses who we are, even with the dashboard and statistics off,
-        # and no setting stops it. `patch` raises if a later Ray renames either of these.
-        with (
-            mock.patch.object(node.Node, "start_api_server"),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before
-        ):
-            ray.init(
-                address="local",
-                num_cpus=cpus,
-                num_gpus=gpus,
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-                _temp_dir=folder,
-            )
-    except Exception as error:
-        raise RunError(f"Ray did not start: {error}\nIts logs are in {folder}.") from error
-    keep_logs = False
-    try:
-        yield Path(folder)
-    except WorkerDied as error:
-        keep_logs = True
-        raise WorkerDied(f"{error}\nRay's logs are in {folder}.") from None
-    finally:
-        ray.shutdown()
-        if not keep_logs:
-            shutil.rmtree(folder, ignore_errors=True)
+        def check() -> None:
+            if failure := daemons.first_death("serving the job"):
+                raise ProcessFailed(failure)
+
+        try:
+            yield Cluster(check, folder)
+        finally:
+            _shut_down(daemons)
 
 
 @contextlib.contextmanager
-def joined_ray(address: str) -> Iterator[Hardware]:
+def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
     """The user's own cluster, and what is free on it."""
     os.environ.update(_ALWAYS)
-    if address != "auto":
-        _check_reachable(address)
+    if address != "auto" and (obstacle := _obstacle(address)):
+        raise InputError(
+            f"Nothing answers at ray.address={address} ({obstacle}). Start the cluster, or leave the key out."
+        )
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        with children_deaf_to_stop_signals():
+            ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(f"Cannot join the Ray cluster at ray.address={address}: {error}") from None
     try:
         free = ray.available_resources()
-        yield Hardware(int(free.get("CPU", 0)), int(free.get("GPU", 0)), is_cluster=True)
+        hardware = Hardware(int(free.get("CPU", 0)), int(free.get("GPU", 0)), is_cluster=True)
+        yield Cluster(_head_check(ray.get_runtime_context().gcs_address)), hardware
     finally:
         ray.shutdown()
 
 
-def _check_reachable(address: str) -> None:
-    """Ray itself would retry for minutes."""
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    parent = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="vla-rl", dir=parent if len(os.fsencode(parent)) <= _SHORT_PATH else "/tmp")
+    sweeper = after_this_process('sleep 1; rm -rf "$1"', folder)
+    keep = False
+    try:
+        yield Path(folder)
+    except ProcessFailed as error:
+        if keep := error.failure.kind != "exception":
+            advice = f"{error.failure.advice} Ray's logs are in {folder}.".lstrip()
+            raise type(error)(replace(error.failure, advice=advice)) from None
+        raise
+    finally:
+        sweeper.kill()
+        sweeper.communicate()
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start(folder: Path, cpus: int, gpus: int) -> Daemons:
+    import ray
+    from ray._private import node, ray_constants
+
+    for attempt in range(1, _STARTS + 1):
+        daemons = Daemons(folder)
+        try:
+            # `patch` raises if a later Ray renames any of these.
+            with (
+                # It asks cloud metadata addresses who we are, even with the dashboard and statistics off.
+                mock.patch.object(node.Node, "start_api_server"),
+                mock.patch.object(node.Node, "start_monitor"),  # the autoscaler
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before
+                _interrupted_by_a_death(daemons),
+                children_deaf_to_stop_signals(),
+            ):
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(folder),
+                )
+            break
+        except BaseException as error:
+            failure, try_again = daemons.first_death("starting"), daemons.agent_was_only_slow()
+            _shut_down(daemons)
+            if failure is None and not isinstance(error, Exception):
+                raise
+            if not try_again or attempt == _STARTS:
+                failure = failure or Failure("Ray", "death", f"raised {error!r}", "starting", socket.gethostname())
+                raise ProcessFailed(failure) from None
+    return daemons
+
+
+@contextlib.contextmanager
+def _interrupted_by_a_death(daemons: Daemons) -> Iterator[None]:
+    """Ray would wait half a minute for a dead node, and then say that it timed out."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            if daemons.first_death("starting"):
+                return _thread.interrupt_main(signal.SIGRTMIN)
+
+    before = signal.signal(signal.SIGRTMIN, signal.default_int_handler)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        signal.signal(signal.SIGRTMIN, before)
+
+
+def _shut_down(daemons: Daemons) -> None:
+    import ray
+
+    daemons.end_all()
+    ray.shutdown()
+
+
+def _head_check(address: str) -> Callable[[], None]:
+    answered = time.monotonic()
+
+    def check() -> None:
+        nonlocal answered
+        if time.monotonic() - answered < 2:
+            return
+        if not (obstacle := _obstacle(address)):
+            answered = time.monotonic()
+        elif isinstance(obstacle, ConnectionRefusedError) or time.monotonic() - answered > _HEAD_SECONDS:
+            advice = "Look at gcs_server.out among Ray's logs on that node, and start the cluster again."
+            cause = f"stopped answering ({obstacle})"
+            raise ProcessFailed(Failure("Ray's head", "death", cause, "serving the job", address, advice=advice))
+
+    return check
+
+
+def _obstacle(address: str) -> Exception | None:
+    """Why the address cannot be reached. Ray itself would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal():
         raise InputError(f"ray.address={address} should be HOST:PORT, as `ray start --head` prints it, or auto.")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
     except (OSError, OverflowError) as error:
-        raise InputError(
-            f"Nothing answers at ray.address={address} ({error}). Start the cluster, or leave the key out."
-        ) from None
+        return error
+    return None

@@ -1,20 +1,16 @@
-"""From a config to running ranks."""
+"""What the driver's loops work with."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
-from vla_rl.runtime.cluster import joined_ray, private_ray
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job
-from vla_rl.suite import Suite, open_suite
-from vla_rl.tracking import console
-from vla_rl.tracking.loggers import Logger, open_loggers
+from vla_rl.resume.manifest import Manifest
+from vla_rl.runtime.stopping import StopRequest
+from vla_rl.suite import Suite
+from vla_rl.tracking.loggers import Logger
 from vla_rl.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -25,45 +21,23 @@ if TYPE_CHECKING:
 class Job:
     config: Config  # with every default filled in
     suite: Suite
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # the one that the run started from
     checkpoint_sha256: str
     folder: RunFolder
     ranks: Ranks
-    log: Logger
+    logger: Logger
     warnings: list[str]  # why a score may mislead
+    stop: StopRequest
+    resumed: Manifest | None = None  # of the checkpoint that the ranks have loaded, if it is the run's own
+    restarts: int = 0
 
+    def log(self, metrics: dict[str, Any]) -> None:
+        self.logger(metrics | {f"faults/{where}": count for where, count in self.count_faults().items()})
 
-@contextlib.contextmanager
-def start_job(config: Config, purpose: Purpose) -> Iterator[Job]:
-    with contextlib.ExitStack() as stack:
-        address = config.ray.address
-        hardware = stack.enter_context(joined_ray(address)) if address else Hardware.of_this_machine()
-        plan = plan_job(config, purpose, hardware)
-        checkpoint, folder = plan.checkpoint, RunFolder.choose(config)
-        config = plan.config.model_copy(update={"output_dir": folder.path})
-        assert checkpoint and config.ranks
-        suite = open_suite(config.env)
-        console.say(checkpoint.describe())
-        checkpoint.fetch_weights()
+    def has_logged(self, step: int) -> bool:
+        return any(row["step"] == step for row in self.folder.metrics.rows)
 
-        stack.enter_context(folder.claim(config))
-        console.say(_describe(config))
-        warnings = find_warnings(config, suite, checkpoint)
-        for warning in warnings:
-            console.warn(warning)
-        log = stack.enter_context(open_loggers(config, folder))
-        gpus = config.ranks if config.device == "cuda" else 0
-        scratch = None if address else stack.enter_context(private_ray(config.ranks, gpus))
-        from vla_rl.runtime.ranks import Ranks  # imports Ray, which has to be set up first
-
-        ranks = Ranks(config, purpose, checkpoint, hardware.cores_per_rank(config.ranks), scratch)
-        yield Job(config, suite, checkpoint, checkpoint.sha256(), folder, ranks, log, warnings)
-
-
-def _describe(config: Config) -> str:
-    return (
-        f"Suite: {config.env.suite}, at most {config.env.max_steps} actions an episode\n"
-        f"Workers: ranks={config.ranks} device={config.device} precision={config.precision} "
-        f"envs_per_rank={config.rollout.envs_per_rank}\n"
-        f"Output: {config.output_dir}"
-    )
+    def count_faults(self) -> dict[str, int]:
+        """Those that the run has survived so far."""
+        rows = self.folder.faults.rows
+        return {where: sum(row.get("replaced") == where for row in rows) for where in ("simulator", "ranks")}

@@ -15,19 +15,24 @@ import torch.distributed as dist
 from vla_rl.checkpoint import reopen_checkpoint
 from vla_rl.config.recipe import config_from
 from vla_rl.errors import InputError
+from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.stream import Stream
+from vla_rl.runtime import activity
+from vla_rl.tracking.run_folder import RECORD
 from vla_rl.training.imitation import Imitation
 from vla_rl.training.sharding import ShardedPolicy
+from vla_rl.training.shards import restore_optimizer
 from vla_rl.training.update import Update
 
 if TYPE_CHECKING:
+    from vla_rl.failures import Failure
     from vla_rl.platforms import RobotPlatform
     from vla_rl.rollout.trajectory import Busy, Outcome
     from vla_rl.runtime.preflight import Purpose
     from vla_rl.suite import EpisodeSpec
 
-_COLLECTIVE_TIMEOUT = timedelta(hours=2)  # the others wait while rank 0 writes a checkpoint
+_COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can tell whose they are
 
 
 class Rank:
@@ -38,8 +43,10 @@ class Rank:
         self._cores = 1 if self._config.deterministic else cores
         self._sharded: ShardedPolicy | None = None
 
-    def host_store(self) -> tuple[str, int]:
-        """Opens the ranks' meeting place. Left to itself, torch would listen on every interface."""
+    def host_store(self) -> tuple[str, int] | None:
+        """Rank 0 opens the ranks' meeting place. Left to itself, torch would listen on every interface."""
+        if self._index:
+            return None
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]
@@ -49,20 +56,33 @@ class Rank:
         return host, port
 
     def start(
-        self, purpose: Purpose, folder: Path, platform: RobotPlatform, store_address: Path | tuple[str, int] | None
+        self,
+        purpose: Purpose,
+        folder: Path,
+        platform: RobotPlatform,
+        store_address: Path | tuple[str, int] | None,
+        resume: bool,
     ) -> None:
         config = self._config
         assert config.precision and config.ranks
+        if (purpose != "eval" or config.eval.videos) and not Path(config.output_dir or "", RECORD).exists():
+            raise InputError(
+                f"Rank {self._index}'s node ({socket.gethostname()}) cannot see output_dir={config.output_dir}. "
+                "Put it on a file system that all nodes share."
+            )
+        activity.note("opening its device")
         device = self._claim_device()
-        self._pool = EnvPool(
-            config, platform, str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-        )
+        gpu_uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+        self._pool = EnvPool(config, platform, self._index, gpu_uuid)
         torch.use_deterministic_algorithms(config.deterministic)
         torch.manual_seed(config.seed)
-        policy = reopen_checkpoint(folder, config.model, platform).load(purpose == "sft" and config.sft.from_scratch)
+        activity.note("importing and loading the model")
+        from_scratch = purpose == "sft" and config.sft.from_scratch and not resume
+        policy = reopen_checkpoint(folder, config.model, platform).load(from_scratch)
         if store_address is None:
             policy.place(device, config.precision)
         else:
+            activity.note("meeting the other ranks")
             store = self._open_store(store_address)
             store.set_timeout(_COLLECTIVE_TIMEOUT)  # one rank may read its weights minutes after another
             dist.init_process_group(
@@ -72,20 +92,24 @@ class Rank:
                 world_size=config.ranks,
                 timeout=_COLLECTIVE_TIMEOUT,
             )
+            activity.note("sharding the model")
             self._sharded = ShardedPolicy(policy, device, config.precision)
-            if purpose == "train":
-                self._update = Update(self._sharded, config)
-        self._stream = Stream(policy, self._pool, config.rollout.temperature, config.deterministic)
+            self._learner: Any = (Update if purpose == "train" else Imitation)(self._sharded, config)
+            if resume:
+                activity.note("loading the optimiser's state")
+                restore_optimizer(self._learner.optimizer, policy.module, folder / RESUME)
+        self._stream = Stream(policy, self._pool, config)
 
     def begin_rollout(self) -> None:
+        activity.note("acting")
         torch.set_num_threads(max(self._cores // 2, 1))  # the envs need the rest
-        self._stream.trajectories.clear()
+        self._stream.begin()
         if self._sharded:
             self._sharded.gather()
 
-    def advance(self, specs: Sequence[EpisodeSpec], forget: Sequence[int]) -> list[Outcome]:
+    def advance(self, specs: Sequence[EpisodeSpec], forget: Sequence[int]) -> tuple[list[Outcome], list[Failure]]:
         for episode in forget:
-            del self._stream.trajectories[episode]
+            self._stream.trajectories.pop(episode, None)  # one that was given up has none
         return self._stream.advance(specs)
 
     def end_rollout(self) -> Busy:
@@ -94,22 +118,29 @@ class Rank:
 
     def update(self, minibatches: Sequence[dict[int, float]]) -> dict[str, float]:
         """Each minibatch gives advantages by episode id, for all ranks."""
+        activity.note("updating the weights")
         kept = self._stream.trajectories
-        return self._update([[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches])
+        return self._learner([[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches])
 
-    def record_demonstrations(self, specs: Sequence[EpisodeSpec]) -> int:
-        assert self._sharded
+    def record_demonstrations(self, specs: Sequence[EpisodeSpec]) -> tuple[int, list[Failure]]:
+        activity.note("recording demonstrations")
         torch.set_num_threads(self._cores)
-        examples = self._pool.demonstrate(specs[self._index :: self._config.ranks])
-        self._imitation = Imitation(self._sharded, self._config, examples)
-        return len(examples)
+        examples, faults = self._pool.demonstrate(specs[self._index :: self._config.ranks])
+        self._learner.learn_from(examples)
+        return len(examples), faults
 
-    def imitate(self, steps: int) -> float:
-        return self._imitation(steps)
+    def imitate(self, step: int) -> float | None:
+        activity.note("updating the weights")
+        return self._learner(step)
 
-    def save(self, folder: Path) -> None:
+    def checkpoint_bytes(self) -> int:
         assert self._sharded
-        self._sharded.save(folder)
+        return self._sharded.checkpoint_bytes()
+
+    def save(self, folder: Path) -> Written:
+        assert self._sharded
+        activity.note("saving a checkpoint")
+        return self._sharded.save(folder, self._learner.optimizer)
 
     def _open_store(self, address: Path | tuple[str, int]) -> dist.Store:
         if isinstance(address, Path):

@@ -1,60 +1,87 @@
 """The driver's handle on the ranks. Only specs and scalars pass through it."""
 
 import os
+import re
 import socket
-from collections.abc import Callable, Iterable
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import ray
-
-from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
+from vla_rl.failures import Failure, ProcessFailed, RankLost, SimulatorBroken
+from vla_rl.platforms import RobotPlatform
 from vla_rl.rollout.trajectory import Busy, Outcome, Reaction
+from vla_rl.runtime import activity
+from vla_rl.runtime.cluster import Cluster
 from vla_rl.runtime.preflight import Purpose
-from vla_rl.runtime.remote import result_of, runtime_env
+from vla_rl.runtime.remote import runtime_env
+from vla_rl.runtime.stopping import StopRequest
+from vla_rl.runtime.worker import Worker, ready
 from vla_rl.suite import EpisodeSpec
 
-
-class _RankActor:
-    """Imports the rank in its own process, so that the driver never imports torch."""
-
-    def create(self, *arguments: Any) -> None:
-        from vla_rl.runtime.rank import Rank
-
-        self._rank = Rank(*arguments)
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._rank, method)(*arguments)
+_TICK_SECONDS = 0.5
+_ECHO_SECONDS = 3  # a rank's peers may hear of its death before we do
+_COLLECTIVE_ERROR = re.compile(r"gloo|NCCL|Dist(Backend|Network|Store)Error")
+_LESS_MEMORY = "lower train.micro_batch_chunks (for the update) or rollout.envs_per_rank (for rollouts)"
 
 
 class Ranks:
     def __init__(
-        self, config: Config, purpose: Purpose, checkpoint: Checkpoint, cores_per_rank: int, scratch: Path | None
+        self,
+        config: Config,
+        cluster: Cluster,
+        cores_per_rank: int,
+        stop: StopRequest,
+        on_env_fault: Callable[[Failure], None],
     ) -> None:
+        self._config, self._cluster, self._cores = config, cluster, cores_per_rank
+        self._stop, self._on_env_fault = stop, on_env_fault
+        self._workers: list[Worker] = []
+        self._watched = time.monotonic()
+
+    def start(self, purpose: Purpose, folder: Path, platform: RobotPlatform, resume: bool) -> None:
+        """With `resume`, `folder` is a checkpoint of this run, whose optimiser state is loaded too."""
+        config = self._config
         assert config.ranks
-        actor = ray.remote(_RankActor).options(
-            num_cpus=1, num_gpus=int(config.device == "cuda"), runtime_env=runtime_env(_environment(config))
-        )
-        self._actors: list[Any] = [actor.remote() for _ in range(config.ranks)]
-        self._wait([a.create.remote(i, dotted(config), cores_per_rank) for i, a in enumerate(self._actors)], "import")
+        options = {
+            "num_cpus": 1,
+            "num_gpus": int(config.device == "cuda"),
+            "runtime_env": runtime_env(_environment(config)),
+        }
+        self._workers = [
+            Worker(f"rank {i}", _make_rank, (i, dotted(config), self._cores), config.faults.rank_timeout, **options)
+            for i in range(config.ranks)
+        ]
         if purpose == "eval":
             store = None  # without gradients, ranks neither shard nor meet
-        elif scratch:
-            store = scratch / "store"  # torch's TCP store would ask DNS about loopback
+        elif self._cluster.scratch:
+            store = self._cluster.scratch / f"store-{uuid.uuid4().hex}"  # a TCP store would ask DNS about loopback
         else:
-            [store] = self._wait([self._actors[0].call.remote("host_store")], "start")
-        self.call("start", purpose, checkpoint.folder, checkpoint.platform, store)
+            store = self.call("host_store")[0]
+        self.call("start", purpose, folder, platform, store, resume)
+
+    def end(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+        self._workers = []
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
-        """Calls a method of `Rank` on every rank."""
-        return self._wait([actor.call.remote(method, *arguments) for actor in self._actors], method)
+        """Calls a method of `Rank` on every rank. A request to stop waits until it is done."""
+        for worker in self._workers:
+            worker.send(method, *arguments)
+        results: dict[int, Any] = {}
+        while len(results) < len(self._workers):
+            results.update(self._answers())
+        return [results[rank] for rank in sorted(results)]
 
     def play(self, specs: Iterable[EpisodeSpec], react: Callable[[Outcome], Reaction | None]) -> Busy:
         """Plays `specs`, and those that `react` adds, until none is left. An episode's id decides its rank."""
-        count = len(self._actors)
+        count = len(self._workers)
         to_start: list[list[EpisodeSpec]] = [[] for _ in range(count)]
         to_forget: list[list[int]] = [[] for _ in range(count)]
         unfinished = [0] * count
@@ -68,26 +95,100 @@ class Ranks:
 
         self.call("begin_rollout")
         follow(Reaction(list(specs)))
-        calls: dict[ray.ObjectRef, int] = {}
         while any(unfinished):
-            for rank in range(count):
-                if unfinished[rank] and rank not in calls.values():
-                    calls[self._actors[rank].call.remote("advance", to_start[rank], to_forget[rank])] = rank
+            self._stop.check()
+            for rank, worker in enumerate(self._workers):
+                if unfinished[rank] and worker.pending is None:
+                    worker.send("advance", to_start[rank], to_forget[rank])
                     to_start[rank], to_forget[rank] = [], []
-            [ready], _ = ray.wait(list(calls))
-            rank = calls.pop(ready)
-            for outcome in result_of(ready, f"Rank {rank}, in its rollout,"):
-                unfinished[rank] -= 1
-                follow(react(outcome) or Reaction())
+            for rank, (outcomes, faults) in self._answers():
+                self._report(faults)
+                for outcome in outcomes:
+                    unfinished[rank] -= 1
+                    follow(react(outcome) or Reaction())
         return Busy(*map(fmean, zip(*self.call("end_rollout"), strict=True)))
 
-    def _wait(self, calls: list[ray.ObjectRef], phase: str) -> list[Any]:
+    def record_demonstrations(self, specs: Sequence[EpisodeSpec]) -> int:
+        """Returns the number of chunks."""
+        counts, faults = zip(*self.call("record_demonstrations", specs), strict=True)
+        self._report(fault for of_rank in faults for fault in of_rank)
+        return sum(counts)
+
+    def _report(self, faults: Iterable[Failure]) -> None:
+        for fault in faults:
+            self._cluster.check()  # it may be an echo of Ray's own death
+            self._on_env_fault(fault)
+
+    def _answers(self) -> Iterator[tuple[int, Any]]:
         """Raises as soon as any rank fails: the others may be stuck in a collective with it."""
-        results, pending = {}, calls
-        while pending:
-            [ready], pending = ray.wait(pending)
-            results[ready] = result_of(ready, f"Rank {calls.index(ready)}, in {phase},")
-        return [results[call] for call in calls]
+        try:
+            for worker in ready(self._workers, _TICK_SECONDS):
+                yield self._workers.index(worker), worker.take()
+            if time.monotonic() - self._watched >= _TICK_SECONDS:
+                self._watch()
+        except ProcessFailed as error:
+            raise self._first_cause(error) from None
+
+    def _watch(self) -> None:
+        self._watched = time.monotonic()
+        self._stop.announce()
+        self._cluster.check()
+        for worker in self._workers:
+            worker.check_alive()
+        busy = [worker for worker in self._workers if worker.pending]
+        if busy and all([worker.is_silent() for worker in busy]):  # noqa: C419  (each keeps its own clock)
+            hangs = [worker.explain_silence() for worker in busy]
+            # The one to blame is not in a collective, waiting for it.
+            raise ProcessFailed(
+                min(hangs, key=lambda hang: ("no progress" in hang.cause, "torch/distributed" in hang.log))
+            )
+
+    def _first_cause(self, error: ProcessFailed) -> ProcessFailed:
+        failure = error.failure
+        collective = failure.kind == "exception" and _COLLECTIVE_ERROR.search(failure.cause)
+        if collective:
+            failure = self._dead_peer() or failure
+        self._cluster.check()
+        if isinstance(error, SimulatorBroken):
+            return error
+        failure = replace(failure, advice=_advice(failure))
+        return RankLost(failure) if collective or failure.kind != "exception" else ProcessFailed(failure)
+
+    def _dead_peer(self) -> Failure | None:
+        deadline = time.monotonic() + _ECHO_SECONDS
+        while time.monotonic() < deadline:
+            answered = ready(self._workers, 0)
+            for worker in self._workers:
+                try:
+                    worker.take() if worker in answered else worker.check_alive()
+                except ProcessFailed as error:
+                    if error.failure.kind == "death":
+                        return error.failure
+            time.sleep(0.05)
+        return None
+
+
+def _make_rank(index: int, settings: dict[str, Any], cores: int) -> Any:
+    """Runs in the rank's process, so that the driver never imports torch."""
+    activity.note("importing torch")
+    import torch
+
+    if settings["device"] == "cpu":
+        # Libraries ask this as they are imported, and some drivers abort a process that has no card.
+        torch.cuda.is_available = lambda: False
+    from vla_rl.runtime.rank import Rank
+
+    return Rank(index, settings, cores)
+
+
+def _advice(failure: Failure) -> str:
+    if re.search(r"OutOfMemory|MemoryError|allocate memory|SIGKILL|out of memory", failure.cause):
+        return f"If memory ran out, {_LESS_MEMORY}. `vla-rl doctor RECIPE` shows what is free, and who holds the rest."
+    if failure.kind == "hang":
+        return "If it is only slow, raise faults.rank_timeout. `vla-rl doctor` tries the collectives."
+    if failure.cause.startswith("gave up"):
+        return ""  # our own message has it
+    return "`vla-rl doctor RECIPE` tries each library in a process of its own. See docs/troubleshooting.md."
 
 
 def _environment(config: Config) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The terminal. Results go to standard output, and progress to standard error."""
 
+import contextlib
 import sys
 from typing import Any, TextIO
 
@@ -13,12 +14,13 @@ class _LoggedBar(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
-            print(self, file=sys.stderr, flush=True)
+            _write(str(self), sys.stderr)
 
 
-def progress(name: str, total: int, unit: str, brief: bool = False) -> tqdm:
+def progress(name: str, total: int, unit: str, done: int = 0, brief: bool = False) -> tqdm:
     """A brief bar shows only if its work takes a while."""
-    options: dict[str, Any] = {"total": total, "desc": name, "unit": unit, "leave": False, "smoothing": 0}
+    options: dict[str, Any] = {"total": total, "desc": name, "unit": unit, "initial": done}
+    options |= {"leave": False, "smoothing": 0}
     if sys.stderr.isatty():
         return tqdm(**options, bar_format=_FORMAT, delay=2 if brief else 0, dynamic_ncols=True)
     return _LoggedBar(**options, bar_format=_FORMAT, delay=30 if brief else 0, mininterval=30, ncols=90, position=0)
@@ -33,11 +35,12 @@ def warn(text: str) -> None:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    if sys.stderr.isatty():
-        tqdm.write(text, stream)  # above the bars
-    else:
-        print(text, file=stream)
-    stream.flush()
+    with contextlib.suppress(OSError):  # a closed pipe, a lost terminal or a full disk must not end a run
+        if sys.stderr.isatty():
+            tqdm.write(text, stream)  # above the bars
+        else:
+            print(text, file=stream)
+        stream.flush()
 
 
 def log_metrics(metrics: dict[str, Any]) -> None:

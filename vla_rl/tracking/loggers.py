@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from vla_rl.config.schema import Config, LogSettings
 from vla_rl.errors import require_extra
+from vla_rl.failures import without_secrets
 from vla_rl.network import answers
 from vla_rl.tracking import console
 from vla_rl.tracking.run_folder import RunFolder
@@ -20,21 +21,35 @@ def check_backends(settings: LogSettings) -> None:
 
 
 @contextlib.contextmanager
-def open_loggers(config: Config, folder: RunFolder) -> Iterator[Logger]:
+def open_loggers(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
+    def to_file(metrics: dict[str, Any]) -> None:
+        folder.metrics.keep(lambda row: row["step"] < metrics["step"])  # a resumed run may conclude its step anew
+        folder.metrics.append(metrics)
+
     with contextlib.ExitStack() as stack:
-        loggers: list[Logger] = [folder.append_metrics, console.log_metrics]
+        loggers: dict[str, Logger] = {"metrics.jsonl": to_file, "the console": console.log_metrics}
         if "wandb" in config.log.backends:
-            loggers.append(stack.enter_context(_wandb(config, folder)))
+            with never_fatal("Starting wandb"):
+                loggers["wandb"] = stack.enter_context(_wandb(config, folder, run_id))
 
         def log(metrics: dict[str, Any]) -> None:
-            for logger in loggers:
-                logger(metrics)
+            for name, logger in loggers.items():
+                with never_fatal(f"Logging step {metrics['step']} to {name}"):
+                    logger(metrics)
 
         yield log
 
 
 @contextlib.contextmanager
-def _wandb(config: Config, folder: RunFolder) -> Iterator[Logger]:
+def never_fatal(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever a client raises
+        console.warn(without_secrets(f"{doing} failed, which does not stop the run: {error!r}"))
+
+
+@contextlib.contextmanager
+def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
     import wandb
 
     def start(mode: Literal["offline"] | None) -> Any:
@@ -44,6 +59,8 @@ def _wandb(config: Config, folder: RunFolder) -> Iterator[Logger]:
             dir=folder.path,
             config=config.model_dump(mode="json"),
             mode=mode,
+            id=run_id,
+            resume=None if mode else "allow",
             settings=wandb.Settings(console="off"),  # capturing it would hide the terminal from the progress bars
         )
 
@@ -61,9 +78,10 @@ def _wandb(config: Config, folder: RunFolder) -> Iterator[Logger]:
             run = start(None)
         except wandb.Error as error:
             run = start_offline(error)
+    exit_code = 1
     try:
         yield lambda metrics: run.log(metrics, step=metrics["step"], commit=True)
-    except BaseException:
-        run.finish(exit_code=1)
-        raise
-    run.finish()
+        exit_code = 0
+    finally:
+        with never_fatal("Closing wandb"):
+            run.finish(exit_code)

@@ -1,10 +1,11 @@
 """The files of a run. docs/outputs.md describes them."""
 
-import contextlib
+import glob
 import json
 import os
+import re
 import time
-from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from vla_rl.config.files import write_whole
 from vla_rl.config.recipe import to_yaml
 from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError
-from vla_rl.tracking.plotting import draw_learning_curve
+from vla_rl.tracking.json_lines import JsonLines
 
-METRICS_VERSION = 1
-_CONFIG, _METRICS, _RESULTS = "config.yaml", "metrics.jsonl", "results.json"
-_PRODUCTS = (_METRICS, _RESULTS, "checkpoints", "videos")
+LINES_VERSION = 1
+RECORD, REPORT = "run.json", "failure.txt"
+_CONFIG, _METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
+_RESULTS, _INCOMPLETE = "results.json", "results.incomplete.json"
+_PRODUCTS = (_METRICS, _EPISODES, _RESULTS, "checkpoints")
 
 
 class RunFolder:
@@ -26,10 +29,13 @@ class RunFolder:
     @classmethod
     def choose(cls, config: Config) -> "RunFolder":
         """Checks the folder, and writes nothing yet."""
-        name = f"{config.env.suite.rpartition(':')[2]}-{time.strftime('%Y%m%d-%H%M%S')}"
-        folder = cls(config.output_dir or Path("runs", name).resolve())
-        if found := folder._present(_CONFIG, *_PRODUCTS):
-            raise folder._taken(found)
+        folder = cls(config.output_dir or Path(f"{_default_stem(config)}{time.strftime('%Y%m%d-%H%M%S')}"))
+        if not folder._present(RECORD) and (found := folder._present(_CONFIG, *_PRODUCTS, "videos")):
+            hint = f" To train on from its weights, add model.path={folder.path}." if "checkpoints" in found else ""
+            raise MachineError(
+                f"output_dir={folder.path} already holds another run ({', '.join(found)}), which has no {RECORD} and "
+                f"so cannot be continued. Choose a new output_dir, or move that one away.{hint}"
+            )
         nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise MachineError(
@@ -41,45 +47,67 @@ class RunFolder:
             )
         return folder
 
-    @contextlib.contextmanager
-    def claim(self, config: Config) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with (self.path / _CONFIG).open("x", encoding="utf-8") as file:
-                file.write(to_yaml(config))
-        except OSError as error:
-            if self._present(_CONFIG):
-                raise self._taken([_CONFIG]) from None
-            raise MachineError(f"Cannot write to output_dir={self.path}: {error.strerror}. Choose another.") from None
-        try:
-            yield
-        finally:
-            if not self._present(*_PRODUCTS):  # a job that never got going may be tried again in the same folder
-                (self.path / _CONFIG).unlink()
+    @classmethod
+    def named_like(cls, config: Config) -> list["RunFolder"]:
+        """The suite's runs that were given no output_dir, latest first."""
+        stem = _default_stem(config)
+        return [cls(path) for path in sorted(stem.parent.glob(f"{glob.escape(stem.name)}[0-9]*"), reverse=True)]
+
+    def has_results(self) -> bool:
+        """A job that never got going leaves its folder free for any other."""
+        return bool(self._present(*_PRODUCTS))
+
+    @cached_property
+    def metrics(self) -> JsonLines:
+        return JsonLines(self.path / _METRICS, LINES_VERSION)
+
+    @cached_property
+    def faults(self) -> JsonLines:
+        return JsonLines(self.path / "faults.jsonl", LINES_VERSION)
+
+    @cached_property
+    def episodes(self) -> JsonLines:
+        """Those of the evaluation that is under way."""
+        return JsonLines(self.path / _EPISODES, LINES_VERSION)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06d}"
 
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = (path for path in self.path.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name))
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+
     def videos(self, step: int) -> Path:
         return self.path / "videos" / f"step_{step:06d}"
 
-    def append_metrics(self, metrics: dict[str, Any]) -> None:
-        with (self.path / _METRICS).open("a") as file:
-            file.write(json.dumps({**metrics, "format_version": METRICS_VERSION}) + "\n")
+    def write_config(self, config: Config) -> None:
+        write_whole(self.path / _CONFIG, to_yaml(config))
 
-    def write_results(self, results: dict[str, Any]) -> None:
-        write_whole(self.path / _RESULTS, json.dumps(results, indent=1) + "\n")
+    def write_results(self, results: dict[str, Any], complete: bool) -> Path:
+        """Whoever finds a results.json can take it for a whole evaluation."""
+        file = self.path / (_RESULTS if complete else _INCOMPLETE)
+        write_whole(file, json.dumps(results, indent=1) + "\n")
+        if complete:
+            (self.path / _INCOMPLETE).unlink(missing_ok=True)
+        return file
 
-    def draw_curve(self, title: str) -> None:
-        if self._present(_METRICS):
-            metrics = [json.loads(line) for line in (self.path / _METRICS).read_text().splitlines()]
-            draw_learning_curve(metrics, title, self.path / "learning_curve.png")
+    def rewind(self, step: int) -> None:
+        """Drops what was logged of later steps, whose weights are lost."""
+        self.metrics.keep(lambda row: row["step"] <= step)
+        self.episodes.keep(lambda row: row["step"] == step)
+        self.flush()
+
+    def flush(self) -> None:
+        for lines in (self.metrics, self.faults, self.episodes):
+            lines.flush()
+
+    def forget_episodes(self) -> None:
+        (self.path / _EPISODES).unlink(missing_ok=True)
 
     def _present(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]
 
-    def _taken(self, found: list[str]) -> MachineError:
-        return MachineError(
-            f"output_dir={self.path} already holds another run ({', '.join(found)}). Choose a new output_dir, or move "
-            "that one away."
-        )
+
+def _default_stem(config: Config) -> Path:
+    return Path("runs", f"{config.env.suite.rpartition(':')[2]}-").resolve()

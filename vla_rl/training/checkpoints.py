@@ -1,22 +1,143 @@
-"""Saving the ranks' weights in the run folder."""
+"""Saving a run, so that it can go on from there."""
+
+import contextlib
+import errno
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from vla_rl.checkpoint import reopen_checkpoint
 from vla_rl.config.recipe import dotted
-from vla_rl.errors import RunError
+from vla_rl.errors import MachineError
 from vla_rl.evaluation.results import Weights
+from vla_rl.failures import SimulatorBroken
+from vla_rl.resume.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
 from vla_rl.runtime.job import Job
-from vla_rl.tracking import console
+from vla_rl.tracking import console, disk
+
+_SPARE_BYTES = 8 << 20  # for the small files and the logs
 
 
-def save_checkpoint(job: Job, step: int) -> Weights:
-    """A checkpoint gets its name only once it is whole."""
-    folder = job.folder.checkpoint(step)
-    partial = folder.with_name(f".{folder.name}.partial")
-    job.ranks.call("save", partial)
-    if not partial.is_dir():
-        raise RunError(f"Rank 0 saved to {partial} on its own node. Put output_dir on a file system that all share.")
-    keys = [f"env.{key}" for key in job.suite.saved_keys]
-    job.checkpoint.write_record(partial, {key: value for key, value in dotted(job.config).items() if key in keys})
-    partial.rename(folder)
-    console.say(f"Saved {folder}")
-    return Weights(step, str(folder), reopen_checkpoint(folder, job.config.model, job.checkpoint.platform).sha256())
+class Saver:
+    """The loop tells it of each finished step. Between two of those, the ranks hold that step's weights."""
+
+    def __init__(self, job: Job, every: int) -> None:
+        self._job, self._every = job, every
+        self._step = self._saved_step = job.resumed.step if job.resumed else 0
+        self._saved_at = time.monotonic()
+        self._progress: dict[str, Any] = {}
+        self._owed = False  # a save was due, and the disk was full
+        self._bytes = job.ranks.call("checkpoint_bytes")[0] + _SPARE_BYTES
+        for leftover in job.folder.path.glob("checkpoints/.step_*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        if job.resumed:
+            self._prune()
+        elif not job.restarts:
+            try:
+                self._check_room()
+            except OSError as error:
+                raise MachineError(
+                    f"The run could never be saved: {error.strerror}. Choose another output_dir."
+                ) from None
+
+    def step_done(self, step: int, progress: dict[str, Any], last: bool) -> None:
+        self._step, self._progress = step, progress
+        scheduled = last or self._owed or (self._every > 0 and step % self._every == 0)
+        minutes = self._job.config.train.save_minutes
+        if last:
+            disk.insist(f"save step {step}", lambda: self._save(scheduled=True), self._job.config.faults.disk_timeout)
+        elif scheduled or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
+            self._owed = not self._try_to_save(scheduled) and scheduled
+
+    def keep_as_last(self) -> None:
+        """For a run that resumed at what is now its last step."""
+        folder = self._job.folder.checkpoint(self._step)
+        if (manifest := read_manifest(folder)) and not manifest.scheduled:
+            write_manifest(folder, manifest.model_copy(update={"scheduled": True}))
+
+    @contextlib.contextmanager
+    def saving_on_the_way_out(self) -> Iterator[None]:
+        """Both of these end a rollout, and leave the ranks sound."""
+        try:
+            with self._job.stop.deferred():
+                yield
+        except (KeyboardInterrupt, SimulatorBroken):
+            if self._step > self._saved_step and not self._job.stop.forced:
+                with self._job.stop.deferred():
+                    self._job.stop.announce()
+                    self._try_to_save(self._owed)
+            raise
+
+    def weights(self) -> Weights:
+        """What to say of the weights in a result."""
+        job = self._job
+        if self._step == 0:
+            return Weights.at_start(job)
+        if self._step != self._saved_step:
+            return Weights(self._step)
+        folder = job.folder.checkpoint(self._step)
+        return Weights(
+            self._step, str(folder), reopen_checkpoint(folder, job.config.model, job.checkpoint.platform).sha256()
+        )
+
+    def _try_to_save(self, scheduled: bool) -> bool:
+        try:
+            self._save(scheduled)
+        except OSError as error:
+            console.warn(f"Step {self._step} is not saved: {disk.reason(error)}. Free some space for the next try.")
+            return False
+        return True
+
+    def _save(self, scheduled: bool) -> None:
+        """A checkpoint gets its name only once it is whole, and only then do older ones go."""
+        job, folder = self._job, self._job.folder.checkpoint(self._step)
+        self._check_room()
+        job.folder.flush()
+        # A name of its own, since the ranks of a killed driver may still be writing.
+        partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
+        (partial / RESUME).mkdir(parents=True)
+        try:
+            self._fill(partial, scheduled)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+        sync(folder.parent)
+        console.say(f"Saved {folder}")
+        self._prune()
+
+    def _fill(self, partial: Path, scheduled: bool) -> None:
+        job = self._job
+        sealed: dict[str, Seal] = {}
+        for written in job.ranks.call("save", partial):
+            if written.error:
+                raise OSError(written.error)
+            sealed |= written.files
+        keys = [f"env.{key}" for key in job.suite.saved_keys]
+        job.checkpoint.write_record(partial, {key: value for key, value in dotted(job.config).items() if key in keys})
+        files = {
+            str(file.relative_to(partial)): sealed.pop(file.name, None) or seal_file(file)
+            for file in sorted(partial.rglob("*"))
+            if file.is_file()
+        }
+        if sealed:
+            raise OSError(f"{', '.join(sealed)} cannot be seen from the driver's node")
+        write_manifest(partial, Manifest(step=self._step, scheduled=scheduled, progress=self._progress, files=files))
+
+    def _check_room(self) -> None:
+        if (free := shutil.disk_usage(self._job.folder.path).free) < self._bytes:
+            message = f"a checkpoint takes {self._bytes / 1e9:.3g} GB, and the disk has {free / 1e9:.3g} GB free"
+            raise OSError(errno.ENOSPC, message)
+
+    def _prune(self) -> None:
+        *older, _ = self._job.folder.checkpoints()
+        kept = [folder for folder in older if (manifest := read_manifest(folder)) is None or manifest.scheduled]
+        if most := self._job.config.train.keep_checkpoints:
+            kept = kept[max(len(kept) + 1 - most, 0) :]
+        for folder in older:
+            doomed = folder / RESUME if folder in kept else folder
+            with contextlib.suppress(OSError):  # renamed first, so that no half of it is ever seen
+                shutil.rmtree(doomed.rename(folder.with_name(f".{folder.name}.pruned")))

@@ -39,6 +39,7 @@ class Batch:
         self.kept: list[list[Outcome]] = []
         self.dropped: list[list[Outcome]] = []
         self.skipped: list[Outcome] = []  # one for each group whose scene cannot be played
+        self.faulted: list[Outcome] = []  # one for each group with an episode that was given up
 
     def first_episodes(self) -> list[EpisodeSpec]:
         return [spec for group in itertools.islice(self._sampler, self._wanted) for spec in group]
@@ -50,7 +51,9 @@ class Batch:
             return Reaction()
         group = sorted(self._unfinished.pop(number), key=lambda episode: episode.spec.id)
         successes = [episode.success for episode in group]
-        if skipped := [episode for episode in group if episode.skipped]:
+        if faulted := [episode for episode in group if episode.fault]:
+            self.faulted.append(faulted[0])
+        elif skipped := [episode for episode in group if episode.skipped]:
             self.skipped.append(skipped[0])
         elif algorithm.filter and not passes_filter(successes, algorithm.filter_low, algorithm.filter_high):
             self.dropped.append(group)
@@ -62,6 +65,10 @@ class Batch:
     @property
     def outcomes(self) -> list[Outcome]:
         return [outcome for group in self.kept + self.dropped for outcome in group]
+
+    @property
+    def drawn(self) -> int:
+        return len(self.kept) + len(self.dropped) + len(self.skipped) + len(self.faulted)
 
     @property
     def has_signal(self) -> bool:

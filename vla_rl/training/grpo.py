@@ -1,4 +1,4 @@
-"""The driver's loop: play, filter, update, validate, save."""
+"""The driver's loop: play, filter, update, save, validate."""
 
 import itertools
 import time
@@ -6,14 +6,37 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+from pydantic import BaseModel
+
 from vla_rl.errors import RunError
 from vla_rl.evaluation.evaluate import evaluate
-from vla_rl.evaluation.results import Weights
 from vla_rl.rollout.trajectory import Outcome, Reaction
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console
-from vla_rl.training.checkpoints import save_checkpoint
+from vla_rl.training.checkpoints import Saver
 from vla_rl.training.groups import Batch, Group, sample_groups
+
+
+class Progress(BaseModel):
+    """All that the loop carries from one step to the next. It is saved with each checkpoint."""
+
+    step: int = 0
+    groups: int = 0  # drawn so far, which is the sampler's whole state
+    env_steps: int = 0
+    verdict: str = "mixed"
+    streak: int = 0  # steps in a row with that verdict
+    metrics: dict[str, Any] = {}  # the last step's, before its validation
+
+    def after(self, batch: Batch, metrics: dict[str, Any]) -> "Progress":
+        verdict = _verdict(batch)
+        return Progress(
+            step=self.step + 1,
+            groups=self.groups + batch.drawn,
+            env_steps=self.env_steps + sum(outcome.steps for outcome in batch.outcomes),
+            verdict=verdict,
+            streak=self.streak + 1 if verdict == self.verdict else 1,
+            metrics=metrics,
+        )
 
 
 def train(job: Job) -> None:
@@ -21,37 +44,43 @@ def train(job: Job) -> None:
     scenes = suite.scene_count("train") or config.env.train_scenes
     tasks = suite.select_tasks(config.train.tasks)
     most_groups = config.train.epochs and config.train.epochs * len(tasks) * scenes
-    sampler = itertools.islice(sample_groups(tasks, scenes, config.algorithm.group_size, config.seed), most_groups)
-    if config.eval.at_start:
-        job.log({"step": 0, "env_steps": 0, **evaluate(job, Weights.at_start(job))})
+    progress = Progress.model_validate(job.resumed.progress) if job.resumed else Progress()
+    sampler = sample_groups(tasks, scenes, config.algorithm.group_size, config.seed)
+    sampler = itertools.islice(sampler, progress.groups, most_groups)
 
-    env_steps = groups = 0
-    verdicts: list[str] = []
-    with console.progress("training", config.train.steps, "step") as bar:
-        for step in range(1, config.train.steps + 1):
-            batch, metrics = _learn(job, sampler)
-            env_steps += sum(outcome.steps for outcome in batch.outcomes)
-            groups += len(batch.kept) + len(batch.dropped) + len(batch.skipped)
-            verdicts.append(_verdict(batch))
-            hopeless, solved = (
-                verdicts[-config.train.patience :] == [verdict] * config.train.patience
-                for verdict in ("all failed", "all succeeded")
-            )
-            last = step == config.train.steps or groups == most_groups or hopeless or solved
-            weights = save_checkpoint(job, step) if last or _is_due(step, config.train.save_every) else Weights(step)
-            # After nothing but failures, the user should not wait for a validation to hear of it.
-            if not hopeless and (last or _is_due(step, config.eval.every)):
-                metrics |= evaluate(job, weights, in_full=last)
-            job.log({"step": step, "env_steps": env_steps, **metrics})
+    def ending(progress: Progress) -> str | None:
+        if progress.verdict != "mixed" and progress.streak >= config.train.patience:
+            return progress.verdict
+        out_of_scenes = most_groups and progress.groups >= most_groups
+        return "length" if progress.step >= config.train.steps or out_of_scenes else None
+
+    saver = Saver(job, config.train.save_every)
+    if end := ending(progress):
+        saver.keep_as_last()
+    with saver.saving_on_the_way_out(), console.progress("training", config.train.steps, "step", progress.step) as bar:
+        if end or not job.has_logged(progress.step):
+            _conclude_step(job, progress, saver, end)
+        while not end:
+            progress = progress.after(*_learn(job, sampler))
+            end = ending(progress)
+            saver.step_done(progress.step, progress.model_dump(), last=end is not None)
+            _conclude_step(job, progress, saver, end)
             bar.update()
-            if hopeless:
-                raise RunError(_why_nothing_succeeds(job))
-            if solved:
-                console.say(
-                    f"Every episode of the last {config.train.patience} steps succeeded: nothing is left to learn."
-                )
-            if last:
-                break
+    if end == "all failed":
+        raise RunError(_why_nothing_succeeds(job))
+    if end == "all succeeded":
+        console.say(f"Every episode of the last {config.train.patience} steps succeeded: nothing is left to learn.")
+
+
+def _conclude_step(job: Job, progress: Progress, saver: Saver, end: str | None) -> None:
+    step, settings = progress.step, job.config.eval
+    row = {"step": step, "env_steps": progress.env_steps, **progress.metrics}
+    due = settings.at_start if step == 0 else end or (settings.every > 0 and step % settings.every == 0)
+    # After nothing but failures, the user should not wait for a validation to hear of it.
+    if due and end != "all failed":
+        evaluate(job, saver.weights(), row, in_full=step == 0 or end is not None, final=end is not None)
+    elif step:
+        job.log(row)
 
 
 def _learn(job: Job, sampler: Iterator[Group]) -> tuple[Batch, dict[str, Any]]:
@@ -70,17 +99,22 @@ def _learn(job: Job, sampler: Iterator[Group]) -> tuple[Batch, dict[str, Any]]:
     played = time.perf_counter()
     for outcome in batch.skipped:
         console.warn(f"Skipped task {outcome.spec.task}, training trial {outcome.spec.trial}: {outcome.skipped}")
+    for outcome in batch.faulted:
+        console.warn(f"Gave up a group after {config.faults.attempts} faults. The last: {outcome.fault}")
     means: dict[str, list[float]] = {
         "rollout/success_rate": [o.success for o in batch.outcomes],
         "rollout/reward": [o.reward for o in batch.outcomes],
     }
     update = job.ranks.call("update", batch.minibatches(config.train.minibatch_episodes))[0] if batch.has_signal else {}
+    if update.get("skipped"):
+        console.warn(f"{update['skipped']} optimiser steps were skipped: their loss or gradient was not finite.")
     return batch, {
         **{name: fmean(values) for name, values in means.items() if values},
         "rollout/episodes": len(batch.outcomes),
         "groups/kept": len(batch.kept),
         "groups/dropped": len(batch.dropped),
         "groups/skipped": len(batch.skipped),
+        "groups/faulted": len(batch.faulted),
         **{f"update/{name}": value for name, value in update.items()},
         "time/rollout": played - began,
         "time/simulator": busy.simulator,
@@ -94,10 +128,6 @@ def _verdict(batch: Batch) -> str:
     if batch.has_signal or len(successes) > 1:
         return "mixed"
     return "all succeeded" if True in successes else "all failed"
-
-
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
 
 
 def _why_nothing_succeeds(job: Job) -> str:

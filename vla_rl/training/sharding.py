@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from huggingface_hub import save_torch_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
 from vla_rl.policy import DTYPES, Policy, cast
+from vla_rl.resume.manifest import RESUME, Written
+from vla_rl.runtime import activity
+from vla_rl.training.shards import FILE_BYTES, optimizer_tensors, size_of, write_shards
+
+_MOST_SKIPS = 5  # optimiser steps in a row
 
 
 class ShardedPolicy:
@@ -32,10 +36,12 @@ class ShardedPolicy:
             cast((module for module in unit.modules() if module not in placed), device, torch.float32)
             placed.update(unit.modules())
             fully_shard(unit, **options)
+            activity.beat()
         self.parameters = [parameter for parameter in self._root.parameters() if parameter.requires_grad]
         # FSDP sets itself up in its first pass, which every rank must make. Its result fills idle passes.
         self.filler = policy.act([_blank_observation(policy)])[0]
         self._gathered = False
+        self._skips = 0
         self.reshard()
 
     def gather(self) -> None:
@@ -54,15 +60,24 @@ class ShardedPolicy:
         self._root.reset_iter_state()
         self._gathered = False
 
-    def step(self, optimizer: torch.optim.Optimizer, max_grad_norm: float) -> float:
-        """Clips the gradient and applies it. Returns its norm before clipping."""
+    def step(self, optimizer: torch.optim.Optimizer, loss: float, max_grad_norm: float) -> float | None:
+        """Clips the gradient and applies it. Returns its norm before clipping, or None if it was not finite.
+
+        `loss` is that of all ranks, like the norm, so that they all skip the same steps.
+        """
         norm: Any = torch.nn.utils.clip_grad_norm_(self.parameters, max_grad_norm, foreach=True)
         value = norm.full_tensor().item()
-        if not np.isfinite(value):
-            raise RunError(f"The gradient's norm is {value}, so it was not applied. Lower the learning rate.")
-        optimizer.step()
+        finite = np.isfinite([loss, value]).all()
+        if finite:
+            optimizer.step()
         optimizer.zero_grad()
-        return value
+        self._skips = 0 if finite else self._skips + 1
+        if self._skips == _MOST_SKIPS:
+            raise RunError(
+                f"The loss or the gradient was not finite in {_MOST_SKIPS} optimiser steps in a row (loss {loss}, norm "
+                f"{value}). None of them was applied. Lower the learning rate, or set precision=float32."
+            )
+        return value if finite else None
 
     def reduce(self, values: Any, op: Any = dist.ReduceOp.SUM) -> list[float]:
         """A list of numbers, combined over the ranks."""
@@ -70,17 +85,22 @@ class ShardedPolicy:
         dist.all_reduce(tensor, op)
         return tensor.tolist()
 
-    def save(self, folder: Path) -> None:
+    def checkpoint_bytes(self) -> int:
+        """The weights, and Adam's two moments."""
+        return sum(map(size_of, self._root.state_dict().values())) + 2 * sum(map(size_of, self.parameters))
+
+    def save(self, folder: Path, optimizer: torch.optim.Optimizer) -> Written:
         self.reshard()
-        weights = {}
-        for name, shard in self._root.state_dict().items():
-            whole = shard.full_tensor() if hasattr(shard, "full_tensor") else shard
+        weights = write_shards(self._root.state_dict(), folder, "model")
+        moments = optimizer_tensors(optimizer, self._root)
+        share = min(sum(map(size_of, moments.values())) // dist.get_world_size() + 1, FILE_BYTES)
+        state = write_shards(moments, folder / RESUME, "optimizer", share)
+        try:
             if dist.get_rank() == 0:
-                weights[name] = whole.to("cpu", copy=True)
-        if dist.get_rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.policy.save_small_files(folder)
-            save_torch_state_dict(weights, folder, max_shard_size="5GB")
+                self.policy.save_small_files(folder)
+        except OSError as error:
+            return Written({}, str(error))
+        return Written(weights.files | state.files, weights.error or state.error)
 
 
 def _blank_observation(policy: Policy) -> Observation:

@@ -12,6 +12,7 @@ from torch import Tensor
 from vla_rl.algorithms.losses import clipped_loss, weighted_sum
 from vla_rl.config.schema import Config
 from vla_rl.rollout.trajectory import Chunk, Trajectory
+from vla_rl.runtime import activity
 from vla_rl.training.sharding import ShardedPolicy
 
 Minibatch = Sequence[tuple[Trajectory, float]]  # this rank's episodes, with their advantages
@@ -31,7 +32,7 @@ class MicroBatch:
 class Update:
     def __init__(self, sharded: ShardedPolicy, config: Config) -> None:
         self._sharded, self._config = sharded, config
-        self._optimizer = torch.optim.AdamW(
+        self.optimizer = torch.optim.AdamW(
             sharded.parameters, lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True
         )
 
@@ -44,11 +45,13 @@ class Update:
         steps = []
         for micro_batches in batches:
             measures = self.accumulate(micro_batches)
-            steps.append(
-                measures | {"grad_norm": self._sharded.step(self._optimizer, self._config.train.max_grad_norm)}
-            )
-        means = {name: fmean(step[name] for step in steps) for name in steps[0]}
-        return means | {"logprob_mismatch": steps[0]["logprob_mismatch"]}  # later, the weights have moved too
+            norm = self._sharded.step(self.optimizer, measures["loss"], self._config.train.max_grad_norm)
+            if norm is not None:
+                steps.append(measures | {"grad_norm": norm})
+        means = {name: fmean(step[name] for step in steps) for name in steps[0]} if steps else {}
+        if steps:
+            means["logprob_mismatch"] = steps[0]["logprob_mismatch"]  # later, the weights have moved too
+        return means | {"skipped": len(batches) - len(steps)}
 
     def split(self, minibatch: Minibatch) -> list[MicroBatch]:
         """Weighs each episode equally, and each action equally within it. Every rank gets as many micro-batches."""
@@ -90,6 +93,7 @@ class Update:
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor, Tensor]]:
         for batch in micro_batches:
+            activity.beat()
             yield batch, *self._sharded.policy.evaluate(batch.records, self._config.rollout.temperature)
 
     def _micro_batch(self, rows: Sequence[tuple[Chunk, float, float]]) -> MicroBatch:

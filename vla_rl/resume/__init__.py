@@ -1,0 +1,1 @@
+"""What lets a run go on: whose folder it is, and which checkpoint is whole."""

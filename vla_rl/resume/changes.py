@@ -1,0 +1,55 @@
+"""Which differences between two commands make them different runs."""
+
+import json
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from vla_rl.config.recipe import dotted
+from vla_rl.config.schema import Config
+from vla_rl.config.validation import keys
+from vla_rl.suite import Suite
+
+# They change where, how fast or for how long a run goes, and beyond rounding not what it computes.
+_FREE = (
+    *("output_dir", "allow_changes", "device", "ranks", "log.", "ray.", "faults.", "rollout.envs_per_"),
+    *("model.path", "model.fallback_path", "env.assets", "env.root"),  # places; the weights are compared by their hash
+    *("train.steps", "train.epochs", "train.patience", "train.save_", "train.keep_", "train.micro_batch_chunks"),
+    *("eval.every", "eval.at_start", "eval.videos"),
+)
+_UNREAD = {
+    "train": ("sft.",),
+    "eval": ("seed", "sft.", "train.", "algorithm.", "rollout."),
+    "sft": ("algorithm.", "rollout.", "train.groups", "train.top_up", "train.minibatch_episodes", "train.lr"),
+}
+PROTOCOL = "protocol"
+Changes = dict[str, tuple[Any, Any]]  # before and now, by key
+
+
+def describe_run(config: Config, suite: Suite) -> dict[str, Any]:
+    """The settings, and what the suite read from the files that they name. As it comes back from JSON."""
+    return json.loads(json.dumps(dotted(config) | {PROTOCOL: suite.protocol(config.eval.trials)}))
+
+
+def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:
+    # A key that an earlier release did not have behaved as its default does.
+    defaults = {key: to_jsonable_python(f.default) for key, f in keys(type(config)) if not f.is_required()}
+    changes = {
+        key: (old, new)
+        for key, new in now.items()
+        if not key.startswith(_FREE + _UNREAD[purpose]) and (old := before.get(key, defaults.get(key))) != new
+    }
+    if any(key.startswith(("env.", "eval.")) for key in changes):
+        changes.pop(PROTOCOL, None)  # it follows from those
+    return changes
+
+
+def spell(changes: Changes) -> str:
+    lines = []
+    for key, (old, new) in changes.items():
+        if key == PROTOCOL:
+            parts = sorted(part for part in {*old, *new} if old.get(part) != new.get(part))
+            lines.append(f"  {PROTOCOL}: the suite's {', '.join(parts)} changed")
+        else:
+            lines.append(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
+    return "\n".join(lines)

@@ -1,0 +1,128 @@
+"""Taking a run folder: a new one, or one that the same command began. run.json says which run it holds."""
+
+import contextlib
+import itertools
+import json
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from vla_rl.config.files import read_json, write_whole
+from vla_rl.config.schema import Config
+from vla_rl.errors import InputError, MachineError
+from vla_rl.resume.changes import changes_that_matter, spell
+from vla_rl.resume.lock import FolderInUse, lock_folder
+from vla_rl.tracking.run_folder import RECORD, RunFolder
+
+FORMAT_VERSION = 1
+_LENGTH = ("train.steps", "train.epochs", "train.patience")
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    id: str = Field(default_factory=lambda: secrets.token_hex(6))  # the loggers' name for the run
+    command: str  # "train", "sft", "eval" or "eval --val-only"
+    start_sha256: str
+    settings: dict[str, Any]
+    changes: list[dict[str, Any]] = []  # those that allow_changes let through
+    finished: bool = False
+
+
+@dataclass
+class Claim:
+    folder: RunFolder
+    record: RunRecord
+    continued: bool
+
+    def save(self) -> None:
+        write_whole(self.folder.path / RECORD, json.dumps(self.record.model_dump(), indent=1) + "\n")
+
+    def finish(self) -> None:
+        self.folder.flush()
+        self.record.finished = True
+        self.save()
+        self.folder.forget_episodes()
+
+
+@contextlib.contextmanager
+def claim_folder(config: Config, wanted: RunRecord) -> Iterator[Claim]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = _lock(config, wanted, stack)
+            found = _read_record(folder) if folder.has_results() else None
+            claim = Claim(folder, _continue(found, wanted, config, folder) if found else wanted, found is not None)
+            if not claim.record.finished:
+                claim.save()
+                folder.write_config(config.model_copy(update={"output_dir": folder.path}))
+        except OSError as error:
+            place = config.output_dir or Path("runs").resolve()
+            raise MachineError(f"Cannot write to output_dir={place}: {error.strerror}. Choose another.") from None
+        yield claim
+
+
+def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> RunFolder:
+    """Without an output_dir: the latest unfinished run of this very command, or else a new folder."""
+    folder = RunFolder.choose(config)
+    if config.output_dir:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(lock_folder(folder.path))
+        return folder
+    for earlier in RunFolder.named_like(config):
+        with contextlib.suppress(InputError, OSError):
+            found = _read_record(earlier)
+            if found and not found.finished and earlier.has_results():
+                _continue(found, wanted, config, earlier)
+                stack.enter_context(lock_folder(earlier.path))
+                return earlier
+    for number in itertools.count(1):
+        path = folder.path if number == 1 else Path(f"{folder.path}-{number}")
+        with contextlib.suppress(FileExistsError, FolderInUse):
+            path.mkdir(parents=True)
+            stack.enter_context(lock_folder(path))
+            break
+    return RunFolder(path)
+
+
+def _read_record(folder: RunFolder) -> RunRecord:
+    file = folder.path / RECORD
+    content = read_json(file)
+    if content.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
+    try:
+        return RunRecord.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{file} has a bad {error.errors()[0]['loc'][0]}. Copy it again, or start anew.") from None
+
+
+def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFolder) -> RunRecord:
+    holds = f"output_dir={folder.path} already holds another run"
+    if found.command != wanted.command:
+        raise InputError(f"{holds}, of `vla-rl {found.command}`. Choose a new output_dir.")
+    if found.start_sha256 != wanted.start_sha256:
+        raise InputError(
+            f"{holds}, which started from other weights (model.path={found.settings.get('model.path')}). To continue "
+            "it, name those again; otherwise choose a new output_dir."
+        )
+    purpose = wanted.command.split()[0]
+    changes = changes_that_matter(found.settings, wanted.settings, config, purpose)
+    # One score from episodes under two protocols would mean nothing, and other weights would not load.
+    fixed = [key for key in changes if purpose == "eval" or key.startswith("model.")]
+    if fixed or set(changes) - set(config.allow_changes):
+        allow = "" if fixed else f" To go on with the new values, add allow_changes=[{','.join(changes)}]."
+        raise InputError(
+            f"{holds}, with other settings:\n{spell(changes)}\nSet them back to continue it, or choose a new "
+            f"output_dir.{allow}"
+        )
+    longer = purpose == "train" and any(found.settings.get(key) != wanted.settings[key] for key in _LENGTH)
+    allowed = [{"key": key, "before": old, "now": new} for key, (old, new) in changes.items()]
+    return found.model_copy(
+        update={
+            "settings": wanted.settings,
+            "changes": found.changes + allowed,
+            "finished": found.finished and not longer,
+        }
+    )

@@ -1,0 +1,102 @@
+"""resume/manifest.json: a checkpoint's files with their hashes, and where the run stood."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from vla_rl.config.files import read_json, write_whole
+from vla_rl.errors import InputError
+
+FORMAT_VERSION = 1
+RESUME = "resume"  # the folder, within a checkpoint, that only resuming needs
+_MANIFEST = f"{RESUME}/manifest.json"
+
+
+class Seal(BaseModel):
+    bytes: int
+    sha256: str
+
+
+class Written(NamedTuple):
+    """One rank's share of a checkpoint."""
+
+    files: dict[str, Seal]  # by name
+    error: str | None = None
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    step: int
+    scheduled: bool  # if not, it exists only to resume from, and the next one replaces it
+    progress: dict[str, Any]  # the training loop's own
+    files: dict[str, Seal]  # by path within the checkpoint
+
+
+def seal_file(file: Path) -> Seal:
+    """Puts the file on the disk for good."""
+    sync(file)
+    return Seal(bytes=file.stat().st_size, sha256=_sha256(file))
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_manifest(checkpoint: Path, manifest: Manifest) -> None:
+    write_whole(checkpoint / _MANIFEST, json.dumps(manifest.model_dump(), indent=1) + "\n")
+    for path in (checkpoint / RESUME, checkpoint):
+        sync(path)
+
+
+def read_manifest(checkpoint: Path) -> Manifest | None:
+    """None for a checkpoint of weights alone."""
+    file = checkpoint / _MANIFEST
+    if not file.exists():
+        return None
+    content = read_json(file)
+    if content.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise _damaged(checkpoint, f"its manifest has a bad {error.errors()[0]['loc'][0]}") from None
+
+
+def verify(checkpoint: Path, manifest: Manifest) -> None:
+    """Without this, a missing shard would resume with part of Adam's state unset, and no error."""
+    present = {str(file.relative_to(checkpoint)): file for file in checkpoint.rglob("*") if file.is_file()}
+    for name, seal in manifest.files.items():
+        if name not in present:
+            raise _damaged(checkpoint, f"{name} is missing")
+        if (size := present[name].stat().st_size) != seal.bytes:
+            problem = "is truncated" if size < seal.bytes else "has changed"
+            raise _damaged(checkpoint, f"{name} {problem}: it has {size} bytes, and was saved with {seal.bytes}")
+    with ThreadPoolExecutor(4) as threads:
+        hashes = threads.map(_sha256, (present[name] for name in manifest.files))
+        for (name, seal), found in zip(manifest.files.items(), hashes, strict=True):
+            if found != seal.sha256:
+                raise _damaged(checkpoint, f"{name} has changed since it was saved")
+
+
+def _sha256(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _damaged(checkpoint: Path, problem: str) -> InputError:
+    return InputError(
+        f"Cannot resume from {checkpoint}: {problem}. If the run was copied here, copy it again. Otherwise start a "
+        "new output_dir, with model.path naming a checkpoint whose weights are whole."
+    )

@@ -1,0 +1,43 @@
+"""What this worker is doing, in a small file that outlasts it. The file's age tells a hang from long work."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_file: int | None = None  # None outside a worker
+
+
+class Activity(NamedTuple):
+    phase: str = "starting"
+    episode: dict[str, Any] | None = None
+    age: float = float("inf")  # seconds since the last sign of life
+
+
+def keep_in(file: Path) -> None:
+    global _file
+    with contextlib.suppress(OSError):  # a full disk costs the details of a report, and not the run
+        _file = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    note("starting")
+
+
+def note(phase: str, episode: dict[str, Any] | None = None) -> None:
+    if _file is not None:
+        with contextlib.suppress(OSError):
+            os.pwrite(_file, json.dumps([phase, episode]).encode() + b"\n", 0)
+
+
+def beat() -> None:
+    """Long work calls this as it gets on."""
+    if _file is not None:
+        os.utime(_file)
+
+
+def read_activity(file: Path) -> Activity:
+    try:
+        phase, episode = json.loads(file.read_bytes().partition(b"\n")[0])
+        return Activity(phase, episode, time.time() - file.stat().st_mtime)
+    except (OSError, ValueError):
+        return Activity()

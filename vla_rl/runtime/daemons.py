@@ -1,0 +1,97 @@
+"""The processes of a private Ray. When one dies the others follow, so the first has to be told from its echoes."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+from pathlib import Path
+
+import psutil
+
+from vla_rl.failures import Failure
+from vla_rl.runtime.autopsy import excerpt, read_end
+
+# By the name of their logs, with what their command lines hold. Each dies with those before it.
+_DAEMONS = {
+    "gcs_server": r"^\S*gcs_server |/gcs_server --",
+    "raylet": r"/raylet --",
+    "dashboard_agent": r"^ray::DashboardAgent|dashboard/agent\.py",
+    "runtime_env_agent": r"^ray::RuntimeEnvAgent|runtime_env/agent/main\.py",
+}
+_SLOW_AGENT = "Timed out waiting for file"
+_ADVICE = (
+    "`vla-rl doctor` tries Ray alone, and shows the limits on threads, files and memory that most often end it. "
+    "See docs/troubleshooting.md."
+)
+
+
+class Daemons:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._logs = folder / "session_latest" / "logs"
+        self._found: dict[str, psutil.Process] = {}
+
+    def first_death(self, phase: str) -> Failure | None:
+        if len(self._found) < len(_DAEMONS):
+            self._look()
+        dead = [name for name in _DAEMONS if name in self._found and not _is_alive(self._found[name])]
+        if not dead and len(self._found) == len(_DAEMONS):
+            return None
+        # The raylet's log names an agent that took it along, or that died before we saw it.
+        agents = re.findall(r"Agent process with name (\w+) exited", read_end(self._logs / "raylet.out"))
+        if not (name := next(iter(agents + dead), None)):
+            return None
+        log = self._complaints(name)
+        pid = self._found[name].pid if name in self._found else None
+        return Failure(f"Ray's {name}", "death", _cause(pid), phase, socket.gethostname(), pid, None, log, _ADVICE)
+
+    def agent_was_only_slow(self) -> bool:
+        """The raylet gives its agents a fixed 15 s, which a cold shared file system can exceed."""
+        log = read_end(self._logs / "raylet.out") + read_end(self._logs / "raylet.err")
+        return _SLOW_AGENT in log and "Agent process with name" not in log
+
+    def end_all(self) -> None:
+        """Ray would ask them first, and they are deaf to that. Workers die with the raylet."""
+        for process in self._processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _complaints(self, name: str) -> str:
+        """Its logs without their routine lines."""
+        python, native, stderr = (read_end(self._logs / f"{name}.{suffix}") for suffix in ("log", "out", "err"))
+        lines = [line for line in python.splitlines() if "\tINFO " not in line]
+        return excerpt("\n".join([*lines, *re.findall(r"^\[.{23} [WEC] .*", native, re.MULTILINE), stderr]))
+
+    def _look(self) -> None:
+        for process in self._processes():
+            with contextlib.suppress(psutil.Error):
+                command = " ".join(process.cmdline())
+                if name := next((name for name, mark in _DAEMONS.items() if re.search(mark, command)), None):
+                    self._found.setdefault(name, process)
+
+    def _processes(self) -> list[psutil.Process]:
+        """Our children that name this cluster's folder, and theirs."""
+        processes = []
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if any(f"{self._folder}/" in word for word in child.cmdline()):
+                    processes += [child, *child.children()]
+        return processes
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _cause(pid: int | None) -> str:
+    """Only a parent learns how a process ended, and the agents are the raylet's children."""
+    with contextlib.suppress(ChildProcessError):
+        if pid and (ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)):
+            if ended.si_code == os.CLD_EXITED:
+                return f"exited with code {ended.si_status}"
+            return f"was killed by {signal.Signals(ended.si_status).name}"
+    return "died, which ends its whole node"

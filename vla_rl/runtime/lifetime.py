@@ -1,0 +1,53 @@
+"""No process outlives its parent, and only the driver decides when a job stops."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+
+from vla_rl.runtime.children import die_with_parent
+
+# SLURM and `timeout` signal every process of a job, and the ranks have to live on until they have saved.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+
+
+def after_this_process(command: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """Starts a shell that runs `command` once this process has ended, even by SIGKILL."""
+    script = f"trap '' INT TERM USR1 USR2 HUP; read -r _; {command}"
+    shell = subprocess.Popen(
+        ["/bin/sh", "-c", script, "vla-rl", *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    assert shell.stdin
+    os.register_at_fork(after_in_child=shell.stdin.close)  # a forked child would hold the pipe open
+    return shell
+
+
+def live_and_die_with_the_job() -> None:
+    """For a Ray worker. What a simulator starts stays in the worker's process group, and ends with it."""
+    die_with_parent()
+    if os.getpgrp() != os.getpid():
+        os.setpgrp()
+    after_this_process('kill -s KILL -- "-$1"', str(os.getpid()))
+    # A handler, since children would inherit an ignored or blocked signal, and could then not be terminated.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+@contextlib.contextmanager
+def children_deaf_to_stop_signals() -> Iterator[None]:
+    """Processes started in here inherit them as blocked. It also undoes the handler that Ray sets."""
+    handler = signal.getsignal(signal.SIGTERM)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,173 @@
+"""From a config to a finished run: starts the ranks, starts them again if one is lost, and reports the end."""
+
+import contextlib
+import os
+import socket
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from vla_rl.config.files import write_whole
+from vla_rl.config.schema import Config
+from vla_rl.errors import InputError, RunError, Stopped
+from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
+from vla_rl.resume.changes import describe_run
+from vla_rl.resume.claim import Claim, RunRecord, claim_folder
+from vla_rl.resume.manifest import Manifest, read_manifest, verify
+from vla_rl.runtime.autopsy import excerpt
+from vla_rl.runtime.cluster import joined_ray, private_ray
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.job import Job
+from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job
+from vla_rl.runtime.stopping import StopRequest
+from vla_rl.suite import open_suite
+from vla_rl.tracking import console, disk
+from vla_rl.tracking.loggers import open_loggers
+from vla_rl.tracking.run_folder import REPORT, RunFolder
+
+
+def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags: str = "") -> RunFolder:
+    """`work` goes on from `job.resumed`, and is called again after each restart. `flags` set its results apart."""
+    stop = StopRequest(config.faults.stop_timeout)
+    with stop.listening(), _stopped_by(stop), contextlib.ExitStack() as stack:
+        address = config.ray.address
+        cluster, hardware = stack.enter_context(joined_ray(address)) if address else (None, Hardware.of_this_machine())
+        plan = plan_job(config, purpose, hardware)
+        config, checkpoint, suite = plan.config, plan.checkpoint, open_suite(plan.config.env)
+        assert checkpoint and config.ranks
+        console.say(checkpoint.describe())
+        checkpoint.fetch_weights()
+        sha256, ranks = checkpoint.sha256(), config.ranks
+
+        wanted = RunRecord(
+            command=f"{purpose} {flags}".strip(), start_sha256=sha256, settings=describe_run(config, suite)
+        )
+        claim = stack.enter_context(claim_folder(config, wanted))
+        folder, config = claim.folder, config.model_copy(update={"output_dir": claim.folder.path})
+        if claim.record.finished:
+            console.say(f"The run in {folder.path} has already finished. For a new one, choose another output_dir.")
+            return folder
+        resumed = _resume_point(folder)
+        console.say(_describe(config, claim, resumed))
+        warnings = find_warnings(config, suite, checkpoint)
+        for warning in warnings:
+            console.warn(warning)
+
+        stack.enter_context(_reporting(folder, stop))
+        logger = stack.enter_context(open_loggers(config, folder, claim.record.id))
+        gpus = ranks if config.device == "cuda" else 0
+        cluster = cluster or stack.enter_context(private_ray(max(hardware.cores, ranks), gpus))
+        from vla_rl.runtime.ranks import Ranks  # imports Ray, which has to be set up first
+
+        def on_env_fault(failure: Failure) -> None:
+            _record(folder, failure, "simulator")
+            console.warn(f"{failure.headline}. It is replaced, and its episodes are played again.")
+
+        handle = Ranks(config, cluster, hardware.cores_per_rank(ranks), stop, on_env_fault)
+        job = Job(config, suite, checkpoint, sha256, folder, handle, logger, warnings, stop, resumed)
+        _work_through_lost_ranks(job, purpose, work)
+        disk.insist("finish the run's files", claim.finish, config.faults.disk_timeout)
+    return folder
+
+
+def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], None]) -> None:
+    folder, most = job.folder, job.config.faults.restarts
+    started, in_a_row, reached = False, 0, None
+    while True:
+        try:
+            source = folder.checkpoint(job.resumed.step) if job.resumed else job.checkpoint.folder
+            job.ranks.start(purpose, source, job.checkpoint.platform, resume=job.resumed is not None)
+            started = True
+            return work(job)
+        except RankLost as error:
+            lost = error.failure
+            kept = len(folder.episodes.rows) if purpose == "eval" else folder.checkpoints()[-1:]
+            in_a_row, reached = (in_a_row + 1 if kept == reached else 1), kept
+            # What has never started will not start the next time either, and the user should hear of it now.
+            if not started or job.stop.signal or most == 0:
+                raise
+            if in_a_row > most:
+                advice = f"{lost.advice} The ranks were restarted {most} times from one place (faults.restarts)."
+                raise RankLost(replace(lost, advice=advice)) from None
+            _record(folder, lost, "ranks")
+            console.warn(f"{lost}\nThe ranks are started again ({in_a_row} of at most {most} times in a row).")
+        job.ranks.end()
+        job = replace(job, resumed=_resume_point(folder), restarts=job.restarts + 1)
+
+
+def _resume_point(folder: RunFolder) -> Manifest | None:
+    manifest = None
+    for latest in folder.checkpoints()[-1:]:
+        if (manifest := read_manifest(latest)) is None:
+            raise InputError(
+                f"Cannot resume from {latest}: it holds weights alone, as only a run's latest checkpoint keeps the "
+                f"optimiser's state. To train on from those, set model.path={latest} and a new output_dir."
+            )
+        verify(latest, manifest)
+    folder.rewind(manifest.step if manifest else 0)
+    return manifest
+
+
+def _record(folder: RunFolder, failure: Failure, replaced: str | None) -> None:
+    step = folder.metrics.rows[-1]["step"] if folder.metrics.rows else 0
+    folder.faults.append({"step": step, "replaced": replaced, **failure.as_row()})
+
+
+@contextlib.contextmanager
+def _stopped_by(stop: StopRequest) -> Iterator[None]:
+    """Before there is a run to speak of."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if stop.signal is None:
+            raise
+        raise Stopped(f"Stopped by {stop.signal.name}.", stop.signal) from None
+
+
+@contextlib.contextmanager
+def _reporting(folder: RunFolder, stop: StopRequest) -> Iterator[None]:
+    """Whatever ends the run, the user is told why, and what is kept. The folder gets the same report."""
+    report = folder.path / REPORT
+    report.unlink(missing_ok=True)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if stop.signal is None:
+            raise
+        late = ", without waiting for a save (faults.stop_timeout)" if stop.forced else ""
+        raise Stopped(f"Stopped by {stop.signal.name}{late}. {_what_is_kept(folder)}", stop.signal) from None
+    except Exception as raised:
+        error = raised if isinstance(raised, InputError | RunError) else ProcessFailed(_driver_failure(raised))
+        if isinstance(error, ProcessFailed):
+            _record(folder, error.failure, None)
+        text = without_secrets(f"{error}\n{_what_is_kept(folder)}")
+        with contextlib.suppress(OSError):
+            write_whole(report, text + "\n")
+            text += f"\nThis report is in {report}."
+        raise (InputError if isinstance(error, InputError) else RunError)(text) from None
+
+
+def _driver_failure(error: Exception) -> Failure:
+    log = excerpt("".join(traceback.format_exception(error)))
+    cause, advice = f"raised {error!r}", "If no plugin of yours is in these lines, please report it as a bug."
+    return Failure(
+        "the driver", "exception", cause, "running the job", socket.gethostname(), os.getpid(), None, log, advice
+    )
+
+
+def _what_is_kept(folder: RunFolder) -> str:
+    if saved := folder.checkpoints():
+        return f"The same command continues from {saved[-1]}."
+    if played := [row for row in folder.episodes.rows if row["step"] == 0]:
+        return f"The same command continues the run, with the {len(played)} evaluation episodes that it has played."
+    return "No step had been saved."
+
+
+def _describe(config: Config, claim: Claim, resumed: Manifest | None) -> str:
+    continued = f", continued from step {resumed.step if resumed else 0}" if claim.continued else ""
+    return (
+        f"Suite: {config.env.suite}, at most {config.env.max_steps} actions an episode\n"
+        f"Workers: ranks={config.ranks} device={config.device} precision={config.precision} "
+        f"envs_per_rank={config.rollout.envs_per_rank}\n"
+        f"Output: {config.output_dir}{continued}"
+    )
