@@ -7,23 +7,31 @@ from vla_rl.errors import InputError
 
 KIB, MIB = 2**10, 2**20
 
-YAML_BYTES = 256 * KIB
-YAML_VALUES = 20_000  # an alias counts as all that it stands for
-JSON_BYTES = 64 * MIB
+YAML_BYTES = 256 * KIB  # also with every alias written out
+JSON_BYTES = 32 * MIB
 BDDL_BYTES = 256 * KIB
 NESTING = 32  # levels of YAML, JSON or BDDL
 DIGITS = 100  # of a whole number in JSON
 BASE_RECIPES = 16
-BDDL_FILES = 10_000
+BDDL_FILES, BDDL_FOLDER_BYTES = 50_000, 256 * MIB
 SEEDS = 1_000_000
+
+# Of a platform.
+ACTION_SIZE = CHUNK_LENGTH = 1024
+CHUNK_NUMBERS = 16_384  # each is a token
+PROPRIO_SIZE = IMAGE_SIZE = 4096
+CAMERAS = IMAGE_STEPS = 32
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def past(what: str, most: int | str, unit: str, cure: str) -> InputError:
+def past(what: str, most: int, unit: str, cure: str) -> InputError:
     """The error for anything over its limit."""
-    number = f"{most:,}" if isinstance(most, int) else most
-    return InputError(f"{what} is past the limit of {number} {unit}. {cure}")
+    return InputError(f"{what} is past the limit of {most:,} {unit}. {cure}")
+
+
+def too_deep(file: Path) -> InputError:
+    return past(str(file), NESTING, "levels of nesting", "Check its brackets and indentation.")
 
 
 def read_limited(file: Path, most_bytes: int) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from vla_rl import images, plugins
+from vla_rl import images, limits, plugins
 from vla_rl.config.files import read_keys
 from vla_rl.config.validation import CommaList, Settings, expand_home, validate
 from vla_rl.errors import InputError
@@ -28,17 +28,19 @@ class Observation(NamedTuple):
 class RobotPlatform(Settings):
     name: str
     """Shown in messages and results."""
-    action_size: PositiveInt
+    action_size: Annotated[PositiveInt, Field(le=limits.ACTION_SIZE)]
     """Numbers in one action."""
-    chunk_length: PositiveInt
+    chunk_length: Annotated[PositiveInt, Field(le=limits.CHUNK_LENGTH)]
     """Actions that one call of the policy returns."""
-    proprio_size: NonNegativeInt = 0
+    proprio_size: Annotated[NonNegativeInt, Field(le=limits.PROPRIO_SIZE)] = 0
     """Numbers in the robot's state."""
-    cameras: Annotated[CommaList[str], Field(min_length=1)]
+    cameras: Annotated[CommaList[str], Field(min_length=1, max_length=limits.CAMERAS)]
     """Keys of an observation's images. A policy with n images reads the first n."""
-    image_size: Annotated[int, Field(ge=2)] = 224
+    image_size: Annotated[int, Field(ge=2, le=limits.IMAGE_SIZE)] = 224
     """Side of the square picture that the model reads, in pixels."""
-    image_steps: CommaList[Literal["bicubic_256", "jpeg", "lanczos", "center_crop"]] = Field(default=[])
+    image_steps: CommaList[Literal["bicubic_256", "jpeg", "lanczos", "center_crop"]] = Field(
+        default=[], max_length=limits.IMAGE_STEPS
+    )
     """What is done to a frame, in order, from: bicubic_256, jpeg, lanczos, center_crop. A bicubic resize ends it."""
     bounds: Literal["quantiles", "min_max"] = "quantiles"
     """Which of a checkpoint's statistics map to -1 and 1: quantiles (q01, q99) or min_max."""
@@ -61,6 +63,8 @@ class RobotPlatform(Settings):
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> "RobotPlatform":
+        if self.action_size * self.chunk_length > limits.CHUNK_NUMBERS:
+            raise limits.past("action_size times chunk_length", limits.CHUNK_NUMBERS, "numbers", "Shorten the chunk.")
         for part, size in (("action", self.action_size), ("proprio", self.proprio_size)):
             low, high = getattr(self, f"{part}_low"), getattr(self, f"{part}_high")
             if (low, high) == (None, None):

@@ -13,6 +13,7 @@ from pydantic import AfterValidator
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, unknown
+from vla_rl.limits import refuse_lfs_pointer
 
 Kind = Literal["suite", "model kind", "platform"]
 _GROUPS = {"suite": "vla_rl.suites", "model kind": "vla_rl.policies", "platform": "vla_rl.platforms"}
@@ -61,6 +62,7 @@ def load(kind: Kind, name: str) -> Any:
 def _import_file(file: Path) -> ModuleType:
     if not file.is_file():
         raise InputError(f"The plugin file {file} does not exist. Give it as path/to/file.py:name.")
+    refuse_lfs_pointer(file)
     name = f"_vla_rl_plugin_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vla_rl import limits
 from vla_rl.config.files import read_json
 from vla_rl.errors import InputError, MachineError, unknown
 
@@ -21,7 +22,7 @@ class SeedList:
 
 
 def read_seeds(file: Path, task: str) -> SeedList:
-    if not file.is_file():
+    if not file.exists():
         raise MachineError(f"There is no seed list at {file}. Make one with `vla-rl seeds`, or leave the key out.")
     lists = read_json(file)
     if task not in lists:
@@ -32,6 +33,8 @@ def read_seeds(file: Path, task: str) -> SeedList:
     seeds = entry.get("success_seeds")
     if not isinstance(seeds, list) or not seeds:
         raise InputError(f'{file} has no seeds for {task}. It should read {{"{task}": {{"success_seeds": [1, 2]}}}}.')
+    if len(seeds) > limits.SEEDS:
+        raise limits.past(f"The list for {task} in {file}", limits.SEEDS, "seeds", "Keep its first ones.")
     seen: set[int] = set()
     for seed in seeds:
         if type(seed) is not int or not 0 <= seed < 2**32:

@@ -1,12 +1,16 @@
 """The one place where users' YAML and JSON files are read, however an editor saved them."""
 
+import io
 import json
+import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from vla_rl import limits
 from vla_rl.errors import InputError
 
 UNSET = ("", "null", "Null", "NULL", "None")
@@ -14,13 +18,7 @@ UNSET = ("", "null", "Null", "NULL", "None")
 
 def read_keys(file: Path, format_version: int) -> dict[str, Any]:
     """A YAML file's dotted keys. Values stay text: only the schema knows what `5e-6` or `no` is."""
-    try:
-        with file.open("rb") as stream:
-            root = yaml.compose(stream, yaml.SafeLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read {file} as YAML in UTF-8: {error}") from None
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{file} should hold lines of `key: value`.")
+    root = _compose(file)
     values: dict[str, Any] = {}
     for key, node in _leaves(root):
         if key in values:
@@ -31,33 +29,97 @@ def read_keys(file: Path, format_version: int) -> dict[str, Any]:
     return values
 
 
+def read_yaml(file: Path) -> dict[str, Any]:
+    """Another program's YAML file, with YAML's own types. A tag that names Python code is refused."""
+    root = _compose(file)
+    try:
+        return dict(yaml.SafeLoader("").construct_document(root))
+    except Exception as error:  # a value that does not fit its tag fails in many ways
+        raise InputError(f"Cannot read {file} as plain YAML: {error}") from None
+
+
 def read_json(file: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if len(set(keys)) < len(keys):
-            raise ValueError(f"the key {max(keys, key=keys.count)!r} is there twice")
-        return dict(pairs)
+        if len(content := dict(pairs)) < len(pairs):
+            raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
+        return content
+
+    def whole_number(digits: str) -> int:
+        if len(digits.removeprefix("-")) > limits.DIGITS:
+            raise limits.past(f"A number in {file}", limits.DIGITS, "digits", "Mend it, or copy it again.")
+        return int(digits)
 
     try:
-        content = json.loads(file.read_bytes(), object_pairs_hook=without_repeats)
+        text = limits.read_limited(file, limits.JSON_BYTES)
+        content = json.loads(text, object_pairs_hook=without_repeats, parse_int=whole_number)
+    except InputError:
+        raise
     except FileNotFoundError:
         raise InputError(f"{file.parent} has no {file.name}. Is that the right folder, and is it whole?") from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {file} as JSON: {error}. Mend it, or copy it again.") from None
+    except RecursionError:
+        raise limits.too_deep(file) from None
     if not isinstance(content, dict):
         raise InputError(f"{file} should hold a JSON object, in braces.")
+    level: list[Any] = [content]
+    for _ in range(limits.NESTING):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in inner if isinstance(item, (dict, list))]
+    if level:
+        raise limits.too_deep(file)
     return content
 
 
 def write_whole(file: Path, text: str) -> None:
-    """A reader finds the old content or the new, and never a part."""
+    """A reader finds the old content or the new, and never a part, even after a power cut."""
     partial = file.with_name(f".{file.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(file)
+    try:
+        with partial.open("w", encoding="utf-8") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def _compose(file: Path) -> yaml.MappingNode:
+    try:
+        stream = io.BytesIO(limits.read_limited(file, limits.YAML_BYTES))
+        stream.name = str(file)  # for the marks in errors
+        root = yaml.compose(stream, yaml.SafeLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {file} as YAML in UTF-8: {error}") from None
+    except RecursionError:
+        raise limits.too_deep(file) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{file} should hold lines of `key: value`.")
+    _check_written_out(root, file)
+    return root
+
+
+def _check_written_out(root: yaml.Node, file: Path) -> None:
+    """An alias shares its anchor's node, so a few lines can stand for a huge or an endless tree."""
+    size, waiting = 0, [(root, 1)]
+    while waiting:
+        node, depth = waiting.pop()
+        if not isinstance(node, yaml.ScalarNode):
+            if depth > limits.NESTING:
+                raise limits.too_deep(file)
+            inner = [part for pair in node.value for part in pair] if isinstance(node, yaml.MappingNode) else node.value
+            waiting += [(part, depth + 1) for part in inner]
+        size += len(node.value)
+        if size > limits.YAML_BYTES:
+            what = f"{file}, with its aliases written out,"
+            raise limits.past(what, limits.YAML_BYTES, "bytes", "Use fewer aliases.")
 
 
 def _leaves(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
     for key, node in mapping.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{key.start_mark.name}, line {key.start_mark.line + 1}: a key should be a plain name.")
         if isinstance(node, yaml.MappingNode) and not prefix:
             yield from _leaves(node, f"{key.value}.")
         else:

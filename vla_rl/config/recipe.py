@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from pydantic import create_model
 
-from vla_rl import plugins
+from vla_rl import limits, plugins
 from vla_rl.config.files import UNSET, read_keys
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import expand_home, validate
@@ -68,11 +68,17 @@ def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str
             return recipes[recipe]
     if plugins.in_file(recipe):
         return {"env.suite": str(folder / expand_home(recipe))}
-    file = (folder / expand_home(recipe)).resolve()
-    if not file.is_file():
+    try:
+        file = (folder / expand_home(recipe)).resolve()
+        found = file.exists() and not file.is_dir()
+    except (OSError, ValueError, RuntimeError) as error:  # too long a name, a null byte, a loop of links
+        raise InputError(f"Cannot open the recipe {recipe[:200]!r}: {str(error)[:200]}") from None
+    if not found:
         raise _no_such_recipe(recipe, file)
     if file in derived:
         raise InputError(f"{file} is its own base. Remove one of the `base:` lines.")
+    if len(derived) > limits.BASE_RECIPES:
+        raise limits.past(f"The chain of bases under {derived[0]}", limits.BASE_RECIPES, "files", "Merge some of them.")
     values = read_keys(file, FORMAT_VERSION)
     base = values.pop("base", None)
     return values if base is None else _read(str(base), file.parent, (*derived, file)) | values
