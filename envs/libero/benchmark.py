@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.util
+import io
 import pickletools
 import re
 import zipfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from vla_rl.errors import InputError, MachineError, require_extra, unknown
+from vla_rl.limits import MIB, read_limited
 
 # OpenVLA-OFT's, in actions after the scene has settled.
 HORIZONS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
@@ -62,9 +64,13 @@ def bddl_file(suite: str, task_name: str) -> Path:
 def initial_states(suite: str, task_name: str) -> np.ndarray:
     """[TRIALS, time + qpos + qvel]. The file is a pickled array; its bytes are picked out and nothing is unpickled."""
     file = package_folder() / "init_files" / suite / f"{task_name}.pruned_init"
-    with zipfile.ZipFile(file) as archive:
-        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-    arguments = [argument for opcode, argument, _ in pickletools.genops(pickled) if "PUT" not in opcode.name]
+    content = read_limited(file, 16 * MIB)
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        arguments = [argument for opcode, argument, _ in pickletools.genops(pickled) if "PUT" not in opcode.name]
+    except (zipfile.BadZipFile, StopIteration, ValueError):
+        arguments = []
     texts = [argument for argument in arguments if isinstance(argument, str)]
     if not {"f8", "<"} <= set(texts) or TRIALS not in arguments:
         raise InputError(f"{file} does not hold {TRIALS} starts. Reinstall hf-libero.")

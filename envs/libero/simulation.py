@@ -14,9 +14,10 @@ import mujoco
 import numpy as np
 
 from vla_rl.errors import InputError, RunError
+from vla_rl.limits import refuse_lfs_pointer
 
 from .tasks import Task
-from .upstream import import_libero
+from .upstream import import_libero, without_eval
 
 _SUBSTEPS = 25
 _SENSED_SUBSTEP = 24  # the stock sensors' clock runs one substep ahead after `set_init_state`
@@ -34,10 +35,15 @@ class Simulation:
             file.write(task.bddl)
             file.flush()
             try:
-                self._stock = upstream.ControlEnv(
-                    file.name, use_camera_obs=False, has_offscreen_renderer=False, hard_reset=False
-                )
+                with without_eval(f"{task.name}.bddl"):
+                    self._stock = upstream.ControlEnv(
+                        file.name, use_camera_obs=False, has_offscreen_renderer=False, hard_reset=False
+                    )
+            except InputError:
+                raise
             except Exception as error:
+                for asset in filter(Path.is_file, assets.rglob("*")):  # MuJoCo would blame the file's format
+                    refuse_lfs_pointer(asset)
                 if task.suite:
                     raise
                 raise InputError(

@@ -1,5 +1,7 @@
 """A LIBERO task: one of the benchmark's, or the user's own BDDL file."""
 
+import io
+import itertools
 import os
 import re
 from dataclasses import dataclass
@@ -7,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from vla_rl import limits
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
 
 from . import benchmark
+from .angles import read_angle
 
 
 @dataclass(frozen=True)
@@ -27,24 +31,52 @@ class Task:
 def find_tasks(suite: str, bddl: str | os.PathLike[str] | None) -> list[Task]:
     names = benchmark.task_names(suite)
     if bddl is None:
-        return [Task(n, benchmark.instruction(n), benchmark.bddl_file(suite, n).read_text(), suite) for n in names]
+        return [Task(n, benchmark.instruction(n), _text(benchmark.bddl_file(suite, n)), suite) for n in names]
     path = expand_home(bddl)
-    files = sorted(path.glob("[!.]*.bddl")) if path.is_dir() else [path]
-    if not files or not files[0].is_file():
+    files = _files_in(path) if path.is_dir() else [path]
+    if not files or not files[0].exists():
         raise InputError(f"There is no BDDL file at {path}. Name a .bddl file, or a folder of them.")
     return [_read(file) for file in files]
 
 
-def _read(file: Path) -> Task:
+def _files_in(folder: Path) -> list[Path]:
+    files = sorted(itertools.islice(folder.glob("[!.]*.bddl"), limits.BDDL_FILES + 1))
+    if len(files) > limits.BDDL_FILES:
+        raise limits.past(str(folder), limits.BDDL_FILES, "BDDL files", "Split the folder.")
+    if sum(file.stat().st_size for file in files if file.exists()) > limits.BDDL_FOLDER_BYTES:
+        raise limits.past(str(folder), limits.BDDL_FOLDER_BYTES, "bytes of BDDL", "Split the folder.")
+    return files
+
+
+def _text(file: Path) -> str:
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(limits.read_limited(file, limits.BDDL_BYTES)), "utf-8-sig").read()
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {file} as UTF-8 text: {error}") from None
+
+
+def _read(file: Path) -> Task:
+    text = _text(file)
     code = re.sub(r";.*", "", text)
     if code.count("(") != code.count(")"):
         raise InputError(f"{file} has {code.count('(')} opening brackets and {code.count(')')} closing ones.")
+    _check_nesting_and_angles(code, file)
     for section in ("language", "goal"):
         if not re.search(rf"\(\s*:{section}\s+[^\s)]", code, re.IGNORECASE):
             raise InputError(f"{file} has no (:{section} ...) section, which a LIBERO task needs.")
     language = re.findall(r"\(\s*:language\s+([^)]*)\)", code, re.IGNORECASE)[0]
     return Task(file.stem, " ".join(language.split()), text)
+
+
+def _check_nesting_and_angles(code: str, file: Path) -> None:
+    depth, angles_below = 0, None
+    for word in re.findall(r"[()]|[^\s()]+", code.lower()):  # as LIBERO splits it
+        depth += (word == "(") - (word == ")")
+        if depth < 0:
+            raise InputError(f"{file} closes a bracket that is not open.")
+        if depth > limits.NESTING:
+            raise limits.too_deep(file)
+        if angles_below is None or depth < angles_below:
+            angles_below = depth if word == ":yaw_rotation" else None
+        elif word not in ("(", ")"):
+            read_angle(word, file)

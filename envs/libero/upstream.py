@@ -11,8 +11,25 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from vla_rl.tracking.plotting import import_matplotlib
+
+from .angles import read_angle
+
+
+def import_environment() -> dict[str, str]:
+    """In a process that starts with these variables, `import_libero` adds none.
+
+    Ray's threads read the environment, and adding to it under their feet can be a segmentation fault.
+    """
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return {
+        "LIBERO_CONFIG_PATH": str(Path(__file__).parent),
+        "MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR") or str(cache / "matplotlib"),
+        # OpenCV sets these as it is imported. Replacing a value does not move the table that the threads read.
+        **{n: os.environ.get(n, "") for n in ("LD_LIBRARY_PATH", "QT_QPA_FONTDIR", "QT_QPA_PLATFORM_PLUGIN_PATH")},
+    }
 
 
 def import_libero(assets: Path) -> Any:
@@ -24,6 +41,12 @@ def import_libero(assets: Path) -> Any:
     # hf-libero ignores the `assets` of its config, and offers no other way to name a folder.
     sys.modules["libero.libero"]._assets_path_cache = str(assets)  # type: ignore[attr-defined]
     return sys.modules["libero.libero.envs.env_wrapper"]
+
+
+def without_eval(file: str) -> contextlib.AbstractContextManager[Any]:
+    """Shadows `eval` in LIBERO's parser, so that safety does not rest on our splitting a file exactly as it does."""
+    parser = sys.modules["libero.libero.envs.bddl_utils"]
+    return mock.patch.object(parser, "eval", lambda text: read_angle(text, file), create=True)
 
 
 @contextlib.contextmanager

@@ -4,15 +4,15 @@ import ast
 import importlib.util
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from vla_rl.config.files import read_yaml
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, MachineError, unknown
+from vla_rl.limits import refuse_lfs_pointer
 
 Embodiment = tuple[str] | tuple[str, str, float]  # one two-armed robot, or two arms and the metres between them
 _GET_ASSETS = "Download RoboTwin's assets into it, with its script/_download_assets.sh."
@@ -53,13 +53,18 @@ class Checkout:
             return cls(root, code, "robotwin.envs", code / "configs" / "task")
         raise MachineError(f"{root} has no envs/_base_task.py. Point ROBOTWIN_ROOT at a RoboTwin 2.0 checkout.")
 
+    def environment(self) -> dict[str, str]:
+        """What its code reads. An actor gets it at launch, since a write can crash Ray's threads as they read."""
+        return {} if self.package == "envs" else {"ASSETS_PATH": str(self.root)}
+
     def setup_arguments(self, task: str, task_config: str, embodiment: Embodiment) -> dict[str, Any]:
         """What a task's `setup_demo` takes. RoboTwin reports a missing asset late and obscurely, so all are checked."""
         self._check_task(task)
         names = sorted(file.stem for file in self.configs.glob("[!_]*.yml"))
         if task_config not in names:
             raise unknown("RoboTwin task_config", task_config, names)
-        arguments = _read_yaml(self.configs / f"{task_config}.yml")
+        arguments = read_yaml(self.configs / f"{task_config}.yml")
+        _check_plain(self.configs.glob("_*.yml"))
         self._need("objects/objaverse/list.json", "objects/same.json")
         if arguments.get("domain_randomization", {}).get("random_background"):
             self._need("background_texture/unseen")
@@ -68,20 +73,21 @@ class Checkout:
         arguments |= {"embodiment": list(embodiment), "dual_arm_embodied": len(embodiment) == 1, "save_data": False}
         if len(embodiment) == 3:
             arguments["embodiment_dis"] = embodiment[2]
-        robots = _read_yaml(self.configs / "_embodiment_config.yml")
+        robots = read_yaml(self.configs / "_embodiment_config.yml")
         for side, name in (("left", embodiment[0]), ("right", embodiment[:2][-1])):
             if name not in robots:
                 raise unknown("RoboTwin embodiment", name, robots)
             folder = self.root / robots[name]["file_path"]
             if not (folder / "config.yml").is_file():
                 raise MachineError(f"{self.root} lacks the robot {robots[name]['file_path']}. {_GET_ASSETS}")
+            _check_plain([*folder.glob("curobo*.yml"), *folder.glob("collision*.yml")])
             arguments[f"{side}_robot_file"] = str(folder)
-            arguments[f"{side}_embodiment_config"] = _read_yaml(folder / "config.yml")
+            arguments[f"{side}_embodiment_config"] = read_yaml(folder / "config.yml")
         return arguments
 
     def frame_shape(self, arguments: dict[str, Any], camera: str) -> tuple[int, int, int]:
         model = arguments["camera"]["head_camera_type" if camera == "head_camera" else "wrist_camera_type"]
-        size = _read_yaml(self.configs / "_camera_config.yml")[model]
+        size = read_yaml(self.configs / "_camera_config.yml")[model]
         return size["h"], size["w"], 3
 
     def _check_task(self, task: str) -> None:
@@ -95,6 +101,9 @@ class Checkout:
     def _need(self, *assets: str) -> None:
         if missing := [f"assets/{name}" for name in assets if not (self.root / "assets" / name).exists()]:
             raise MachineError(f"{self.root} lacks {', '.join(missing)}. {_GET_ASSETS}")
+        for path in (self.root / "assets" / name for name in assets):
+            for file in filter(Path.is_file, [path, *path.glob("*.json")]):
+                refuse_lfs_pointer(file)
 
 
 def arm_joints(arguments: dict[str, Any]) -> tuple[int, int]:
@@ -103,8 +112,7 @@ def arm_joints(arguments: dict[str, Any]) -> tuple[int, int]:
     return len(left[0]), len(right[1])
 
 
-def _read_yaml(file: Path) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load(file.read_bytes()))
-    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot read RoboTwin's {file}: {error}") from None
+def _check_plain(files: Iterable[Path]) -> None:
+    """RoboTwin and cuRobo read these themselves, cuRobo perhaps in a process that `Upstream` does not guard."""
+    for file in files:
+        read_yaml(file)

@@ -14,6 +14,8 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import yaml
+
 from vla_rl.errors import InputError
 
 from .checkout import Checkout
@@ -69,7 +71,11 @@ class Upstream:
         previous = Path.cwd()
         os.chdir(self.checkout.root)
         try:
-            with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(sys, "dont_write_bytecode", True):
+            with (
+                contextlib.redirect_stdout(io.StringIO()),
+                mock.patch.object(sys, "dont_write_bytecode", True),
+                _without_python_tags(),
+            ):
                 yield
         finally:
             os.chdir(previous)
@@ -81,10 +87,11 @@ class Upstream:
         added = [name for name in _UNUSED if name not in sys.modules]
         sys.modules.update({name: _placeholder(name) for name in added})
         try:
+            for name, value in self.checkout.environment().items():
+                if os.environ.get(name) != value:
+                    os.environ[name] = value
             if self.checkout.package == "envs":
                 _import_file("envs", self.checkout.code / "envs" / "__init__.py")
-            else:
-                os.environ["ASSETS_PATH"] = str(self.checkout.root)
             try:
                 self._import("robot")
             except ImportError as error:
@@ -114,6 +121,16 @@ def load(checkout: Checkout) -> Upstream:
             "Use one checkout a process, and rename any package of your own by that name."
         )
     return Upstream(checkout)
+
+
+@contextlib.contextmanager
+def _without_python_tags() -> Iterator[None]:
+    """Some versions of cuRobo read a robot's YAML files, and those that they name, with a loader that calls Python."""
+    with (
+        mock.patch.dict(yaml.UnsafeLoader.yaml_multi_constructors, clear=True),  # shared with Loader and CLoader
+        mock.patch.dict(yaml.FullLoader.yaml_multi_constructors, clear=True),
+    ):
+        yield
 
 
 def _set_no_planner(robot: Any, scene: Any = None) -> None:

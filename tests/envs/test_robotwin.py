@@ -13,15 +13,19 @@ from unittest import mock
 import gymnasium
 import numpy as np
 import pytest
+import yaml
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from helpers import ROOT, SHARED, fingerprint, python, run
 from vla_rl import InputError, UnplayableScene
+from vla_rl.envs.robotwin import upstream
+from vla_rl.envs.robotwin.checkout import Checkout
 from vla_rl.envs.robotwin.env import RoboTwinEnv
 from vla_rl.envs.robotwin.instructions import choose_instruction, rehearse
 from vla_rl.envs.robotwin.tasks import TASKS
 
 pytestmark = [pytest.mark.usefixtures("robotwin"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+POINTER = "version https://git-lfs.github.com/spec/v1\n"
 # Actions and physics steps of the peers' own code, in chunks of 25.
 SPLINES = {
     "blocks_ranking_rgb-demo_randomized-aloha-100000": (650, 9694),
@@ -193,9 +197,46 @@ print(sys.modules[type(env.task).__module__].__file__, info["instruction"])
     assert len(shown.splitlines()) == 1 and fingerprint(checkout) == before
 
 
-def test_the_tasks_and_horizons_are_robotwins():
-    import yaml
+@pytest.mark.parametrize("loader", ["Loader", "UnsafeLoader", "CLoader"])
+def test_no_yaml_loader_calls_python_while_robotwins_code_runs(tmp_path, loader):
+    text, loader = f"!!python/object/apply:os.mkdir [{tmp_path / 'ran'}]", getattr(yaml, loader, yaml.Loader)
+    with upstream.load(Checkout.find()).inside(), pytest.raises(yaml.YAMLError, match="python/object"):
+        yaml.load(text, loader)
+    assert not (tmp_path / "ran").exists()
+    yaml.load(text, loader)  # the caller's own loaders are as they were
+    assert (tmp_path / "ran").exists()
 
+
+def test_an_actor_that_has_the_checkouts_variables_does_not_write_them(monkeypatch):
+    loaded = upstream.load(Checkout.find())
+    assert loaded.checkout.environment().items() <= os.environ.items()
+    with monkeypatch.context() as patch, loaded.inside():
+        patch.setattr(os, "putenv", mock.Mock(side_effect=AssertionError("the environment was written")))
+        loaded._import_robots()
+
+
+@pytest.mark.parametrize("name", ["config.yml", "curobo_left.yml", "collision_left.yml"])
+def test_a_robots_yaml_that_names_python_is_refused_unrun(robotwin, tmp_path, name):
+    robot = tmp_path / "assets" / "embodiments" / "aloha-agilex"
+    robot.mkdir(parents=True)
+    (tmp_path / "assets" / "objects").symlink_to(robotwin / "assets" / "objects")
+    shutil.copy(robotwin / robot.relative_to(tmp_path) / "config.yml", robot)
+    for text, cause in [(f"a: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]", "plain YAML"), (POINTER, "LFS")]:
+        (robot / name).write_text(text)
+        with pytest.raises(InputError, match=f"{name}.*{cause}"):
+            RoboTwinEnv("stack_blocks_two", root=tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_object_that_is_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "assets" / "objects" / "objaverse").mkdir(parents=True)
+    for name in ("objaverse/list.json", "same.json"):
+        (tmp_path / "assets" / "objects" / name).write_text(POINTER)
+    with pytest.raises(InputError, match=r"list\.json is a Git LFS pointer"):
+        RoboTwinEnv("stack_blocks_two", root=tmp_path)
+
+
+def test_the_tasks_and_horizons_are_robotwins():
     folder = Path(importlib.util.find_spec("robotwin").origin).parent
     assert {file.stem for file in (folder / "envs").glob("[!_]*.py")} >= set(TASKS)
     assert yaml.safe_load((SHARED / "robotwin" / "step_limits.yml").read_text()) == TASKS
