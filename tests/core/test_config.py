@@ -1,11 +1,16 @@
+import json
+import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import ROOT
+from helpers import ROOT, SHARED, need
 from vla_rl import InputError, plugins
 from vla_rl.config import reference
 from vla_rl.config.recipe import config_from, dotted, load_config, named_recipes, to_yaml
+from vla_rl.runtime.preflight import open_policy_for
+from vla_rl.suite import open_suite
 
 
 @pytest.mark.parametrize(
@@ -16,6 +21,27 @@ def test_a_saved_config_is_a_recipe_for_the_same_config(name, tmp_path):
     (tmp_path / "saved.yaml").write_text(to_yaml(config))
     assert name.startswith(config.env.suite)
     assert dotted(load_config(str(tmp_path / "saved.yaml"))) == dotted(config) == dotted(config_from(dotted(config)))
+
+
+@pytest.mark.parametrize("name", plugins.names("suite"))
+def test_every_shipped_recipe_loads_and_fits_its_checkpoint(name, request, tmp_path):
+    """A Hub checkpoint is played by a tiny one with the published statistics of libero_10, under its suite's name."""
+    for recipe in named_recipes(name):
+        config = load_config(recipe)
+        if config.model.path:
+            request.getfixturevalue("libero")
+            published = SHARED / "model" / "published_metadata" / "dataset_statistics.json"
+            need(published.is_file(), "the reference data in ../shared is absent")
+            assert name.replace("_", "") in config.model.path.replace("-", "").replace("_", "").lower()
+            shutil.copytree(request.getfixturevalue("tiny_checkpoint"), tmp_path, dirs_exist_ok=True)
+            statistics = {f"{name}_no_noops": json.loads(published.read_text())["libero_10_no_noops"]}
+            (tmp_path / published.name).write_text(json.dumps(statistics))
+            config = load_config(recipe, [f"model.path={tmp_path}"])
+        elif name != "tabletop":
+            continue  # it names no checkpoint
+        suite = open_suite(config.env)
+        checkpoint = open_policy_for(config, suite)
+        assert checkpoint.settings.unnorm_key.startswith(name) and checkpoint.platform == suite.platform
 
 
 @given(st.text(min_size=1).filter(lambda text: text not in ("null", "Null", "NULL", "None")))

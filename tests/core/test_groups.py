@@ -47,6 +47,17 @@ def test_the_batch_is_the_samplers_first_mixed_groups_whatever_finishes_first(se
         )
 
 
+def test_a_policy_that_mostly_succeeds_costs_one_more_group_for_each_dropped_one():
+    def succeeds(spec):
+        return random.Random(spec.id).random() < 0.9
+
+    batch = Batch(sample_groups(range(10), 1000, 8, 0), config_from({"env.suite": "tabletop"}))
+    play(batch, succeeds, random.Random(0))
+    assert len(batch.kept) == 64 and len(batch.outcomes) == 8 * (64 + len(batch.dropped))
+    assert all(outcome.success for group in batch.dropped for outcome in group)
+    assert 1.5 < len(batch.outcomes) / (64 * 8) < 2  # 57% of groups are mixed, so 1.76 is expected
+
+
 def test_without_the_filter_every_group_is_kept():
     batch = Batch(sample_groups([0], 5, 4, 0), settings(**{"train.groups": 3, "algorithm.filter": False}))
     assert play(batch, lambda spec: False, random.Random(0)) == []

@@ -9,7 +9,8 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env
+from gymnasium.utils.env_checker import check_env, data_equivalence
+from gymnasium.utils.passive_env_checker import env_render_passive_checker
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -35,6 +36,13 @@ def stove(libero):
         yield env
 
 
+@pytest.fixture(scope="module")
+def ramekin(libero):
+    with gymnasium.make("vla_rl/Libero-v0", task=5, cameras=["agentview"], render_mode="rgb_array") as env:
+        yield env.unwrapped
+    env.close()  # a second time
+
+
 @pytest.mark.parametrize("name", GOLDEN_EPISODES)
 def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
     folder = SHARED / "libero" / "golden"
@@ -43,7 +51,10 @@ def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
     actions = episode["actions"]
     env = gymnasium.make("vla_rl/Libero-v0", suite=episode["suite"], task=episode["task_id"], max_steps=600).unwrapped
     with env:
-        for _ in ("new", "used"):
+        for used in (False, True):
+            if used:
+                env.reset(seed=99)
+                env.step_chunk([[0.5, 0.2, -0.3, 0.1, 0, 0.2, 1]] * 8)
             seen = {"first": env.reset(seed=episode["env_seed"], options={"trial": episode["init_state_index"]})[0]}
             assert_array_equal(env.data.qpos, episode["settled_qpos"])
             assert_array_equal(seen["first"]["proprio"], episode["first_proprio"])
@@ -57,8 +68,6 @@ def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
             for key, file in episode["frames"].items():
                 when, camera = key.removesuffix("_image").split("/")
                 assert_array_equal(seen[when]["images"][camera], np.asarray(Image.open(folder / file))[::-1, ::-1])
-            env.reset(seed=99)
-            env.step_chunk([[0.5, 0.2, -0.3, 0.1, 0, 0.2, 1]] * 8)
 
 
 def test_states_and_pixels_equal_the_stock_envs():
@@ -91,9 +100,41 @@ assert count == 130
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_gymnasiums_checker():
-    with gymnasium.make("vla_rl/Libero-v0", suite="libero_object", task=2, render_mode="rgb_array") as env:
-        check_env(env.unwrapped)
+def test_gymnasiums_checker(ramekin):
+    """Its checks of `render` and `close` would each build another simulator, so they are made on this one."""
+    check_env(ramekin, skip_render_check=True, skip_close_check=True)
+    assert env_render_passive_checker(ramekin).shape == (256, 256, 3)
+
+
+def test_the_dropped_bowl_settles_on_its_ramekin(ramekin, monkeypatch):
+    """On newer MuJoCo it lands on the rim, and the task's score falls from 98% to 12%."""
+    monkeypatch.setattr(ramekin, "cameras", ())
+    bowl, base = (ramekin.data.body(f"{name}_1_main") for name in ("akita_black_bowl", "glazed_rim_porcelain_ramekin"))
+    for trial in (0, 25, 49):
+        ramekin.reset(options={"trial": trial})
+        assert_allclose(bowl.xpos - base.xpos, [-0.0145, 0.0005, 0.035], atol=0.002)
+
+
+def test_a_trial_does_not_depend_on_the_episodes_before_it(stove):
+    """A stored start leaves out where the stove stands."""
+    env = stove.unwrapped
+    images, places = env.reset(options={"trial": 7})[0]["images"], env.model.body_pos.copy()
+    for seed in range(1, 6):
+        env.simulation.reset(seed, None)
+        env.simulation.step(np.ones(7), lambda: None)
+        assert not np.array_equal(env.model.body_pos, places)
+    assert data_equivalence(env.reset(options={"trial": 7})[0]["images"], images, exact=True)
+    assert_array_equal(env.model.body_pos, places)
+
+
+def test_before_it_settles_a_trial_is_its_stored_row(stove, monkeypatch):
+    env, stored = stove.unwrapped, benchmark.initial_states("libero_goal", "turn_on_the_stove")
+    monkeypatch.setattr(env, "_settle_steps", 0)
+    monkeypatch.setattr(env, "cameras", ())
+    for trial in (0, 49):
+        env.reset(options={"trial": trial})
+        assert_array_equal([env.data.time, *env.data.qpos, *env.data.qvel], stored[trial])
+    assert len(np.unique(stored, axis=0)) == 50
 
 
 def test_an_episode_ends_at_its_horizon_and_does_not_reset_itself(stove):

@@ -1,0 +1,57 @@
+"""The rollout loop with the real policy and simulators, all in this process."""
+
+import itertools
+import random
+from types import SimpleNamespace
+
+from helpers import SHIPPED
+from vla_rl import load_policy
+from vla_rl.config.recipe import dotted, load_config
+from vla_rl.evaluation.evaluate import _specs
+from vla_rl.rollout.host import EnvHost
+from vla_rl.rollout.stream import Stream
+from vla_rl.suite import open_suite
+
+
+class UnevenPool:
+    """`EnvPool` without Ray. Its hosts answer in a random order, as simulators of uneven speed do."""
+
+    def __init__(self, config, platform, count):
+        self.slots = [[actor] for actor in range(count)]
+        self.hosts = [EnvHost(dotted(config), platform) for _ in range(count)]
+        self.waiting, self.order = {}, random.Random(0)
+
+    def idle_actors(self):
+        return [actor for actor in range(len(self.hosts)) if actor not in self.waiting]
+
+    def send(self, actor, orders, playing):
+        self.waiting[actor] = orders
+
+    def receive(self, timeout):
+        ready = [actor for actor in self.waiting if self.order.random() < 0.8]
+        return {actor: self.hosts[actor].serve(self.waiting.pop(actor))[0][actor] for actor in ready}
+
+
+def evaluate(*settings):
+    """The outcomes on seven simulators, and how many observations went through the model."""
+    config, policy = load_config("tabletop", [*settings, "model.num_images=1"]), load_policy(SHIPPED)
+    act, rows = policy.act, []
+    policy.act = lambda observations, *rest: (rows.append(len(observations)), act(observations, *rest))[1]
+    suite = open_suite(config.env)
+    pool = UnevenPool(config, suite.platform, 7)
+    stream = Stream(policy, pool, temperature=1.0, deterministic=False)
+    outcomes = stream.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))
+    while pool.waiting:
+        outcomes += stream.advance([])
+    return outcomes, sum(rows), suite.platform.chunk_length
+
+
+def test_500_trials_on_7_simulators_are_each_played_once():
+    outcomes, _, _ = evaluate("eval.trials=125", "env.max_steps=1")
+    assert sorted((o.spec.task, o.spec.trial) for o in outcomes) == list(itertools.product(range(4), range(125)))
+
+
+def test_the_model_sees_live_chunks_alone():
+    outcomes, rows, chunk_length = evaluate("eval.trials=5")
+    chunks = [-(-outcome.steps // chunk_length) for outcome in outcomes]
+    assert rows == sum(chunks) and min(chunks) < max(chunks)
