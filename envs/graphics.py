@@ -4,11 +4,31 @@ import contextlib
 import importlib
 import os
 
+import numpy as np
+
+from vla_rl.doctor.check import Finding
 from vla_rl.suite import GPU_UUID_VARIABLE
 
 
 def in_env_actor() -> bool:
     return GPU_UUID_VARIABLE in os.environ
+
+
+def frame_drawn(frame: np.ndarray, device: str, can_use_gpu: bool = True) -> Finding:
+    """Judges a probe's picture, from 0 to 1, of something red in front of a grey or black ground."""
+
+    def is_red(pixel: np.ndarray) -> bool:
+        return bool(pixel[0] > max(pixel[1:3]) + 0.1)
+
+    if not is_red(frame[len(frame) // 2, frame.shape[1] // 2]) or is_red(frame[0, 0]):
+        return Finding("failed", f"{device} drew a frame that does not show the scene.")
+    if can_use_gpu and os.environ.get(GPU_UUID_VARIABLE) and any(name in device for name in ("llvmpipe", "softpipe")):
+        return Finding(
+            "warning",
+            f"The simulator draws on the CPU ({device}), although there is a GPU.",
+            "Install NVIDIA's graphics driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=all.",
+        )
+    return Finding("ok", f"Drew a frame on {device}.")
 
 
 def make_room_for_a_model() -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from vla_rl import plugins
 from vla_rl.config.schema import Config, EnvSettings
+from vla_rl.doctor.check import Check
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import RobotPlatform
 
@@ -54,6 +55,7 @@ class Suite(ABC):
     settings_type: ClassVar[type[EnvSettings]] = EnvSettings  # the `env.*` keys
     default_checkpoint: Path | None = None
     envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so light envs share one
+    actor_memory_gib: float = 1.0  # of a process with that many envs; it bounds the default number of envs
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
     saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
     chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
@@ -94,6 +96,15 @@ class Suite(ABC):
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         """Checks what the envs need, before any worker starts. Returns the `env` keys that it filled in."""
         return {}
+
+    def graphics_check(self, device: str, thorough: bool) -> Check | None:
+        """Tries the way in which the envs draw: before every job, or thoroughly for the doctor."""
+        return None
+
+    @classmethod
+    def installation_checks(cls) -> list[Check]:
+        """What the doctor tries when it is given no recipe."""
+        return []
 
     def download(self) -> Path | None:
         """Fetches what can be fetched, even on a machine that cannot run the envs."""
@@ -148,6 +159,8 @@ def open_suite(settings: EnvSettings) -> Suite:
     for name, kind in (("platform", RobotPlatform), ("tasks", list | tuple), ("default_max_steps", int)):
         if not isinstance(getattr(suite, name, None), kind) or not getattr(suite, name):
             raise InputError(f"The suite {settings.suite} needs `{name}`, as {kind}. See docs/new-robot.md.")
+    if not isinstance(suite.actor_memory_gib, int | float) or not 0 < suite.actor_memory_gib < 1024:
+        raise InputError(f"The suite {settings.suite} needs `actor_memory_gib` as a number of GiB, such as 1.5.")
     return suite
 
 

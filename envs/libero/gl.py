@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from vla_rl.doctor.check import Check
 from vla_rl.errors import MachineError
 from vla_rl.suite import GPU_UUID_VARIABLE
 
@@ -26,6 +27,16 @@ _CURES = {
 
 def backend() -> str:
     return "osmesa" if os.environ.get("MUJOCO_GL") == "osmesa" else "egl"
+
+
+def environment(name: str) -> dict[str, str]:
+    # Mesa's helper threads give the same pixels, and only compete with the other actors.
+    return {"MUJOCO_GL": name, "PYOPENGL_PLATFORM": name, "LP_NUM_THREADS": "0"}
+
+
+def frame_check(name: str) -> Check:
+    variables = environment(name) | {GPU_UUID_VARIABLE: ""}
+    return Check(name, f"{__package__}.probes:draw_frame", f"Run: {_CURES[name]}.", (), variables, draws=True)
 
 
 def check_library() -> None:

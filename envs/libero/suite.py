@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt
 
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import UserPath
+from vla_rl.doctor.check import Check
 from vla_rl.errors import InputError
 from vla_rl.platforms import LIBERO
 from vla_rl.suite import Scene, Split, Suite
@@ -39,6 +40,7 @@ class LiberoSuite(Suite):
     settings_type = LiberoSettings
     settings: LiberoSettings
     platform = LIBERO
+    actor_memory_gib = 2.0
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
 
@@ -56,8 +58,15 @@ class LiberoSuite(Suite):
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         benchmark.check_mujoco(self.settings.allow_other_mujoco, "env.allow_other_mujoco=true")
-        gl.check_library()
         return {"assets": find_assets(self.settings.assets, download)}
+
+    def graphics_check(self, device: str, thorough: bool) -> Check:
+        return gl.frame_check(gl.backend())
+
+    @classmethod
+    def installation_checks(cls) -> list[Check]:
+        installation = Check("libero", f"{__package__}.probes:check_installation", "See docs/libero.md.")
+        return [installation, gl.frame_check("egl"), gl.frame_check("osmesa")]
 
     def download(self) -> Path:
         return find_assets(self.settings.assets)
@@ -87,8 +96,7 @@ class LiberoSuite(Suite):
         return count if self._is_fresh(split) else min(count or benchmark.TRIALS, benchmark.TRIALS)
 
     def actor_environment(self) -> dict[str, str]:
-        # Mesa's helper threads give the same pixels, and only compete with the other actors.
-        return {"MUJOCO_GL": gl.backend(), "PYOPENGL_PLATFORM": gl.backend(), "LP_NUM_THREADS": "0"}
+        return gl.environment(gl.backend())
 
     def protocol(self, trials: int) -> dict[str, Any]:
         own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks if t.suite is None}

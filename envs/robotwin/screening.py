@@ -13,6 +13,7 @@ from typing import Any
 
 from vla_rl.config.files import read_json, write_whole
 from vla_rl.errors import InputError, RunError, UnplayableScene
+from vla_rl.runtime.children import die_with_parent
 from vla_rl.tracking import console
 
 from .checkout import parse_embodiment
@@ -37,7 +38,7 @@ def screen(env_arguments: dict[str, Any], first: int, count: int, workers: int, 
     passed: list[int] = []
     failures: collections.Counter[str] = collections.Counter()
     seeds = range(first, min(first + count * _TRIES_A_SEED, 2**32))
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), die_with_parent)
     try:
         with console.progress("screening", count, "seed") as bar:
             verdicts = pool.map(functools.partial(_verdict, json.dumps(env_arguments), by_expert), seeds)

@@ -9,21 +9,23 @@ from typing import Any
 import gymnasium
 
 from vla_rl.config.schema import Config
+from vla_rl.doctor.check import Check
 from vla_rl.errors import InputError
 from vla_rl.platforms import ALOHA
 from vla_rl.suite import Scene, Split, Suite
 
+from . import vulkan
 from .checkout import Checkout, Embodiment, arm_joints, parse_embodiment
 from .seeds import UNSCREENED, SeedList, read_seeds
 from .settings import RoboTwinSettings
 from .tasks import TASKS, horizon
-from .vulkan import check_vulkan
 
 
 class RoboTwinSuite(Suite):
     settings_type = RoboTwinSettings
     settings: RoboTwinSettings
     platform = ALOHA
+    actor_memory_gib = 1.3
     packages = ("sapien", "toppra")
     saved_keys = ("embodiment", "chunk_mode", "shader")
 
@@ -43,7 +45,7 @@ class RoboTwinSuite(Suite):
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         settings = self.settings
-        if (shared := self._overlap(config.eval.trials)) and not settings.allow_seed_overlap:
+        if not settings.allow_seed_overlap and (shared := self._overlap(config.eval.trials)):
             raise InputError(
                 f"{len(shared)} validation seeds are training seeds too, such as {shared[0]}. Give env.train_seeds and "
                 "env.eval_seeds lists that are apart, or set env.allow_seed_overlap=true."
@@ -52,8 +54,16 @@ class RoboTwinSuite(Suite):
         joints = arm_joints(checkout.setup_arguments(settings.task, settings.task_config, self._embodiment))
         if joints != (6, 6):
             raise InputError(f"env.embodiment has arms of {joints} joints, and the aloha platform needs 6 each.")
-        check_vulkan()
+        vulkan.require_sapien()
         return {"root": checkout.root}
+
+    def graphics_check(self, device: str, thorough: bool) -> Check:
+        shader = self.settings.shader or (None if device == "auto" else self.defaults(device)["shader"])
+        return vulkan.frame_check(shader) if thorough else vulkan.SCENE_CHECK
+
+    @classmethod
+    def installation_checks(cls) -> list[Check]:
+        return [vulkan.INSTALLATION_CHECK, vulkan.frame_check(None)]
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
         from .env import RoboTwinEnv
@@ -102,7 +112,7 @@ class RoboTwinSuite(Suite):
         for split, listed in self._seeds.items():
             if listed.screened_on not in ({}, here):
                 found.append(f"The {split} seeds were screened on {listed.screened_on}, so they are other scenes here.")
-        if shared := self._overlap(trials):
+        if self.settings.allow_seed_overlap and (shared := self._overlap(trials)):  # else `prepare` has refused it
             found.append(f"{len(shared)} validation seeds are training seeds too.")
         return [warning for warning in found if warning]
 

@@ -1,21 +1,45 @@
 """SAPIEN draws with Vulkan, and without a driver it may crash the process that asks."""
 
 import functools
-import subprocess
-import sys
 
+from vla_rl.doctor.check import Check
 from vla_rl.errors import MachineError, require_extra
+
+_PROBES = f"{__package__}.probes"
+_CURE = (
+    "It needs libvulkan1 and a Vulkan driver: NVIDIA's (in a container, set NVIDIA_DRIVER_CAPABILITIES=all), or on the "
+    "CPU, lavapipe from Mesa 25 or newer. See docs/robotwin.md."
+)
+_DENOISER_CURE = (
+    "Ray-traced frames still come, but are not denoised. Use an NVIDIA card that SAPIEN's bundled denoiser supports. "
+    "env.shader=default draws without it."
+)
+SCENE_CHECK = Check("vulkan", f"{_PROBES}:make_scene", _CURE)
+INSTALLATION_CHECK = Check(
+    "robotwin", f"{_PROBES}:check_installation", "Get RoboTwin's assets with its script/_download_assets.sh."
+)
+
+
+def frame_check(shader: str | None) -> Check:
+    """Without a shader, it takes the one that a job here would."""
+    return Check(
+        "vulkan",
+        f"{_PROBES}:draw_frame",
+        _CURE,
+        (shader,),
+        deadline=300,
+        draws=True,
+        alarms=dict.fromkeys(("OIDN Error", "Failed to initialize denoiser", "Failed to denoise"), _DENOISER_CURE),
+    )
+
+
+def require_sapien() -> None:
+    require_extra("sapien", "robotwin")
+    require_extra("toppra", "robotwin")
 
 
 @functools.cache
 def check_vulkan() -> None:
-    require_extra("sapien", "robotwin")
-    require_extra("toppra", "robotwin")
-    probe = subprocess.run([sys.executable, "-c", "import sapien; sapien.Scene()"], capture_output=True, text=True)
-    if probe.returncode:
-        last_line = probe.stderr.strip().rpartition("\n")[2]
-        raise MachineError(
-            f"SAPIEN cannot make a scene ({last_line}). It needs libvulkan1 and a Vulkan driver: NVIDIA's (in a "
-            "container, set NVIDIA_DRIVER_CAPABILITIES=all), or on the CPU, lavapipe from Mesa 25 or newer. "
-            "See docs/robotwin.md."
-        )
+    require_sapien()
+    if (finding := SCENE_CHECK.run()).status == "failed":
+        raise MachineError(str(finding))

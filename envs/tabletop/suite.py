@@ -39,6 +39,7 @@ class TabletopSuite(Suite):
     default_max_steps = MAX_STEPS
     default_checkpoint = Path(__file__).parent / "checkpoint"
     envs_per_actor = 64
+    actor_memory_gib = 0.125
     packages = ("mujoco",)
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:

@@ -11,7 +11,8 @@ from vla_rl.cli.common import read_config
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.contract import TaskCheck
 from vla_rl.errors import InputError, MachineError, RunError
-from vla_rl.runtime.preflight import choose_platform, open_policy_for
+from vla_rl.runtime.children import die_with_parent
+from vla_rl.runtime.preflight import check_graphics, choose_platform, open_policy_for
 from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
 
 _TASKS_BY_DEFAULT = 3
@@ -23,6 +24,7 @@ def run(arguments: Namespace) -> None:
     choose_platform(config, suite)
     tasks = suite.select_tasks(config.eval.tasks)[: None if config.eval.tasks else _TASKS_BY_DEFAULT]
     settings = dotted(config) | {f"env.{key}": value for key, value in suite.prepare(config, download=True).items()}
+    check_graphics(suite, "cpu")
 
     fits = True
     if config.model.path:
@@ -45,12 +47,12 @@ def run(arguments: Namespace) -> None:
 
 
 def _check_tasks(settings: dict[str, Any], tasks: list[int]) -> None:
+    die_with_parent()
     config = config_from(settings)
     suite = open_suite(config.env)
+    platform = choose_platform(config, suite)
     checks = (
-        (suite.tasks[task], name, problem)
-        for task in tasks
-        for name, problem in TaskCheck(suite, choose_platform(config, suite), task).run()
+        (suite.tasks[task], name, problem) for task in tasks for name, problem in TaskCheck(suite, platform, task).run()
     )
     raise SystemExit(not all([_report(*check) for check in checks]))  # noqa: C419  (every check is reported)
 

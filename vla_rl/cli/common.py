@@ -19,7 +19,7 @@ def read_config(arguments: Namespace) -> Config:
     words = [arguments.recipe, *arguments.overrides]
     if "=" not in arguments.recipe or not any(map(simplevla.is_theirs, words)):
         return load_config(arguments.recipe, arguments.overrides)
-    translation = simplevla.translate(parse_overrides(words), training=arguments.command == "train")
+    translation = simplevla.translate(parse_overrides(words), training=arguments.command in ("train", "doctor"))
     for note in translation.notes:
         console.warn(note)
     if translation.val_only:
@@ -30,4 +30,7 @@ def read_config(arguments: Namespace) -> Config:
 def dry_run(config: Config, purpose: Purpose) -> None:
     if config.ray.address:
         console.warn(f"The cluster at ray.address={config.ray.address} was not asked; this machine stands in for it.")
-    print(to_yaml(plan_job(config, purpose, Hardware.of_this_machine(), warn=console.warn).config), end="")
+    plan = plan_job(config, purpose, Hardware.of_this_machine(), warn=console.warn)
+    for notice in plan.notices:
+        console.warn(notice)
+    print(to_yaml(plan.config), end="")

@@ -7,6 +7,7 @@ from vla_rl.config.recipe import load_config
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
 from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.memory import GIB
 from vla_rl.suite import open_suite
 
 
@@ -17,12 +18,19 @@ def add_options(parser: ArgumentParser) -> None:
         "--split", choices=["train", "validation"], default="validation", help="whose range of seeds to search"
     )
     parser.add_argument("--first", type=int, help="the seed to start from, in place of the split's first")
-    parser.add_argument("--workers", type=int, help="processes (default: one a core, up to 8)")
+    parser.add_argument("--workers", type=int, help="processes (default: one a core, up to 8, as memory allows)")
 
 
 def run(arguments: Namespace) -> None:
-    workers = Hardware.of_this_machine().cores_per_rank(1) if arguments.workers is None else arguments.workers
-    if arguments.count < 1 or workers < 1 or not 0 <= (arguments.first or 0) < 2**32:
+    if (
+        arguments.count < 1
+        or (arguments.workers is not None and arguments.workers < 1)
+        or not 0 <= (arguments.first or 0) < 2**32
+    ):
         raise InputError("--count and --workers must be 1 or more, and --first from 0 to 2**32 - 1.")
     suite = open_suite(load_config(arguments.recipe, arguments.overrides).env)
+    hardware = Hardware.of_this_machine()
+    assert hardware.machine
+    by_memory = int(hardware.machine.free_memory.amount / (suite.actor_memory_gib * GIB))
+    workers = arguments.workers or max(min(hardware.cores_per_rank(1), by_memory), 1)
     suite.screen_seeds(arguments.split, arguments.first, arguments.count, workers, expand_home(arguments.output))

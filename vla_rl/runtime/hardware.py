@@ -1,15 +1,14 @@
 """What there is to run on, and the settings that follow from it. Nothing here calls CUDA."""
 
-import itertools
-import os
-import subprocess
 from dataclasses import dataclass
 from typing import Any
 
 from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError
+from vla_rl.runtime.gpus import count_gpus
+from vla_rl.runtime.machine import Machine
 
-_MOST_ACTORS = 8  # a rank, by default; a LIBERO actor holds 2 GiB
+_MOST_ACTORS = 8  # a rank, by default
 _CPU_RANKS_ALWAYS_ALLOWED = 4  # so that a laptop can try sharding
 
 
@@ -18,18 +17,22 @@ class Hardware:
     cores: int
     gpus: int
     is_cluster: bool = False
+    machine: Machine | None = None  # its limits, if it is this machine
 
     @classmethod
     def of_this_machine(cls) -> "Hardware":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return cls(cores or 1, _count_gpus())
+        machine = Machine.read()
+        return cls(machine.cores.amount, count_gpus(), machine=machine)
+
+    def device(self, config: Config) -> str:
+        return config.device if config.device != "auto" else "cuda" if self.gpus else "cpu"
 
     def cores_per_rank(self, ranks: int) -> int:
         return min(max(self.cores // ranks, 1), _MOST_ACTORS)
 
     def plan(self, config: Config, envs_per_actor: int) -> dict[str, Any]:
         """The settings left to the machine, as dotted keys. Ray would wait for ever on a request that cannot be met."""
-        device = config.device if config.device != "auto" else "cuda" if self.gpus else "cpu"
+        device = self.device(config)
         ranks = config.ranks or (max(self.gpus, 1) if device == "cuda" else 1)
         where = "free on the Ray cluster" if self.is_cluster else "on this machine"
         if device == "cuda" and ranks > self.gpus:
@@ -50,20 +53,3 @@ class Hardware:
             "rollout.envs_per_actor": per_actor,
             "rollout.envs_per_rank": config.rollout.envs_per_rank or per_actor * self.cores_per_rank(ranks),
         }
-
-
-def _count_gpus() -> int:
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return 0
-    present = sum(line.startswith("GPU ") for line in listing.splitlines())
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is None:
-        return present
-
-    def is_card(entry: str) -> bool:
-        return int(entry) < present if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
-
-    # CUDA ignores the mask from its first invalid entry on.
-    return len(list(itertools.takewhile(is_card, map(str.strip, mask.split(",")))))

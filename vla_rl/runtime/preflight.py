@@ -2,26 +2,31 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vla_rl.checkpoint import Checkpoint, check_kind, open_checkpoint
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.config.schema import Config
+from vla_rl.doctor import resources
+from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform
+from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.suite import Suite, open_suite
+from vla_rl.runtime.memory import Purpose as Purpose
+from vla_rl.runtime.memory import actors_per_rank, host_memory
+from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.tracking.loggers import check_backends
 from vla_rl.tracking.run_folder import RunFolder
-
-Purpose = Literal["train", "eval", "sft"]
 
 
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with every default filled in
     checkpoint: Checkpoint | None  # absent only in a dry run
+    host_memory: int = 0  # bytes over all nodes, roughly; 0 in a dry run that lacks the checkpoint or the devices
+    notices: list[str] = field(default_factory=list)  # warnings about this machine, which do not belong in results
 
 
 def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callable[[str], None] | None = None) -> Plan:
@@ -39,7 +44,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     def fill(section: str, values: dict[str, Any]) -> Config:
         return config_from(dotted(config) | {section + key: value for key, value in values.items()})
 
-    suite = checkpoint = None
+    suite = checkpoint = machine = prepared = None
     check_kind(config.model.kind)
     with on_this_machine():
         check_backends(config.log)
@@ -47,13 +52,10 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         RunFolder.choose(config)
     with on_this_machine():
         suite = open_suite(config.env)
-        _check_against_suite(config, suite, purpose)
+        check_against_suite(config, suite, purpose)
         config = fill("eval.", {"trials": suite.fit_trials(config.eval.trials)})
     with on_this_machine():
-        machine = hardware.plan(config, suite.envs_per_actor if suite else 1)
-        if suite and not warn:  # a dry run's config is a recipe, perhaps for another machine
-            defaults = suite.defaults(machine["device"])
-            config = fill("", machine | {f"env.{k}": v for k, v in defaults.items() if getattr(config.env, k) is None})
+        machine = machine_settings(config, hardware, suite) if suite else hardware.plan(config, 1)
     if suite is None:
         return Plan(config, None)
 
@@ -62,8 +64,59 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         checkpoint = open_policy_for(config, suite, download=warn is None)
         config = fill("model.", dict(checkpoint.settings))
     with on_this_machine():
-        config = fill("env.", open_suite(config.env).prepare(config, download=warn is None))
-    return Plan(config, checkpoint)
+        prepared = open_suite(config.env).prepare(config, download=warn is None)
+        config = fill("env.", prepared)
+    if checkpoint is None or machine is None:
+        return Plan(config, checkpoint)
+
+    job, notices = fill("", machine), []
+    suite = open_suite(job.env)
+    if hardware.machine and config.rollout.envs_per_rank is None:
+        by_cores = job.rollout.envs_per_rank
+        job = fit_envs(job, purpose, suite, checkpoint, hardware.machine.free_memory.amount)
+        if job.rollout.envs_per_rank != by_cores:
+            notices.append(
+                f"Free memory allows rollout.envs_per_rank={job.rollout.envs_per_rank}, where the cores would allow "
+                f"{by_cores}. Ask for more memory, or set the key."
+            )
+    needs = resources.Needs.of(job, purpose, suite, checkpoint)
+    if hardware.machine:
+        with on_this_machine():
+            notices += _notices([check(hardware.machine, needs) for check in resources.CHECKS.values()])
+            notices += _notices([resources.check_cards(job.ranks)] if job.device == "cuda" else [])
+            notices += check_graphics(suite, job.device) if prepared is not None else []
+    # A dry run's config is a recipe, perhaps for another machine.
+    return Plan(config if warn else job, checkpoint, needs.memory, notices)
+
+
+def machine_settings(config: Config, hardware: Hardware, suite: Suite) -> dict[str, Any]:
+    """The keys left to the machine, with as many envs as its cores allow."""
+    machine = hardware.plan(config, suite.envs_per_actor)
+    defaults = suite.defaults(machine["device"])
+    return machine | {f"env.{key}": value for key, value in defaults.items() if getattr(config.env, key) is None}
+
+
+def fit_envs(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint, free_memory: int) -> Config:
+    """Takes env actors from each rank until the job fits, or one is left."""
+    while (actors := actors_per_rank(config)) > 1 and host_memory(config, purpose, suite, checkpoint) > free_memory:
+        assert config.rollout.envs_per_actor
+        config = config_from(dotted(config) | {"rollout.envs_per_rank": (actors - 1) * config.rollout.envs_per_actor})
+    return config
+
+
+def check_graphics(suite: Suite, device: str) -> list[str]:
+    """Draws as an env actor of the first rank would. Raises if it cannot, and returns any warning."""
+    check = suite.graphics_check(device, thorough=False)
+    if check is None:
+        return []
+    card = "".join(card.uuid for card in read_cards(1)) if device == "cuda" else ""
+    return _notices([replace(check, environment={**check.environment, GPU_UUID_VARIABLE: card}).run()])
+
+
+def _notices(findings: list[Finding]) -> list[str]:
+    if failures := [str(finding) for finding in findings if finding.status == "failed"]:
+        raise MachineError("\n".join(failures))
+    return [str(finding) for finding in findings if finding.status == "warning"]
 
 
 def find_warnings(config: Config, suite: Suite, checkpoint: Checkpoint) -> list[str]:
@@ -105,8 +158,7 @@ def open_policy_for(config: Config, suite: Suite, download: bool = True) -> Chec
     return open_checkpoint(config.model.model_copy(update={"path": str(path)}), suite.platform, download)
 
 
-def _check_against_suite(config: Config, suite: Suite, purpose: Purpose) -> None:
-    choose_platform(config, suite)
+def check_against_suite(config: Config, suite: Suite, purpose: Purpose) -> None:
     for key, tasks in (("train.tasks", config.train.tasks), ("eval.tasks", config.eval.tasks)):
         try:
             suite.select_tasks(tasks)

@@ -1,0 +1,47 @@
+"""What the doctor tries of LIBERO, each in a process of its own."""
+
+from importlib.metadata import version
+
+import numpy as np
+
+from vla_rl.doctor.check import Finding
+from vla_rl.errors import MachineError
+
+from ..graphics import frame_drawn
+from . import benchmark, gl
+from .assets import find_assets
+
+_RED_BALL = """
+<mujoco><worldbody>
+  <camera name="eye" pos="0 0 3"/>
+  <geom size="1" rgba="1 0 0 1" group="1"/>
+</worldbody></mujoco>
+"""
+
+
+def draw_frame() -> Finding:
+    """With the envs' own context and camera."""
+    gl.check_library()
+    gl.create_context()  # first, since importing mujoco would hide a failure behind another
+    import mujoco
+    from OpenGL import GL
+
+    from .cameras import Cameras
+
+    model = mujoco.MjModel.from_xml_string(_RED_BALL)
+    data = mujoco.MjData(model)
+    mujoco.mj_forward(model, data)
+    cameras = Cameras(model, ["eye"])
+    cameras.capture(data)
+    frame = cameras.draw("eye") / np.float32(255)
+    return frame_drawn(frame, GL.glGetString(GL.GL_RENDERER).decode(), can_use_gpu=gl.backend() == "egl")
+
+
+def check_installation() -> Finding:
+    benchmark.package_folder()
+    try:
+        benchmark.check_mujoco(False, "env.allow_other_mujoco=true")
+    except MachineError as error:  # installed and wrong, which is worse than absent
+        return Finding("failed", str(error))
+    assets = find_assets(download=False)
+    return Finding("ok", f"hf-libero {version('hf-libero')} on MuJoCo {version('mujoco')}, with assets in {assets}.")

@@ -1,0 +1,71 @@
+"""Which checks the doctor runs."""
+
+import contextlib
+from dataclasses import replace
+
+from vla_rl import plugins
+from vla_rl.config.recipe import dotted
+from vla_rl.config.schema import Config
+from vla_rl.doctor import resources
+from vla_rl.doctor.check import Check
+from vla_rl.errors import InputError
+from vla_rl.suite import open_suite, suite_type
+
+_RUNTIME, _RECIPE = "vla_rl.doctor.runtime", "vla_rl.doctor.recipe"
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_BUG = "If the cause is unclear, report it with the output of `vla-rl doctor --json`."
+_RAY = "Mend any failure above first. If TMPDIR is on a network disk, set TMPDIR=/tmp. Else reinstall: pip install ray."
+_GPUS = "To use one, install NVIDIA's driver; in Docker, pass --gpus all; under SLURM, ask for --gpus."
+_TORCH = "Install a build of torch for this driver's CUDA version, or set device=cpu."
+_GLOO = "Check that the loopback interface `lo` is up, and that TMPDIR is on a local disk."
+_NCCL = "Enlarge /dev/shm, or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more."
+
+
+def choose_checks(config: Config | None) -> list[Check]:
+    """With a recipe, what it needs. Without one, all that is installed."""
+    settings = dotted(config) if config else None
+    device = config.device if config else "auto"
+    checks = [Check("cores", f"{_RECIPE}:count_cores", _BUG)]
+    checks += [Check(name, f"{_RECIPE}:check_resource", _BUG, (name, settings)) for name in resources.CHECKS]
+    checks += [
+        Check("ray", f"{_RUNTIME}:start_ray", _RAY),
+        Check("torch", f"{_RUNTIME}:compute", _TORCH, (device != "cpu",)),
+        Check("gloo", f"{_RUNTIME}:reduce_over_ranks", _GLOO, ("gloo",), _LOOPBACK),
+    ]
+    if device != "cpu":
+        checks += [
+            Check("gpus", f"{_RUNTIME}:list_gpus", _GPUS, required=device == "cuda"),
+            Check("nccl", f"{_RUNTIME}:reduce_over_ranks", _NCCL, ("nccl",), _LOOPBACK, required=False),
+        ]
+    checks += _of_recipe(config) if config else _of_installed_suites()
+    return [_beside_cuda(check) if check.draws and device != "cpu" else check for check in checks]
+
+
+def _of_recipe(config: Config) -> list[Check]:
+    fetch = "`vla-rl download RECIPE` fetches what is on the Hub."
+    checks = [
+        Check(name, f"{_RECIPE}:check_{name}", cure, (dotted(config),), {"HF_HUB_OFFLINE": "1"})
+        for name, cure in (("settings", "See docs/settings.md."), ("simulator", fetch), ("checkpoint", fetch))
+    ]
+    with contextlib.suppress(InputError):  # the simulator's check reports it
+        if graphics := open_suite(config.env).graphics_check(config.device, thorough=True):
+            checks.append(graphics)
+    return checks
+
+
+def _of_installed_suites() -> list[Check]:
+    checks: dict[str, Check] = {}
+    for name in plugins.names("suite"):
+        try:
+            checks |= {check.name: replace(check, required=False) for check in suite_type(name).installation_checks()}
+        except Exception:  # a broken plugin; loading it again in a child gives the report
+            checks[name] = Check(name, f"{__name__}:load_suite", "Reinstall or remove its package.", (name,))
+    return list(checks.values())
+
+
+def load_suite(name: str) -> None:
+    suite_type(name).installation_checks()
+
+
+def _beside_cuda(check: Check) -> Check:
+    return replace(check, probe=f"{_RUNTIME}:beside_cuda", arguments=(check.probe, *check.arguments))

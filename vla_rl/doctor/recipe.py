@@ -1,0 +1,82 @@
+"""Probes of what a recipe needs. They download nothing, and take the recipe as dotted keys."""
+
+from importlib.metadata import version
+from typing import Any
+
+from vla_rl.config.recipe import config_from, dotted
+from vla_rl.config.schema import Config
+from vla_rl.doctor import resources
+from vla_rl.doctor.check import Finding
+from vla_rl.errors import InputError, MachineError
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.machine import Machine
+from vla_rl.runtime.preflight import check_against_suite, fit_envs, machine_settings, open_policy_for
+from vla_rl.suite import open_suite
+from vla_rl.tracking.loggers import check_backends
+
+Settings = dict[str, Any]
+
+
+def check_settings(settings: Settings) -> Finding:
+    config = config_from(settings)
+    suite = open_suite(config.env)
+    check_backends(config.log)
+    check_against_suite(config, suite, "train")
+    suite.fit_trials(config.eval.trials)
+    if config.ray.address:
+        return Finding(
+            "warning",
+            f"The cluster at ray.address={config.ray.address} was not asked; this machine stands in for it.",
+            "Run the doctor on its nodes too.",
+        )
+    config, _ = _planned(config)
+    return Finding("ok", f"ranks={config.ranks} device={config.device} envs_per_rank={config.rollout.envs_per_rank}")
+
+
+def check_simulator(settings: Settings) -> Finding:
+    """Its versions and its assets."""
+    config = config_from(settings)
+    suite = open_suite(config.env)
+    found = [f"env.{key}={value}" for key, value in suite.prepare(config, download=False).items()]
+    found = [*(f"{name} {version(name)}" for name in suite.packages), *found]
+    defaults = {f"env.{key}": value for key, value in suite.defaults(Hardware.of_this_machine().device(config)).items()}
+    config = config_from(settings | {key: value for key, value in defaults.items() if settings[key] is None})
+    if warnings := open_suite(config.env).warnings(suite.fit_trials(config.eval.trials)):
+        return Finding("warning", "\n".join(warnings), "This matters only for comparing scores.")
+    return Finding("ok", ", ".join(found) or "The suite names no packages or assets.")
+
+
+def check_checkpoint(settings: Settings) -> Finding:
+    config = config_from(settings)
+    checkpoint = open_policy_for(config, open_suite(config.env), download=False)
+    names = checkpoint.weight_files()
+    if missing := [name for name in names if not (checkpoint.folder / name).is_file()]:
+        raise MachineError(f"{checkpoint.settings.path} lacks {', '.join(missing)}.")
+    checkpoint.fetch_weights()  # all are here, so this only checks them
+    return Finding("ok", f"{checkpoint.settings.path} fits, and its weights can be read.")
+
+
+def check_resource(name: str, settings: Settings | None) -> Finding:
+    """For the recipe's training job, or else for the smallest job."""
+    try:
+        needs = _planned(config_from(settings))[1] if settings else resources.Needs()
+    except InputError:  # other checks report it
+        needs = resources.Needs()
+    return resources.CHECKS[name](Machine.read(), needs)
+
+
+def count_cores() -> Finding:
+    count, source = Machine.read().cores
+    return Finding("ok", f"{count}, by {source}.")
+
+
+def _planned(config: Config) -> tuple[Config, resources.Needs]:
+    hardware, suite = Hardware.of_this_machine(), open_suite(config.env)
+    sized = config_from(dotted(config) | machine_settings(config, hardware, suite))
+    try:
+        checkpoint = open_policy_for(config, suite, download=False)
+    except InputError:  # its own check reports it
+        return sized, resources.Needs()
+    if hardware.machine and config.rollout.envs_per_rank is None:
+        sized = fit_envs(sized, "train", suite, checkpoint, hardware.machine.free_memory.amount)
+    return sized, resources.Needs.of(sized, "train", suite, checkpoint)

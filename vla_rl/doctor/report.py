@@ -1,0 +1,72 @@
+"""Findings as text and as JSON, fit to paste into a bug report. docs/doctor.md describes both."""
+
+import contextlib
+import os
+import platform
+import re
+import textwrap
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from vla_rl.doctor.check import Finding
+
+FORMAT_VERSION = 1
+_LABELS = {"ok": "ok", "warning": "WARNING", "failed": "FAILED", "absent": "--"}
+_INDENT = " " * 23
+_PACKAGES = "vla-rl torch ray transformers timm gymnasium numpy mujoco hf-libero robosuite sapien toppra"
+_SHOWN_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_DRIVER_CAPABILITIES",
+    "MUJOCO_GL",
+    "VK_ICD_FILENAMES",
+    "LIBERO_ASSETS",
+    "ROBOTWIN_ROOT",
+    "ROBOT_PLATFORM",
+    "TMPDIR",
+)
+_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.I)
+_SHORTEST_SECRET = 6  # shorter values are switches, such as 1 or token
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES.split():
+        with contextlib.suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
+
+
+def heading() -> str:
+    return textwrap.fill(", ".join(f"{name}={number}" for name, number in versions().items()), 120) + "\n"
+
+
+def as_text(name: str, finding: Finding) -> str:
+    absent = finding.status == "absent"
+    lines = finding.detail.replace(finding.cure, "").strip().splitlines()[: 1 if absent else None]
+    if finding.status in ("warning", "failed"):
+        lines += [*(f"| {line}" for line in finding.log.splitlines()), f"Cure: {finding.cure}"]
+    return _hide_secrets(f"{_LABELS[finding.status]:<8}{name:<14} " + f"\n{_INDENT}".join(lines))
+
+
+def as_json(findings: dict[str, Finding], suite: str | None) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "passed": all(finding.status != "failed" for finding in findings.values()),
+        "suite": suite,
+        "system": platform.platform(),
+        "versions": versions(),
+        "environment": {name: _hide_secrets(os.environ[name]) for name in _SHOWN_VARIABLES if name in os.environ},
+        "checks": [
+            {"name": name, "status": finding.status}
+            | {part: _hide_secrets(getattr(finding, part)) for part in ("detail", "cure", "log")}
+            for name, finding in findings.items()
+        ],
+    }
+
+
+def _hide_secrets(text: str) -> str:
+    """A library's error may quote a token, or a proxy's address with its password."""
+    secrets = [v for name, v in os.environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET]
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
