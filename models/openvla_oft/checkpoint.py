@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tokenizers import Tokenizer
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
+from vla_rl.limits import JSON_BYTES, read_limited
 from vla_rl.platforms import RobotPlatform
 
 from .normalization import Bounds, choose_statistics, statistics_of
+from .schemas import Architecture, Llama, Preprocessor
+from .shards import shard_names
+from .side_files import side_file_shapes
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 _INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r"[^/\0]{1,200}\.safetensors")
 _STATISTICS = "dataset_statistics.json"
 _PREPROCESSOR = "preprocessor_config.json"
 _FALLBACK = "Copy it from the checkpoint that this one was trained from, or name that folder as model.fallback_path."
@@ -33,9 +41,14 @@ class OFTCheckpoint(Checkpoint):
         super().__init__(folder, settings, platform)
         self.config = read_json(folder / "config.json")
         self._check_kind()
+        Architecture.check(self.config, folder / "config.json")
         self.preprocessor = self._read_preprocessor()
         if not self.file("tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json. {_FALLBACK}")
+        self._tokenizer_files = {
+            name: self._read(name) for name in ("tokenizer.json", *_TOKENIZER_EXTRAS) if self.file(name).exists()
+        }
+        self.tokenizer = self._read_tokenizer()
         image_size = self.config.get("image_sizes", [224])[0]
         if image_size != platform.image_size:
             raise InputError(
@@ -67,10 +80,7 @@ class OFTCheckpoint(Checkpoint):
     def shards(self) -> list[str]:
         if not (self.folder / _INDEX).exists():
             return ["model.safetensors"]
-        names = sorted(set(read_json(self.folder / _INDEX).get("weight_map", {}).values()))
-        if not names or any(Path(name).name != name for name in names):
-            raise InputError(f"{self.folder / _INDEX} should list files of its own folder. Download it again.")
-        return names
+        return sorted(set(self._weight_map().values()))
 
     def side_file(self, part: str) -> str | None:
         """The name of `<part>--<step>_checkpoint.pt`, if there is one."""
@@ -85,15 +95,36 @@ class OFTCheckpoint(Checkpoint):
 
     def fetch_weights(self) -> None:
         super().fetch_weights()
-        for name in self.shards():
-            self._tensor_names(name)
+        shards = self.shards()
+        for name in self.weight_files():
+            (shard_names if name in shards else side_file_shapes)(self.folder / name)
 
     def small_files(self) -> dict[str, bytes]:
         """What a saved checkpoint needs beside its weights."""
-        names = ("config.json", "tokenizer.json", *_TOKENIZER_EXTRAS)
-        files = {name: self.file(name).read_bytes() for name in names if self.file(name).exists()}
+        files = {"config.json": self._read("config.json"), **self._tokenizer_files}
         in_use = {_PREPROCESSOR: self.preprocessor, _STATISTICS: self.statistics}
         return files | {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in in_use.items()}
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return read_limited(self.file(name), JSON_BYTES)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.file(name)}: {error.strerror}.") from None
+
+    def _read_tokenizer(self) -> Tokenizer:
+        file = self.file("tokenizer.json")
+        try:
+            tokenizer = Tokenizer.from_buffer(self._tokenizer_files[file.name])
+            vocabulary = tokenizer.get_vocab()
+            vocabulary["▁"]  # every prompt ends with it
+        except Exception as error:  # the library raises plain exceptions
+            raise InputError(f"{file} is damaged, or is not OpenVLA's ({error}). Download it again.") from None
+        if max(vocabulary.values()) >= Llama(**self.config.get("text_config") or {}).vocab_size:
+            raise InputError(f"{file} has more tokens than the vocab_size in config.json. Use the model's own.")
+        # A tokenizer saved in the middle of training keeps the padding and truncation of its last call.
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
 
     def _read_preprocessor(self) -> dict[str, Any]:
         if not self.file(_PREPROCESSOR).exists():
@@ -101,6 +132,7 @@ class OFTCheckpoint(Checkpoint):
         content = read_json(self.file(_PREPROCESSOR))
         if "tvf_normalize_params" not in content:
             raise InputError(f"{self.file(_PREPROCESSOR)} has no tvf_normalize_params. Copy OpenVLA's over it.")
+        Preprocessor.check(content, self.file(_PREPROCESSOR))
         return content
 
     def _read_statistics(self) -> tuple[str, dict[str, Any]]:
@@ -112,7 +144,7 @@ class OFTCheckpoint(Checkpoint):
         return choose_statistics(statistics, self.settings.unnorm_key, hint), statistics
 
     def _check_kind(self) -> None:
-        if self.config.get("model_type") != "openvla" or len(self.config.get("timm_model_ids", ())) != 2:
+        if self.config.get("model_type") != "openvla":
             raise InputError(f"config.json of {self.settings.path} is not OpenVLA's. Choose another model.path.")
         if head := self.side_file("action_head"):
             raise InputError(
@@ -121,22 +153,16 @@ class OFTCheckpoint(Checkpoint):
                 "such as those of Haozhan72 on the Hub."
             )
 
+    def _weight_map(self) -> dict[str, str]:
+        files = read_json(self.folder / _INDEX).get("weight_map")
+        if not (isinstance(files, dict) and files and all(_SHARD.fullmatch(str(name)) for name in files.values())):
+            raise InputError(f"{self.folder / _INDEX} should list files of its own folder. Download it again.")
+        return files
+
     def _shards_hold(self, prefix: str) -> bool:
         if (self.folder / _INDEX).exists():
-            names = read_json(self.folder / _INDEX).get("weight_map", {})
+            names = list(self._weight_map())
         else:
             self.fetch(self.shards())
-            names = self._tensor_names(self.shards()[0])
+            names = shard_names(self.folder / self.shards()[0])
         return any(name.startswith(prefix) for name in names)
-
-    def _tensor_names(self, shard: str) -> list[str]:
-        from safetensors import SafetensorError, safe_open
-
-        try:
-            with safe_open(self.folder / shard, framework="numpy") as file:
-                return list(file.keys())
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"Cannot read weights from {self.folder / shard} ({error}). It may be missing, cut short or a Git "
-                "LFS pointer. Download it again."
-            ) from None

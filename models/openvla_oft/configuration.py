@@ -5,21 +5,8 @@ from typing import Any
 
 from transformers import LlamaConfig, PreTrainedConfig
 
-# A checkpoint picks sizes and nothing else: other keys can make transformers fetch and run code.
-_LLAMA_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "rms_norm_eps",
-    "rope_theta",
-    "rope_parameters",
-    "pad_token_id",
-    "initializer_range",
-)
+from .schemas import Llama
+
 PUBLISHED_KEYS = (
     "text_config",
     "timm_model_ids",
@@ -48,7 +35,7 @@ class OpenVLAOFTConfig(PreTrainedConfig):
         **kwargs: Any,
     ) -> None:
         given: dict[str, Any] = {"vocab_size": 32064, "pad_token_id": 32000} | (text_config or {})
-        self.llama = {key: given[key] for key in _LLAMA_KEYS if key in given}
+        self.llama = {key: given[key] for key in Llama.model_fields if key in given}
         self.timm_model_ids = list(timm_model_ids)
         self.timm_model_kwargs = list(timm_model_kwargs)
         self.image_sizes = list(image_sizes)

@@ -21,21 +21,28 @@ class Bounds:
         names = ("q01", "q99") if platform.bounds == "quantiles" else ("min", "max")
         try:
             low, high = (np.array(statistics[key][part][name], np.float64, ndmin=1) for name in names)
-            mask = np.array(statistics[key][part].get("mask", np.ones_like(low)), bool)
-        except (KeyError, TypeError, ValueError):
+            mask = np.array(statistics[key][part].get("mask", np.ones_like(low)), np.float64)
+        except (KeyError, TypeError, ValueError, OverflowError):
             raise InputError(
                 f"The statistics {key!r} have no lists {' and '.join(names)} under {part!r}. "
                 f"Use those that the checkpoint was trained with or, under model.adapt, give the platform "
                 f"{part}_low and {part}_high."
             ) from None
+        numbers = low.ndim == 1 and low.shape == high.shape == mask.shape and np.isfinite([low, high]).all()
+        if not (numbers and (low <= high).all() and np.isin(mask, (0, 1)).all()):
+            raise InputError(
+                f"The statistics {key!r} are malformed under {part!r}: {' and '.join(names)} must be lists of finite "
+                "numbers, the first nowhere above the second, and any mask as long a list of true and false. "
+                "Use those that the checkpoint was trained with."
+            )
         size = platform.action_size if part == "action" else platform.proprio_size
-        if not low.shape == high.shape == mask.shape == (size,):
+        if len(low) != size:
             raise InputError(
                 f"The checkpoint does not fit this robot: its statistics {key!r} have {len(low)} {part} dimensions, "
                 f"and the {platform.name!r} platform has {size}. Choose another model.path or model.unnorm_key, "
                 f"or give the platform {part}_low and {part}_high and set model.adapt=true."
             )
-        return cls(low, high, mask)
+        return cls(low, high, mask.astype(bool))
 
     def normalize(self, values: np.ndarray) -> np.ndarray:
         scaled = 2 * (values - self.low) / (self.high - self.low + 1e-8) - 1

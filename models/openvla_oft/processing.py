@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
-from vla_rl.errors import InputError
 from vla_rl.platforms import Observation
 
 from .checkpoint import OFTCheckpoint
@@ -31,15 +29,8 @@ class ActionTokens:
 
 class Processor:
     def __init__(self, checkpoint: OFTCheckpoint) -> None:
-        file = checkpoint.file("tokenizer.json")
-        try:
-            self._tokenizer = Tokenizer.from_file(str(file))
-            self._space = self._tokenizer.get_vocab()["▁"]
-        except Exception as error:  # the library raises plain exceptions
-            raise InputError(f"{file} is damaged, or is not OpenVLA's ({error}). Download it again.") from None
-        # A tokenizer saved in the middle of training keeps the padding and truncation of its last call.
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        self._tokenizer = checkpoint.tokenizer
+        self._space = self._tokenizer.get_vocab()["▁"]
         self._proprio_bounds = checkpoint.proprio_bounds
         # These are rounded to bf16, unlike the `means` and `stds` beside them, and are what the model was trained on.
         towers = checkpoint.preprocessor["tvf_normalize_params"]

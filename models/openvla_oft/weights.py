@@ -1,11 +1,9 @@
 """From a checkpoint's files to a model, without writing to them or running anything that they bring."""
 
-import pickle
 import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vla_rl.errors import InputError
@@ -13,6 +11,8 @@ from vla_rl.errors import InputError
 from .checkpoint import OFTCheckpoint
 from .configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
 from .modeling import OpenVLAOFT, Projector
+from .shards import map_shard
+from .side_files import read_side_file
 
 Weights = dict[str, Tensor]
 
@@ -27,10 +27,9 @@ def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> OpenV
         use_film="vision_backbone.featurizer.blocks.0.scale.weight" in weights,
         attention=str(settings.attention),
     )
+    model = _empty_model(config, checkpoint.folder)
     if random_weights:
         return _random_model(config).eval()
-    with torch.device("meta"):
-        model = OpenVLAOFT(config)
     if settings.adapt and config.proprio_size:
         weights |= _projector_if_needed(weights, config.proprio_size, model.language_model.config.hidden_size)
     _check_fit(model.state_dict(), weights, checkpoint.folder)
@@ -38,6 +37,16 @@ def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> OpenV
     llama = model.language_model.model
     llama.rotary_emb = type(llama.rotary_emb)(llama.config)  # its frequencies are in no file
     return model.eval()
+
+
+def _empty_model(config: OpenVLAOFTConfig, folder: Path) -> OpenVLAOFT:
+    try:
+        with torch.device("meta"):
+            return OpenVLAOFT(config)
+    except InputError:
+        raise
+    except Exception as error:  # timm and transformers refuse sizes with assertions and errors of their own
+        raise InputError(f"No model can be built from {folder / 'config.json'} ({error!r}). Mend it.") from None
 
 
 def _random_model(config: OpenVLAOFTConfig) -> OpenVLAOFT:
@@ -62,7 +71,7 @@ def _projector_if_needed(weights: Weights, proprio_size: int, hidden: int) -> We
 def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
     weights: Weights = {}
     for shard in checkpoint.shards():
-        weights |= load_file(checkpoint.folder / shard)
+        weights |= map_shard(checkpoint.folder / shard)
     if name := checkpoint.side_file("vision_backbone"):
         weights = _without(weights, "vision_backbone.") | _merge_film_towers(_read_side_file(checkpoint.folder / name))
     if not checkpoint.settings.use_proprio:
@@ -78,13 +87,7 @@ def _without(weights: Weights, prefix: str) -> Weights:
 
 
 def _read_side_file(file: Path) -> Weights:
-    try:
-        content = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
-        content = None
-    if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise InputError(f"{file} is damaged, or holds something other than tensors. Download it again.")
-    return {key.removeprefix("module."): weight for key, weight in content.items()}
+    return {key.removeprefix("module."): weight for key, weight in read_side_file(file).items()}
 
 
 def _merge_film_towers(saved: Weights) -> Weights:
@@ -95,9 +98,11 @@ def _merge_film_towers(saved: Weights) -> Weights:
             continue
         if key.endswith(".base_layer.weight"):
             layer = key.removesuffix("base_layer.weight")
-            down, up = (saved[f"{layer}lora_{half}.default.weight"].float().flatten(1) for half in "AB")
-            rank = len(down)
-            weight = weight.float() + min(rank, 16) / rank * (up @ down).view_as(weight)
+            try:
+                down, up = (saved[f"{layer}lora_{half}.default.weight"].float().flatten(1) for half in "AB")
+                weight = weight.float() + min(len(down), 16) / len(down) * (up @ down).view_as(weight)
+            except (LookupError, RuntimeError, ZeroDivisionError):
+                raise InputError(f"The vision_backbone file has no LoRA that fits {key}. Download it again.") from None
         merged[re.sub(r"\.(block|base_layer)(?=\.)", "", key)] = weight
     return merged
 
