@@ -38,6 +38,8 @@ def load_policy(
     attention: str | None = None,
     *,
     use_proprio: bool | None = None,
+    head: str | None = None,
+    stop_token: bool | None = None,
     adapt: bool = False,
     fallback_path: str | os.PathLike[str] | None = None,
     device: str = "cpu",
@@ -46,8 +48,8 @@ def load_policy(
     """Loads a checkpoint folder, a run folder or a Hub id, ready for `predict`.
 
     An argument left out comes from the checkpoint if vla-rl saved it. Otherwise it is `platform="libero"` (or
-    ROBOT_PLATFORM), `num_images=1`, `kind="openvla_oft"`, `attention="bidirectional"`, and the only
-    `unnorm_key` present.
+    ROBOT_PLATFORM), `num_images=1`, `kind="openvla_oft"`, `attention="bidirectional"`, `stop_token=True`, the
+    head that the files hold, and the only `unnorm_key` present.
     """
     from vla_rl.checkpoint import open_checkpoint
 
@@ -59,6 +61,8 @@ def load_policy(
         "kind": kind,
         "attention": attention,
         "use_proprio": use_proprio,
+        "head": head,
+        "stop_token": stop_token,
         "adapt": adapt,
         "fallback_path": fallback_path,
     }

@@ -7,7 +7,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl import plugins
 from vla_rl.config.files import read_json
@@ -22,12 +22,15 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _RECORD, _PLATFORM = "vla_rl.json", "platform.yaml"  # what no published file records
-_RECORDED = ("kind", "attention", "unnorm_key", "num_images", "use_proprio")
+_RECORDED = ("kind", "attention", "unnorm_key", "num_images", "use_proprio", "head", "stop_token", "action_std")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Checkpoint(ABC):
     """What a model plugin provides. Its constructor checks the small files, and fills in `settings`."""
+
+    # A platform's keys that this kind's published checkpoints have on every robot.
+    platform_as_published: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, folder: Path, settings: ModelSettings, platform: RobotPlatform) -> None:
         self.folder = folder
@@ -41,6 +44,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def load(self, random_weights: bool = False) -> Policy:
         """The policy on the CPU, with its weights in the type they were stored in."""
+
+    def export(self, folder: Path, precision: str | None) -> None:
+        """Fills an empty folder, in the layout of the model's original code. None keeps the weights' types."""
+        raise InputError(f"Models of kind {self.settings.kind!r} have no published layout. Copy {self.folder} instead.")
 
     def file(self, name: str) -> Path:
         """A small file of this checkpoint, or of `model.fallback_path` if only that has it."""
@@ -70,8 +77,9 @@ class Checkpoint(ABC):
         return {key: getattr(self.settings, key) for key in _RECORDED}
 
     def describe(self) -> str:
-        settings = " ".join(f"{key}={value}" for key, value in self.recorded_settings().items())
-        return f"Model: {self.settings.path}\n  {settings} platform={self.platform.name}"
+        settings = " ".join(f"{key}={value}" for key, value in self.recorded_settings().items() if value is not None)
+        platform = f"platform={self.platform.name} chunk_length={self.platform.chunk_length}"
+        return f"Model: {self.settings.path}\n  {settings} {platform}"
 
     def trained_with(self) -> dict[str, Any]:
         """The suite's settings that this checkpoint remembers from its training, as dotted keys."""
@@ -93,9 +101,15 @@ def open_checkpoint(given: ModelSettings, robot: RobotPlatform | None = None, do
         raise InputError("No checkpoint is named. Give a folder or a Hub id as the path.")
     check_kind(given.kind)
     folder, path = _locate(given.path, download)
+    settings = _with_record(given, folder, path)
+    check_kind(settings.kind)
+    kind = plugins.load("model kind", settings.kind)
     saved = read_platform(folder / _PLATFORM) if (folder / _PLATFORM).exists() else None
     binding = None if given.adapt else saved
     platform = find_platform(given.platform) if given.platform else binding or default_platform() or robot or LIBERO
+    if not given.adapt:
+        fixed = getattr(kind, "platform_as_published", {})
+        platform = platform.model_copy(update={key: getattr(saved, key, value) for key, value in fixed.items()})
     if robot and (reason := platform.misfit(robot)):
         raise InputError(
             f"The checkpoint {path} does not fit this robot: it was trained for {platform.name!r}, and {reason}. "
@@ -109,20 +123,12 @@ def open_checkpoint(given: ModelSettings, robot: RobotPlatform | None = None, do
                 "To go on from it, set model.adapt=true."
             )
 
-    record = _read_record(folder / _RECORD)
-    if plugins.in_file(record.get("kind", "")) and given.kind is None:
-        raise InputError(f"{path} asks for the code in {record['kind']}. If you trust it, name it as model.kind.")
-    if given.adapt:
-        record.pop("use_proprio", None)
-    values = {"kind": "openvla_oft", "num_images": 1} | record | given.model_dump(exclude_none=True) | {"path": path}
-    settings = validate(ModelSettings, values)
     if (settings.num_images or 1) > len(platform.cameras):
         raise InputError(
             f"model.num_images={settings.num_images}, but the {platform.name!r} platform has only these cameras: "
             f"{', '.join(platform.cameras)}. Set it to {len(platform.cameras)} or fewer."
         )
-    check_kind(settings.kind)
-    return plugins.load("model kind", settings.kind)(folder, settings, platform)
+    return kind(folder, settings, platform)
 
 
 def reopen_checkpoint(folder: Path, settings: ModelSettings, platform: RobotPlatform) -> Checkpoint:
@@ -165,6 +171,24 @@ def _from_hub(repo: str, patterns: list[str], **options: Any) -> Path:
             "name. If this machine is offline, run `vla-rl download` with the same arguments on one that shares its "
             "home folder or HF_HOME."
         ) from None
+
+
+def _with_record(given: ModelSettings, folder: Path, path: str) -> ModelSettings:
+    record = _read_record(folder / _RECORD)
+    if plugins.in_file(record.get("kind", "")) and given.kind is None:
+        raise InputError(f"{path} asks for the code in {record['kind']}. If you trust it, name it as model.kind.")
+    if given.adapt:
+        record.pop("use_proprio", None)
+    if given.kind in plugins.names("model kind") and given.kind != record.get("kind", given.kind):
+        if given.adapt:
+            record = {key: value for key, value in record.items() if key not in ("attention", "head", "stop_token")}
+        elif record["kind"] in plugins.names("model kind"):
+            raise InputError(
+                f"model.kind={given.kind}, but {path} was trained as {record['kind']}. Leave model.kind out or, "
+                "to fine-tune it into the other kind, set model.adapt=true."
+            )
+    values = {"kind": "openvla_oft", "num_images": 1} | record | given.model_dump(exclude_none=True) | {"path": path}
+    return validate(ModelSettings, values)
 
 
 def _read_record(file: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenizers import Tokenizer
 
@@ -33,10 +33,13 @@ _OPENVLA_PIXELS = [  # DINOv2's, rounded to bf16, and SigLIP's
     {"mean": [0.484375, 0.455078125, 0.40625], "std": [0.228515625, 0.2236328125, 0.224609375]},
     {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]},
 ]
+_ACTION_STD = 0.1
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class OFTCheckpoint(Checkpoint):
+    autoregressive = False
+
     def __init__(self, folder: Path, settings: ModelSettings, platform: RobotPlatform) -> None:
         super().__init__(folder, settings, platform)
         self.config = read_json(folder / "config.json")
@@ -58,7 +61,7 @@ class OFTCheckpoint(Checkpoint):
 
         key, self.statistics = self._read_statistics()
         self.action_bounds = Bounds.read(self.statistics, key, "action", platform)
-        has_projector = self.side_file("proprio_projector") is not None or self._shards_hold("proprio_projector.")
+        has_projector = self._has("proprio_projector")
         use_proprio = (
             has_projector and platform.proprio_size > 0 if settings.use_proprio is None else settings.use_proprio
         )
@@ -68,14 +71,19 @@ class OFTCheckpoint(Checkpoint):
                 "Set it to false."
             )
         self.proprio_bounds = Bounds.read(self.statistics, key, "proprio", platform) if use_proprio else None
-        self.settings = settings.model_copy(
-            update={"unnorm_key": key, "attention": settings.attention or "bidirectional", "use_proprio": use_proprio}
-        )
+        self.settings = settings.model_copy(update={"unnorm_key": key, "use_proprio": use_proprio} | self._decoding())
 
     def load(self, random_weights: bool = False) -> Policy:
-        from .policy import OFTPolicy
+        from .policy import AutoregressivePolicy, GaussianPolicy, OFTPolicy
 
-        return OFTPolicy(self, random_weights)
+        if self.autoregressive:
+            return AutoregressivePolicy(self, random_weights)
+        return (GaussianPolicy if self.settings.head == "l1" else OFTPolicy)(self, random_weights)
+
+    def export(self, folder: Path, precision: str | None) -> None:
+        from .publishing import publish
+
+        publish(self, folder, precision)
 
     def shards(self) -> list[str]:
         if not (self.folder / _INDEX).exists():
@@ -89,8 +97,12 @@ class OFTCheckpoint(Checkpoint):
             raise InputError(f"{self.settings.path} has several {part} files: {', '.join(names)}. Keep one.")
         return names[0] if names else None
 
+    def optional_parts(self) -> dict[str, bool]:
+        """Whether each is in use. They are in the shards or in side files."""
+        return {"proprio_projector": bool(self.settings.use_proprio), "action_head": self.settings.head == "l1"}
+
     def weight_files(self) -> list[str]:
-        parts = ["vision_backbone", "proprio_projector"] if self.settings.use_proprio else ["vision_backbone"]
+        parts = ["vision_backbone", *(part for part, used in self.optional_parts().items() if used)]
         return self.shards() + [name for part in parts if (name := self.side_file(part))]
 
     def fetch_weights(self) -> None:
@@ -146,12 +158,32 @@ class OFTCheckpoint(Checkpoint):
     def _check_kind(self) -> None:
         if self.config.get("model_type") != "openvla":
             raise InputError(f"config.json of {self.settings.path} is not OpenVLA's. Choose another model.path.")
-        if head := self.side_file("action_head"):
+        if projector := self.side_file("noisy_action_projector"):
             raise InputError(
-                f"{self.settings.path} was trained with a continuous action head ({head}), a kind of model that is "
-                "not built yet. Its token head is untrained and would score about 0%. Use a token-head checkpoint, "
-                "such as those of Haozhan72 on the Hub."
+                f"{self.settings.path} was trained with a diffusion head ({projector}), which is not built. "
+                "Use a checkpoint with the token head or the L1 head."
             )
+
+    def _decoding(self) -> dict[str, Any]:
+        """The settings of the sequence and its head, filled in."""
+        given, trained = self.settings, "l1" if self._has("action_head") else "tokens"
+        head = given.head or trained
+        if head != trained and not given.adapt:
+            cause = (
+                "was trained through its L1 head, and its token head would score about 0%"
+                if trained == "l1"
+                else "has no L1 head, in its shards or as action_head--*_checkpoint.pt"
+            )
+            raise InputError(
+                f"model.kind={given.kind} is to use the head {head!r}, but {given.path} {cause}. "
+                "To fine-tune a new head, set model.adapt=true."
+            )
+        return {
+            "attention": given.attention or "bidirectional",
+            "head": head,
+            "stop_token": given.stop_token is not False,
+            "action_std": (given.action_std or _ACTION_STD) if head == "l1" else None,
+        }
 
     def _weight_map(self) -> dict[str, str]:
         files = read_json(self.folder / _INDEX).get("weight_map")
@@ -159,10 +191,27 @@ class OFTCheckpoint(Checkpoint):
             raise InputError(f"{self.folder / _INDEX} should list files of its own folder. Download it again.")
         return files
 
-    def _shards_hold(self, prefix: str) -> bool:
+    def _has(self, part: str) -> bool:
+        if self.side_file(part):
+            return True
         if (self.folder / _INDEX).exists():
             names = list(self._weight_map())
         else:
             self.fetch(self.shards())
             names = shard_names(self.folder / self.shards()[0])
-        return any(name.startswith(prefix) for name in names)
+        return any(name.startswith(f"{part}.") for name in names)
+
+
+class OpenVLACheckpoint(OFTCheckpoint):
+    """The same files, decoded one token after another."""
+
+    autoregressive = True
+    platform_as_published: ClassVar[dict[str, Any]] = {"chunk_length": 1, "bounds": "quantiles"}
+
+    def _decoding(self) -> dict[str, Any]:
+        only = {"attention": "causal", "head": "tokens", "stop_token": False}
+        for key, value in only.items():
+            if (given := getattr(self.settings, key)) not in (None, value):
+                raise InputError(f"model.kind=openvla always has model.{key}={value}, and not {given}. Leave it out.")
+        self.settings = self.settings.model_copy(update=only)
+        return super()._decoding()

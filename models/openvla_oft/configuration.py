@@ -32,6 +32,8 @@ class OpenVLAOFTConfig(PreTrainedConfig):
         proprio_size: int = 0,
         use_film: bool = False,
         attention: str = "bidirectional",
+        stop_token: bool = True,
+        l1_action_size: int = 0,  # 0 for the token head
         **kwargs: Any,
     ) -> None:
         given: dict[str, Any] = {"vocab_size": 32064, "pad_token_id": 32000} | (text_config or {})
@@ -45,12 +47,18 @@ class OpenVLAOFTConfig(PreTrainedConfig):
         self.proprio_size = proprio_size
         self.use_film = use_film
         self.attention = attention
+        self.stop_token = stop_token
+        self.l1_action_size = l1_action_size
         super().__init__(**kwargs)
 
     def llama_config(self) -> LlamaConfig:
         config = LlamaConfig(**self.llama)
         config._attn_implementation = "sdpa"  # flash attention takes no mask of ours, and is always causal
         return config
+
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        """The decoding loop sizes its cache by this."""
+        return self.llama_config() if decoder else self
 
     @property
     def action_token_ids(self) -> slice:

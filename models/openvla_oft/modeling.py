@@ -1,30 +1,30 @@
 """OpenVLA-OFT: a whole chunk of action tokens from one pass through a Llama."""
 
-import copy
 import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LlamaForCausalLM, LogitsProcessorList, PreTrainedModel
-from transformers import TemperatureLogitsWarper as Temperature
-from transformers import TopKLogitsWarper as TopK
-from transformers import TopPLogitsWarper as TopP
 from transformers.utils import ModelOutput
 
 from .configuration import OpenVLAOFTConfig
+from .heads import L1Head
+from .sampling import gumbel_noise, merged_config, warpers
 from .vision import VisionBackbone
 
 STOP_TOKEN_ID = 2
+Model = TypeVar("Model", bound="VisionLanguageModel")
 
 
 @dataclass
 class ChunkOutput(ModelOutput):
-    logits: Tensor  # float32 [batch, chunk tokens, bins]: the action rows of the head alone
+    logits: Tensor | None = None  # float32 [batch, chunk tokens, bins]: the action rows of the token head alone
+    actions: Tensor | None = None  # or, from the L1 head: float32 [batch, chunk_length, action_size], normalised
     hidden_states: Tensor | None = None  # what the head read
 
 
@@ -48,7 +48,10 @@ class Projector(nn.ModuleDict):
         return x
 
 
-class OpenVLAOFT(PreTrainedModel):
+class VisionLanguageModel(PreTrainedModel):
+    """The parts, which every kind shares, and the start of the sequence."""
+
+    kind: ClassVar[str]
     config: OpenVLAOFTConfig
     config_class = OpenVLAOFTConfig
     _supports_sdpa = True
@@ -62,46 +65,66 @@ class OpenVLAOFT(PreTrainedModel):
         self.projector = Projector(width, 4 * width, hidden, hidden)
         self.proprio_projector = Projector(config.proprio_size, hidden, hidden) if config.proprio_size else None
         self.language_model = LlamaForCausalLM(llama)
+        self.action_head = L1Head(config.l1_action_size, hidden) if config.l1_action_size else None
+        self.language_model.lm_head.requires_grad_(self.action_head is None)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
         """Each part has initialised itself."""
 
     @classmethod
-    def from_pretrained(cls, path: str | os.PathLike[str], **settings: Any) -> "OpenVLAOFT":  # type: ignore[override]
+    def from_pretrained(cls: type[Model], path: str | os.PathLike[str], **settings: Any) -> Model:  # type: ignore[override]
         """Takes the arguments of `vla_rl.load_policy`. Transformers' own loader would miss the side files."""
         from vla_rl import load_policy
 
-        model = load_policy(path, **settings).module
+        model = load_policy(path, **{"kind": cls.kind, **settings}).module
         assert isinstance(model, cls)
         return model
 
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor, proprio: Tensor | None = None
-    ) -> ChunkOutput:
-        """`input_ids` are the prompts, from BOS to the closing space, padded on the left.
+    def _embed_prompt(
+        self, input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor, proprio: Tensor | None
+    ) -> Tensor:
+        """BOS, patches, proprio, padding, the rest of the prompt.
 
-        The sequence is: BOS, patches, proprio, padding, the rest of the prompt, zeroed action slots, STOP.
+        `input_ids` are the prompts, from BOS to the closing space, padded on the left.
         """
         embed = self.language_model.model.embed_tokens
         real = attention_mask.bool()
         prompt = embed(input_ids)
-        batch, _, hidden = prompt.shape
         bos = embed(input_ids.gather(1, (~real).sum(1, keepdim=True)))
-        stop = embed(input_ids.new_full((batch, 1), STOP_TOKEN_ID))
 
         language = None
         if self.config.use_film:
-            language = ((prompt * real[..., None]).sum(1) + stop[:, 0]) / (real.sum(1, keepdim=True) + 1)
+            stop = embed(input_ids.new_full((1,), STOP_TOKEN_ID))
+            language = ((prompt * real[..., None]).sum(1) + stop) / (real.sum(1, keepdim=True) + 1)
         before = [bos, self.projector(self.vision_backbone(pixel_values.to(prompt.dtype), language))]
         if self.proprio_projector is not None:
             assert proprio is not None
             before.append(self.proprio_projector(proprio.to(prompt.dtype))[:, None])
-        slots = self.config.chunk_tokens
-        sequence = torch.cat([*before, prompt[:, 1:], prompt.new_zeros(batch, slots, hidden), stop], dim=1)
+        return torch.cat([*before, prompt[:, 1:]], dim=1)
 
-        # A prompt token counts if the one before it is real, which also leaves out BOS in its old place.
-        visible = nn.functional.pad(real[:, :-1], (sum(part.shape[1] for part in before), slots + 1), value=True)
+    @staticmethod
+    def _visible(attention_mask: Tensor, length: int) -> Tensor:
+        """Which positions of a sequence that ends with the text are not padding."""
+        # A token counts if the one before it is real, which also leaves out BOS in its old place.
+        text = attention_mask[:, :-1].bool()
+        return nn.functional.pad(text, (length - text.shape[1], 0), value=True)
+
+
+class OpenVLAOFT(VisionLanguageModel):
+    kind = "openvla_oft"
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor, proprio: Tensor | None = None
+    ) -> ChunkOutput:
+        """After the prompt come zeroed action slots, and STOP."""
+        prompt = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio)
+        (batch, length, hidden), slots = prompt.shape, self.config.chunk_tokens
+        stop = input_ids.new_full((batch, int(self.config.stop_token)), STOP_TOKEN_ID)
+        parts = [prompt, prompt.new_zeros(batch, slots, hidden), self.language_model.model.embed_tokens(stop)]
+        sequence = torch.cat(parts, dim=1)
+
+        visible = nn.functional.pad(self._visible(attention_mask, length), (0, sequence.shape[1] - length), value=True)
         mask = visible[:, None, None, :].expand(-1, 1, visible.shape[1], -1)
         states = self.language_model.model(
             inputs_embeds=sequence,
@@ -110,7 +133,9 @@ class OpenVLAOFT(PreTrainedModel):
             use_cache=False,
         ).last_hidden_state
         # As in next-token prediction, each action token is read one position before its slot.
-        states = states[:, -slots - 2 : -2].clone()  # FSDP warns of outputs that are views
+        states = states[:, length - 1 : length - 1 + slots].clone()  # FSDP warns of outputs that are views
+        if self.action_head is not None:
+            return ChunkOutput(actions=self.action_head(states).to(torch.float32, copy=True), hidden_states=states)
         logits = nn.functional.linear(states, self.language_model.lm_head.weight[self.config.action_token_ids])
         return ChunkOutput(logits=logits.to(torch.float32, copy=True), hidden_states=states)
 
@@ -130,38 +155,18 @@ class OpenVLAOFT(PreTrainedModel):
 
         Row i draws its noise from `rngs[i]`, which makes a sample independent of its batch.
         """
-        config = generation_config or GenerationConfig()
-        if options:
-            config = copy.deepcopy(config)
-            if unused := config.update(**options):
-                raise TypeError(f"generate() got unknown arguments: {', '.join(unused)}")
+        if self.action_head is not None:
+            raise TypeError("The L1 head has no tokens to generate. Call the model, and read `actions`.")
+        config = merged_config(generation_config, options)
         if not attention_mask[:, -1].all():
             raise ValueError("Pad the prompts on the left.")
         logits = self(input_ids, attention_mask, pixel_values, proprio).logits
 
         scores = logits.flatten(0, 1)
         prompts = input_ids.repeat_interleave(logits.shape[1], dim=0)
-        for processor in [*(logits_processor or ()), *_warpers(config)]:
+        for processor in [*(logits_processor or ()), *warpers(config)]:
             scores = processor(prompts, scores)
         scores = scores.view_as(logits)
-        ranking = scores + _gumbel_noise(scores, rngs) if config.do_sample else scores
+        ranking = scores + gumbel_noise(scores, rngs) if config.do_sample else scores
         sequences = torch.cat([input_ids, ranking.argmax(-1) + self.config.action_token_ids.start], dim=1)
         return GeneratedChunk(sequences=sequences, scores=scores) if config.return_dict_in_generate else sequences
-
-
-def _warpers(config: GenerationConfig) -> list[Any]:
-    """Only those asked for: Hugging Face's default of the top 50 would bias the samples."""
-    if not config.do_sample:
-        return []
-    wanted = ((Temperature, config.temperature), (TopK, config.top_k), (TopP, config.top_p))
-    return [warper(value) for warper, value in wanted if value]
-
-
-def _gumbel_noise(scores: Tensor, rngs: Sequence[np.random.Generator] | None) -> Tensor:
-    """Rounding in the logits flips far fewer Gumbel-max samples than inverse-CDF ones."""
-    if rngs is None:
-        uniform = torch.rand_like(scores)
-    else:
-        rows = [rng.random(tuple(scores.shape[1:]), dtype=np.float32) for rng in rngs]
-        uniform = torch.from_numpy(np.stack(rows)).to(scores.device)
-    return -torch.log(-torch.log(uniform.clamp_min(1e-20)))

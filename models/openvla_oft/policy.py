@@ -1,8 +1,11 @@
-"""OpenVLA-OFT as the core sees it."""
+"""Each kind of OpenVLA as the core sees it."""
 
+import math
+import zlib
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +17,12 @@ from vla_rl.platforms import Observation
 from vla_rl.policy import Decision, Policy
 
 from .checkpoint import OFTCheckpoint
-from .modeling import GeneratedChunk, OpenVLAOFT
+from .modeling import VisionLanguageModel
 from .processing import ActionTokens, Processor
+from .sampling import gumbel_noise
 from .weights import load_model
+
+Rngs = Sequence[np.random.Generator] | None
 
 
 class Record(NamedTuple):
@@ -24,53 +30,23 @@ class Record(NamedTuple):
     tokens: np.ndarray  # [chunk_length, action_size] token ids
 
 
-class OFTPolicy(Policy):
-    module: OpenVLAOFT
+class GaussianRecord(NamedTuple):
+    observation: Observation
+    sample: np.ndarray  # [chunk_length, action_size], normalised
+
+
+class VLAPolicy(Policy):
+    module: VisionLanguageModel
 
     def __init__(self, checkpoint: OFTCheckpoint, random_weights: bool = False) -> None:
         super().__init__(load_model(checkpoint, random_weights), checkpoint)
         self.processor = Processor(checkpoint)
-        self._ids = self.module.config.action_token_ids
-        self.tokens = ActionTokens(self._ids)
         self._bounds = checkpoint.action_bounds
         self._chunk_shape = (self.platform.chunk_length, self.platform.action_size)
         self._small_files = checkpoint.small_files()  # read now: the folder may be gone by the time we save
 
-    def act(
-        self,
-        observations: Sequence[Observation],
-        rngs: Sequence[np.random.Generator] | None = None,
-        temperature: float = 1.0,
-    ) -> list[Decision]:
-        sampling = {} if rngs is None else {"do_sample": True, "temperature": float(temperature)}
-        config = GenerationConfig(return_dict_in_generate=True, **sampling)
-        inputs = self.processor(observations, self.device)
-        output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[arg-type]
-        assert isinstance(output, GeneratedChunk) and output.scores is not None
-        chosen = output.sequences[:, inputs["input_ids"].shape[1] :].unflatten(1, self._chunk_shape)
-        logprobs = self._pick(output.scores.unflatten(1, self._chunk_shape).log_softmax(-1), chosen).cpu().numpy()
-        if not np.isfinite(logprobs).all():
-            raise RunError("The policy's logits are NaN or infinite. Check its weights, or lower the learning rate.")
-        tokens = chosen.cpu().numpy()
-        actions = self._bounds.unnormalize(self.tokens.decode(tokens))
-        return [Decision(actions[i], Record(seen, tokens[i]), logprobs[i]) for i, seen in enumerate(observations)]
-
-    def evaluate(self, records: Sequence[Record], temperature: float) -> tuple[Tensor, Tensor]:
-        logprobs = self._logprobs([record.observation for record in records], temperature)
-        chosen = torch.from_numpy(np.stack([record.tokens for record in records])).to(logprobs.device)
-        return self._pick(logprobs, chosen), -(logprobs.exp() * logprobs).sum(-1)
-
-    def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
-        logprobs = self._logprobs(observations, 1.0)
-        targets = self._bounds.normalize(actions)
-        if not smoothing:
-            return -self._pick(logprobs, torch.from_numpy(self.tokens.encode(targets)).to(self.device)).mean((1, 2))
-        values = logprobs.new_tensor(self.tokens.decode(np.arange(self._ids.start, self._ids.stop)))
-        labels = (-0.5 * ((logprobs.new_tensor(targets)[..., None] - values) / smoothing) ** 2).softmax(-1)
-        return -(labels * logprobs).sum(-1).mean((1, 2))
-
     def fsdp_units(self) -> list[nn.Module]:
-        # The head stays with the root: it is sliced and never called, so a unit of its own would not gather.
+        # The heads stay with the root: OFT's token head is sliced and never called, so its own unit would not gather.
         return [*self.module.vision_backbone.used_blocks(), *self.module.language_model.model.layers]
 
     def save_small_files(self, folder: Path) -> None:
@@ -78,10 +54,124 @@ class OFTPolicy(Policy):
             (folder / name).write_bytes(content)
         self.checkpoint.write_record(folder)
 
-    def _logprobs(self, observations: Sequence[Observation], temperature: float) -> Tensor:
-        """[batch, chunk_length, action_size, bins]."""
-        logits = self.module(**self.processor(observations, self.device)).logits
+    def _decisions(self, normalized: np.ndarray, records: Sequence[Any], logprobs: Tensor) -> list[Decision]:
+        values = logprobs.cpu().numpy()
+        if not np.isfinite(values).all():
+            raise RunError("The policy's logits are NaN or infinite. Check its weights, or lower the learning rate.")
+        return list(map(Decision, self._bounds.unnormalize(normalized), records, values))
+
+
+class TokenPolicy(VLAPolicy):
+    """A categorical distribution for each number of a chunk."""
+
+    def __init__(self, checkpoint: OFTCheckpoint, random_weights: bool = False) -> None:
+        super().__init__(checkpoint, random_weights)
+        self._ids = self.module.config.action_token_ids
+        self.tokens = ActionTokens(self._ids)
+        self._first_id = 0 if checkpoint.autoregressive else self._ids.start  # the token of the first logit
+
+    @abstractmethod
+    def _logits(self, inputs: dict[str, Tensor], tokens: Tensor) -> Tensor:
+        """[batch, chunk tokens, choices], for a chunk that turns out to be `tokens`."""
+
+    @abstractmethod
+    def _scores(self, generated: Any, config: GenerationConfig) -> Tensor:
+        """The tempered logits from which `generate` drew."""
+
+    def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
+        sampling = {} if rngs is None else {"do_sample": True, "temperature": float(temperature)}
+        config = GenerationConfig(return_dict_in_generate=True, **sampling)
+        inputs = self.processor(observations, self.device)
+        output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[operator]
+        chosen = output.sequences[:, inputs["input_ids"].shape[1] :].unflatten(1, self._chunk_shape)
+        logprobs = self._pick(self._scores(output, config).unflatten(1, self._chunk_shape).log_softmax(-1), chosen)
+        tokens = chosen.cpu().numpy()
+        return self._decisions(self.tokens.decode(tokens), list(map(Record, observations, tokens)), logprobs)
+
+    def evaluate(self, records: Sequence[Record], temperature: float) -> tuple[Tensor, Tensor]:
+        chosen = torch.from_numpy(np.stack([record.tokens for record in records])).to(self.device)
+        logprobs = self._logprobs([record.observation for record in records], chosen, temperature)
+        return self._pick(logprobs, chosen), -(logprobs.exp() * logprobs).sum(-1)
+
+    def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
+        targets = self._bounds.normalize(actions)
+        tokens = torch.from_numpy(self.tokens.encode(targets)).to(self.device)
+        if not smoothing:
+            return -self._pick(self._logprobs(observations, tokens, 1.0), tokens).mean((1, 2))
+        ids = torch.arange(self._ids.start, self._ids.stop, device=self.device)
+        values, centres = (
+            torch.tensor(array, dtype=torch.float32, device=self.device)
+            for array in (self.tokens.decode(ids.cpu().numpy()), targets)
+        )
+        labels = (-0.5 * ((centres[..., None] - values) / smoothing) ** 2).softmax(-1)
+        if self.module.kind == "openvla":
+            # It will be fed its own samples, so it learns on draws from the labels. The batch seeds them, so a
+            # rerun repeats them, while an example gets other ones each time.
+            rng = np.random.default_rng(zlib.crc32(targets.tobytes()))
+            tokens = ids[(labels.log() + gumbel_noise(labels, [rng] * len(labels))).argmax(-1)]
+        return -(labels * self._logprobs(observations, tokens, 1.0)[..., ids - self._first_id]).sum(-1).mean((1, 2))
+
+    def _logprobs(self, observations: Sequence[Observation], tokens: Tensor, temperature: float) -> Tensor:
+        """[batch, chunk_length, action_size, choices]."""
+        logits = self._logits(self.processor(observations, self.device), tokens.flatten(1))
         return (logits / temperature).log_softmax(-1).unflatten(1, self._chunk_shape)
 
     def _pick(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
-        return logprobs.gather(-1, tokens[..., None] - self._ids.start).squeeze(-1)
+        return logprobs.gather(-1, tokens[..., None] - self._first_id).squeeze(-1)
+
+
+class OFTPolicy(TokenPolicy):
+    """Independent tokens, each among the action bins."""
+
+    def _logits(self, inputs: dict[str, Tensor], tokens: Tensor) -> Tensor:
+        return self.module(**inputs).logits
+
+    def _scores(self, generated: Any, config: GenerationConfig) -> Tensor:
+        return generated.scores
+
+
+class AutoregressivePolicy(TokenPolicy):
+    """Each token given those before it, among the whole vocabulary. One that is no action decodes as the nearest."""
+
+    def _logits(self, inputs: dict[str, Tensor], tokens: Tensor) -> Tensor:
+        return self.module(**inputs, action_ids=tokens).logits
+
+    def _scores(self, generated: Any, config: GenerationConfig) -> Tensor:
+        return torch.stack(generated.logits, dim=1) / (config.temperature or 1.0)
+
+
+class GaussianPolicy(VLAPolicy):
+    """A Gaussian of fixed deviation around the L1 head's output."""
+
+    @torch.no_grad()
+    def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
+        sample = mean = self._mean(observations)
+        std = self._std(1.0 if rngs is None else temperature)
+        if rngs is not None:
+            noise = np.stack([rng.standard_normal(self._chunk_shape, np.float32) for rng in rngs])
+            sample = mean + std * torch.from_numpy(noise).to(mean.device)
+        samples = sample.cpu().numpy()
+        records = list(map(GaussianRecord, observations, samples))
+        return self._decisions(samples, records, _gaussian_logprobs(sample, mean, std))
+
+    def evaluate(self, records: Sequence[GaussianRecord], temperature: float) -> tuple[Tensor, Tensor]:
+        mean, std = self._mean([record.observation for record in records]), self._std(temperature)
+        logprobs = _gaussian_logprobs(mean.new_tensor(np.stack([record.sample for record in records])), mean, std)
+        return logprobs, torch.full_like(logprobs, math.log(std * math.sqrt(math.tau * math.e)))
+
+    def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
+        """There are no bins to smooth over."""
+        mean = self._mean(observations)
+        return (mean - mean.new_tensor(self._bounds.normalize(actions))).abs().mean((1, 2))
+
+    def _mean(self, observations: Sequence[Observation]) -> Tensor:
+        return self.module(**self.processor(observations, self.device)).actions
+
+    def _std(self, temperature: float) -> float:
+        """As with tokens, the temperature divides the log-density, which multiplies a Gaussian's variance."""
+        assert self.checkpoint.settings.action_std
+        return self.checkpoint.settings.action_std * math.sqrt(temperature)
+
+
+def _gaussian_logprobs(sample: Tensor, mean: Tensor, std: float) -> Tensor:
+    return -0.5 * ((sample - mean) / std) ** 2 - math.log(std * math.sqrt(math.tau))

@@ -1,6 +1,7 @@
 """From a checkpoint's files to a model, without writing to them or running anything that they bring."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,16 +9,18 @@ from torch import Tensor, nn
 
 from vla_rl.errors import InputError
 
+from .autoregressive import OpenVLA
 from .checkpoint import OFTCheckpoint
 from .configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
-from .modeling import OpenVLAOFT, Projector
+from .heads import L1Head
+from .modeling import OpenVLAOFT, Projector, VisionLanguageModel
 from .shards import map_shard
 from .side_files import read_side_file
 
 Weights = dict[str, Tensor]
 
 
-def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> OpenVLAOFT:
+def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> VisionLanguageModel:
     weights = _read_weights(checkpoint)
     platform, settings = checkpoint.platform, checkpoint.settings
     config = OpenVLAOFTConfig(
@@ -26,31 +29,37 @@ def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> OpenV
         proprio_size=platform.proprio_size if settings.use_proprio else 0,
         use_film="vision_backbone.featurizer.blocks.0.scale.weight" in weights,
         attention=str(settings.attention),
+        stop_token=bool(settings.stop_token),
+        l1_action_size=platform.action_size if settings.head == "l1" else 0,
     )
-    model = _empty_model(config, checkpoint.folder)
+    model = _empty_model(OpenVLA if checkpoint.autoregressive else OpenVLAOFT, config, checkpoint.folder)
     if random_weights:
-        return _random_model(config).eval()
+        return _random_model(type(model), config).eval()
+    # No other weight depends on the robot's sizes, and none on the chunk length.
+    hidden, expected = model.language_model.config.hidden_size, model.state_dict()
     if settings.adapt and config.proprio_size:
-        weights |= _projector_if_needed(weights, config.proprio_size, model.language_model.config.hidden_size)
-    _check_fit(model.state_dict(), weights, checkpoint.folder)
+        _renew(weights, expected, "proprio_projector.", lambda: Projector(config.proprio_size, hidden, hidden))
+    if settings.adapt and config.l1_action_size:
+        _renew(weights, expected, "action_head.", lambda: L1Head(config.l1_action_size, hidden))
+    _check_fit(expected, weights, checkpoint.folder)
     model.load_state_dict(weights, assign=True)
     llama = model.language_model.model
     llama.rotary_emb = type(llama.rotary_emb)(llama.config)  # its frequencies are in no file
     return model.eval()
 
 
-def _empty_model(config: OpenVLAOFTConfig, folder: Path) -> OpenVLAOFT:
+def _empty_model(kind: type[VisionLanguageModel], config: OpenVLAOFTConfig, folder: Path) -> VisionLanguageModel:
     try:
         with torch.device("meta"):
-            return OpenVLAOFT(config)
+            return kind(config)
     except InputError:
         raise
     except Exception as error:  # timm and transformers refuse sizes with assertions and errors of their own
         raise InputError(f"No model can be built from {folder / 'config.json'} ({error!r}). Mend it.") from None
 
 
-def _random_model(config: OpenVLAOFTConfig) -> OpenVLAOFT:
-    model = OpenVLAOFT(config)
+def _random_model(kind: type[VisionLanguageModel], config: OpenVLAOFTConfig) -> VisionLanguageModel:
+    model = kind(config)
     # At the libraries' 0.02, a small model takes very long to tell one patch or word from another.
     nn.init.normal_(model.language_model.model.embed_tokens.weight, std=1.0)
     for tower in (model.vision_backbone.featurizer, model.vision_backbone.fused_featurizer):
@@ -58,14 +67,13 @@ def _random_model(config: OpenVLAOFTConfig) -> OpenVLAOFT:
     return model
 
 
-def _projector_if_needed(weights: Weights, proprio_size: int, hidden: int) -> Weights:
-    """No weight depends on the action size or the chunk length, so only the proprio projector can misfit."""
-    first = weights.get("proprio_projector.fc1.weight")
-    if first is not None and first.shape[1] == proprio_size:
-        return {}
+def _renew(weights: Weights, expected: Weights, prefix: str, build: Callable[[], nn.Module]) -> None:
+    """Gives a part new weights, if those it has are absent or for another robot."""
+    if all(key in weights and weights[key].shape == expected[key].shape for key in expected if key.startswith(prefix)):
+        return
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # the same on every rank, and in every run
-        return Projector(proprio_size, hidden, hidden).state_dict(prefix="proprio_projector.")
+        weights |= build().state_dict(prefix=prefix)
 
 
 def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
@@ -74,11 +82,12 @@ def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
         weights |= map_shard(checkpoint.folder / shard)
     if name := checkpoint.side_file("vision_backbone"):
         weights = _without(weights, "vision_backbone.") | _merge_film_towers(_read_side_file(checkpoint.folder / name))
-    if not checkpoint.settings.use_proprio:
-        return _without(weights, "proprio_projector.")
-    # A projector in the shards was trained further by RL; a side file beside it is the older one.
-    if "proprio_projector.fc1.weight" not in weights and (name := checkpoint.side_file("proprio_projector")):
-        weights |= {f"proprio_projector.{key}": w for key, w in _read_side_file(checkpoint.folder / name).items()}
+    for part, used in checkpoint.optional_parts().items():
+        if not used:
+            weights = _without(weights, f"{part}.")
+        # A part in the shards was trained further by RL; a side file beside it is the older one.
+        elif not any(key.startswith(f"{part}.") for key in weights) and (name := checkpoint.side_file(part)):
+            weights |= {f"{part}.{key}": w for key, w in _read_side_file(checkpoint.folder / name).items()}
     return weights
 
 

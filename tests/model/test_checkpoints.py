@@ -32,7 +32,7 @@ def test_the_settings_that_no_file_records_are_printed(tiny_checkpoint, capsys):
     ("arguments", "cause"),
     [
         ({"unnorm_key": "libero_goal"}, "no unnorm_key 'libero_goal'.*present: libero_spatial_no_noops"),
-        ({"kind": "openvla"}, "'openvla' are not built yet"),
+        ({"kind": "pi0"}, "'pi0' are not built yet"),
         ({"attention": "both"}, "'bidirectional' or 'causal'"),
         ({"platform": "aloha"}, "does not fit this robot.*7 action dimensions.*14"),
         ({"platform": "libro"}, "Did you mean 'libero'"),
@@ -57,7 +57,7 @@ SHARD = "model-00001-of-*"
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda f: (f / "action_head--150000_checkpoint.pt").touch(), "continuous action head"),
+        (lambda f: (f / "noisy_action_projector--1_checkpoint.pt").touch(), "diffusion head"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "config.json as JSON"),
         (lambda f: edit_json(f / "config.json", model_type="llama"), "is not OpenVLA's"),

@@ -12,6 +12,7 @@ from vla_rl import images, load_policy
 from vla_rl.models.openvla_oft.configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.models.openvla_oft.policy import Record
+from vla_rl.models.openvla_oft.schemas import Architecture
 from vla_rl.platforms import ALOHA, LIBERO, Observation
 
 ATTENTIONS = ["bidirectional", "causal"]
@@ -22,11 +23,11 @@ def full_precision_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def load(folder, expected, platform, attention, device):
+def load(folder, expected, platform, attention, device, **settings):
     """The policy of a golden file, with its observations."""
     pictures = golden("images.npz")["images"][expected["image_index"]]
     key = str(expected["unnorm_key"])
-    policy = load_policy(folder, platform, key, pictures.shape[1], attention=attention, device=device)
+    policy = load_policy(folder, platform, key, pictures.shape[1], attention=attention, device=device, **settings)
     proprio = expected.get("proprio", [None, None])
     return policy, list(map(Observation, pictures, proprio, map(str, expected["instructions"])))
 
@@ -75,15 +76,43 @@ def test_token_head(tmp_path, name, attention, device):
 @pytest.mark.parametrize("device", devices())
 @pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize("name", ["libero_l1", "aloha_film_l1"])
-def test_hidden_states_with_two_images_proprio_and_film(tmp_path, name, attention, device):
+def test_l1_head_with_two_images_proprio_and_film(tmp_path, name, attention, device):
     expected = golden(f"{name}.npz")
-    folder = published_checkpoint(tmp_path, name, without="action_head")
+    folder = published_checkpoint(tmp_path, name)
     policy, observations = load(folder, expected, name.split("_")[0], attention, device)
     features = []
     policy.module.vision_backbone.register_forward_hook(lambda _module, _inputs, output: features.append(output))
     output = policy.module(**policy.processor(observations, policy.device))
     close(features[0][:, ::16], expected["vision_features_sub"], 1e-4)
     close(output.hidden_states, expected[f"hidden_{attention}"], 2e-3)
+    close(output.actions, expected[f"actions_normalized_{attention}"], 2e-4)
+    actions = np.stack([policy.predict(o.images, o.instruction, o.proprio, preprocess=False) for o in observations])
+    close(actions, expected[f"actions_{attention}"], 2e-4)
+    if name == "libero_l1":
+        close(policy.to_env(actions), expected[f"env_actions_{attention}"], 2e-4)
+
+
+@pytest.mark.parametrize("device", devices())
+def test_rlinfs_sequence_without_stop(tmp_path, device):
+    expected, folder = golden("libero_discrete.npz"), published_checkpoint(tmp_path, "libero_discrete")
+    policy, observations = load(folder, expected, "libero", "bidirectional", device, stop_token=False)
+    logits = policy.module(**policy.processor(observations, policy.device)).logits
+    close(logits, expected["logits_bidirectional_nostop"], 2e-3)
+
+
+@pytest.mark.parametrize("device", devices())
+def test_autoregressive_openvla(tmp_path, device):
+    expected, folder = golden("openvla_ar.npz"), published_checkpoint(tmp_path, "common")
+    policy, observations = load(folder, expected, "bridge", None, device, kind="openvla")
+    output = policy.module.generate(**policy.processor(observations, policy.device), return_dict_in_generate=True)
+    assert_array_equal(output.sequences[:, -7:].cpu(), expected["greedy_tokens_causal"])
+    close(torch.stack(output.logits, 1)[..., 31744:32000], expected["logits_causal"], 2e-3)
+    actions = [policy.predict(o.images, o.instruction, preprocess=False) for o in observations]
+    close(np.stack(actions), expected["actions_causal"][:, None], 1e-6)
+
+    logprobs, entropy = policy.evaluate(list(map(Record, observations, expected["given_tokens"][:, None])), 1.6)
+    close(logprobs[:, 0], expected["logprobs_causal"], 2e-3)
+    close(entropy[:, 0], expected["entropy_causal"], 2e-3)
 
 
 def test_prompts_and_action_tokens(tmp_path):
@@ -114,8 +143,11 @@ def test_the_published_7b_config_gives_the_published_tensors():
     golden("tokens.json")
     published = SHARED / "model" / "published_metadata"
     config = json.loads((published / "config.json").read_text())
+    Architecture.check(config, published)
     with torch.device("meta"):
         model = OpenVLAOFT(OpenVLAOFTConfig(**{key: config[key] for key in PUBLISHED_KEYS if key in config}))
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     assert shapes == json.loads((published / "shapes_7b.json").read_text())
+    assert len(shapes) == 982
+    assert shapes.keys() == json.loads((published / "model.safetensors.index.json").read_text())["weight_map"].keys()
     assert model.language_model.config.rms_norm_eps == 1e-6

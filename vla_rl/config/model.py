@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from vla_rl.config.validation import Settings, UserPath
 from vla_rl.plugins import PluginName
@@ -12,9 +12,15 @@ class ModelSettings(Settings):
     path: str | None = None
     """Checkpoint: a folder, a run folder (its latest checkpoint) or a Hub id. Default: the suite's own, if any."""
     kind: PluginName | None = None
-    """Kind of model; only openvla_oft is built. Default: as saved, else openvla_oft."""
+    """Kind of model: openvla_oft, or openvla for autoregressive decoding. Default: as saved, else openvla_oft."""
     attention: Literal["bidirectional", "causal"] | None = None
-    """bidirectional or causal, as the checkpoint was trained. Default: as saved, else bidirectional."""
+    """bidirectional or causal, as it was trained. Default: as saved, else bidirectional (openvla: causal)."""
+    head: Literal["tokens", "l1"] | None = None
+    """What reads the actions out: tokens or l1. Default: l1 if the checkpoint has that head."""
+    action_std: PositiveFloat | None = None
+    """Deviation of samples around the L1 head's normalised output, at temperature 1. Default: as saved, else 0.1."""
+    stop_token: bool | None = None
+    """End OpenVLA-OFT's sequence with STOP; false for weights that RLinf trained. Default: as saved, else true."""
     platform: PluginName | None = None
     """Robot: a platform's name, a YAML file or file.py:name. Default: as saved, $ROBOT_PLATFORM or the suite's."""
     unnorm_key: str | None = None
@@ -24,6 +30,6 @@ class ModelSettings(Settings):
     use_proprio: bool | None = None
     """Give the policy the robot's state. Default: true if the checkpoint has a proprio projector."""
     adapt: bool = False
-    """Take a checkpoint to another action size or chunk length. It then needs fine-tuning."""
+    """Take a checkpoint to another action size, chunk length, kind or head. It then needs fine-tuning."""
     fallback_path: UserPath | None = None
     """Folder with the statistics, tokenizer or image processor that model.path lacks, such as the SFT checkpoint."""

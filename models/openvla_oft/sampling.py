@@ -1,0 +1,40 @@
+"""Sampling tokens, so that a row's draw does not depend on its batch."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers import TemperatureLogitsWarper as Temperature
+from transformers import TopKLogitsWarper as TopK
+from transformers import TopPLogitsWarper as TopP
+
+
+def merged_config(config: GenerationConfig | None, options: dict[str, Any]) -> GenerationConfig:
+    config = config or GenerationConfig()
+    if options:
+        config = copy.deepcopy(config)
+        if unused := config.update(**options):
+            raise TypeError(f"generate() got unknown arguments: {', '.join(unused)}")
+    return config
+
+
+def warpers(config: GenerationConfig) -> list[Any]:
+    """Only those asked for: Hugging Face's default of the top 50 would bias the samples."""
+    if not config.do_sample:
+        return []
+    wanted = ((Temperature, config.temperature), (TopK, config.top_k), (TopP, config.top_p))
+    return [warper(value) for warper, value in wanted if value]
+
+
+def gumbel_noise(scores: Tensor, rngs: Sequence[np.random.Generator] | None) -> Tensor:
+    """Rounding in the logits flips far fewer Gumbel-max samples than inverse-CDF ones."""
+    if rngs is None:
+        uniform = torch.rand_like(scores)
+    else:
+        rows = [rng.random(tuple(scores.shape[1:]), dtype=np.float32) for rng in rngs]
+        uniform = torch.from_numpy(np.stack(rows)).to(scores.device)
+    return -torch.log(-torch.log(uniform.clamp_min(1e-20)))
