@@ -1,0 +1,121 @@
+"""Writes a checkpoint in the layout that the original OpenVLA-OFT code loads."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from vla_rl.config.files import read_json
+from vla_rl.errors import MachineError
+from vla_rl.policy import DTYPES
+
+from .checkpoint import OFTCheckpoint
+from .weights import Weights
+
+_SHARD_BYTES = 2 * 10**9  # one shard is all that is in memory at a time
+_LORA_RANK = 32  # the original loader's default
+_FILM = re.compile(r"\.blocks\.\d+\.(scale|shift)\.")
+_PROCESSOR = {"processor_class": "PrismaticProcessor"}
+
+
+def publish(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> None:
+    weights = dict(checkpoint.load().module.state_dict())  # checked against the config, and still only mapped
+    dtype = DTYPES[precision] if precision else None
+    needed, free = sum(_nbytes(weight, dtype) for weight in weights.values()), shutil.disk_usage(folder).free
+    if needed > free:
+        raise MachineError(f"The export needs {needed / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free.")
+
+    _write_small_files(checkpoint, folder, dtype or weights["language_model.lm_head.weight"].dtype)
+    for part in checkpoint.optional_parts():
+        names = [name for name in weights if name.startswith(f"{part}.")]
+        _write_side_file({name.removeprefix(f"{part}."): weights.pop(name) for name in names}, folder, part, dtype)
+    if film := [name for name in weights if _FILM.search(name)]:
+        _write_side_file(_wrap_film_towers(weights), folder, "vision_backbone", dtype)
+        for name in film:
+            del weights[name]
+    _write_shards(weights, folder, dtype)
+
+
+def _nbytes(weight: torch.Tensor, dtype: torch.dtype | None) -> int:
+    return weight.numel() * (dtype or weight.dtype).itemsize
+
+
+def _own_copy(weight: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    return weight.to(dtype or weight.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _write_side_file(weights: Weights, folder: Path, part: str, dtype: torch.dtype | None) -> None:
+    if weights:
+        torch.save({name: _own_copy(w, dtype) for name, w in weights.items()}, folder / f"{part}--0_checkpoint.pt")
+
+
+def _wrap_film_towers(weights: Weights) -> Weights:
+    """The original loader wants each block wrapped, and a LoRA on every layer. Ours are zero."""
+    towers = {name: weight for name, weight in weights.items() if name.startswith("vision_backbone.")}
+    wrapped = {}
+    for name, weight in towers.items():
+        if _FILM.search(name):
+            wrapped[name] = weight
+            continue
+        layer, _, leaf = name.rpartition(".")
+        is_linear = towers.get(f"{layer}.weight", torch.empty(0)).ndim > 1  # or the patch convolution
+        layer = re.sub(r"(\.blocks\.\d+)", r"\1.block", layer)
+        wrapped[f"{layer}.base_layer.{leaf}" if is_linear else f"{layer}.{leaf}"] = weight
+        if is_linear and leaf == "weight":
+            outputs, inputs, *kernel = weight.shape
+            wrapped[f"{layer}.lora_A.default.weight"] = weight.new_zeros(_LORA_RANK, inputs, *kernel)
+            wrapped[f"{layer}.lora_B.default.weight"] = weight.new_zeros(outputs, _LORA_RANK, *[1] * len(kernel))
+    return wrapped
+
+
+def _write_shards(weights: Weights, folder: Path, dtype: torch.dtype | None) -> None:
+    """Empties `weights` as it goes, which unmaps what has been written."""
+    groups: list[list[str]] = []
+    room = total = 0
+    for name in weights:
+        size = _nbytes(weights[name], dtype)
+        if size > room or not groups:
+            groups.append([])
+            room = _SHARD_BYTES
+        groups[-1].append(name)
+        room, total = room - size, total + size
+    files: dict[str, str] = {}
+    for number, names in enumerate(groups, 1):
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors"
+        save_file({name: _own_copy(weights.pop(name), dtype) for name in names}, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(names, file)
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+
+
+def _write_small_files(checkpoint: OFTCheckpoint, folder: Path, dtype: torch.dtype) -> None:
+    for name, content in checkpoint.small_files().items():
+        (folder / name).write_bytes(content)
+    size, pixels = checkpoint.platform.image_size, checkpoint.preprocessor["tvf_normalize_params"]
+    # What the original needs, and a source such as SimpleVLA-RL's may lack.
+    defaults: dict[str, dict[str, Any]] = {
+        "processor_config.json": _PROCESSOR,
+        "tokenizer_config.json": _PROCESSOR | {"tokenizer_class": "LlamaTokenizer", "legacy": False},
+        "preprocessor_config.json": {
+            **_PROCESSOR,
+            "image_processor_type": "PrismaticImageProcessor",
+            "use_fused_vision_backbone": True,
+            "image_resize_strategy": "resize-naive",
+            "input_sizes": [[3, size, size]] * 2,
+            "interpolations": ["bicubic"] * 2,
+            "means": [tower["mean"] for tower in pixels],
+            "stds": [tower["std"] for tower in pixels],
+        },
+    }
+    for name, default in defaults.items():
+        _write_json(folder / name, default | (read_json(folder / name) if (folder / name).exists() else {}))
+    stored = {"norm_stats": checkpoint.statistics, "torch_dtype": str(dtype).removeprefix("torch.")}
+    _write_json(folder / "config.json", checkpoint.config | stored)
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    """Without `auto_map`, which points to code that is not exported. The original loader brings its own."""
+    file.write_text(json.dumps({key: value for key, value in content.items() if key != "auto_map"}, indent=2) + "\n")

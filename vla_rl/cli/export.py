@@ -1,0 +1,35 @@
+"""Write a checkpoint as a self-contained folder that the original OpenVLA-OFT code loads."""
+
+from argparse import ArgumentParser, Namespace
+
+from vla_rl.checkpoint import open_checkpoint
+from vla_rl.config.model import ModelSettings
+from vla_rl.config.recipe import parse_overrides
+from vla_rl.config.validation import Settings, expand_home, validate
+from vla_rl.export import check_destination, export
+from vla_rl.tracking import console
+
+
+class _Keys(Settings):
+    model: ModelSettings
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """In place of RECIPE."""
+    parser.add_argument("source", metavar="RUN", help="a run folder (its latest checkpoint), a checkpoint or a Hub id")
+    parser.add_argument("destination", metavar="DEST", help="a new or empty folder")
+    parser.add_argument(
+        "overrides", metavar="model.key=value", nargs="*", default=[], help="what the checkpoint does not record"
+    )
+    parser.add_argument("--precision", choices=["float32", "bf16"], help="type of the weights; default: as stored")
+
+
+def run(arguments: Namespace) -> None:
+    destination = expand_home(arguments.destination).resolve()
+    check_destination(destination)
+    keys = validate(_Keys, parse_overrides(arguments.overrides) | {"model.path": arguments.source}, "docs/model.md")
+    checkpoint = open_checkpoint(keys.model)
+    console.say(checkpoint.describe())
+    checkpoint.fetch_weights()
+    export(checkpoint, destination, arguments.precision)
+    console.say(f"Exported {destination}")

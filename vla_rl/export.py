@@ -1,0 +1,39 @@
+"""From a checkpoint to a folder that the model's original code loads."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.errors import InputError, RunError
+
+
+def check_destination(destination: Path) -> None:
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination} exists and is not an empty folder. Name a new one.")
+    if destination == Path.cwd() or destination.is_mount():  # the finished folder is renamed over it
+        raise InputError(f"{destination} is the working folder or a mount point. Name a new folder inside it.")
+
+
+def export(checkpoint: Checkpoint, destination: Path, precision: str | None = None) -> None:
+    """`destination` appears only once it is whole."""
+    partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write in {destination.parent}: {error.strerror}. Name another folder.") from None
+    try:
+        checkpoint.export(partial, precision)
+        checkpoint.write_record(partial, checkpoint.trained_with())
+        for file in partial.iterdir():
+            file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        partial.rename(destination)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Nothing was exported to {destination}: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
