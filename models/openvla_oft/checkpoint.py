@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tokenizers import Tokenizer
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
+from vla_rl.limits import JSON_BYTES, read_limited
 from vla_rl.platforms import RobotPlatform
 
 from .normalization import Bounds, choose_statistics, statistics_of
+from .schemas import Architecture, Llama, Preprocessor
+from .shards import shard_names
+from .side_files import side_file_shapes
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 _INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r"[^/\0]{1,200}\.safetensors")
 _STATISTICS = "dataset_statistics.json"
 _PREPROCESSOR = "preprocessor_config.json"
 _FALLBACK = "Copy it from the checkpoint that this one was trained from, or name that folder as model.fallback_path."
@@ -25,17 +33,25 @@ _OPENVLA_PIXELS = [  # DINOv2's, rounded to bf16, and SigLIP's
     {"mean": [0.484375, 0.455078125, 0.40625], "std": [0.228515625, 0.2236328125, 0.224609375]},
     {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]},
 ]
+_ACTION_STD = 0.1
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class OFTCheckpoint(Checkpoint):
+    autoregressive = False
+
     def __init__(self, folder: Path, settings: ModelSettings, platform: RobotPlatform) -> None:
         super().__init__(folder, settings, platform)
         self.config = read_json(folder / "config.json")
         self._check_kind()
+        Architecture.check(self.config, folder / "config.json")
         self.preprocessor = self._read_preprocessor()
         if not self.file("tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json. {_FALLBACK}")
+        self._tokenizer_files = {
+            name: self._read(name) for name in ("tokenizer.json", *_TOKENIZER_EXTRAS) if self.file(name).exists()
+        }
+        self.tokenizer = self._read_tokenizer()
         image_size = self.config.get("image_sizes", [224])[0]
         if image_size != platform.image_size:
             raise InputError(
@@ -45,7 +61,7 @@ class OFTCheckpoint(Checkpoint):
 
         key, self.statistics = self._read_statistics()
         self.action_bounds = Bounds.read(self.statistics, key, "action", platform)
-        has_projector = self.side_file("proprio_projector") is not None or self._shards_hold("proprio_projector.")
+        has_projector = self._has("proprio_projector")
         use_proprio = (
             has_projector and platform.proprio_size > 0 if settings.use_proprio is None else settings.use_proprio
         )
@@ -55,22 +71,24 @@ class OFTCheckpoint(Checkpoint):
                 "Set it to false."
             )
         self.proprio_bounds = Bounds.read(self.statistics, key, "proprio", platform) if use_proprio else None
-        self.settings = settings.model_copy(
-            update={"unnorm_key": key, "attention": settings.attention or "bidirectional", "use_proprio": use_proprio}
-        )
+        self.settings = settings.model_copy(update={"unnorm_key": key, "use_proprio": use_proprio} | self._decoding())
 
     def load(self, random_weights: bool = False) -> Policy:
-        from .policy import OFTPolicy
+        from .policy import AutoregressivePolicy, GaussianPolicy, OFTPolicy
 
-        return OFTPolicy(self, random_weights)
+        if self.autoregressive:
+            return AutoregressivePolicy(self, random_weights)
+        return (GaussianPolicy if self.settings.head == "l1" else OFTPolicy)(self, random_weights)
+
+    def export(self, folder: Path, precision: str | None) -> None:
+        from .publishing import publish
+
+        publish(self, folder, precision)
 
     def shards(self) -> list[str]:
         if not (self.folder / _INDEX).exists():
             return ["model.safetensors"]
-        names = sorted(set(read_json(self.folder / _INDEX).get("weight_map", {}).values()))
-        if not names or any(Path(name).name != name for name in names):
-            raise InputError(f"{self.folder / _INDEX} should list files of its own folder. Download it again.")
-        return names
+        return sorted(set(self._weight_map().values()))
 
     def side_file(self, part: str) -> str | None:
         """The name of `<part>--<step>_checkpoint.pt`, if there is one."""
@@ -79,21 +97,46 @@ class OFTCheckpoint(Checkpoint):
             raise InputError(f"{self.settings.path} has several {part} files: {', '.join(names)}. Keep one.")
         return names[0] if names else None
 
+    def optional_parts(self) -> dict[str, bool]:
+        """Whether each is in use. They are in the shards or in side files."""
+        return {"proprio_projector": bool(self.settings.use_proprio), "action_head": self.settings.head == "l1"}
+
     def weight_files(self) -> list[str]:
-        parts = ["vision_backbone", "proprio_projector"] if self.settings.use_proprio else ["vision_backbone"]
+        parts = ["vision_backbone", *(part for part, used in self.optional_parts().items() if used)]
         return self.shards() + [name for part in parts if (name := self.side_file(part))]
 
     def fetch_weights(self) -> None:
         super().fetch_weights()
-        for name in self.shards():
-            self._tensor_names(name)
+        shards = self.shards()
+        for name in self.weight_files():
+            (shard_names if name in shards else side_file_shapes)(self.folder / name)
 
     def small_files(self) -> dict[str, bytes]:
         """What a saved checkpoint needs beside its weights."""
-        names = ("config.json", "tokenizer.json", *_TOKENIZER_EXTRAS)
-        files = {name: self.file(name).read_bytes() for name in names if self.file(name).exists()}
+        files = {"config.json": self._read("config.json"), **self._tokenizer_files}
         in_use = {_PREPROCESSOR: self.preprocessor, _STATISTICS: self.statistics}
         return files | {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in in_use.items()}
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return read_limited(self.file(name), JSON_BYTES)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.file(name)}: {error.strerror}.") from None
+
+    def _read_tokenizer(self) -> Tokenizer:
+        file = self.file("tokenizer.json")
+        try:
+            tokenizer = Tokenizer.from_buffer(self._tokenizer_files[file.name])
+            vocabulary = tokenizer.get_vocab()
+            vocabulary["▁"]  # every prompt ends with it
+        except Exception as error:  # the library raises plain exceptions
+            raise InputError(f"{file} is damaged, or is not OpenVLA's ({error}). Download it again.") from None
+        if max(vocabulary.values()) >= Llama(**self.config.get("text_config") or {}).vocab_size:
+            raise InputError(f"{file} has more tokens than the vocab_size in config.json. Use the model's own.")
+        # A tokenizer saved in the middle of training keeps the padding and truncation of its last call.
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
 
     def _read_preprocessor(self) -> dict[str, Any]:
         if not self.file(_PREPROCESSOR).exists():
@@ -101,6 +144,7 @@ class OFTCheckpoint(Checkpoint):
         content = read_json(self.file(_PREPROCESSOR))
         if "tvf_normalize_params" not in content:
             raise InputError(f"{self.file(_PREPROCESSOR)} has no tvf_normalize_params. Copy OpenVLA's over it.")
+        Preprocessor.check(content, self.file(_PREPROCESSOR))
         return content
 
     def _read_statistics(self) -> tuple[str, dict[str, Any]]:
@@ -112,31 +156,62 @@ class OFTCheckpoint(Checkpoint):
         return choose_statistics(statistics, self.settings.unnorm_key, hint), statistics
 
     def _check_kind(self) -> None:
-        if self.config.get("model_type") != "openvla" or len(self.config.get("timm_model_ids", ())) != 2:
+        if self.config.get("model_type") != "openvla":
             raise InputError(f"config.json of {self.settings.path} is not OpenVLA's. Choose another model.path.")
-        if head := self.side_file("action_head"):
+        if projector := self.side_file("noisy_action_projector"):
             raise InputError(
-                f"{self.settings.path} was trained with a continuous action head ({head}), a kind of model that is "
-                "not built yet. Its token head is untrained and would score about 0%. Use a token-head checkpoint, "
-                "such as those of Haozhan72 on the Hub."
+                f"{self.settings.path} was trained with a diffusion head ({projector}), which is not built. "
+                "Use a checkpoint with the token head or the L1 head."
             )
 
-    def _shards_hold(self, prefix: str) -> bool:
+    def _decoding(self) -> dict[str, Any]:
+        """The settings of the sequence and its head, filled in."""
+        given, trained = self.settings, "l1" if self._has("action_head") else "tokens"
+        head = given.head or trained
+        if head != trained and not given.adapt:
+            cause = (
+                "was trained through its L1 head, and its token head would score about 0%"
+                if trained == "l1"
+                else "has no L1 head, in its shards or as action_head--*_checkpoint.pt"
+            )
+            raise InputError(
+                f"model.kind={given.kind} is to use the head {head!r}, but {given.path} {cause}. "
+                "To fine-tune a new head, set model.adapt=true."
+            )
+        return {
+            "attention": given.attention or "bidirectional",
+            "head": head,
+            "stop_token": given.stop_token is not False,
+            "action_std": (given.action_std or _ACTION_STD) if head == "l1" else None,
+        }
+
+    def _weight_map(self) -> dict[str, str]:
+        files = read_json(self.folder / _INDEX).get("weight_map")
+        if not (isinstance(files, dict) and files and all(_SHARD.fullmatch(str(name)) for name in files.values())):
+            raise InputError(f"{self.folder / _INDEX} should list files of its own folder. Download it again.")
+        return files
+
+    def _has(self, part: str) -> bool:
+        if self.side_file(part):
+            return True
         if (self.folder / _INDEX).exists():
-            names = read_json(self.folder / _INDEX).get("weight_map", {})
+            names = list(self._weight_map())
         else:
             self.fetch(self.shards())
-            names = self._tensor_names(self.shards()[0])
-        return any(name.startswith(prefix) for name in names)
+            names = shard_names(self.folder / self.shards()[0])
+        return any(name.startswith(f"{part}.") for name in names)
 
-    def _tensor_names(self, shard: str) -> list[str]:
-        from safetensors import SafetensorError, safe_open
 
-        try:
-            with safe_open(self.folder / shard, framework="numpy") as file:
-                return list(file.keys())
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"Cannot read weights from {self.folder / shard} ({error}). It may be missing, cut short or a Git "
-                "LFS pointer. Download it again."
-            ) from None
+class OpenVLACheckpoint(OFTCheckpoint):
+    """The same files, decoded one token after another."""
+
+    autoregressive = True
+    platform_as_published: ClassVar[dict[str, Any]] = {"chunk_length": 1, "bounds": "quantiles"}
+
+    def _decoding(self) -> dict[str, Any]:
+        only = {"attention": "causal", "head": "tokens", "stop_token": False}
+        for key, value in only.items():
+            if (given := getattr(self.settings, key)) not in (None, value):
+                raise InputError(f"model.kind=openvla always has model.{key}={value}, and not {given}. Leave it out.")
+        self.settings = self.settings.model_copy(update=only)
+        return super()._decoding()

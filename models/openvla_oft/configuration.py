@@ -5,21 +5,8 @@ from typing import Any
 
 from transformers import LlamaConfig, PreTrainedConfig
 
-# A checkpoint picks sizes and nothing else: other keys can make transformers fetch and run code.
-_LLAMA_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "rms_norm_eps",
-    "rope_theta",
-    "rope_parameters",
-    "pad_token_id",
-    "initializer_range",
-)
+from .schemas import Llama
+
 PUBLISHED_KEYS = (
     "text_config",
     "timm_model_ids",
@@ -45,10 +32,12 @@ class OpenVLAOFTConfig(PreTrainedConfig):
         proprio_size: int = 0,
         use_film: bool = False,
         attention: str = "bidirectional",
+        stop_token: bool = True,
+        l1_action_size: int = 0,  # 0 for the token head
         **kwargs: Any,
     ) -> None:
         given: dict[str, Any] = {"vocab_size": 32064, "pad_token_id": 32000} | (text_config or {})
-        self.llama = {key: given[key] for key in _LLAMA_KEYS if key in given}
+        self.llama = {key: given[key] for key in Llama.model_fields if key in given}
         self.timm_model_ids = list(timm_model_ids)
         self.timm_model_kwargs = list(timm_model_kwargs)
         self.image_sizes = list(image_sizes)
@@ -58,12 +47,18 @@ class OpenVLAOFTConfig(PreTrainedConfig):
         self.proprio_size = proprio_size
         self.use_film = use_film
         self.attention = attention
+        self.stop_token = stop_token
+        self.l1_action_size = l1_action_size
         super().__init__(**kwargs)
 
     def llama_config(self) -> LlamaConfig:
         config = LlamaConfig(**self.llama)
         config._attn_implementation = "sdpa"  # flash attention takes no mask of ours, and is always causal
         return config
+
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        """The decoding loop sizes its cache by this."""
+        return self.llama_config() if decoder else self
 
     @property
     def action_token_ids(self) -> slice:
