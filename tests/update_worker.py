@@ -16,7 +16,7 @@ from vla_rl.training.update import Update
 def run_case(case, rank, device):
     config = config_from({"env.suite": "tabletop", "precision": "float32"} | case["settings"])
     sharded = ShardedPolicy(open_checkpoint(config.model).load(), device, config.precision)
-    update = Update(sharded, config)
+    update = Update(sharded, config, sharded.policy.checkpoint)
     module = sharded.policy.module
     owned = [
         [episode for owner, episode in batch if owner % dist.get_world_size() == rank] for batch in case["batches"]

@@ -19,6 +19,7 @@ from vla_rl.suite import Scene, Split, Suite
 from . import benchmark, gl
 from .assets import find_assets
 from .tasks import find_tasks
+from .upstream import import_environment
 
 _FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark's own starts may have come from
 
@@ -96,7 +97,7 @@ class LiberoSuite(Suite):
         return count if self._is_fresh(split) else min(count or benchmark.TRIALS, benchmark.TRIALS)
 
     def actor_environment(self) -> dict[str, str]:
-        return gl.environment(gl.backend())
+        return gl.environment(gl.backend()) | import_environment()
 
     def protocol(self, trials: int) -> dict[str, Any]:
         own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks if t.suite is None}

@@ -90,7 +90,8 @@ class RoboTwinSuite(Suite):
     def actor_environment(self) -> dict[str, str]:
         # Asked in the rank, whose mask Ray has narrowed to its own card. SAPIEN draws on a card that CUDA can see.
         card = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return {"CUDA_VISIBLE_DEVICES": card} if card else {}
+        checkout = Checkout.find(self.settings.root).environment() if self.settings.root else {}
+        return checkout | ({"CUDA_VISIBLE_DEVICES": card} if card else {})
 
     def protocol(self, trials: int) -> dict[str, Any]:
         return {

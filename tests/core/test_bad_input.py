@@ -30,7 +30,7 @@ from vla_rl.runtime.hardware import Hardware
         ("eval tabletop eval.tasks=[]", "at least 1 item"),
         ("eval tabletop eval.tasks=pick_rde", "Did you mean 'pick_red'"),
         ("eval tabletop model.unnorm_key=bridge", "one of those present: tabletop"),
-        ("eval tabletop model.kind=openvla", "not built yet"),
+        ("eval tabletop model.kind=pi0", "not built yet"),
         ("eval tabletop model.platform=aloha", "does not fit this robot"),
         ("eval tabletop model.path=~nobody_here/x", "does not exist"),
         ("seeds tabletop --output seeds.json", "no seeds to screen"),

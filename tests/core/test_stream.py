@@ -24,12 +24,12 @@ class UnevenPool:
     def idle_actors(self):
         return [actor for actor in range(len(self.hosts)) if actor not in self.waiting]
 
-    def send(self, actor, orders, playing):
+    def send(self, actor, orders):
         self.waiting[actor] = orders
 
     def receive(self, timeout):
         ready = [actor for actor in self.waiting if self.order.random() < 0.8]
-        return {actor: self.hosts[actor].serve(self.waiting.pop(actor))[0][actor] for actor in ready}
+        return {actor: self.hosts[actor].serve(self.waiting.pop(actor))[0][actor] for actor in ready}, {}
 
 
 def evaluate(*settings):
@@ -39,10 +39,10 @@ def evaluate(*settings):
     policy.act = lambda observations, *rest: (rows.append(len(observations)), act(observations, *rest))[1]
     suite = open_suite(config.env)
     pool = UnevenPool(config, suite.platform, 7)
-    stream = Stream(policy, pool, temperature=1.0, deterministic=False)
-    outcomes = stream.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))
+    stream = Stream(policy, pool, config)
+    outcomes = stream.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))[0]
     while pool.waiting:
-        outcomes += stream.advance([])
+        outcomes += stream.advance([])[0]
     return outcomes, sum(rows), suite.platform.chunk_length
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from vla_rl import __version__
-from vla_rl.cli import check, download, evaluate, listing, seeds, sft, train
+from vla_rl.cli import check, doctor, download, evaluate, export, listing, seeds, sft, train
 from vla_rl.config import reference
 from vla_rl.errors import InputError, RunError, Stopped
 
@@ -14,8 +14,10 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "sft": sft,
+    "export": export,
     "list": listing,
     "check": check,
+    "doctor": doctor,
     "download": download,
     "seeds": seeds,
 }
@@ -56,10 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        if hasattr(module, "add_arguments"):  # it takes no recipe
+            module.add_arguments(command)
+            continue
         command.add_argument(
             "recipe",
             metavar="RECIPE",
-            nargs="?" if module is listing else None,
+            nargs="?" if module in (listing, doctor) else None,
             help="a name such as tabletop or libero_spatial (see `vla-rl list`), a YAML file, or file.py:Suite",
         )
         command.add_argument(

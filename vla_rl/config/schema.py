@@ -8,14 +8,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    model_validator,
 )
 
+from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.validation import CommaList, Settings, UserPath
 from vla_rl.plugins import PluginName
 
-Share = Annotated[float, Field(ge=0, le=1)]
 Tasks = Annotated[CommaList[str], Field(min_length=1)]
 
 
@@ -32,34 +31,9 @@ class RolloutSettings(Settings):
     temperature: PositiveFloat = 1.6
     """Divides the logits in sampling and in the loss. Evaluation is greedy."""
     envs_per_rank: Annotated[int, Field(gt=0, le=65_536)] | None = None
-    """Simulators that feed each rank. Default: an actor's worth for each core of the rank, up to 8 actors."""
+    """Simulators that feed each rank. Default: an actor's worth a core, up to 8 actors, as memory allows."""
     envs_per_actor: PositiveInt | None = None
     """Simulators that share one process, at most. Default: the suite's (LIBERO 1, tabletop 64)."""
-
-
-class AlgorithmSettings(Settings):
-    group_size: Annotated[int, Field(ge=2, le=1024)] = 8
-    """Episodes a group. A group shares one scene."""
-    filter: bool = True
-    """Drop groups whose success rate is outside the bounds, and play others in their place."""
-    filter_low: Share = 0.1
-    """Lowest success rate of a kept group, 0 to 1."""
-    filter_high: Share = 0.9
-    """Highest success rate of a kept group, 0 to 1."""
-    clip_low: Share = 0.2
-    """The probability ratio of a token is clipped at 1 minus this."""
-    clip_high: NonNegativeFloat = 0.28
-    """The probability ratio of a token is clipped at 1 plus this."""
-
-    @model_validator(mode="after")
-    def _some_group_can_pass(self) -> "AlgorithmSettings":
-        rates = (successes / self.group_size for successes in range(self.group_size + 1))
-        if self.filter and not any(self.filter_low <= rate <= self.filter_high for rate in rates):
-            raise ValueError(
-                f"No group of {self.group_size} has a success rate from algorithm.filter_low={self.filter_low} "
-                f"to algorithm.filter_high={self.filter_high}. Widen the bounds."
-            )
-        return self
 
 
 class TrainSettings(Settings):

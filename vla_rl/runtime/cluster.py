@@ -22,6 +22,7 @@ from vla_rl.runtime.autopsy import NOISE
 from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.lifetime import after_this_process, children_deaf_to_stop_signals
+from vla_rl.runtime.machine import object_store_bytes
 
 _ECHOES = (
     "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
@@ -51,7 +52,6 @@ _PRIVATE = {
     "RAY_task_events_report_interval_ms": "0",  # a record of every call, for a dashboard that we do not start
     "RAY_raylet_start_wait_time_s": "1",  # a wait that cannot be interrupted, inside a loop that can
 }
-_OBJECT_STORE_BYTES = 512 << 20  # it holds only the observations in flight
 _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limited to 107 bytes
 _STARTS = 3
 _HEAD_SECONDS = 30  # of silence; after 60, Ray ends the driver without a word to us
@@ -146,7 +146,7 @@ def _start(folder: Path, cpus: int, gpus: int) -> Daemons:
                     num_cpus=cpus,
                     num_gpus=gpus,
                     include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=object_store_bytes(),
                     logging_level=logging.ERROR,
                     _temp_dir=str(folder),
                 )

@@ -58,10 +58,10 @@ class Rank:
     def start(
         self,
         purpose: Purpose,
-        folder: Path,
+        first: Path,
+        latest: Path | None,
         platform: RobotPlatform,
         store_address: Path | tuple[str, int] | None,
-        resume: bool,
     ) -> None:
         config = self._config
         assert config.precision and config.ranks
@@ -77,8 +77,8 @@ class Rank:
         torch.use_deterministic_algorithms(config.deterministic)
         torch.manual_seed(config.seed)
         activity.note("importing and loading the model")
-        from_scratch = purpose == "sft" and config.sft.from_scratch and not resume
-        policy = reopen_checkpoint(folder, config.model, platform).load(from_scratch)
+        from_scratch = purpose == "sft" and config.sft.from_scratch and not latest
+        policy = reopen_checkpoint(latest or first, config.model, platform).load(from_scratch)
         if store_address is None:
             policy.place(device, config.precision)
         else:
@@ -94,10 +94,14 @@ class Rank:
             )
             activity.note("sharding the model")
             self._sharded = ShardedPolicy(policy, device, config.precision)
-            self._learner: Any = (Update if purpose == "train" else Imitation)(self._sharded, config)
-            if resume:
+            self._learner: Any = (
+                Update(self._sharded, config, reopen_checkpoint(first, config.model, platform))
+                if purpose == "train"
+                else Imitation(self._sharded, config)
+            )
+            if latest:
                 activity.note("loading the optimiser's state")
-                restore_optimizer(self._learner.optimizer, policy.module, folder / RESUME)
+                restore_optimizer(self._learner.optimizer, policy.module, latest / RESUME)
         self._stream = Stream(policy, self._pool, config)
 
     def begin_rollout(self) -> None:

@@ -11,10 +11,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.failures import Failure, ProcessFailed, RankLost, SimulatorBroken
-from vla_rl.platforms import RobotPlatform
 from vla_rl.rollout.trajectory import Busy, Outcome, Reaction
 from vla_rl.runtime import activity
 from vla_rl.runtime.cluster import Cluster
@@ -44,8 +44,8 @@ class Ranks:
         self._workers: list[Worker] = []
         self._watched = time.monotonic()
 
-    def start(self, purpose: Purpose, folder: Path, platform: RobotPlatform, resume: bool) -> None:
-        """With `resume`, `folder` is a checkpoint of this run, whose optimiser state is loaded too."""
+    def start(self, purpose: Purpose, first: Checkpoint, latest: Path | None) -> None:
+        """The run began from `first`. It goes on from `latest`, if it has saved a checkpoint."""
         config = self._config
         assert config.ranks
         options = {
@@ -63,7 +63,7 @@ class Ranks:
             store = self._cluster.scratch / f"store-{uuid.uuid4().hex}"  # a TCP store would ask DNS about loopback
         else:
             store = self.call("host_store")[0]
-        self.call("start", purpose, folder, platform, store, resume)
+        self.call("start", purpose, first.folder, latest, first.platform, store)
 
     def end(self) -> None:
         for worker in self._workers:

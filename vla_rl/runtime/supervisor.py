@@ -48,9 +48,9 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
             console.say(f"The run in {folder.path} has already finished. For a new one, choose another output_dir.")
             return folder
         resumed = _resume_point(folder)
-        console.say(_describe(config, claim, resumed))
+        console.say(_describe(config, claim, resumed, plan.host_memory))
         warnings = find_warnings(config, suite, checkpoint)
-        for warning in warnings:
+        for warning in plan.notices + warnings:
             console.warn(warning)
 
         stack.enter_context(_reporting(folder, stop))
@@ -75,8 +75,7 @@ def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], N
     started, in_a_row, reached = False, 0, None
     while True:
         try:
-            source = folder.checkpoint(job.resumed.step) if job.resumed else job.checkpoint.folder
-            job.ranks.start(purpose, source, job.checkpoint.platform, resume=job.resumed is not None)
+            job.ranks.start(purpose, job.checkpoint, folder.checkpoint(job.resumed.step) if job.resumed else None)
             started = True
             return work(job)
         except RankLost as error:
@@ -163,11 +162,11 @@ def _what_is_kept(folder: RunFolder) -> str:
     return "No step had been saved."
 
 
-def _describe(config: Config, claim: Claim, resumed: Manifest | None) -> str:
+def _describe(config: Config, claim: Claim, resumed: Manifest | None, memory: int) -> str:
     continued = f", continued from step {resumed.step if resumed else 0}" if claim.continued else ""
     return (
         f"Suite: {config.env.suite}, at most {config.env.max_steps} actions an episode\n"
         f"Workers: ranks={config.ranks} device={config.device} precision={config.precision} "
-        f"envs_per_rank={config.rollout.envs_per_rank}\n"
+        f"envs_per_rank={config.rollout.envs_per_rank}, in at most about {memory / (1 << 30):.1f} GiB of memory\n"
         f"Output: {config.output_dir}{continued}"
     )

@@ -1,5 +1,6 @@
 """A policy under FSDP2. One rank takes the same path as many, and the model does not know of it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,9 @@ class ShardedPolicy:
         self._root.set_reshard_after_forward(True)
         self._root.reset_iter_state()
         self._gathered = False
+
+    def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.policy.evaluate(records, temperature)
 
     def step(self, optimizer: torch.optim.Optimizer, loss: float, max_grad_norm: float) -> float | None:
         """Clips the gradient and applies it. Returns its norm before clipping, or None if it was not finite.

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vla_rl.algorithms.losses import clipped_loss, weighted_sum
+from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
 from vla_rl.rollout.trajectory import Chunk, Trajectory
 from vla_rl.runtime import activity
@@ -30,7 +31,8 @@ class MicroBatch:
 
 
 class Update:
-    def __init__(self, sharded: ShardedPolicy, config: Config) -> None:
+    def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint) -> None:
+        """`first` is the checkpoint that the run began from."""
         self._sharded, self._config = sharded, config
         self.optimizer = torch.optim.AdamW(
             sharded.parameters, lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True
@@ -94,7 +96,7 @@ class Update:
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor, Tensor]]:
         for batch in micro_batches:
             activity.beat()
-            yield batch, *self._sharded.policy.evaluate(batch.records, self._config.rollout.temperature)
+            yield batch, *self._sharded.evaluate(batch.records, self._config.rollout.temperature)
 
     def _micro_batch(self, rows: Sequence[tuple[Chunk, float, float]]) -> MicroBatch:
         def tensor(values: Sequence[object]) -> Tensor:
