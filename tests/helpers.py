@@ -17,6 +17,11 @@ SHIPPED = ROOT / "envs" / "tabletop" / "checkpoint"
 PLUGINS = Path(__file__).parent / "plugins"
 
 
+def hostile(notes, *faults):
+    """The environment that injects these faults of tests/hostile/sitecustomize.py."""
+    return {"PYTHONPATH": Path(__file__).parent / "hostile", "INJECT": ",".join(faults), "INJECT_NOTES": notes}
+
+
 def need(present, reason):
     """Outsiders may lack some things. CI may not."""
     if not present:
@@ -39,7 +44,7 @@ def published_checkpoint(folder, variant, without=()):
     return folder
 
 
-def random_checkpoint(folder, actions=7, proprio=8, key="libero_spatial_no_noops"):
+def random_checkpoint(folder, actions=7, proprio=8, key="libero_spatial_no_noops", image_size=224):
     """The published layout with small random weights, made without ../shared."""
     import torch
     from huggingface_hub import save_torch_state_dict
@@ -50,7 +55,7 @@ def random_checkpoint(folder, actions=7, proprio=8, key="libero_spatial_no_noops
     folder.mkdir(exist_ok=True)
     for name in ("tokenizer.json", "preprocessor_config.json"):
         shutil.copyfile(SHIPPED / name, folder / name)
-    config = json.loads((SHIPPED / "config.json").read_text()) | {"image_sizes": [224, 224]}
+    config = json.loads((SHIPPED / "config.json").read_text()) | {"image_sizes": [image_size] * 2}
     config["timm_model_kwargs"] = [tower | {"patch_size": 56} for tower in config["timm_model_kwargs"]]
     config["text_config"]["initializer_range"] = 0.2
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,13 +1,16 @@
 """Suites for the tests, loaded as `suites.py:Name`. Each wraps a real simulator."""
 
+import ctypes
 import os
 import random
 import signal
 import sys
+import time
+from pathlib import Path
 
 import gymnasium
 
-from vla_rl import UnplayableScene
+from vla_rl import Scene, UnplayableScene
 from vla_rl.envs.libero.suite import LiberoSuite
 from vla_rl.envs.robotwin.suite import RoboTwinSuite
 from vla_rl.envs.tabletop.suite import TabletopSettings, TabletopSuite
@@ -67,6 +70,44 @@ class Quirky(TabletopSuite):
                 return super().reset(seed=seed, options=options)
 
         return Resets(super().make_env(task, cameras), rewrite)
+
+
+class Faulty(TabletopSuite):
+    """A file `<split>-<task>-<trial>` in the folder $FAULTS names the fault of that scene. `always ...` ones stay."""
+
+    def scene(self, split, task, trial):
+        scene = super().scene(split, task, trial)
+        return Scene(scene.seed, scene.options | {"name": f"{split}-{task}-{trial}"})
+
+    def make_env(self, task, cameras):
+        class Faults(gymnasium.Wrapper):
+            def reset(self, *, seed, options):
+                self.file, self.chunks = Path(os.environ["FAULTS"], options["name"]), 0
+                return super().reset(seed=seed, options=options)
+
+            def step_chunk(self, actions):
+                self.chunks += 1
+                if self.chunks == 2 and self.file.exists():
+                    self.strike(self.file.read_text())
+                return self.env.step_chunk(actions)
+
+            def strike(self, fault):
+                if not fault.startswith("always"):
+                    self.file.unlink()
+                if fault.endswith("raises"):
+                    raise ZeroDivisionError("a bug in the simulator")
+                if fault == "crashes":
+                    ctypes.string_at(0)
+                if fault == "hangs":
+                    time.sleep(3600)
+                if fault == "diverges":
+                    mujoco = sys.modules["mujoco"]
+                    mujoco.set_mju_user_warning(print)  # or it writes a log into the working folder
+                    self.unwrapped.data.qvel[:] = float("nan")
+                if fault == "leaks":
+                    self.leaked = b"x" * (200 << 20)
+
+        return Faults(super().make_env(task, cameras))
 
 
 class RoboTwinElbow(RoboTwinSuite):

@@ -76,14 +76,38 @@ def test_a_full_evaluation_with_videos_and_wandb_that_falls_back_to_offline(tmp_
     assert json.dumps(row["time/eval"]).encode() in logged
 
 
-@pytest.mark.parametrize(
-    ("quirk", "cause"), [("raises", "ZeroDivisionError: a bug in the simulator"), ("dies", "died")]
-)
-def test_a_simulator_fault_is_named_and_never_scored(tmp_path, quirk, cause):
-    settings = [QUIRKY, f"env.quirk={quirk}", "eval.trials=1", "rollout.envs_per_rank=1", f"output_dir={tmp_path}"]
-    error = vla_rl("eval", "tabletop", "--val-only", *settings, code=1).stderr.partition("vla-rl: error:")[2]
-    assert cause in error and "task 2" in error and "validation trial 0" in error
-    assert not list(tmp_path.iterdir())  # so the same command can be run again
+def test_simulator_faults_are_replayed_and_an_incomplete_evaluation_goes_on(tmp_path):
+    faults, out = tmp_path / "faults", tmp_path / "out"
+    faults.mkdir()
+    for scene, fault in {"0-0": "crashes", "1-0": "hangs", "2-0": "diverges", "3-1": "always raises"}.items():
+        (faults / f"validation-{scene}").write_text(fault)
+    settings = [f"env.suite={PLUGINS / 'suites.py'}:Faulty", "deterministic=true", "eval.trials=2", f"output_dir={out}"]
+    settings += ["rollout.envs_per_rank=3", "faults.env_timeout=5", "faults.attempts=2"]
+    command, expected = ["eval", "--val-only", "tabletop", *settings], plain_loop("validation", 2)
+    error = vla_rl(*command, env={"FAULTS": faults}, code=1).stderr.partition("vla-rl: error:")[2]
+
+    assert "1 of 8 episodes could not be played" in error and error.strip().startswith(
+        (out / "failure.txt").read_text()
+    )
+    assert "task 3 (pick_yellow), validation trial 1, raised ZeroDivisionError: a bug in the simulator" in error
+    partial = json.loads((out / "results.incomplete.json").read_text())
+    assert partial["episodes"] == expected[:7] and not (out / "results.json").exists()
+    assert [(row["task"], row["trial"]) for row in partial["unplayed"]] == [(3, 1)]
+    rows = [json.loads(line) for line in (out / "faults.jsonl").read_text().splitlines()]
+    by_task = {row["episode"]["task"]: row for row in rows if row["episode"]}
+    assert partial["faults"] == {"simulator": len(rows), "ranks": 0} and len({row["pid"] for row in rows}) >= 5
+    assert by_task[0]["cause"] == "was killed by SIGSEGV" and "in strike" in by_task[0]["log"]
+    assert by_task[1]["kind"] == "hang" and "in strike" in by_task[1]["log"]
+    assert by_task[2]["kind"] == "nan" and "QVEL" in by_task[2]["cause"]
+    assert "raise ZeroDivisionError" in by_task[3]["log"] and "/ray/" not in by_task[3]["log"]
+
+    (faults / "validation-3-1").unlink()
+    for task in range(3):  # these have been played, and must not be again
+        (faults / f"validation-{task}-0").write_text("always raises")
+    assert "7 of the 8 episodes have been played before" in vla_rl(*command, env={"FAULTS": faults}).stdout
+    assert read_results(out)["episodes"] == expected and len(read_metrics(out)) == 1
+    assert not {"failure.txt", "results.incomplete.json", ".episodes.jsonl"} & {file.name for file in out.iterdir()}
+    assert "has already finished" in vla_rl(*command).stdout
 
 
 def test_a_sweep_ends_in_one_table_even_if_a_recipe_fails(tmp_path):

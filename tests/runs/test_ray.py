@@ -8,18 +8,25 @@ import subprocess
 import sys
 from pathlib import Path
 
-from helpers import need, read_results, run, vla_rl
+from helpers import hostile, need, read_metrics, read_results, run, vla_rl
 
 TINY = ["train.steps=1", "train.groups=2", "eval.trials=1", "rollout.envs_per_rank=4", "ranks=2"]
 
 
-def test_a_run_uses_loopback_alone_and_leaves_no_trace(tmp_path):
+def test_a_run_uses_loopback_alone_leaves_no_trace_and_needs_no_event_loop_or_cuda(tmp_path):
     need(shutil.which("strace"), "strace is not installed")
     home, log = tmp_path / "home", tmp_path / "calls"
     home.mkdir()
     tracer = ["strace", "--follow-forks", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", log]
     command = [Path(sys.executable).with_name("vla-rl"), "train", "tabletop", *TINY, f"output_dir={tmp_path / 'out'}"]
-    run(*tracer, *command, env={"HOME": home, "TMPDIR": tmp_path})  # strace ends only when every child has
+    env = {"HOME": home, "TMPDIR": tmp_path} | hostile(tmp_path, "no_event_loop", "cuda_aborts", "watch_environment")
+    run(*tracer, *command, env=env)  # strace ends only when every child has
+
+    assert read_metrics(tmp_path / "out")[1]["update/grad_norm"] > 0
+    ranks, workers = ((tmp_path / name).read_text().split() for name in ("cuda_broken", "loop_removed"))
+    assert len(ranks) == 2 and len(workers) == 4
+    writers = (tmp_path / "environment_writers").read_text().split()
+    assert writers and not [module for module in writers if module.startswith("vla_rl")]
 
     calls = [line for line in log.read_text().splitlines() if "AF_INET" in line]
     assert len(calls) > 20
@@ -31,7 +38,7 @@ def test_a_run_uses_loopback_alone_and_leaves_no_trace(tmp_path):
 
 
 HEAD = """
-import sys, time
+import psutil, sys, time
 from vla_rl.runtime.cluster import private_ray
 with private_ray(cpus=2, gpus=0):
     import ray
@@ -41,11 +48,13 @@ with private_ray(cpus=2, gpus=0):
         if ray.available_resources().get("CPU") == 2:
             break
         time.sleep(0.1)
-    print(ray.available_resources().get("CPU"))
+    workers = [p for p in psutil.Process().children(recursive=True) if p.name().startswith(("ray::Rank", "ray::Env"))]
+    left = psutil.wait_procs(workers, timeout=10)[1]
+    print(ray.available_resources().get("CPU"), len(left), ray.get(ray.remote(lambda: "serving").remote()))
 """
 
 
-def test_a_named_cluster_is_joined(tmp_path):
+def test_a_named_cluster_is_joined_and_left_clean(tmp_path):
     env = {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -59,5 +68,5 @@ def test_a_named_cluster_is_joined(tmp_path):
         refused = vla_rl("train", "tabletop", *settings, "device=cuda", env=env, code=2)
         assert "needs 2 GPUs, and there are 0 free on the Ray cluster" in refused.stderr
         vla_rl("train", "tabletop", *settings, env=env)
-        assert head.communicate(timeout=60)[0].split()[-1] == "2.0"
+        assert head.communicate(timeout=60)[0].split()[-3:] == ["2.0", "0", "serving"]
     assert read_results(tmp_path)["checkpoint"]["step"] == 1

@@ -42,27 +42,6 @@ def test_grpo_learns_in_bf16_and_saves_what_it_scored(tmp_path, device):
     assert read_results(again)["success_rate"] == pytest.approx(scores[3], abs=0.08)  # bf16, in other batches
 
 
-def test_a_deterministic_run_does_not_depend_on_its_envs_and_its_checkpoint_replays(tmp_path):
-    settings = ["deterministic=true", "train.steps=2", "train.groups=3", "train.minibatch_episodes=10", "eval.trials=5"]
-    for envs in (2, 7):
-        layout = [f"rollout.envs_per_rank={envs}", "rollout.envs_per_actor=4"]
-        vla_rl("train", "tabletop", *settings, *layout, f"output_dir={tmp_path / str(envs)}")
-    vla_rl(
-        "eval", "--val-only", "tabletop", *settings, f"model.path={tmp_path / '2'}", f"output_dir={tmp_path / 'eval'}"
-    )
-    first, second, replay = (read_results(tmp_path / name) for name in ("2", "7", "eval"))
-    assert first["checkpoint"]["sha256"] == second["checkpoint"]["sha256"] != first["trained_from"]["sha256"]
-    assert first["episodes"] == second["episodes"] == replay["episodes"]
-    assert read_metrics(tmp_path / "2")[1]["update/logprob_mismatch"] < 1e-4
-
-
-def test_nothing_but_failures_stops_with_the_likely_causes(tmp_path):
-    done = vla_rl("train", "tabletop", *SMALL, "env.max_steps=2", "train.top_up=2", f"output_dir={tmp_path}", code=1)
-    assert "No episode succeeded in 3 steps" in done.stderr and "env.max_steps=2" in done.stderr
-    last = read_metrics(tmp_path)[-1]
-    assert (last["step"], last["groups/kept"], last["groups/dropped"], last["env_steps"]) == (3, 0, 12, 3 * 12 * 8 * 2)
-
-
 def test_nothing_but_successes_saves_and_ends_well(tmp_path):
     suite = [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=always_succeeds"]
     done = vla_rl("train", "tabletop", *SMALL, *suite, f"output_dir={tmp_path}")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +17,19 @@ class Activity(NamedTuple):
     age: float = float("inf")  # seconds since the last sign of life
 
 
+class _BeatOnImport:
+    """From a cold shared file system, importing torch can take minutes."""
+
+    def find_spec(self, *_: Any, **__: Any) -> None:
+        beat()
+
+
 def keep_in(file: Path) -> None:
     global _file
     with contextlib.suppress(OSError):  # a full disk costs the details of a report, and not the run
         _file = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     note("starting")
+    sys.meta_path.insert(0, _BeatOnImport())
 
 
 def note(phase: str, episode: dict[str, Any] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import re
 import socket
@@ -21,13 +22,17 @@ from vla_rl.runtime.autopsy import Condition, Identity
 from vla_rl.runtime.lifetime import live_and_die_with_the_job
 
 _NODE_SECONDS = 10  # for another node to answer
+_START_SECONDS = 60  # that Ray gets to start a worker, however short its timeout
 _LONGEST_TICK = 5  # a longer gap between two checks means that the owner was busy or suspended itself
 
 
-@ray.remote
 class _Shell:
-    def __init__(self, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self._make, self._arguments, self._inner = make, arguments, None
+    def __init__(self, name: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._name, self._make, self._arguments, self._inner = name, make, arguments, None
+
+    def __repr__(self) -> str:
+        """Ray puts it before each line that the worker prints."""
+        return self._name
 
     def identify(self) -> Identity:
         """The first call. It comes before any heavy import, so that a crash in one can be traced."""
@@ -53,7 +58,7 @@ class Worker:
     ) -> None:
         self.name, self._timeout = name, timeout
         self._stillborn_before = autopsy.stillborn_workers(_own_logs())
-        self._actor: Any = _Shell.options(**options).remote(make, arguments)  # type: ignore[attr-defined]
+        self._actor: Any = _actor_class(name.split()[0].title()).options(**options).remote(name, make, arguments)
         self._introduction = self._ping = self._actor.identify.remote()
         self._identity: Identity | None = None
         self.pending: ray.ObjectRef | None = None
@@ -84,8 +89,9 @@ class Worker:
         """Whether its call has shown no progress for the whole timeout. Ask often."""
         now = time.monotonic()
         self._waited, self._checked = self._waited + min(now - self._checked, _LONGEST_TICK), now
-        if self._waited > self._timeout:
-            self._waited = min(self._waited, (self._examine() or Condition()).activity.age)
+        if self._waited <= self._timeout or (not self.identity and self._waited <= _START_SECONDS):
+            return False
+        self._waited = min(self._waited, (self._examine() or Condition()).activity.age)
         return self._waited > self._timeout
 
     def explain_silence(self) -> Failure:
@@ -96,7 +102,7 @@ class Worker:
             cause = "and its node gave no answer"
         else:
             cause = "was held by SIGSTOP or a debugger" if condition.stopped else "made no progress"
-        return self._failure("hang", f"{cause} for {self._timeout:g} s", condition or Condition())
+        return self._failure("hang", f"{cause} for {self._waited:.0f} s", condition or Condition())
 
     def stop(self) -> None:
         self._on_its_node(autopsy.end, wait=False)
@@ -168,6 +174,12 @@ class Worker:
             return ray.get(call, timeout=_NODE_SECONDS) if wait else None
         except ray.exceptions.RayError:
             return None
+
+
+@functools.cache
+def _actor_class(title: str) -> Any:
+    """`ps` shows it as ray::Rank or ray::Env."""
+    return ray.remote(type(title, (_Shell,), {}))
 
 
 def ready(workers: Iterable[Worker], timeout: float) -> list[Worker]:

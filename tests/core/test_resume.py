@@ -1,0 +1,171 @@
+"""Whose folder it is, what counts as the same run, and files that a crash cannot spoil."""
+
+import errno
+import fcntl
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import SHIPPED, fingerprint
+from vla_rl import InputError
+from vla_rl.config.recipe import load_config
+from vla_rl.failures import Failure, without_secrets
+from vla_rl.resume.changes import describe_run
+from vla_rl.resume.claim import RunRecord, claim_folder
+from vla_rl.resume.manifest import Manifest, read_manifest, seal_file, verify, write_manifest
+from vla_rl.suite import open_suite
+from vla_rl.tracking.json_lines import JsonLines
+from vla_rl.tracking.loggers import open_loggers
+from vla_rl.tracking.run_folder import RunFolder
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def claim(*settings, command="train", sha256="a"):
+    config = load_config("tabletop", settings)
+    run = describe_run(config, open_suite(config.env))
+    return claim_folder(config, RunRecord(command=command, start_sha256=sha256, settings=run))
+
+
+def begin(*settings, finish=False, **options):
+    with claim(*settings, **options) as claimed:
+        claimed.folder.metrics.append({"step": 0})
+        if finish:
+            claimed.finish()
+    return claimed
+
+
+def test_a_change_that_matters_is_named_and_can_be_allowed(tmp_path):
+    first = begin("output_dir=run")
+    free = ["ranks=2", "rollout.envs_per_rank=3", "train.steps=99", "log.project=x", "faults.attempts=9", "sft.lr=1"]
+    again = begin("output_dir=run", *free)
+    assert again.continued and again.record.id == first.record.id
+
+    before = fingerprint(tmp_path)
+    with pytest.raises(InputError, match=r"seed was 0, and is now 1\n.*train.lr was 0.00015.*\n.*\[seed,train.lr\]"):
+        begin("output_dir=run", "train.lr=1e-3", "seed=1", "allow_changes=seed")
+    with pytest.raises(InputError, match="started from other weights"):
+        begin("output_dir=run", sha256="b")
+    with pytest.raises(InputError, match="of `vla-rl train`"):
+        begin("output_dir=run", command="eval")
+    with pytest.raises(InputError, match=r"model\.attention was null"):
+        begin("output_dir=run", "model.attention=causal", "allow_changes=model.attention")
+    assert fingerprint(tmp_path) == before
+
+    changed = begin("output_dir=run", "train.lr=1e-3", "allow_changes=train.lr")
+    assert changed.record.changes == [{"key": "train.lr", "before": 0.00015, "now": 0.001}]
+    assert begin("output_dir=run", "train.lr=1e-3").continued
+
+
+def test_a_record_without_a_later_releases_keys_continues(tmp_path):
+    begin("output_dir=run")
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["settings"]["algorithm.clip_low"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match=r"algorithm\.clip_low was 0\.2, and is now 0\.3"):
+        begin("output_dir=run", "algorithm.clip_low=0.3")
+    assert begin("output_dir=run").continued
+
+
+def test_a_finished_run_goes_on_only_if_it_is_made_longer():
+    begin("output_dir=run", finish=True)
+    assert begin("output_dir=run", "ranks=2").record.finished
+    assert not begin("output_dir=run", "train.steps=21").record.finished
+
+
+def test_a_job_without_results_leaves_its_folder_free():
+    with claim("output_dir=run"):
+        pass
+    assert not begin("output_dir=run", "seed=1", command="eval").continued
+
+
+def test_without_an_output_dir_the_same_command_finds_its_unfinished_run():
+    first, other = begin(), begin("seed=1")
+    with claim() as again, claim() as beside:
+        assert again.folder.path == first.folder.path
+        assert len({first.folder.path, other.folder.path, beside.folder.path}) == 3
+    begin(finish=True)
+    assert not begin().continued
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_two_runs_cannot_share_a_folder(monkeypatch, locks):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    if not locks:
+        monkeypatch.setattr(fcntl, "flock", unsupported)
+    with claim("output_dir=run"), pytest.raises(InputError, match="in use by another run"):
+        begin("output_dir=run")
+    begin("output_dir=run")
+
+
+def test_a_run_folder_of_the_first_release_is_kept_and_its_weights_are_offered(tmp_path, refusal):
+    shutil.copytree(SHIPPED, tmp_path / "old/checkpoints/step_000020")
+    assert f"add model.path={tmp_path / 'old'}" in refusal("train", "tabletop", "output_dir=old")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: file.unlink(), "is missing"),
+        (lambda file: file.write_bytes(b"abc"), "is truncated: it has 3 bytes, and was saved with 6"),
+        (lambda file: file.write_bytes(b"abcdeX"), "has changed since it was saved"),
+    ],
+)
+def test_a_damaged_shard_is_named(tmp_path, damage, message):
+    name = "resume/optimizer-00001-of-00002.safetensors"
+    (tmp_path / "resume").mkdir()
+    (tmp_path / name).write_bytes(b"abcdef")
+    write_manifest(tmp_path, Manifest(step=1, scheduled=True, progress={}, files={name: seal_file(tmp_path / name)}))
+    verify(tmp_path, read_manifest(tmp_path))
+    damage(tmp_path / name)
+    with pytest.raises(InputError, match=f"{name} {message}"):
+        verify(tmp_path, read_manifest(tmp_path))
+
+
+@given(st.integers(0, 200))
+def test_lines_that_a_crash_cut_anywhere_lose_only_the_torn_one(tmp_path_factory, cut):
+    file = tmp_path_factory.mktemp("lines") / "lines.jsonl"
+    lines = JsonLines(file, 1)
+    for step in range(5):
+        lines.append({"step": step})
+    kept = file.read_bytes()[:cut]
+    file.write_bytes(kept)
+    JsonLines(file, 1).append({"step": 9})
+    assert [row["step"] for row in JsonLines(file, 1).rows] == [*range(kept.count(b"\n")), 9]
+
+
+def test_loggers_that_fail_stop_nothing_and_the_file_catches_up(tmp_path, monkeypatch, capsys):
+    import wandb
+
+    class Client:
+        def log(self, *_, **__):
+            raise ConnectionError("https://me:hunter2@example.invalid is down")
+
+        finish = log
+
+    monkeypatch.setattr(wandb, "init", lambda **_: Client())
+    folder = RunFolder(tmp_path / "gone")
+    with open_loggers(load_config("tabletop", ["log.backends=wandb"]), folder, "id") as log:
+        log({"step": 0})
+        folder.path.mkdir()
+        log({"step": 1})
+    assert [row["step"] for row in RunFolder(folder.path).metrics.rows] == [0, 1]
+    warnings = capsys.readouterr().err
+    assert "Logging step 1 to wandb failed" in warnings and "Cannot write" in warnings and "hunter2" not in warnings
+
+
+@given(st.text(st.characters(categories=["L", "N"]), min_size=12), st.text(), st.text())
+def test_a_report_holds_no_secret(secret, before, after):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_API_KEY", secret)
+        failure = Failure("rank 0", "exception", f"raised {secret}", "acting", log=before + secret + after)
+        assert secret not in str(failure) + "".join(map(str, failure.as_row().values()))
+        assert without_secrets("TOKENIZERS_PARALLELISM=false") == "TOKENIZERS_PARALLELISM=false"
