@@ -257,3 +257,11 @@ def test_the_tasks_and_horizons_are_robotwins():
 def test_bad_arguments(arguments, cause):
     with pytest.raises(InputError, match=cause):
         gymnasium.make("vla_rl/RoboTwin-v0", **{"task": "stack_blocks_two"} | arguments)
+
+
+def test_the_doctors_probes(robotwin):
+    """Here, since this process has already paid for its first frame."""
+    from vla_rl.envs.robotwin import probes
+
+    assert probes.check_installation().status == "ok"
+    assert probes.draw_frame("default").detail.startswith("Drew a frame on")

@@ -65,7 +65,8 @@ def test_overlapping_seeds_are_refused_or_else_reported(tmp_path):
     settings = [f"env.eval_seeds={write(tmp_path / 'eval.json', [5, 100_003])}", "eval.trials=2"]
     with pytest.raises(InputError, match=r"such as 100003.*allow_seed_overlap"):
         suite_with(*settings).prepare(load_config(f"robotwin2_{TASK}", settings), download=False)
-    assert "1 validation seeds are training seeds too." in suite_with(*settings).warnings(2)
+    allowed = "env.allow_seed_overlap=true"
+    assert "1 validation seeds are training seeds too." in suite_with(*settings, allowed).warnings(2)
 
 
 def test_a_score_says_when_it_cannot_be_compared(tmp_path):

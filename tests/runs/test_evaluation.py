@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import shutil
 
 import imageio_ffmpeg
 import pytest
@@ -38,8 +39,10 @@ def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, r
         pytest.skip("needs 2 GPUs")
     settings = [f"rollout.envs_per_rank={envs}", "rollout.envs_per_actor=3", f"ranks={ranks}", f"seed={envs}"]
     settings += ["deterministic=true", "eval.trials=7", f"device={device}", "precision=float32"]
-    vla_rl("eval", "--val-only", "tabletop", *settings, f"output_dir={tmp_path}")
-    results = read_results(tmp_path)
+    checkpoint = shutil.copytree(SHIPPED, tmp_path / "checkpoint")
+    (checkpoint / "timm.py").write_text("raise SystemExit('code from the checkpoint ran')")
+    vla_rl("eval", "--val-only", "tabletop", *settings, "model.path=.", "output_dir=../out", cwd=checkpoint)
+    results = read_results(tmp_path / "out")
     assert results["episodes"] == plain_loop("validation", 7, device)
     assert 0 < results["success_rate"] < 1 and "training_scenes" not in results
 

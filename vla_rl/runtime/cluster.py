@@ -54,6 +54,12 @@ _PRIVATE = {
 }
 _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limited to 107 bytes
 _STARTS = 3
+_MARK = "VLA_RL_CLUSTER"
+# For a driver that is killed. Processes that are still starting have not yet tied their fate to their parent's.
+_SWEEP = f"""
+for file in $(grep -lszFx "{_MARK}=$1" /proc/[0-9]*/environ); do pid=${{file#/proc/}}; kill -s KILL "${{pid%/*}}"; done
+sleep 1; rm -rf "$1"
+"""
 _HEAD_SECONDS = 30  # of silence; after 60, Ray ends the driver without a word to us
 
 
@@ -93,7 +99,7 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
     import ray
 
     try:
-        with children_deaf_to_stop_signals():
+        with children_deaf_to_stop_signals(), _outside_any_checkpoint():
             ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(f"Cannot join the Ray cluster at ray.address={address}: {error}") from None
@@ -109,7 +115,8 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
 def _scratch_folder() -> Iterator[Path]:
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="vla-rl", dir=parent if len(os.fsencode(parent)) <= _SHORT_PATH else "/tmp")
-    sweeper = after_this_process('sleep 1; rm -rf "$1"', folder)
+    sweeper = after_this_process(_SWEEP, folder)
+    os.environ[_MARK] = folder
     keep = False
     try:
         yield Path(folder)
@@ -119,6 +126,7 @@ def _scratch_folder() -> Iterator[Path]:
             raise type(error)(replace(error.failure, advice=advice)) from None
         raise
     finally:
+        del os.environ[_MARK]
         sweeper.kill()
         sweeper.communicate()
         if not keep:
@@ -140,6 +148,7 @@ def _start(folder: Path, cpus: int, gpus: int) -> Daemons:
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before
                 _interrupted_by_a_death(daemons),
                 children_deaf_to_stop_signals(),
+                _outside_any_checkpoint(),
             ):
                 ray.init(
                     address="local",
@@ -181,6 +190,17 @@ def _interrupted_by_a_death(daemons: Daemons) -> Iterator[None]:
         done.set()
         watcher.join()
         signal.signal(signal.SIGRTMIN, before)
+
+
+@contextlib.contextmanager
+def _outside_any_checkpoint() -> Iterator[None]:
+    """Ray has its workers import from the working folder first, and a checkpoint's files must never run."""
+    here = Path.cwd()
+    os.chdir("/" if (here / "config.json").exists() and any(here.glob("*.safetensors")) else here)
+    try:
+        yield
+    finally:
+        os.chdir(here)
 
 
 def _shut_down(daemons: Daemons) -> None:

@@ -122,7 +122,7 @@ class Worker:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError | ProcessFailed):
                 raise error.cause from None
-            raise ProcessFailed(self._explain_exception(error.cause, error.traceback_str)) from None
+            raise ProcessFailed(self._explain_exception(error.cause, str(error))) from None
         except ray.exceptions.RayError as error:
             raise ProcessFailed(self._explain_death(error)) from None
 
