@@ -8,6 +8,9 @@
 #SBATCH --cpus-per-task=64
 #SBATCH --mem=0
 #SBATCH --time=48:00:00
+#SBATCH --signal=B:USR1@900
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 recipe=${1:?name a recipe}
 export HF_HUB_OFFLINE=1

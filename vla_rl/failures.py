@@ -9,7 +9,7 @@ from typing import Any, Literal
 from vla_rl.errors import RunError
 
 Kind = Literal["exception", "death", "hang", "nan", "leak"]
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 _SHORTEST_SECRET = 6  # shorter values are switches, such as TOKENIZERS_PARALLELISM=false
 
 
@@ -72,7 +72,7 @@ class SimulatorFault(Exception):
 
 def without_secrets(text: str) -> str:
     """Libraries print keys and URLs into their errors, and reports get pasted into bug trackers."""
-    secrets = {v: k for k, v in os.environ.items() if _SECRET_NAME.search(k) and len(v) >= _SHORTEST_SECRET}
-    for value in sorted(secrets, key=len, reverse=True):
-        text = text.replace(value, f"${secrets[value]}")
-    return re.sub(r"(?<=://)[^/\s@]+@", "***@", text)
+    secrets = [v for name, v in os.environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET]
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)

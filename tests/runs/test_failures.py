@@ -32,7 +32,7 @@ def test_a_rank_that_aborts_during_import(tmp_path):
     assert f"pid {pid}" in report and "in abort_in_one_process" in report and "torch/" in report
     assert len(re.findall(r"[Rr]ank \d", report)) == 1
     saved = (tmp_path / "out/faults.jsonl").read_text()
-    assert "log in with $MY_API_KEY" in report and "hunter2" not in report + saved
+    assert "log in with ***" in report and "hunter2" not in report + saved
     assert json.loads(saved)["pid"] == int(pid)
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import platform
-import re
 import textwrap
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from vla_rl.doctor.check import Finding
+from vla_rl.failures import without_secrets
 
 FORMAT_VERSION = 1
 _LABELS = {"ok": "ok", "warning": "WARNING", "failed": "FAILED", "absent": "--"}
@@ -24,8 +24,6 @@ _SHOWN_VARIABLES = (
     "ROBOT_PLATFORM",
     "TMPDIR",
 )
-_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.I)
-_SHORTEST_SECRET = 6  # shorter values are switches, such as 1 or token
 
 
 def versions() -> dict[str, str]:
@@ -45,7 +43,7 @@ def as_text(name: str, finding: Finding) -> str:
     lines = finding.detail.replace(finding.cure, "").strip().splitlines()[: 1 if absent else None]
     if finding.status in ("warning", "failed"):
         lines += [*(f"| {line}" for line in finding.log.splitlines()), f"Cure: {finding.cure}"]
-    return _hide_secrets(f"{_LABELS[finding.status]:<8}{name:<14} " + f"\n{_INDENT}".join(lines))
+    return without_secrets(f"{_LABELS[finding.status]:<8}{name:<14} " + f"\n{_INDENT}".join(lines))
 
 
 def as_json(findings: dict[str, Finding], suite: str | None) -> dict[str, Any]:
@@ -55,18 +53,10 @@ def as_json(findings: dict[str, Finding], suite: str | None) -> dict[str, Any]:
         "suite": suite,
         "system": platform.platform(),
         "versions": versions(),
-        "environment": {name: _hide_secrets(os.environ[name]) for name in _SHOWN_VARIABLES if name in os.environ},
+        "environment": {name: without_secrets(os.environ[name]) for name in _SHOWN_VARIABLES if name in os.environ},
         "checks": [
             {"name": name, "status": finding.status}
-            | {part: _hide_secrets(getattr(finding, part)) for part in ("detail", "cure", "log")}
+            | {part: without_secrets(getattr(finding, part)) for part in ("detail", "cure", "log")}
             for name, finding in findings.items()
         ],
     }
-
-
-def _hide_secrets(text: str) -> str:
-    """A library's error may quote a token, or a proxy's address with its password."""
-    secrets = [v for name, v in os.environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET]
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
