@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from helpers import hostile, need, read_metrics, read_results, run, vla_rl
+from helpers import hostile, need, python, read_metrics, read_results, run, vla_rl
 
 TINY = ["train.steps=1", "train.groups=2", "eval.trials=1", "rollout.envs_per_rank=4", "ranks=2"]
 
@@ -52,6 +52,46 @@ with private_ray(cpus=2, gpus=0):
     left = psutil.wait_procs(workers, timeout=10)[1]
     print(ray.available_resources().get("CPU"), len(left), ray.get(ray.remote(lambda: "serving").remote()))
 """
+
+
+CARDS = """
+import json, os, sys
+from vla_rl.config.recipe import load_config
+from vla_rl.runtime.cluster import private_ray
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.stopping import StopRequest
+
+class Cards:
+    "A rank without its model, which starts an env actor as `EnvPool` does."
+    def __init__(self, *_):
+        pass
+    def own(self):
+        return os.environ.get("CUDA_VISIBLE_DEVICES")
+    def both(self):
+        from vla_rl.runtime.remote import runtime_env
+        from vla_rl.runtime.worker import Worker
+        from vla_rl.suite import open_suite
+        variables = open_suite(load_config("robotwin2_lift_pot").env).actor_environment()
+        env = Worker("env", Cards, (), 60, num_cpus=0, runtime_env=runtime_env(variables))
+        env.send("own")
+        return self.own(), env.take()
+
+plan = Hardware.of_this_machine().plan(load_config("tabletop", ["device=auto"]), 1)
+config = load_config("tabletop", [f"{key}={value}" for key, value in plan.items()])
+with private_ray(2, config.ranks) as cluster:
+    from vla_rl.runtime.ranks import Ranks
+    ranks = Ranks(config, cluster, 1, StopRequest(1), print)
+    ranks.launch(Cards)
+    print(json.dumps(sorted(ranks.call("both"))))
+"""
+
+
+def test_ranks_and_their_envs_get_one_card_each_of_the_mask(tmp_path):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text('#!/bin/sh\nfor i in 0 1 2 3 4 5 6 7; do echo "GPU $i: A card (UUID: GPU-$i)"; done\n')
+    tool.chmod(0o755)
+    env = {"CUDA_VISIBLE_DEVICES": "4,5", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    assert python(CARDS, env=env).stdout.splitlines()[-1] == '[["4", "4"], ["5", "5"]]'
 
 
 def test_a_named_cluster_is_joined_and_left_clean(tmp_path):

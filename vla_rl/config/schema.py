@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -12,7 +13,7 @@ from pydantic import (
 
 from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.config.model import ModelSettings
-from vla_rl.config.validation import CommaList, Settings, UserPath
+from vla_rl.config.validation import CommaList, Settings, UserPath, expand_home
 from vla_rl.plugins import PluginName
 
 Tasks = Annotated[CommaList[str], Field(min_length=1)]
@@ -25,6 +26,8 @@ class EnvSettings(Settings):
     """Horizon, in actions an episode. Default: the suite's."""
     train_scenes: Annotated[int, Field(gt=0, le=10_000_000)] = 1000
     """Size of the pool that training draws from, in scenes a task."""
+    python: Annotated[str, AfterValidator(lambda path: str(expand_home(path).absolute()))] | None = None
+    """Interpreter of the env actors, for a simulator whose pins clash with the model's. Default: this one."""
 
 
 class RolloutSettings(Settings):
@@ -128,6 +131,10 @@ class FaultSettings(Settings):
 class RaySettings(Settings):
     address: str | None = None
     """Ray cluster to join, as HOST:PORT or auto. Default: start a private one on loopback."""
+    ranks_per_node: PositiveInt | None = None
+    """Most ranks on one node of that cluster. Default: as many as fit, on as few nodes as possible."""
+    env_nodes: Literal["rank", "cpu"] = "rank"
+    """Where that cluster's env actors run: on their rank's node, or on the cpu nodes, which have no GPU and no rank."""
 
 
 class Config(Settings):

@@ -46,6 +46,7 @@ class Check:
     required: bool = True  # if not, what it checks may be absent
     draws: bool = False  # if so, the doctor keeps the GPU busy meanwhile
     alarms: Mapping[str, str] = field(default_factory=dict)  # cures, by the text of a failure that is only printed
+    python: str | None = None  # the interpreter, if it is not ours
 
     def run(self) -> Finding:
         # Files and not pipes, which a grandchild could hold open.
@@ -70,7 +71,7 @@ class Check:
         request = [str(os.getpid()), str(answer.fileno()), self.probe, json.dumps(self.arguments)]
         try:
             child = subprocess.Popen(
-                [sys.executable, "-X", "faulthandler", "-u", "-c", _CHILD, *request],
+                [self.python or sys.executable, "-X", "faulthandler", "-u", "-c", _CHILD, *request],
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", **self.environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,

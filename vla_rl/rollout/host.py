@@ -15,6 +15,7 @@ from vla_rl.platforms import Observation, RobotPlatform
 from vla_rl.rollout.health import MemoryWatch, check_state
 from vla_rl.runtime import activity
 from vla_rl.suite import EpisodeSpec, Scene, StepResult, Suite, instruction_of, open_suite, plays_chunks, succeeded
+from vla_rl.tracking.run_folder import RunFolder
 from vla_rl.tracking.video import write_video
 
 Order = EpisodeSpec | np.ndarray  # start this episode, or play this chunk
@@ -32,6 +33,8 @@ class Reply(NamedTuple):
 class EnvHost:
     def __init__(self, settings: dict[str, Any], platform: RobotPlatform) -> None:
         config = config_from(settings)
+        if config.eval.videos and config.output_dir:
+            RunFolder(config.output_dir).check_shared("An env actor")
         self._suite = open_suite(config.env)
         self._platform = platform
         cameras = platform.cameras[: config.model.num_images]

@@ -1,12 +1,11 @@
-"""A rank's env actors. They run on its node, reserve no GPU, and end with it. One that fails is replaced."""
+"""A rank's env actors. They reserve neither core nor GPU, and end with it. One that fails is replaced."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
@@ -14,8 +13,8 @@ from vla_rl.failures import Failure, ProcessFailed, SimulatorBroken
 from vla_rl.platforms import Observation, RobotPlatform
 from vla_rl.rollout.host import EnvHost, Order, Reply
 from vla_rl.runtime import activity
-from vla_rl.runtime.remote import runtime_env
-from vla_rl.runtime.worker import Worker, ready
+from vla_rl.runtime.remote import ENV_NODES_VARIABLE, runtime_env
+from vla_rl.runtime.worker import Worker, on_node, ready
 from vla_rl.suite import GPU_UUID_VARIABLE, EpisodeSpec, open_suite
 
 _BAD_SCENES_IN_A_ROW = 3  # beyond that, the simulator is at fault and not the scenes
@@ -36,7 +35,9 @@ class EnvPool:
         count = -(-envs // most)
         self.slots = [range(actor, envs, count) for actor in range(count)]  # of each actor
         self._config, self._platform, self._rank = config, platform, rank
-        self._environment = open_suite(config.env).actor_environment() | {GPU_UUID_VARIABLE: gpu_uuid}
+        self._nodes = os.environ.get(ENV_NODES_VARIABLE, "").split()
+        card = {GPU_UUID_VARIABLE: "" if self._nodes else gpu_uuid}
+        self._environment = open_suite(config.env).actor_environment() | card
         self._actors = [self._start(actor) for actor in range(count)]
         self._faults_in_a_row = [0] * count  # since the actor last finished an episode
         self.busy_seconds = 0.0
@@ -83,14 +84,15 @@ class EnvPool:
         return [example for start in starts for example in recorded[start]], all_faults
 
     def _start(self, actor: int) -> Worker:
+        node = self._nodes[actor % len(self._nodes)] if self._nodes else None
         return Worker(
             f"env actor {actor} of rank {self._rank}",
             EnvHost,
             (dotted(self._config), self._platform),
             self._config.faults.env_timeout,
             num_cpus=0,
-            runtime_env=runtime_env(self._environment),
-            scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
+            runtime_env=runtime_env(self._environment, self._config.env.python),
+            **on_node(node, or_elsewhere=node is not None),  # so that losing an env node costs only its episodes
         )
 
     def _collect(self, timeout: float) -> tuple[dict[int, Any], dict[int, Failure]]:

@@ -23,6 +23,7 @@ from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.lifetime import after_this_process, children_deaf_to_stop_signals
 from vla_rl.runtime.machine import object_store_bytes
+from vla_rl.runtime.placement import Node
 
 _ECHOES = (
     "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
@@ -68,6 +69,24 @@ class Cluster:
     check: Callable[[], None]  # raises if Ray itself has died
     scratch: Path | None = None  # a private cluster's folder
 
+    def nodes(self) -> list[Node]:
+        import ray
+        from ray._private.state import available_resources_per_node
+
+        free = available_resources_per_node()
+        return [
+            Node(
+                node["NodeID"],
+                node["NodeName"],
+                int(own.get("CPU", 0)),
+                int(own.get("GPU", 0)),
+                "GPU" in node["Resources"],
+            )
+            for node in ray.nodes()
+            for own in [free.get(node["NodeID"], {})]
+            if node["Alive"]
+        ]
+
 
 @contextlib.contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
@@ -104,9 +123,8 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
     except Exception as error:
         raise InputError(f"Cannot join the Ray cluster at ray.address={address}: {error}") from None
     try:
-        free = ray.available_resources()
-        hardware = Hardware(int(free.get("CPU", 0)), int(free.get("GPU", 0)), is_cluster=True)
-        yield Cluster(_head_check(ray.get_runtime_context().gcs_address)), hardware
+        cluster = Cluster(_head_check(ray.get_runtime_context().gcs_address))
+        yield cluster, Hardware.of_cluster(cluster.nodes())
     finally:
         ray.shutdown()
 

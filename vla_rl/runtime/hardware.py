@@ -1,5 +1,6 @@
 """What there is to run on, and the settings that follow from it. Nothing here calls CUDA."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError
 from vla_rl.runtime.gpus import count_gpus
 from vla_rl.runtime.machine import Machine
+from vla_rl.runtime.placement import Node
 
 _MOST_ACTORS = 8  # a rank, by default
 _CPU_RANKS_ALWAYS_ALLOWED = 4  # so that a laptop can try sharding
@@ -18,6 +20,12 @@ class Hardware:
     gpus: int
     is_cluster: bool = False
     machine: Machine | None = None  # its limits, if it is this machine
+    cores_apart: int = 0  # those of a cluster's nodes without GPUs, if it has others
+
+    @classmethod
+    def of_cluster(cls, nodes: Sequence[Node]) -> "Hardware":
+        cores, gpus = sum(node.cores for node in nodes), sum(node.gpus for node in nodes)
+        return cls(cores, gpus, True, cores_apart=sum(node.cores for node in nodes if gpus and not node.has_gpus))
 
     @classmethod
     def of_this_machine(cls) -> "Hardware":
@@ -28,7 +36,7 @@ class Hardware:
         return config.device if config.device != "auto" else "cuda" if self.gpus else "cpu"
 
     def cores_per_rank(self, ranks: int) -> int:
-        return min(max(self.cores // ranks, 1), _MOST_ACTORS)
+        return min(max((self.cores - self.cores_apart) // ranks, 1), _MOST_ACTORS)
 
     def plan(self, config: Config, envs_per_actor: int) -> dict[str, Any]:
         """The settings left to the machine, as dotted keys. Ray would wait for ever on a request that cannot be met."""
@@ -46,10 +54,14 @@ class Hardware:
                 "Lower ranks."
             )
         per_actor = config.rollout.envs_per_actor or envs_per_actor
+        if config.ray.env_nodes == "cpu" and self.cores_apart:
+            actors = max(self.cores_apart // ranks, 1)
+        else:
+            actors = self.cores_per_rank(ranks)
         return {
             "device": device,
             "ranks": ranks,
             "precision": config.precision or ("bf16" if device == "cuda" else "float32"),
             "rollout.envs_per_actor": per_actor,
-            "rollout.envs_per_rank": config.rollout.envs_per_rank or per_actor * self.cores_per_rank(ranks),
+            "rollout.envs_per_rank": config.rollout.envs_per_rank or per_actor * actors,
         }

@@ -14,18 +14,21 @@ from typing import Any
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
+from vla_rl.errors import MachineError
 from vla_rl.failures import Failure, ProcessFailed, RankLost, SimulatorBroken
 from vla_rl.rollout.trajectory import Busy, Outcome, Reaction
 from vla_rl.runtime import activity
 from vla_rl.runtime.cluster import Cluster
+from vla_rl.runtime.placement import Placement, place
 from vla_rl.runtime.preflight import Purpose
-from vla_rl.runtime.remote import runtime_env
+from vla_rl.runtime.remote import ENV_NODES_VARIABLE, runtime_env
 from vla_rl.runtime.stopping import StopRequest
-from vla_rl.runtime.worker import Worker, ready
+from vla_rl.runtime.worker import Worker, on_node, ready
 from vla_rl.suite import EpisodeSpec
 
 _TICK_SECONDS = 0.5
 _ECHO_SECONDS = 3  # a rank's peers may hear of its death before we do
+_ROOM_SECONDS = 10  # for Ray to free what the last ranks held
 _COLLECTIVE_ERROR = re.compile(r"gloo|NCCL|Dist(Backend|Network|Store)Error")
 _LESS_MEMORY = "lower train.micro_batch_chunks (for the update) or rollout.envs_per_rank (for rollouts)"
 
@@ -42,21 +45,11 @@ class Ranks:
         self._config, self._cluster, self._cores = config, cluster, cores_per_rank
         self._stop, self._on_env_fault = stop, on_env_fault
         self._workers: list[Worker] = []
-        self._watched = time.monotonic()
+        self._watched = self._room_deadline = time.monotonic()
 
     def start(self, purpose: Purpose, first: Checkpoint, latest: Path | None) -> None:
         """The run began from `first`. It goes on from `latest`, if it has saved a checkpoint."""
-        config = self._config
-        assert config.ranks
-        options = {
-            "num_cpus": 1,
-            "num_gpus": int(config.device == "cuda"),
-            "runtime_env": runtime_env(_environment(config)),
-        }
-        self._workers = [
-            Worker(f"rank {i}", _make_rank, (i, dotted(config), self._cores), config.faults.rank_timeout, **options)
-            for i in range(config.ranks)
-        ]
+        self.launch(_make_rank)
         if purpose == "eval":
             store = None  # without gradients, ranks neither shard nor meet
         elif self._cluster.scratch:
@@ -65,7 +58,18 @@ class Ranks:
             store = self.call("host_store")[0]
         self.call("start", purpose, first.folder, latest, first.platform, store)
 
+    def launch(self, make: Callable[[int, dict[str, Any], int], Any]) -> None:
+        config, placement = self._config, self._place()
+        for rank, node in enumerate(placement.ranks):
+            variables = _environment(config) | {ENV_NODES_VARIABLE: " ".join(placement.envs_of(rank))}
+            resources = {"num_cpus": 1, "num_gpus": int(config.device == "cuda"), **on_node(node)}
+            arguments, timeout = (rank, dotted(config), self._cores), config.faults.rank_timeout
+            self._workers.append(
+                Worker(f"rank {rank}", make, arguments, timeout, runtime_env=runtime_env(variables), **resources)
+            )
+
     def end(self) -> None:
+        self._room_deadline = time.monotonic() + _ROOM_SECONDS
         for worker in self._workers:
             worker.stop()
         self._workers = []
@@ -113,6 +117,18 @@ class Ranks:
         counts, faults = zip(*self.call("record_demonstrations", specs), strict=True)
         self._report(fault for of_rank in faults for fault in of_rank)
         return sum(counts)
+
+    def _place(self) -> Placement:
+        assert self._config.ranks
+        if self._cluster.scratch:
+            return Placement([""] * self._config.ranks, [])  # all on our own node
+        while True:
+            try:
+                return place(self._cluster.nodes(), self._config)
+            except MachineError:
+                if time.monotonic() > self._room_deadline:
+                    raise
+                time.sleep(_TICK_SECONDS)
 
     def _report(self, faults: Iterable[Failure]) -> None:
         for fault in faults:

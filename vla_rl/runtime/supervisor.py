@@ -3,13 +3,14 @@
 import contextlib
 import os
 import socket
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from vla_rl.config.files import write_whole
 from vla_rl.config.schema import Config
-from vla_rl.errors import InputError, RunError, Stopped
+from vla_rl.errors import InputError, MachineError, RunError, Stopped
 from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
 from vla_rl.resume.changes import describe_run
 from vla_rl.resume.claim import Claim, RunRecord, claim_folder
@@ -72,12 +73,16 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
 
 def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], None]) -> None:
     folder, most = job.folder, job.config.faults.restarts
-    started, in_a_row, reached = False, 0, None
+    started, in_a_row, reached, lost = False, 0, None, None
     while True:
         try:
             job.ranks.start(purpose, job.checkpoint, folder.checkpoint(job.resumed.step) if job.resumed else None)
             started = True
             return work(job)
+        except MachineError as error:
+            if lost is None:
+                raise
+            raise RankLost(replace(lost, advice=f"The ranks could not be started again. {error}")) from None
         except RankLost as error:
             lost = error.failure
             kept = len(folder.episodes.rows) if purpose == "eval" else folder.checkpoints()[-1:]
@@ -109,7 +114,7 @@ def _resume_point(folder: RunFolder) -> Manifest | None:
 
 def _record(folder: RunFolder, failure: Failure, replaced: str | None) -> None:
     step = folder.metrics.rows[-1]["step"] if folder.metrics.rows else 0
-    folder.faults.append({"step": step, "replaced": replaced, **failure.as_row()})
+    folder.faults.append({"step": step, "time": time.time(), "replaced": replaced, **failure.as_row()})
 
 
 @contextlib.contextmanager

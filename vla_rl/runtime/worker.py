@@ -167,8 +167,7 @@ class Worker:
             return None
         if identity.node_id == _own_node():
             return function(identity, *arguments)
-        there = NodeAffinitySchedulingStrategy(identity.node_id, soft=False)
-        task = ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        task = ray.remote(function).options(num_cpus=0, max_retries=0, **on_node(identity.node_id))
         try:
             call = task.remote(identity, *arguments)
             return ray.get(call, timeout=_NODE_SECONDS) if wait else None
@@ -180,6 +179,11 @@ class Worker:
 def _actor_class(title: str) -> Any:
     """`ps` shows it as ray::Rank or ray::Env."""
     return ray.remote(type(title, (_Shell,), {}))
+
+
+def on_node(node_id: str | None = None, or_elsewhere: bool = False) -> dict[str, Any]:
+    """Options for a worker. The default is the caller's own node."""
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id or _own_node(), soft=or_elsewhere)}
 
 
 def ready(workers: Iterable[Worker], timeout: float) -> list[Worker]:

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import socket
 import time
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +53,14 @@ class RunFolder:
         """The suite's runs that were given no output_dir, latest first."""
         stem = _default_stem(config)
         return [cls(path) for path in sorted(stem.parent.glob(f"{glob.escape(stem.name)}[0-9]*"), reverse=True)]
+
+    def check_shared(self, who: str) -> None:
+        """For a worker that is going to write here, after the driver has claimed the folder."""
+        if not self._present(RECORD):
+            raise MachineError(
+                f"{who} runs on {socket.gethostname()}, which cannot see output_dir={self.path}. Put it on a file "
+                "system that all nodes share."
+            )
 
     def has_results(self) -> bool:
         """A job that never got going leaves its folder free for any other."""
