@@ -1,6 +1,6 @@
-"""Trains twice, once in peace and once under random kills, stalls, signals and a full disk, and compares the two.
+"""Trains under random kills, stalls, signals and a full disk, then in peace, and compares the two.
 
-    python benchmarks/chaos.py [--seed N] [--steps N] [--faults NAME,NAME,...]
+    python benchmarks/chaos.py [--seed N] [--faults NAME,NAME,...]
 
 The disk that fills up is a small tmpfs in a mount namespace of this script's own, so it needs `unshare`.
 """
@@ -35,11 +35,10 @@ FAULTS = {
     "stall_rank_in_save": 2,
     "kill_driver": 1,
     "kill_driver_in_save": 1,
-    "terminate_all": 1,
     "interrupt": 1,
     "warn": 1,
     "fill_disk": 1,
-}
+}  # and last, SIGTERM to every process
 SETTINGS = [
     *("deterministic=true", "ranks=2", "train.groups=3", "train.minibatch_episodes=10", "train.patience=1000"),
     *("eval.trials=3", "eval.every=2", "train.save_every=1"),
@@ -55,11 +54,13 @@ class Run:
     def __init__(self, folder: Path, log: Path, *settings: str) -> None:
         self.folder, self.log = folder, log
         self._command = [sys.executable, "-m", "vla_rl", "train", "tabletop", *settings, f"output_dir={folder}"]
-        self.start()
+        self.driver: Any = None
 
-    def start(self) -> None:
-        with self.log.open("ab") as log:
-            self.driver = psutil.Popen(self._command, stdout=log, stderr=log, start_new_session=True)
+    def start(self, *changes: str) -> None:
+        """Unless it is running."""
+        if self.driver is None or self.driver.returncode is not None:
+            with self.log.open("ab") as log:
+                self.driver = psutil.Popen([*self._command, *changes], stdout=log, stderr=log, preexec_fn=os.setpgrp)
 
     def end(self, code: int = 0) -> None:
         self.require(self.driver.wait(1800) == code, f"it should have exited with {code}")
@@ -73,11 +74,9 @@ class Run:
     def until(self, find: Callable[[], Any]) -> Any:
         deadline = time.monotonic() + 600
         while not (found := find()):
-            self.require(
-                self.driver.poll() is None, "it ended with faults still to come; if it ended well, add --steps"
-            )
+            self.require(self.driver.poll() is None, "it ended by itself")
             self.require(time.monotonic() < deadline, "it is stuck")
-            time.sleep(0.01)
+            time.sleep(0.005)
         return found
 
     def busy(self, title: str) -> list[psutil.Process]:
@@ -94,8 +93,8 @@ class Run:
 
 
 class Chaos:
-    def __init__(self, run: Run, rng: random.Random, snapshot: Path) -> None:
-        self._run, self._rng, self._snapshot = run, rng, snapshot
+    def __init__(self, run: Run, rng: random.Random) -> None:
+        self._run, self._rng = run, rng
         self.orphan_seconds: list[float] = []
 
     def inject(self, fault: str) -> None:
@@ -115,8 +114,9 @@ class Chaos:
         family = run.driver.children(recursive=True)
         scratch = self._scratch(family)
         if in_save:
-            old = set(run.folder.glob("checkpoints/.step_*"))
-            run.until(lambda: set(run.folder.glob("checkpoints/.step_*/resume")) - {path / "resume" for path in old})
+            half_written = "checkpoints/.step_*/model.safetensors"
+            old = set(run.folder.glob(half_written))
+            run.until(lambda: set(run.folder.glob(half_written)) - old)
         with contextlib.suppress(psutil.NoSuchProcess):
             victim.send_signal(number)
         if target != "driver":
@@ -130,7 +130,6 @@ class Chaos:
             time.sleep(0.1)
         run.require(not left and not scratch.exists(), f"the driver left {left or scratch} behind")
         self.orphan_seconds.append(time.monotonic() - began)
-        run.start()
 
     def _scratch(self, family: list[psutil.Process]) -> Path:
         raylet = next(process for process in family if name(process) == "raylet")
@@ -150,9 +149,6 @@ class Chaos:
                     process.send_signal(number)
         run.end(128 + number)
         run.require(latest_step(run.folder) >= step, f"{number.name} did not save step {step}")
-        shutil.rmtree(self._snapshot, ignore_errors=True)
-        shutil.copytree(run.folder, self._snapshot)
-        run.start()
 
     def _fill_disk(self) -> None:
         run, ballast = self._run, self._run.folder.parent / "ballast"
@@ -161,7 +157,7 @@ class Chaos:
         with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
             while True:
                 file.write(bytes(1 << 20))
-        run.until(lambda: run.said("is not saved") > before)
+        run.until(lambda: run.said("is not saved") > before or time.sleep(0.02))
         ballast.unlink()
 
 
@@ -178,7 +174,7 @@ def alive(process: psutil.Process) -> bool:
 
 
 def latest_step(folder: Path) -> int:
-    return int(max(folder.glob("checkpoints/step_*")).name.removeprefix("step_"))
+    return max((int(path.name.removeprefix("step_")) for path in folder.glob("checkpoints/step_*")), default=0)
 
 
 def essence(run: Run) -> dict[str, Any]:
@@ -200,21 +196,25 @@ def weights(folder: Path, step: int) -> np.ndarray:
     return np.concatenate([tensors[key].ravel() for key in sorted(tensors)])
 
 
-def compare(scratch: Path, faults: list[str], steps: int, rng: random.Random) -> None:
-    disk, snapshot, settings = scratch / "disk", scratch / "snapshot", [*SETTINGS, f"train.steps={steps}"]
+def compare(scratch: Path, faults: list[str], rng: random.Random) -> None:
+    disk, snapshot = scratch / "disk", scratch / "snapshot"
     disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", disk], check=True)
     try:
-        calm = Run(scratch / "calm", scratch / "calm.log", *settings, "rollout.envs_per_rank=12")
-        calm.end()
-        run = Run(disk / "run", scratch / "run.log", *settings, *DISTURBED)
-        chaos = Chaos(run, rng, snapshot)
+        run = Run(disk / "run", scratch / "run.log", *SETTINGS, *DISTURBED, "train.steps=100000")
+        chaos = Chaos(run, rng)
         for number, fault in enumerate(faults, 1):
+            run.start()
             chaos.inject(fault)
-            print(
-                f"{number}/{len(faults)} {fault}, after step {max(len(run.rows('metrics.jsonl')) - 1, 0)}", flush=True
-            )
+            print(f"{number}/{len(faults)} {fault}, at step {latest_step(run.folder)}", flush=True)
+        shutil.copytree(run.folder, snapshot)
+        # The run is as long as its faults took.
+        step = latest_step(run.folder) + 1
+        run.start(f"train.steps={step}")
         run.end()
+        calm = Run(scratch / "calm", scratch / "calm.log", *SETTINGS, f"train.steps={step}", "rollout.envs_per_rank=12")
+        calm.start()
+        calm.end()
         survived = collections.Counter((r["replaced"], r["kind"], r["phase"]) for r in run.rows("faults.jsonl"))
         for (replaced, kind, phase), count in sorted(survived.items()):
             print(f"{count:>3} x {kind} while {phase}: replaced the {replaced}")
@@ -227,13 +227,13 @@ def compare(scratch: Path, faults: list[str], steps: int, rng: random.Random) ->
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
-    if snapshot.exists():
-        step = latest_step(snapshot) + 1
-        Run(snapshot, scratch / "one.log", *SETTINGS, f"train.steps={step}", "ranks=1").end()
-        before, on_two, on_one = weights(calm.folder, step - 1), weights(calm.folder, step), weights(snapshot, step)
-        error = np.linalg.norm(on_one - on_two) / np.linalg.norm(on_two - before)
-        print(f"Resumed on one rank, step {step} differs from that on two by {error:.1e} of its length.")
-        calm.require(error < 0.01, "that is more than rounding")
+    alone = Run(snapshot, scratch / "alone.log", *SETTINGS, f"train.steps={step}", "ranks=1")
+    alone.start()
+    alone.end()
+    before, on_two, on_one = weights(calm.folder, step - 1), weights(calm.folder, step), weights(snapshot, step)
+    error = np.linalg.norm(on_one - on_two) / np.linalg.norm(on_two - before)
+    print(f"Resumed on one rank, step {step} differs from that on two by {error:.1e} of its length.")
+    alone.require(error < 0.01, "that is more than rounding")
 
 
 def main() -> None:
@@ -242,15 +242,12 @@ def main() -> None:
         os.execvpe("unshare", unshare, os.environ | {"VLA_RL_OWN_MOUNTS": "1"})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument(
-        "--faults", help=f"in order, from: {', '.join(FAULTS)}. Default: {sum(FAULTS.values())}, shuffled"
-    )
+    parser.add_argument("--faults", help=f"in order, from {', '.join(FAULTS)}. Default: many of each, shuffled")
     arguments = parser.parse_args()
     rng, everything = random.Random(arguments.seed), list(collections.Counter(FAULTS).elements())
     faults = arguments.faults.split(",") if arguments.faults else rng.sample(everything, len(everything))
     with tempfile.TemporaryDirectory() as scratch:
-        compare(Path(scratch), faults, arguments.steps, rng)
+        compare(Path(scratch), [*faults, "terminate_all"], rng)
 
 
 if __name__ == "__main__":

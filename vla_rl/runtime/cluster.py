@@ -40,6 +40,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what makes Ray listen on loopback
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_AUTH_MODE": "token",
+    "SPT_NOENV": "1",  # or a process that sets its title wipes the environment that `_SWEEP` knows it by
     # Our workers have an environment of their own, so they cannot use those that Ray starts ahead, one a core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -53,7 +53,7 @@ class Daemons:
 
     def end_all(self) -> None:
         """Ray would ask them first, and they are deaf to that. Workers die with the raylet."""
-        for process in self._processes():
+        for process in [*self._processes(), *self._found.values()]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
