@@ -108,6 +108,9 @@ class Chaos:
 
     def _hit(self, target: str, number: signal.Signals, in_save: bool) -> None:
         run = self._run
+        if target != "env":  # so that the faults spread over many steps
+            step = latest_step(run.folder)
+            run.until(lambda: latest_step(run.folder) > step)
         run.until(lambda: run.busy("Env"))
         time.sleep(self._rng.uniform(0, 0.3 if target == "env" else 2))
         victim = run.driver if target == "driver" else self._rng.choice(run.until(lambda: run.busy(target.title())))
