@@ -94,7 +94,7 @@ def cause_of_death(condition: Condition) -> str:
     if found := re.search(r"\*\*\* (SIG\w+) received|Fatal Python error: (.+)", condition.log):
         return f"was killed by {found[1]}" if found[1] else f"crashed: {found[2]}"
     if condition.oom_kills > 0:
-        return "was killed by SIGKILL, and the kernel has run out of memory on its node"
+        return "was killed by SIGKILL, and the kernel has run out of memory on its node since it started"
     return "was killed by SIGKILL, or called _exit: nothing else leaves no trace"
 
 
