@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Fine-tunes the shipped tabletop policy into an L1-head one and an autoregressive one, which half work, and trains each
+# on two seeds. Fails unless every run adds 20 points on the 200 validation scenes.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+out=$(mktemp -d)
+"$root/examples/install.sh"
+
+run() {
+  local command=$1 name=$2
+  shift 2
+  "$root/.venv/bin/vla-rl" "$command" tabletop "output_dir=$out/$name" "$@" >"$out/$name.log" 2>&1
+}
+
+fine_tune() {
+  run sft "$@" model.adapt=true sft.from_scratch=false sft.episodes=600
+}
+
+improve() {
+  local start=$1 seed=$2
+  shift 2
+  run train "$start-seed$seed" "model.path=$out/$start" "seed=$seed" train.steps=6 "$@"
+  "$root/.venv/bin/python" - "$out/$start-seed$seed" <<'PYTHON'
+import json, pathlib, sys
+
+folder = pathlib.Path(sys.argv[1])
+first, *_, last = map(json.loads, (folder / "metrics.jsonl").open())
+before, after = first["eval/success_rate"], last["eval/success_rate"]
+print(f"{folder.name}: {before:.1%} to {after:.1%}")
+sys.exit(round(after - before, 6) < 0.2)
+PYTHON
+}
+
+echo "Runs and logs are in $out"
+fine_tune l1 model.head=l1 sft.steps=300 sft.lr=1e-3
+fine_tune openvla model.kind=openvla sft.steps=500 sft.lr=1.5e-3
+for seed in 0 1; do
+  improve l1 "$seed" model.action_std=0.25
+  improve openvla "$seed"
+done
