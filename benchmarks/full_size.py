@@ -1,7 +1,8 @@
 """Writes a 7B checkpoint with random weights, loads it in bf16, and predicts one chunk on the CPU.
 
 Fails unless the peak resident memory is under 18 GB. Needs 15 GB in $TMPDIR, which should be on a disk. With --export,
-which needs as much again, it also measures `vla-rl export`.
+which needs as much again, it also measures `vla-rl export`. Without bf16 instructions, the one pass takes some ten
+minutes of one core.
 """
 
 import argparse
