@@ -1,22 +1,54 @@
 """One FSDP rank of tests/model/test_update.py, without Ray: `python update_worker.py FOLDER RANK WORLD`."""
 
+import math
 import pickle
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from vla_rl.checkpoint import open_checkpoint
 from vla_rl.config.recipe import config_from
+from vla_rl.errors import InputError, RunError
 from vla_rl.training.sharding import ShardedPolicy
 from vla_rl.training.update import Update
+
+
+def on_every_rank(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def spoil(update, sharded, sound, rank):
+    """Updates in which one of rank 0's advantages may be NaN: (steps skipped or the error, whether anything moved)."""
+
+    def state():
+        adam = [tensor for moments in update.optimizer.state.values() for tensor in moments.values()]
+        return [
+            t.detach().to_local().clone() if hasattr(t, "to_local") else t.clone() for t in sharded.parameters + adam
+        ]
+
+    spoilt = [(sound[0][0], math.nan), *sound[1:]] if rank == 0 else sound
+    update([sound])
+    seen = []
+    for minibatches in ([spoilt], [sound], [spoilt] * 4, [spoilt]):
+        before = state()
+        try:
+            result = update(minibatches)["skipped"]
+        except RunError as error:
+            result = str(error)
+        seen.append((result, not all(map(torch.equal, before, state()))))
+    return seen
 
 
 def run_case(case, rank, device):
     config = config_from({"env.suite": "tabletop", "precision": "float32"} | case["settings"])
     sharded = ShardedPolicy(open_checkpoint(config.model).load(), device, config.precision)
-    update = Update(sharded, config, sharded.policy.checkpoint)
+    first = config.model.model_copy(update={"path": case.get("first", config.model.path)})
+    update = Update(sharded, config, open_checkpoint(first))
     module = sharded.policy.module
     owned = [
         [episode for owner, episode in batch if owner % dist.get_world_size() == rank] for batch in case["batches"]
@@ -26,12 +58,17 @@ def run_case(case, rank, device):
     sharded.gather()
     if rank == 0:
         sharded.policy.act([sharded.filler.record.observation])
+    if case.get("spoil"):
+        return on_every_rank(spoil(update, sharded, owned[0], rank))
+    if case.get("refused"):
+        with pytest.raises(InputError) as refusal:
+            update(owned)
+        return on_every_rank(str(refusal.value))
     if case.get("step"):
-        measures = update(owned)
+        measures = update(owned, case.get("steps_done", 0))
         tensors = dict(module.named_parameters())
     else:
-        sharded.reshard()
-        measures = update.accumulate(update.split(owned[0]))
+        measures = update.accumulate(update.prepare(owned)[0])
         tensors = {name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad}
     return measures, {name: tensor.detach().full_tensor().cpu() for name, tensor in tensors.items()}
 

@@ -48,14 +48,18 @@ PluginName = Annotated[str, AfterValidator(absolute)]
 def load(kind: Kind, name: str) -> Any:
     """The object behind an entry point's name, or behind `file.py:name`."""
     if in_file(name):
-        file, _, attribute = absolute(name).rpartition(":")
-        module = _import_file(Path(file))
-        if not hasattr(module, attribute):
-            raise unknown(f"name in {file}:", attribute, (n for n in vars(module) if not n.startswith("_")))
-        return getattr(module, attribute)
+        return from_file(name)
     for entry in entry_points(group=_GROUPS[kind], name=name):
         return entry.load()
     raise unknown(kind, name, names(kind))
+
+
+def from_file(name: str) -> Any:
+    file, _, attribute = absolute(name).rpartition(":")
+    module = _import_file(Path(file))
+    if not hasattr(module, attribute):
+        raise unknown(f"name in {file}:", attribute, (n for n in vars(module) if not n.startswith("_")))
+    return getattr(module, attribute)
 
 
 @functools.cache

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from helpers import golden
-from vla_rl.algorithms.advantages import grpo_advantages, passes_filter
-from vla_rl.algorithms.losses import clipped_loss, weighted_sum
+from vla_rl.algorithms.advantages import grpo_advantages, passes_filter, rloo_advantages
+from vla_rl.algorithms.losses import clipped_loss, kl_estimate, weighted_sum
+from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.evaluation.results import wilson_interval
 
 
@@ -63,6 +64,44 @@ def test_the_clip_stops_only_moves_that_went_far_enough(ratio, advantage, learns
     loss, clipped = clipped_loss(new, torch.zeros(1, 1), torch.tensor([advantage]), 0.2, 0.28)
     loss.sum().backward()
     assert (new.grad.item() != 0) == learns == (not clipped.item())
+
+
+def test_golden_rloo_and_kl():
+    expected = golden("algorithms.json")
+    returns = np.concatenate([rloo_advantages(group) for group in np.reshape(expected["setup"]["success"], (-1, 4))])
+    assert_allclose(returns[:, None] * expected["setup"]["mask"], expected["rloo"]["returns"], atol=1e-6)
+    old, reference = (torch.tensor(expected["logprobs"][name]) for name in ("old", "ref"))
+    for ours, theirs in (("k1", "kl"), ("k2", "mse")):
+        assert_allclose(kl_estimate(old, reference, ours), expected["kl"][theirs], atol=1e-6)
+
+
+@given(st.lists(st.floats(-5, 5), min_size=2, max_size=16))
+def test_each_baseline_with_and_without_the_deviation(rewards):
+    others = [np.mean(rewards[:i] + rewards[i + 1 :]) for i in range(len(rewards))]
+    for function, baseline in ((grpo_advantages, np.mean(rewards)), (rloo_advantages, others)):
+        centred = np.array(rewards) - baseline
+        assert_allclose(function(rewards, divide=False), centred, atol=1e-12)
+        assert_allclose(function(rewards, divide=True), centred / (np.std(rewards, ddof=1) + 1e-6), atol=1e-7)
+
+
+@given(st.lists(st.tuples(st.floats(-0.5, 0.5), st.floats(-0.5, 0.5)), min_size=2, max_size=8))
+def test_k1_and_k3_average_to_the_kl(logits):
+    policy, reference = torch.tensor(logits, dtype=torch.float64).log_softmax(0).T
+    exact = torch.nn.functional.kl_div(reference, policy, reduction="sum", log_target=True)
+    for estimator in ("k1", "k3"):
+        assert_allclose((policy.exp() * kl_estimate(policy, reference, estimator)).sum(), exact, atol=1e-12)
+
+
+def test_k3_stays_finite_for_a_token_that_the_policy_has_given_up():
+    logprobs = torch.tensor([-200.0], requires_grad=True)
+    estimate = kl_estimate(logprobs, torch.zeros(1), "k3")
+    estimate.backward()
+    assert (estimate.item(), logprobs.grad.item()) == (10, 0)
+
+
+def test_the_warm_up():
+    assert [warmed_up(2.0, done, 4) for done in range(6)] == [0, 0.5, 1, 1.5, 2, 2]
+    assert warmed_up(2.0, 0, 0) == 2
 
 
 def test_wilson_intervals_equal_scipys():

@@ -1,12 +1,17 @@
 import itertools
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import ROOT
 from vla_rl.config.recipe import config_from
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.training.groups import Batch, sample_groups
+from vla_rl.training.grpo import _verdict, _why_no_update
+
+EXAMPLE = ROOT / "examples" / "custom_algorithm.py"
 
 
 def play(batch, succeeds, order):
@@ -62,6 +67,54 @@ def test_without_the_filter_every_group_is_kept():
     batch = Batch(sample_groups([0], 5, 4, 0), settings(**{"train.groups": 3, "algorithm.filter": False}))
     assert play(batch, lambda spec: False, random.Random(0)) == []
     assert len(batch.kept) == 3 and not batch.has_signal
+
+
+def one_group(successes, **algorithm):
+    """Its episodes take 2, 4, 6 and 8 steps of 8."""
+    values = {"train.groups": 1, "train.top_up": 0, "env.max_steps": 8}
+    config = settings(**values, **{f"algorithm.{key}": value for key, value in algorithm.items()})
+    batch = Batch(sample_groups([0], 5, 4, 0), config)
+    for spec, success in zip(batch.first_episodes(), successes, strict=True):
+        batch.add(Outcome(spec, bool(success), float(success), 2 * spec.id + 2))
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        ({}, [1.5, -0.5, -0.5, -0.5]),
+        ({"divide_by_deviation": False}, [0.75, -0.25, -0.25, -0.25]),
+        ({"advantage": "rloo"}, [1, -1 / 3, -1 / 3, -1 / 3]),
+        ({"advantage": "rloo", "divide_by_deviation": True}, [2, -2 / 3, -2 / 3, -2 / 3]),
+        ({"advantage": f"{EXAMPLE}:centred_ranks", "divide_by_deviation": True}, [2, -2 / 3, -2 / 3, -2 / 3]),
+        ({"advantage": "rloo", "reward": f"{EXAMPLE}:quick_success"}, [7 / 8, -7 / 24, -7 / 24, -7 / 24]),
+    ],
+)
+def test_the_settings_choose_the_advantage(algorithm, expected):
+    [advantages] = one_group([1, 0, 0, 0], **algorithm).minibatches(4)
+    assert list(advantages.values()) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_custom_reward_teaches_from_successes_alone_if_the_filter_lets_it():
+    example = {"reward": f"{EXAMPLE}:quick_success", "advantage": f"{EXAMPLE}:centred_ranks"}
+    kept, dropped = one_group([1] * 4, **example, filter_high=1), one_group([1] * 4, **example)
+    assert kept.minibatches(4) == [{0: 1, 1: 1 / 3, 2: -1 / 3, 3: -1}]
+    assert kept.has_signal and _verdict(kept) == "mixed"
+    assert not dropped.has_signal and _verdict(dropped) == "all succeeded" and "widen" in _why_no_update(dropped)
+    assert _why_no_update(one_group([1] * 4)) is None
+
+
+def test_a_custom_advantage_decides_whether_there_is_signal(tmp_path):
+    (tmp_path / "own.py").write_text("""
+from functools import partial
+def shifted(by, **group): return group["rewards"] - by
+against_a_half = partial(shifted, by=0.5)
+def nothing(rewards): return rewards * 1e-12
+""")
+    failures = one_group([0] * 4, advantage=f"{tmp_path}/own.py:against_a_half", filter=False)
+    assert failures.minibatches(4) == [dict.fromkeys(range(4), -0.5)] and _verdict(failures) == "mixed"
+    mixed = one_group([1, 0, 0, 0], advantage=f"{tmp_path}/own.py:nothing")
+    assert not mixed.has_signal and "every advantage is 0" in _why_no_update(mixed)
 
 
 @given(st.integers(0, 1000))

@@ -1,21 +1,31 @@
 """The sharded update, on real FSDP ranks, against a plain one-process loop and against the original code."""
 
+import functools
+import itertools
 import os
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from helpers import ROOT, SHIPPED, devices, golden, published_checkpoint
+from helpers import ROOT, SHIPPED, devices, golden, published_checkpoint, save_policy
 from vla_rl import load_policy
 from vla_rl.models.openvla_oft.policy import Record
 from vla_rl.platforms import Observation
 from vla_rl.rollout.trajectory import Chunk, Trajectory
 
 TEMPERATURE = 1.6
+HORIZON = 32
+VARIANTS = [
+    {"loss_average": "episode", "kl_coef": 0.7, "kl_estimator": "k1"},
+    {"loss_average": "token", "kl_coef": 0.7, "kl_estimator": "k2", "entropy_coef": 0.3},
+    {"loss_average": "constant", "kl_coef": 0.7, "kl_estimator": "k3", "entropy_coef": 0.3},
+    {"loss": f"{ROOT}/examples/custom_algorithm.py:chunk_ratio_loss", "entropy_coef": 0.3},
+]
 
 
 def on_ranks(folder, world, device, cases):
@@ -51,17 +61,46 @@ def sample_episodes(policy, seed, noise):
     return episodes
 
 
-def plain_backward(policy, episodes):
+def plain_backward(policy, episodes, reference=None, **variant):
     """The textbook form: one episode at a time, its tokens end to end."""
     losses = []
     for trajectory, advantage in episodes:
-        new = policy.evaluate([chunk.record for chunk in trajectory.chunks], TEMPERATURE)[0].flatten()
-        old = torch.tensor(np.stack([chunk.logprobs for chunk in trajectory.chunks])).flatten()
-        ratio = (new - old)[: trajectory.steps * 4].exp()
-        losses.append(torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.28)).mean())
-    loss = torch.stack(losses).mean()
+        records, played = [chunk.record for chunk in trajectory.chunks], slice(trajectory.steps * 4)
+        new, entropy = (values.flatten()[played] for values in policy.evaluate(records, TEMPERATURE))
+        moved = new - torch.tensor(np.stack([chunk.logprobs for chunk in trajectory.chunks])).flatten()[played]
+        if "loss" in variant:
+            moved = torch.cat([chunk.mean().expand(len(chunk)) for chunk in moved.split(16)])
+        loss = torch.max(-advantage * moved.exp(), -advantage * moved.exp().clamp(0.8, 1.28))
+        if "kl_coef" in variant:
+            gap = new - reference.evaluate(records, TEMPERATURE)[0].detach().flatten()[played]
+            estimates = {"k1": gap, "k2": gap**2 / 2, "k3": (-gap).exp() + gap - 1}
+            loss = loss + variant["kl_coef"] * estimates[variant["kl_estimator"]]
+        losses.append(loss - variant.get("entropy_coef", 0) * entropy)
+    loss = {
+        "episode": torch.stack([tokens.mean() for tokens in losses]).mean(),
+        "token": torch.cat(losses).mean(),
+        "constant": torch.cat(losses).sum() / (len(losses) * HORIZON * 4),
+    }[variant.get("loss_average", "episode")]
+    policy.module.zero_grad()
     loss.backward()
     return loss.item()
+
+
+def plain_steps(minibatches):
+    policy = load_policy(SHIPPED)
+    trained = {name: parameter for name, parameter in policy.module.named_parameters() if parameter.requires_grad}
+    optimizer = torch.optim.AdamW(trained.values(), lr=1e-4, weight_decay=0.01)
+    for minibatch in minibatches:
+        plain_backward(policy, minibatch)
+        torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
+        optimizer.step()
+    return trained
+
+
+def assert_same_move(actual, expected):
+    before = dict(load_policy(SHIPPED).module.named_parameters())
+    moves = [torch.cat([(w[name] - before[name]).detach().flatten() for name in expected]) for w in (actual, expected)]
+    assert (moves[0] - moves[1]).norm() < 0.01 * moves[1].norm()  # Adam magnifies rounding where a gradient is near 0
 
 
 def relative_error(actual, expected):
@@ -69,48 +108,114 @@ def relative_error(actual, expected):
     return ((flat[0] - flat[1]).abs().max() / flat[1].abs().max()).item()
 
 
-@pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize("world", [1, 2])
-def test_any_ranks_and_micro_batch_give_one_processs_gradient_and_weights(tmp_path, world, device):
-    policy = load_policy(SHIPPED)
+@functools.cache
+def run_cases(folders, world, device):
+    """Each case's result by name, from one set of processes, and what went into them."""
+    folder, policy, reference = folders.mktemp("update"), load_policy(SHIPPED), load_policy(SHIPPED)
     episodes, later = sample_episodes(policy, 0, noise=0.2), sample_episodes(policy, 1, noise=0.2)
     spread, on_one_rank = list(enumerate(episodes)), [(1, episode) for episode in episodes]
-    settings = {"model.path": str(SHIPPED), "train.lr": 1e-4}
-    cases = [
-        {"settings": settings | {"train.micro_batch_chunks": size}, "batches": [batch]}
-        for size in (1, 3, 64)
-        for batch in (spread, on_one_rank)
-    ]
     on_policy = [list(enumerate(sample_episodes(policy, seed, noise=0))) for seed in (2, 3)]
-    cases += [
-        {"settings": settings, "batches": [spread, list(enumerate(later))], "step": True},
-        {"settings": settings | {"precision": "bf16", "train.lr": 1e-12}, "batches": on_policy, "step": True},
-    ]
-    *gradients, (_, stepped), (in_bf16, bf16_weights) = on_ranks(tmp_path / "ranks", world, device, cases)
 
-    trained = {name: parameter for name, parameter in policy.module.named_parameters() if parameter.requires_grad}
-    loss = plain_backward(policy, episodes)
-    expected = {name: parameter.grad for name, parameter in trained.items()}
-    for measures, gradient in gradients:
+    def case(batches, settings=(), **options):
+        shared = {"model.path": str(SHIPPED), "train.lr": 1e-4, "env.max_steps": HORIZON}
+        return {"settings": shared | dict(settings), "batches": batches} | options
+
+    layouts = list(itertools.product((1, 3, 64), (spread, on_one_rank)))
+    cases = {("layout", i): case([rows], {"train.micro_batch_chunks": size}) for i, (size, rows) in enumerate(layouts)}
+    bf16, twice = {"precision": "bf16"}, {"algorithm.passes": 2}
+    cases["stepped"] = case([spread, list(enumerate(later))], step=True)
+    cases["bf16"] = case(on_policy, bf16 | {"train.lr": 1e-12}, step=True)
+    if world == most_ranks(device):
+        with torch.no_grad():
+            reference.module.language_model.lm_head.weight.mul_(0.8)
+        save_policy(reference, folder / "first")
+        (folder / "own.py").write_text("def loss(logprobs, advantages): return logprobs / (advantages - 7)")
+        for i, variant in enumerate(VARIANTS):
+            size, rows = [(64, on_one_rank), (3, spread), (64, spread), (5, spread)][i]
+            settings = {f"algorithm.{key}": value for key, value in variant.items()}
+            settings["train.micro_batch_chunks"] = size
+            cases["variant", i] = case([rows], settings, first=str(folder / "first"))
+        warming, short = twice | {"train.lr": 4e-4, "train.warmup_steps": 8}, on_policy[0][::3]
+        cases |= {
+            "warming": case([spread[:2], spread[2:4]], warming, step=True, steps_done=2),
+            "bf16, with KL": case([short], bf16 | {"algorithm.kl_coef": 0.1}),
+            "bf16, two passes": case([short], bf16 | twice, step=True),
+            "bf16, given twice": case([short, short], bf16, step=True),
+            "spoilt": case([spread[::3]], spoil=True),
+            "bad loss": case([[(0, (episodes[0][0], 7.0))]], {"algorithm.loss": f"{folder}/own.py:loss"}, refused=True),
+        }
+    results = dict(zip(cases, on_ranks(folder / "ranks", world, device, list(cases.values())), strict=True))
+    return SimpleNamespace(results=results, policy=policy, reference=reference, episodes=episodes, later=later)
+
+
+def most_ranks(device):
+    return 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+
+
+@pytest.fixture(params=devices())
+def ranks(request, tmp_path_factory):
+    return run_cases(tmp_path_factory, most_ranks(request.param), request.param)
+
+
+def assert_plain_gradient(ranks, results, **variant):
+    loss = plain_backward(ranks.policy, ranks.episodes, ranks.reference, **variant)
+    expected = {name: weight.grad for name, weight in ranks.policy.module.named_parameters() if weight.requires_grad}
+    for measures, gradient in results:
         assert gradient.keys() == expected.keys()
         assert relative_error(gradient, expected) < 1e-5
         assert measures["loss"] == pytest.approx(loss, abs=1e-5)
         assert 0.02 < measures["clip_fraction"] < 0.5
 
-    before = {name: parameter.detach().clone() for name, parameter in trained.items()}
-    optimizer = torch.optim.AdamW(trained.values(), lr=1e-4, weight_decay=0.01)
-    for minibatch in (episodes, later):
-        optimizer.zero_grad()
-        plain_backward(policy, minibatch)
-        torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
-        optimizer.step()
-    moves = [torch.cat([(weights[n] - before[n]).detach().flatten() for n in before]) for weights in (stepped, trained)]
-    assert (moves[0] - moves[1]).norm() < 0.01 * moves[1].norm()  # Adam magnifies rounding where a gradient is near 0
+
+@pytest.mark.parametrize("device", devices())
+@pytest.mark.parametrize("world", [1, 2])
+def test_any_ranks_and_micro_batch_give_one_processs_gradient_and_weights(tmp_path_factory, world, device):
+    ranks = run_cases(tmp_path_factory, world, device)
+    assert_plain_gradient(ranks, [ranks.results["layout", i] for i in range(6)])
+    assert_same_move(ranks.results["stepped"][1], plain_steps([ranks.episodes, ranks.later]))
 
     # In bf16 the rollout's log-probs are off, and the recomputed ones are not.
+    in_bf16, weights = ranks.results["bf16"]
     assert in_bf16["logprob_mismatch"] > 1e-4
     assert abs(in_bf16["approx_kl"]) < 1e-5 and in_bf16["clip_fraction"] == 0
-    assert {weight.dtype for weight in bf16_weights.values()} == {torch.float32}
+    assert {weight.dtype for weight in weights.values()} == {torch.float32}
+
+
+def test_so_does_each_term_and_average_of_the_loss(ranks):
+    for i, variant in enumerate(VARIANTS):
+        assert_plain_gradient(ranks, [ranks.results["variant", i]], **variant)
+    by_token, by_constant = (ranks.results["variant", i][0] for i in (1, 2))
+    assert by_constant["entropy"] == pytest.approx(by_token["entropy"], rel=1e-5)
+    assert by_token["reference_kl"] > 1e-3
+    terms = by_token["policy_loss"] + 0.7 * by_token["reference_kl"] - 0.3 * by_token["entropy"]
+    assert by_token["loss"] == pytest.approx(terms, abs=1e-5)
+
+
+def test_passes_and_warm_up(ranks):
+    measures, weights = ranks.results["warming"]
+    assert measures["lr"] == 1e-4
+    assert_same_move(weights, plain_steps([ranks.episodes[:2], ranks.episodes[2:4]] * 2))
+
+
+def test_in_bf16_the_kl_starts_at_zero(ranks):
+    assert ranks.results["bf16, with KL"][0]["reference_kl"] < 1e-7
+
+
+def test_in_bf16_old_logprobs_stay_those_from_before_the_first_pass(ranks):
+    (in_passes, weights), (given_twice, expected) = (ranks.results[f"bf16, {n}"] for n in ("two passes", "given twice"))
+    assert in_passes["approx_kl"] == pytest.approx(given_twice["approx_kl"], rel=0.01)
+    assert abs(in_passes["approx_kl"]) > 1e-4
+    assert_same_move(weights, expected)
+
+
+def test_a_nan_advantage_moves_nothing_on_any_rank_and_five_in_a_row_raise(ranks):
+    for *survived, (error, moved) in ranks.results["spoilt"]:
+        assert survived == [(1, False), (0, True), (4, False)]
+        assert "not finite in 5 optimiser steps in a row" in error and not moved
+
+
+def test_a_custom_loss_that_turns_infinite_is_named_on_every_rank(ranks):
+    assert all("own.py:loss returned NaN or infinity" in error for error in ranks.results["bad loss"])
 
 
 @pytest.mark.parametrize("device", devices())

@@ -1,1 +1,1 @@
-"""Advantages, the group filter and the loss: pure functions."""
+"""Advantages, the group filter, the loss and the schedule: pure functions. `custom` brings in a user's own."""

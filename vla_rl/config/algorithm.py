@@ -1,12 +1,22 @@
 """The `algorithm.*` keys."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, model_validator
 
+from vla_rl import plugins
 from vla_rl.config.validation import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _file_or(*built_in: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in built_in and not plugins.in_file(name):
+            raise ValueError(f"Input should be {' or '.join([*built_in, 'file.py:name'])}")
+        return plugins.absolute(name)
+
+    return AfterValidator(check)
 
 
 class AlgorithmSettings(Settings):
@@ -22,6 +32,24 @@ class AlgorithmSettings(Settings):
     """The probability ratio of a token is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28
     """The probability ratio of a token is clipped at 1 plus this."""
+    reward: Annotated[str, _file_or()] | None = None
+    """Your own reward of an episode, as file.py:name. Default: the sum of the env's rewards."""
+    advantage: Annotated[str, _file_or("grpo", "rloo")] = "grpo"
+    """grpo (reward less the group's mean), rloo (less the mean of the others), or your own as file.py:name."""
+    divide_by_deviation: bool | None = None
+    """Divide advantages by the deviation of their group's rewards. Default: true for grpo, else false."""
+    loss: Annotated[str, _file_or("ppo")] = "ppo"
+    """The loss of each token: ppo (the clipped ratio), or your own as file.py:name."""
+    loss_average: Literal["episode", "token", "constant"] = "episode"
+    """episode (each weighs the same), token (each token does), or constant (an episode's sum over the horizon)."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Weight in the loss of the KL to the run's first checkpoint. Without LoRA, above 0 loads a second model."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """k1, k2 or k3: how that KL is estimated from the sampled tokens."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """Weight in the loss of a bonus for entropy."""
+    passes: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Passes of the optimiser over each step's batch."""
 
     @model_validator(mode="after")
     def _some_group_can_pass(self) -> "AlgorithmSettings":

@@ -1,10 +1,12 @@
 """Which differences between two commands make them different runs."""
 
 import json
+import os
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from vla_rl.algorithms.custom import custom_names, digest, file_of
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import keys
@@ -20,7 +22,10 @@ _FREE = (
 _UNREAD = {
     "train": ("sft.",),
     "eval": ("seed", "sft.", "train.", "algorithm.", "rollout."),
-    "sft": ("algorithm.", "rollout.", "train.groups", "train.top_up", "train.minibatch_episodes", "train.lr"),
+    "sft": (
+        *("algorithm.", "rollout.", "train.groups", "train.top_up", "train.minibatch_episodes"),
+        *("train.lr", "train.warmup_steps"),
+    ),
 }
 PROTOCOL = "protocol"
 Changes = dict[str, tuple[Any, Any]]  # before and now, by key
@@ -28,7 +33,17 @@ Changes = dict[str, tuple[Any, Any]]  # before and now, by key
 
 def describe_run(config: Config, suite: Suite) -> dict[str, Any]:
     """The settings, and what the suite read from the files that they name. As it comes back from JSON."""
-    return json.loads(json.dumps(dotted(config) | {PROTOCOL: suite.protocol(config.eval.trials)}))
+    read = describe_functions(config) | {PROTOCOL: suite.protocol(config.eval.trials)}
+    return json.loads(json.dumps(dotted(config) | read))
+
+
+def describe_functions(config: Config) -> dict[str, str]:
+    """A user's functions count by their file's content, and not by its place. Only training needs it to exist."""
+    return {
+        f"algorithm.{role}": f"{name.rpartition(':')[2]} in a file with sha256 {digest(file_of(name).read_bytes())}"
+        for role, name in custom_names(config.algorithm).items()
+        if os.access(file_of(name), os.R_OK) and file_of(name).is_file()
+    }
 
 
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:

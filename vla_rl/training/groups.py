@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vla_rl.algorithms.advantages import grpo_advantages, passes_filter
 from vla_rl.config.schema import Config
 from vla_rl.rollout.trajectory import Outcome, Reaction
 from vla_rl.suite import EpisodeSpec
+from vla_rl.training.scoring import Scorer
 
 Group = list[EpisodeSpec]
 
@@ -36,6 +36,10 @@ class Batch:
         self._algorithm, self._wanted = config.algorithm, config.train.groups
         self._sampler = itertools.islice(sampler, self._wanted + int(config.train.top_up * self._wanted))
         self._unfinished: dict[int, list[Outcome]] = defaultdict(list)
+        self._scorer = Scorer(config.algorithm, config.env.max_steps)
+        self._advantages: dict[int, float] = {}  # of kept episodes, by id
+        self.rewards: dict[int, float] = {}  # as the advantage sees them; of dropped episodes too, by id
+        self.has_signal = False  # some advantage is not zero
         self.kept: list[list[Outcome]] = []
         self.dropped: list[list[Outcome]] = []
         self.skipped: list[Outcome] = []  # one for each group whose scene cannot be played
@@ -50,16 +54,15 @@ class Batch:
         if len(self._unfinished[number]) < algorithm.group_size:
             return Reaction()
         group = sorted(self._unfinished.pop(number), key=lambda episode: episode.spec.id)
-        successes = [episode.success for episode in group]
         if faulted := [episode for episode in group if episode.fault]:
             self.faulted.append(faulted[0])
         elif skipped := [episode for episode in group if episode.skipped]:
             self.skipped.append(skipped[0])
-        elif algorithm.filter and not passes_filter(successes, algorithm.filter_low, algorithm.filter_high):
-            self.dropped.append(group)
-        else:
+        elif self._judge(group):
             self.kept.append(group)
             return Reaction()
+        else:
+            self.dropped.append(group)
         return Reaction(start=next(self._sampler, ()), forget=[episode.spec.id for episode in group])
 
     @property
@@ -71,14 +74,22 @@ class Batch:
         return len(self.kept) + len(self.dropped) + len(self.skipped) + len(self.faulted)
 
     @property
-    def has_signal(self) -> bool:
-        return any(len({outcome.reward for outcome in group}) > 1 for group in self.kept)
+    def dropped_signal(self) -> bool:
+        """The filter, which sees only successes, dropped a group whose rewards differ."""
+        return any(len({self.rewards[outcome.spec.id] for outcome in group}) > 1 for group in self.dropped)
 
     def minibatches(self, episodes: int) -> list[dict[int, float]]:
         """Advantages by episode id, in the sampler's order. The last minibatch may be short."""
-        advantages = sorted(
-            (outcome.spec.id, float(advantage))
-            for group in self.kept
-            for outcome, advantage in zip(group, grpo_advantages([o.reward for o in group]), strict=True)
-        )
+        advantages = sorted(self._advantages.items())
         return [dict(advantages[start : start + episodes]) for start in range(0, len(advantages), episodes)]
+
+    def _judge(self, group: list[Outcome]) -> bool:
+        """Scores a group, and says whether the filter keeps it."""
+        ids, rewards = [outcome.spec.id for outcome in group], [self._scorer.reward(outcome) for outcome in group]
+        self.rewards.update(zip(ids, rewards, strict=True))
+        if not self._scorer.keeps([outcome.success for outcome in group]):
+            return False
+        advantages = self._scorer.advantages(group, rewards)
+        self._advantages.update(zip(ids, advantages.tolist(), strict=True))
+        self.has_signal |= self._scorer.teaches(rewards, advantages)
+        return True

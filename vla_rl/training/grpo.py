@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from vla_rl.errors import RunError
 from vla_rl.evaluation.evaluate import evaluate
+from vla_rl.resume.sources import keep_sources
 from vla_rl.rollout.trajectory import Outcome, Reaction
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console
@@ -41,6 +42,7 @@ class Progress(BaseModel):
 
 def train(job: Job) -> None:
     config, suite = job.config, job.suite
+    keep_sources(config, job.folder.path)
     scenes = suite.scene_count("train") or config.env.train_scenes
     tasks = suite.select_tasks(config.train.tasks)
     most_groups = config.train.epochs and config.train.epochs * len(tasks) * scenes
@@ -61,7 +63,7 @@ def train(job: Job) -> None:
         if end or not job.has_logged(progress.step):
             _conclude_step(job, progress, saver, end)
         while not end:
-            progress = progress.after(*_learn(job, sampler))
+            progress = progress.after(*_learn(job, sampler, progress.step))
             end = ending(progress)
             saver.step_done(progress.step, progress.model_dump(), last=end is not None)
             _conclude_step(job, progress, saver, end)
@@ -83,7 +85,7 @@ def _conclude_step(job: Job, progress: Progress, saver: Saver, end: str | None) 
         job.log(row)
 
 
-def _learn(job: Job, sampler: Iterator[Group]) -> tuple[Batch, dict[str, Any]]:
+def _learn(job: Job, sampler: Iterator[Group], steps_done: int) -> tuple[Batch, dict[str, Any]]:
     config = job.config
     batch = Batch(sampler, config)
     began = time.perf_counter()
@@ -104,8 +106,13 @@ def _learn(job: Job, sampler: Iterator[Group]) -> tuple[Batch, dict[str, Any]]:
     means: dict[str, list[float]] = {
         "rollout/success_rate": [o.success for o in batch.outcomes],
         "rollout/reward": [o.reward for o in batch.outcomes],
+        "rollout/custom_reward": list(batch.rewards.values()) if config.algorithm.reward else [],
     }
-    update = job.ranks.call("update", batch.minibatches(config.train.minibatch_episodes))[0] if batch.has_signal else {}
+    update = {}
+    if batch.has_signal:
+        update = job.ranks.call("update", batch.minibatches(config.train.minibatch_episodes), steps_done)[0]
+    elif reason := _why_no_update(batch):
+        console.warn(f"Step {steps_done + 1} makes no update: {reason}")
     if update.get("skipped"):
         console.warn(f"{update['skipped']} optimiser steps were skipped: their loss or gradient was not finite.")
     return batch, {
@@ -121,6 +128,18 @@ def _learn(job: Job, sampler: Iterator[Group]) -> tuple[Batch, dict[str, Any]]:
         "time/inference": busy.inference,
         "time/update": time.perf_counter() - played,
     }
+
+
+def _why_no_update(batch: Batch) -> str | None:
+    """Only where the episodes did differ, and the settings kept that from the update."""
+    if any(len({outcome.success for outcome in group}) > 1 for group in batch.kept):
+        return "every advantage is 0, though successes differ. Check the reward and the advantage."
+    if batch.dropped_signal:
+        return (
+            "the filter, which looks at successes alone, dropped the groups whose rewards differ. To learn from "
+            "them, widen algorithm.filter_low and algorithm.filter_high, or set algorithm.filter=false."
+        )
+    return None
 
 
 def _verdict(batch: Batch) -> str:

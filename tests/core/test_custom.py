@@ -1,0 +1,92 @@
+"""A user's own reward, advantage and loss, as far as the driver goes."""
+
+import json
+import sys
+
+import pytest
+
+from helpers import ROOT, python
+from vla_rl import InputError
+from vla_rl.config.recipe import load_config
+from vla_rl.resume.changes import changes_that_matter, describe_run
+from vla_rl.resume.sources import keep_sources
+from vla_rl.suite import open_suite
+from vla_rl.training.scoring import try_custom_functions
+
+
+@pytest.mark.parametrize(
+    ("role", "source", "cause"),
+    [
+        ("reward", "min = 1", "Did you mean 'min'"),
+        ("reward", "def mine(:", "its file raised SyntaxError"),
+        ("reward", "mine = 3", "must be a function"),
+        ("reward", "def mine(sucess=True): return 1", "Did you mean 'success'"),
+        ("reward", "def mine(*values): return 1", "by keyword"),
+        ("reward", "def mine(success): pass", "must return one number. It returned None"),
+        ("reward", "def mine(success): return '1'", "must return one number"),
+        ("reward", "def mine(success):\n return 1 / success", "ZeroDivisionError: division by zero (line 2)"),
+        ("advantage", "def mine(rewards): return rewards[1:]", "must return 8 numbers"),
+        ("advantage", "def mine(rewards): return rewards + float('inf')", "must return finite numbers"),
+        ("loss", "import torch\ndef mine(logprobs): return logprobs.mean()", "a loss for each token"),
+        ("loss", "import torch\ndef mine(old_logprobs): return old_logprobs", "without a gradient"),
+        ("loss", "import torch\ndef mine(logprobs, mask): return logprobs / mask", "NaN or infinity"),
+    ],
+)
+def test_a_faulty_function_is_named_before_any_worker_starts(refusal, tmp_path, monkeypatch, role, source, cause):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "own.py").write_text(source)
+    error = refusal("train", "tabletop", f"algorithm.{role}=own.py:mine")
+    assert f"algorithm.{role}={tmp_path}/own.py:mine" in error and cause in error
+
+
+def test_a_wrong_name_is_refused(refusal):
+    assert "grpo or rloo or file.py:name" in refusal("train", "tabletop", "algorithm.advantage=gae")
+    assert "does not exist" in refusal("train", "tabletop", "algorithm.loss=absent.py:mine")
+
+
+def test_a_function_is_tried_only_on_groups_that_the_filter_keeps(tmp_path):
+    (tmp_path / "own.py").write_text("def mine(rewards): return rewards * (1 / float(rewards.std()))")
+    setting = f"algorithm.advantage={tmp_path}/own.py:mine"
+    config = load_config("tabletop", [setting])
+    try_custom_functions(config, open_suite(config.env))
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        try_custom_functions(load_config("tabletop", [setting, "algorithm.filter=false"]), open_suite(config.env))
+
+
+def test_the_driver_imports_no_torch_for_a_file_that_does_not(tmp_path):
+    (tmp_path / "own.py").write_text("def loss(logprobs): return -logprobs\ndef reward(success): return success")
+    source = """
+import sys
+from vla_rl.cli import main
+assert main(["train", "--dry-run", "tabletop", "algorithm.loss=own.py:loss", "algorithm.reward=own.py:reward"]) == 0
+assert "torch" not in sys.modules
+"""
+    python(source, cwd=tmp_path)
+
+
+def test_a_run_keeps_each_version_of_the_file_and_knows_an_edit_from_a_move(tmp_path):
+    def describe(file):
+        config = load_config("tabletop", [f"algorithm.reward={file}:quick_success"])
+        return config, describe_run(config, open_suite(config.env))
+
+    def begin(config, settings):
+        (tmp_path / "run.json").write_text(json.dumps({"settings": settings}))
+        keep_sources(config, tmp_path)
+        return sorted((tmp_path / "algorithm").iterdir())
+
+    file, source = tmp_path / "own.py", (ROOT / "examples" / "custom_algorithm.py").read_text()
+    file.write_text(source)
+    config, before = describe(file)
+    [copy] = begin(config, before)
+    moved, now = describe(copy)
+    assert not changes_that_matter(before, now, moved, "train") and begin(moved, now) == [copy]
+
+    file.write_text(source.replace("0.5", "0.6"))
+    _, edited = describe(file)
+    assert list(changes_that_matter(before, edited, config, "train")) == ["algorithm.reward"]
+    with pytest.raises(InputError, match="has changed since the job began"):
+        keep_sources(config, tmp_path)
+    assert {kept.read_text() for kept in begin(config, edited)} == {source, file.read_text()}
+
+    file.unlink()  # the run's config.yaml still serves as an evaluation's recipe
+    assert not changes_that_matter(before, describe(file)[1], config, "eval")
