@@ -41,6 +41,11 @@ class EpisodeSpec:
     trial: int
     sample_seed: tuple[int, ...] | None = None  # None acts greedily
     video: Path | None = None  # where to film it; the outcome and ".mp4" are appended
+    eval_temperature: float | None = None  # of a sampled evaluation; the same for all episodes of a rollout
+
+    @property
+    def is_learnt_from(self) -> bool:
+        return self.sample_seed is not None and self.eval_temperature is None
 
 
 class Suite(ABC):

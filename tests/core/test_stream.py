@@ -10,7 +10,7 @@ from vla_rl.config.recipe import dotted, load_config
 from vla_rl.evaluation.evaluate import _specs
 from vla_rl.rollout.host import EnvHost
 from vla_rl.rollout.stream import Stream
-from vla_rl.suite import open_suite
+from vla_rl.suite import EpisodeSpec, open_suite
 
 
 class UnevenPool:
@@ -43,12 +43,29 @@ def evaluate(*settings):
     outcomes = stream.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))[0]
     while pool.waiting:
         outcomes += stream.advance([])[0]
+    assert not stream.trajectories
     return outcomes, sum(rows), suite.platform.chunk_length
 
 
 def test_500_trials_on_7_simulators_are_each_played_once():
     outcomes, _, _ = evaluate("eval.trials=125", "env.max_steps=1")
     assert sorted((o.spec.task, o.spec.trial) for o in outcomes) == list(itertools.product(range(4), range(125)))
+
+
+def test_a_sampled_evaluation_follows_from_its_scenes_and_temperature_alone(monkeypatch):
+    def first_chunks(*settings):
+        chunks = set()
+        monkeypatch.setattr(UnevenPool, "send", lambda pool, actor, orders: spy(chunks, pool, actor, orders))
+        evaluate("eval.trials=1", "env.max_steps=1", "deterministic=true", *settings)
+        return chunks
+
+    def spy(chunks, pool, actor, orders):
+        chunks.update(order.tobytes() for order in orders.values() if not isinstance(order, EpisodeSpec))
+        pool.waiting[actor] = orders
+
+    sampled = first_chunks("eval.temperature=1", "eval.tasks=[1,2]")
+    assert set() < first_chunks("eval.temperature=1", "eval.tasks=[2]", "seed=5", "rollout.temperature=9") < sampled
+    assert not first_chunks("eval.temperature=9", "eval.tasks=[2]") & sampled
 
 
 def test_the_model_sees_live_chunks_alone():

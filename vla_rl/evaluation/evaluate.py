@@ -1,4 +1,4 @@
-"""Plays every (task, trial) exactly once, greedily, on scenes that do not depend on the run's seed."""
+"""Plays every (task, trial) exactly once, on scenes and with noise that do not depend on the run's seed."""
 
 import contextlib
 import re
@@ -113,5 +113,7 @@ def _specs(job: Job, splits: list[Split], videos: Path | None) -> list[EpisodeSp
             for trial in range(trials):
                 filmed = videos is not None and split == "validation" and trial < settings.videos
                 video = videos / f"task{task}_{name}_trial{trial}" if videos and filmed else None
-                specs.append(EpisodeSpec(len(specs), split, task, trial, video=video))
+                # The final 2 keeps this noise apart from that of training.
+                noise = (int(split == "train"), task, trial, 2) if settings.temperature else None
+                specs.append(EpisodeSpec(len(specs), split, task, trial, noise, video, settings.temperature))
     return specs
