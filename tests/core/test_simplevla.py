@@ -7,7 +7,8 @@ import yaml
 
 from helpers import simplevla_line
 from vla_rl.cli import main
-from vla_rl.config.recipe import dotted, load_config
+from vla_rl.config.recipe import config_from, dotted, load_config, parse_overrides
+from vla_rl.simplevla import translate
 
 
 @pytest.fixture
@@ -111,12 +112,56 @@ def test_hydras_spellings_and_our_own_keys(dry_run):
 
 
 @pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("algorithm.adv_estimator=rloo", {"advantage": "rloo"}),
+        ("algorithm.adv_estimator=rloo algorithm.norm_adv_by_std_in_grpo=True", {"advantage": "rloo"}),
+        ("algorithm.norm_adv_by_std_in_grpo=False", {"divide_by_deviation": False}),
+        ("~use_kl_loss=True algorithm.kl_ctrl.kl_coef=0.2", {"kl_coef": 0.001}),
+        ("~use_kl_loss=True ~kl_loss_coef=0.1 ~kl_loss_type=mse", {"kl_coef": 0.1, "kl_estimator": "k2"}),
+        ("~use_kl_loss=False ~kl_loss_coef=0.1", {}),
+        ("~loss_agg_mode=seq-mean-token-sum-norm", {"loss_average": "constant"}),
+        (
+            "~loss_agg_mode=token-mean ~entropy_coeff=0.01 ~ppo_epochs=2",
+            {"loss_average": "token", "entropy_coef": 0.01, "passes": 2},
+        ),
+        # Lines that SimpleVLA-RL runs, or that switch nothing on, gain no effect.
+        ("~entropy_coeff=0.01 ~ppo_epochs=2", {}),
+        ("~entropy_coeff=0.01 +~use_kl_loss=True", {}),
+        ("~entropy_coeff=0.01 ~use_kl_loss=False ~optim.lr_warmup_steps=0", {}),
+    ],
+)
+def test_the_algorithms_keys(words, expected):
+    line = ["data.n_samples=8", *words.replace("~", "actor_rollout_ref.actor.").split()]
+    translation = translate(parse_overrides(line), training=True)
+    plain = config_from(translate({"data.n_samples": "8"}, training=True).values).algorithm
+    assert config_from(translation.values).algorithm == plain.model_copy(update=expected)
+    assert ("add algorithm.entropy_coef=0.01" in " ".join(translation.notes)) == ("entropy" in words and not expected)
+
+
+def test_the_warm_up_and_the_autoregressive_model(dry_run):
+    line = simplevla_line("libero_train", vla="openvla", action_chunks_len=1)
+    line.append("actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=0.05")
+    config, _ = dry_run("train", *line)
+    assert config["train.warmup_steps"] == 35  # of 100 epochs of 7 rounds
+    assert (config["model.kind"], config["model.attention"], config["model.platform"]) == (
+        "openvla",
+        "causal",
+        "libero",
+    )
+    assert dry_run("train", *line, "actor_rollout_ref.actor.optim.lr_warmup_steps=3")[0]["train.warmup_steps"] == 3
+
+
+@pytest.mark.parametrize(
     ("change", "cause"),
     [
         ("algorithm.kl_ctrl.kl_coef=0.001", "cannot be honoured: it needs a KL penalty"),
-        ("algorithm.adv_estimator=rloo", "Set it to grpo"),
+        ("algorithm.adv_estimator=gae", "Set it to grpo or rloo"),
+        ("actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum", "is not built"),
+        ("actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=nan", "from 0 to 1"),
+        ("custom_reward_function.path=score.py", "algorithm.reward"),
         ("actor_rollout_ref.model.lora_rank=32", "LoRA"),
-        ("actor_rollout_ref.model.vla=openvla", "not built yet"),
+        ("actor_rollout_ref.model.vla=pi0", "not built yet"),
         ("actor_rollout_ref.rollout.center_crop=False", "model.platform"),
         ("actor_rollout_ref.rollout.task_suite_name=libero_goal", "must agree"),
         ("actor_rollout_ref.actor.num_images_in_input=2", "must agree"),

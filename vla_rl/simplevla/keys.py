@@ -16,6 +16,7 @@ LIVE: dict[str, Any] = {
     "~model.action_token_len": 0,
     "~model.action_chunks_len": 0,
     "~actor.optim.lr": 1e-6,
+    "~actor.optim.lr_warmup_steps_ratio": 0.0,
     "~actor.ppo_mini_batch_size": 256,
     "~actor.traj_mini_batch_size": 16,
     "~actor.grad_clip": 1.0,
@@ -33,6 +34,7 @@ LIVE: dict[str, Any] = {
     "~rollout.pretrained_checkpoint": "",
     "~rollout.twin2_task_config": "demo_randomized",
     "~rollout.twin2_instruction_type": "unseen",
+    "algorithm.adv_estimator": "grpo",
     "trainer.logger": "console,wandb",
     "trainer.project_name": "verl_examples",
     "trainer.experiment_name": "gsm8k",
@@ -47,6 +49,18 @@ LIVE: dict[str, Any] = {
     "trainer.val_only": False,  # theirs is True; here the command says what is wanted
 }
 
+# verl's, with its defaults. SimpleVLA-RL lacks these, and so a line that sets one is not its own.
+VERL_ONLY: dict[str, Any] = {
+    "~actor.optim.lr_warmup_steps": -1,
+    "~actor.use_kl_loss": False,
+    "~actor.kl_loss_coef": 0.001,
+    "~actor.kl_loss_type": "low_var_kl",
+    "~actor.loss_agg_mode": "seq-mean-token-mean",  # what SimpleVLA-RL does; verl's default is token-mean
+    "algorithm.norm_adv_by_std_in_grpo": True,
+}
+# These count in verl's lines alone: SimpleVLA-RL takes the others too, and does nothing with them.
+VERL: dict[str, Any] = VERL_ONLY | {"~actor.entropy_coeff": 0.0, "~actor.ppo_epochs": 1}
+
 # Any other value changes results in a way that is not built: (the value that we honour, what another would need).
 FIXED: dict[str, tuple[Any, str]] = {
     "~rollout.center_crop": (True, "a platform file without center_crop, given as model.platform"),
@@ -58,15 +72,12 @@ FIXED_IN_TRAINING: dict[str, tuple[Any, str]] = {
     "data.filter_truncated": (False, "a filter on text length"),
     "data.filter_warmup": (False, "a filter that warms up"),
     "data.sample_num": (-1, "a sample of the prompts"),
-    "~actor.optim.lr_warmup_steps_ratio": (0.0, "a warm-up"),
-    "~actor.optim.lr_warmup_steps": (0, "a warm-up"),
-    "~actor.use_kl_loss": (False, "a KL loss"),
     "~rollout.do_sample": (True, "greedy training rollouts"),
     "~rollout.top_k": (-1, "top-k sampling"),
     "~rollout.top_p": (1.0, "top-p sampling"),
-    "algorithm.adv_estimator": ("grpo", "another advantage than GRPO's"),
-    "algorithm.kl_ctrl.kl_coef": (0.0, "a KL penalty"),
-    "algorithm.use_kl_in_reward": (False, "a KL penalty"),
+    "algorithm.kl_ctrl.kl_coef": (0.0, "a KL penalty in the reward, where algorithm.kl_coef is one in the loss"),
+    "algorithm.use_kl_in_reward": (False, "a KL penalty in the reward, where algorithm.kl_coef is one in the loss"),
+    "custom_reward_function.path": ("", "a reward on text, where algorithm.reward is one on episodes"),
     "reward_model.rm_coef": (0.0, "a reward model"),
     "trainer.critic_warmup": (0, "steps without an update"),
 }
@@ -87,8 +98,8 @@ IGNORED = {
     "~": "hybrid_engine",
     "~model.": "resume use_remove_padding lora_alpha target_modules use_shm",
     "~actor.": "vla action_token_len action_chunks_len use_proprio use_remove_padding "  # copies of the model's keys
-    "optim.warmup_style optim.min_lr_ratio optim.total_training_steps ppo_micro_batch_size entropy_coeff "
-    "ppo_epochs shuffle strategy ppo_max_token_len_per_gpu ulysses_sequence_parallel_size fsdp_config.grad_offload "
+    "optim.warmup_style optim.min_lr_ratio optim.total_training_steps ppo_micro_batch_size "
+    "shuffle strategy ppo_max_token_len_per_gpu ulysses_sequence_parallel_size fsdp_config.grad_offload "
     "fsdp_config.fsdp_size fsdp_config.wrap_policy.min_num_params",
     "~rollout.": "vla action_chunks_len "
     "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu max_prompt_length "
@@ -98,11 +109,12 @@ IGNORED = {
     "~ref.": "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu strategy "
     "ulysses_sequence_parallel_size fsdp_config.param_offload fsdp_config.fsdp_size",
     "algorithm.": "adv_params.verifier_gamma adv_params.reward_model_gamma gamma lam kl_penalty kl_ctrl.type",
+    "custom_reward_function.": "name",
     "verifier.": "type reward_coef",
     "trainer.": "runtime_env default_hdfs_dir total_training_steps",
 }
 DEAD = {prefix + name for prefix, names in IGNORED.items() for name in names.split()}
-ALL = [*LIVE, *FIXED, *FIXED_IN_TRAINING, *MEMORY, *sorted(DEAD)]
+ALL = [*LIVE, *VERL, *FIXED, *FIXED_IN_TRAINING, *MEMORY, *sorted(DEAD)]
 
 
 def short(key: str) -> str:

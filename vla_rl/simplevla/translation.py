@@ -18,6 +18,10 @@ _LIBERO_HORIZON = 512
 _ROBOTWIN = "robotwin2_"
 _ROBOTWIN_TRIALS = 128  # in each of its two validation sets
 _SEED_LISTS = Path("verl/utils/envs/robotwin2/seeds")  # within its checkout, from which its scripts are run
+_ADVANTAGES = {"grpo": "grpo", "rloo": "rloo"}
+_KL_ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_AVERAGES = {"seq-mean-token-mean": "episode", "token-mean": "token", "seq-mean-token-sum-norm": "constant"}
+_AS_OURS = {"~actor.entropy_coeff": "algorithm.entropy_coef", "~actor.ppo_epochs": "algorithm.passes"}
 
 
 @dataclass
@@ -36,15 +40,21 @@ def translate(overrides: Mapping[str, str | None], training: bool) -> Translatio
             nearest = difflib.get_close_matches(key, keys.ALL, n=1)
             hint = f" Did you mean {keys.long(nearest[0])!r}?" if nearest else ""
             raise InputError(f"{keys.long(key)!r} is not a key that a SimpleVLA-RL run uses.{hint}")
+    from_verl = _is_verls(overrides, given)
+    dead = keys.DEAD | set(() if from_verl else keys.VERL)
+    if from_verl:  # there it is the weight of use_kl_in_reward's penalty, which is refused by itself
+        dead.add("algorithm.kl_ctrl.kl_coef")
+    live = {key: text for key, text in given.items() if text and key not in dead}
     theirs = {
-        key: _typed(key, given[key], default) if given.get(key) else default for key, default in keys.LIVE.items()
+        key: _typed(key, live[key], default) if key in live else default
+        for key, default in (keys.LIVE | keys.VERL).items()
     }
 
     result = Translation(val_only=training and theirs["trainer.val_only"] and theirs["trainer.val_before_train"])
     if result.val_only:
         result.notes.append("trainer.val_only=True: validating, and not training.")
     training = training and not result.val_only
-    _refuse_what_is_not_built(given, training)
+    _refuse_what_is_not_built(live, training)
     suite = _agreed(theirs, "data.task_suite_name", "~rollout.task_suite_name") or "libero_10"
     if suite in _LIBERO_TASKS:
         result.values = _libero(theirs, suite)
@@ -55,14 +65,39 @@ def translate(overrides: Mapping[str, str | None], training: bool) -> Translatio
             f"data.task_suite_name={suite} should be robotwin2_TASK or one of: {', '.join(_LIBERO_TASKS)}."
         )
     prompts = _LIBERO_TASKS.get(suite, 1) * theirs["data.num_trials_per_task"]
-    result.values |= _model(theirs, suite) | _run(theirs, training) | _training(theirs, prompts) | native
+    result.values |= _model(theirs, suite) | _run(theirs, training) | _training(theirs, prompts)
+    if training:
+        result.values |= _algorithm(theirs) | {"train.warmup_steps": _warmup_steps(theirs, given, prompts)}
+        result.notes += _notes_on_verls_keys(given, from_verl)
+    result.values |= native
 
     unused = ["~rollout.num_steps_wait"] if suite.startswith(_ROBOTWIN) else [k for k in given if ".twin2_" in k]
-    if ignored := [key for key in given if key in keys.DEAD or key in unused]:
+    if ignored := [key for key in given if key in dead or key in unused]:
         result.notes.append(f"Ignored, having no effect here: {', '.join(map(keys.long, ignored))}")
     if training and (wanted := [key for key in keys.MEMORY if given.get(key) and _typed(key, given[key], False)]):
         result.notes.append(f"Not built, so this run needs more GPU memory: {', '.join(map(keys.long, wanted))}")
     return result
+
+
+def _is_verls(overrides: Mapping[str, str | None], given: Mapping[str, str]) -> bool:
+    """After a `+`, SimpleVLA-RL takes any key and ignores it. One that only switches a thing off tells us nothing."""
+    off = {"~actor.use_kl_loss": False, "~actor.optim.lr_warmup_steps": 0}
+    plain = {keys.short(key) for key in overrides if not key.startswith("+")}
+    return any(
+        key not in off or _typed(key, given[key], off[key]) != off[key]
+        for key in keys.VERL_ONLY
+        if key in plain and given[key]
+    )
+
+
+def _notes_on_verls_keys(given: Mapping[str, str], from_verl: bool) -> list[str]:
+    return [
+        f"{keys.long(key)}={given[key]} counts as in verl, since this line has keys that only verl has."
+        if from_verl
+        else f"SimpleVLA-RL does nothing with {keys.long(key)}. For verl's meaning, add {ours}={given[key]}."
+        for key, ours in _AS_OURS.items()
+        if given.get(key) and _typed(key, given[key], 0.0) != keys.VERL[key]
+    ]
 
 
 def _libero(theirs: dict[str, Any], suite: str) -> dict[str, Any]:
@@ -112,6 +147,9 @@ def _model(theirs: dict[str, Any], suite: str) -> dict[str, Any]:
     preferred = default_platform() or platforms[0]
     size = theirs["~model.action_token_len"] or preferred.action_size
     length = theirs["~model.action_chunks_len"] or preferred.chunk_length
+    autoregressive = theirs["~model.vla"] == "openvla"
+    if autoregressive and length == 1:  # the checkpoint shortens the platform's chunk by itself
+        length = preferred.chunk_length
     platform = next((p for p in platforms if (p.action_size, p.chunk_length) == (size, length)), None)
     if platform is None or default_platform() not in (None, platform):
         fitting = ", ".join(f"{p.name.upper()} ({p.action_size} and {p.chunk_length})" for p in platforms)
@@ -123,7 +161,7 @@ def _model(theirs: dict[str, Any], suite: str) -> dict[str, Any]:
         "model.path": theirs["~model.path"] or None,
         "model.fallback_path": theirs["~rollout.pretrained_checkpoint"] or None,
         "model.kind": theirs["~model.vla"].replace("-", "_"),
-        "model.attention": "bidirectional",
+        "model.attention": "causal" if autoregressive else "bidirectional",
         "model.platform": platform.name,
         "model.unnorm_key": theirs["~rollout.unnorm_key"].removeprefix(_ROBOTWIN if on_robotwin else ""),
         "model.num_images": images,
@@ -172,6 +210,40 @@ def _training(theirs: dict[str, Any], prompts: int) -> dict[str, Any]:
         "eval.every": abs(every),  # they test for a remainder of 0, so -1 means every step
         "eval.at_start": theirs["trainer.val_before_train"],
     }
+
+
+def _algorithm(theirs: dict[str, Any]) -> dict[str, Any]:
+    advantage = _choice(theirs, "algorithm.adv_estimator", _ADVANTAGES)
+    values = {
+        "algorithm.advantage": advantage,
+        "algorithm.loss_average": _choice(theirs, "~actor.loss_agg_mode", _AVERAGES),
+        **{ours: theirs[key] for key, ours in _AS_OURS.items()},
+    }
+    if advantage == "grpo" and not theirs["algorithm.norm_adv_by_std_in_grpo"]:
+        values["algorithm.divide_by_deviation"] = False
+    if theirs["~actor.use_kl_loss"]:
+        values["algorithm.kl_coef"] = theirs["~actor.kl_loss_coef"]
+        values["algorithm.kl_estimator"] = _choice(theirs, "~actor.kl_loss_type", _KL_ESTIMATORS)
+    return values
+
+
+def _warmup_steps(theirs: dict[str, Any], given: Mapping[str, str], prompts: int) -> int:
+    if (steps := theirs["~actor.optim.lr_warmup_steps"]) > 0:
+        return steps
+    ratio = theirs["~actor.optim.lr_warmup_steps_ratio"]
+    if not 0 <= ratio <= 1:
+        raise InputError(f"{keys.long('~actor.optim.lr_warmup_steps_ratio')}={ratio} should be from 0 to 1.")
+    # The ratio is of whole sampling rounds, however many of them a step takes.
+    factor = _typed("data.oversample_factor", given.get("data.oversample_factor") or "1", 1.0)
+    a_round = theirs["data.train_batch_size"] * factor
+    rounds = prompts // int(a_round) if 1 <= a_round <= prompts else 0
+    return int(ratio * (rounds * theirs["trainer.total_epochs"]))
+
+
+def _choice(theirs: Mapping[str, Any], key: str, ours: Mapping[str, str]) -> str:
+    if theirs[key] not in ours:
+        raise InputError(f"{keys.long(key)}={theirs[key]} is not built. Set it to {' or '.join(ours)}.")
+    return ours[theirs[key]]
 
 
 def _refuse_what_is_not_built(given: Mapping[str, str], training: bool) -> None:
