@@ -109,9 +109,10 @@ def relative_error(actual, expected):
 
 
 @functools.cache
-def run_cases(folders, world, device):
+def run_cases(base, world, device):
     """Each case's result by name, from one set of processes, and what went into them."""
-    folder, policy, reference = folders.mktemp("update"), load_policy(SHIPPED), load_policy(SHIPPED)
+    folder, policy, reference = base / f"update-{world}-{device}", load_policy(SHIPPED), load_policy(SHIPPED)
+    folder.mkdir()
     episodes, later = sample_episodes(policy, 0, noise=0.2), sample_episodes(policy, 1, noise=0.2)
     spread, on_one_rank = list(enumerate(episodes)), [(1, episode) for episode in episodes]
     on_policy = [list(enumerate(sample_episodes(policy, seed, noise=0))) for seed in (2, 3)]
@@ -154,7 +155,7 @@ def most_ranks(device):
 
 @pytest.fixture(params=devices())
 def ranks(request, tmp_path_factory):
-    return run_cases(tmp_path_factory, most_ranks(request.param), request.param)
+    return run_cases(tmp_path_factory.getbasetemp(), most_ranks(request.param), request.param)
 
 
 def assert_plain_gradient(ranks, results, **variant):
@@ -170,7 +171,7 @@ def assert_plain_gradient(ranks, results, **variant):
 @pytest.mark.parametrize("device", devices())
 @pytest.mark.parametrize("world", [1, 2])
 def test_any_ranks_and_micro_batch_give_one_processs_gradient_and_weights(tmp_path_factory, world, device):
-    ranks = run_cases(tmp_path_factory, world, device)
+    ranks = run_cases(tmp_path_factory.getbasetemp(), world, device)
     assert_plain_gradient(ranks, [ranks.results["layout", i] for i in range(6)])
     assert_same_move(ranks.results["stepped"][1], plain_steps([ranks.episodes, ranks.later]))
 
