@@ -49,6 +49,7 @@ def test_the_libero_training_line(dry_run, tmp_path):
         "algorithm.filter": True,
         "algorithm.filter_low": 0.1,
         "algorithm.clip_high": 0.28,
+        "memory.offload": "optimizer",
         "train.groups": 64,
         "train.epochs": 100,
         "train.steps": 782,
@@ -63,7 +64,7 @@ def test_the_libero_training_line(dry_run, tmp_path):
         "log.name": "long_rl",
     }
     assert {key: config[key] for key in expected} == expected
-    for named_once in ("entropy_coeff", "gpu_memory_utilization", "runtime_env", "actor.fsdp_config.optimizer_offload"):
+    for named_once in ("entropy_coeff", "gpu_memory_utilization", "runtime_env", "actor.fsdp_config.grad_offload"):
         assert warnings.count(named_once) == 1
     assert "checkpoints/sft" in warnings or "'libero' extra is not installed" in warnings
 
@@ -139,6 +140,17 @@ def test_the_algorithms_keys(words, expected):
     assert ("add algorithm.entropy_coef=0.01" in " ".join(translation.notes)) == ("entropy" in words and not expected)
 
 
+def test_the_memory_keys(dry_run, refusal):
+    line = simplevla_line("libero_train", enable_gradient_checkpointing=True, param_offload=True)
+    line += ["actor_rollout_ref.model.lora_rank=16", "actor_rollout_ref.actor.fsdp_config.fsdp_size=4"]
+    config, _ = dry_run("train", *line)
+    assert (config["model.lora_rank"], config["model.lora_alpha"], config["memory.shard_group"]) == (16, 32, None)
+    assert (config["memory.activation_checkpointing"], config["memory.offload"]) == (True, "all")
+    config, _ = dry_run("train", *line, "actor_rollout_ref.actor.freeze_vision_tower=True")
+    assert (config["memory.freeze_vision"], config["memory.shard_group"]) == (True, 4)
+    assert "all-linear" in refusal("train", "--dry-run", *line, "actor_rollout_ref.model.target_modules=[q_proj]")
+
+
 def test_the_warm_up_and_the_autoregressive_model(dry_run):
     line = simplevla_line("libero_train", vla="openvla", action_chunks_len=1)
     line.append("actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=0.05")
@@ -160,7 +172,6 @@ def test_the_warm_up_and_the_autoregressive_model(dry_run):
         ("actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum", "is not built"),
         ("actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=nan", "from 0 to 1"),
         ("custom_reward_function.path=score.py", "algorithm.reward"),
-        ("actor_rollout_ref.model.lora_rank=32", "LoRA"),
         ("actor_rollout_ref.model.vla=pi0", "not built yet"),
         ("actor_rollout_ref.rollout.center_crop=False", "model.platform"),
         ("actor_rollout_ref.rollout.task_suite_name=libero_goal", "must agree"),

@@ -15,6 +15,12 @@ LIVE: dict[str, Any] = {
     "~model.vla": "openvla-oft",
     "~model.action_token_len": 0,
     "~model.action_chunks_len": 0,
+    "~model.lora_rank": 0,
+    "~model.lora_alpha": 32.0,
+    "~model.target_modules": "all-linear",
+    "~model.enable_gradient_checkpointing": False,
+    "~actor.fsdp_config.param_offload": False,
+    "~actor.fsdp_config.optimizer_offload": False,
     "~actor.optim.lr": 1e-6,
     "~actor.optim.lr_warmup_steps_ratio": 0.0,
     "~actor.ppo_mini_batch_size": 256,
@@ -56,17 +62,21 @@ VERL_ONLY: dict[str, Any] = {
     "~actor.kl_loss_coef": 0.001,
     "~actor.kl_loss_type": "low_var_kl",
     "~actor.loss_agg_mode": "seq-mean-token-mean",  # what SimpleVLA-RL does; verl's default is token-mean
+    "~actor.freeze_vision_tower": False,
     "algorithm.norm_adv_by_std_in_grpo": True,
 }
 # These count in verl's lines alone: SimpleVLA-RL takes the others too, and does nothing with them.
-VERL: dict[str, Any] = VERL_ONLY | {"~actor.entropy_coeff": 0.0, "~actor.ppo_epochs": 1}
+VERL: dict[str, Any] = VERL_ONLY | {
+    "~actor.entropy_coeff": 0.0,
+    "~actor.ppo_epochs": 1,
+    "~actor.fsdp_config.fsdp_size": -1,
+}
 
 # Any other value changes results in a way that is not built: (the value that we honour, what another would need).
 FIXED: dict[str, tuple[Any, str]] = {
     "~rollout.center_crop": (True, "a platform file without center_crop, given as model.platform"),
     "~rollout.name": ("hf", "another inference engine"),
     "~model.external_lib": ("", "importing other code"),
-    "~model.lora_rank": (0, "LoRA"),
 }
 FIXED_IN_TRAINING: dict[str, tuple[Any, str]] = {
     "data.filter_truncated": (False, "a filter on text length"),
@@ -83,24 +93,18 @@ FIXED_IN_TRAINING: dict[str, tuple[Any, str]] = {
 }
 
 # They save memory and leave results alone, and are not built.
-MEMORY = (
-    "~model.enable_gradient_checkpointing",
-    "~model.enable_activation_offload",
-    "~actor.use_dynamic_bsz",
-    "~actor.fsdp_config.param_offload",
-    "~actor.fsdp_config.optimizer_offload",
-)
+MEMORY = ("~model.enable_activation_offload", "~actor.use_dynamic_bsz")
 
 # Without effect there, or with one that is not needed here: sizes that had to divide, and padding.
 IGNORED = {
     "data.": "oversample_factor val_batch_size max_prompt_length max_response_length filter_format tokenizer "
     "prompt_key system_prompt return_raw_input_ids return_raw_chat zero",
     "~": "hybrid_engine",
-    "~model.": "resume use_remove_padding lora_alpha target_modules use_shm",
+    "~model.": "resume use_remove_padding use_shm",
     "~actor.": "vla action_token_len action_chunks_len use_proprio use_remove_padding "  # copies of the model's keys
     "optim.warmup_style optim.min_lr_ratio optim.total_training_steps ppo_micro_batch_size "
     "shuffle strategy ppo_max_token_len_per_gpu ulysses_sequence_parallel_size fsdp_config.grad_offload "
-    "fsdp_config.fsdp_size fsdp_config.wrap_policy.min_num_params",
+    "fsdp_config.wrap_policy.min_num_params",
     "~rollout.": "vla action_chunks_len "
     "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu max_prompt_length "
     "experiment_name model_family twin2_ckpt_setting tensor_model_parallel_size gpu_memory_utilization n dtype "

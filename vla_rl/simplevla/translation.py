@@ -68,6 +68,7 @@ def translate(overrides: Mapping[str, str | None], training: bool) -> Translatio
     result.values |= _model(theirs, suite) | _run(theirs, training) | _training(theirs, prompts)
     if training:
         result.values |= _algorithm(theirs) | {"train.warmup_steps": _warmup_steps(theirs, given, prompts)}
+        result.values |= _memory(theirs)
         result.notes += _notes_on_verls_keys(given, from_verl)
     result.values |= native
 
@@ -224,6 +225,25 @@ def _algorithm(theirs: dict[str, Any]) -> dict[str, Any]:
     if theirs["~actor.use_kl_loss"]:
         values["algorithm.kl_coef"] = theirs["~actor.kl_loss_coef"]
         values["algorithm.kl_estimator"] = _choice(theirs, "~actor.kl_loss_type", _KL_ESTIMATORS)
+    return values
+
+
+def _memory(theirs: dict[str, Any]) -> dict[str, Any]:
+    weights, moments, group = (
+        theirs[f"~actor.fsdp_config.{key}"] for key in ("param_offload", "optimizer_offload", "fsdp_size")
+    )
+    values = {
+        "memory.freeze_vision": theirs["~actor.freeze_vision_tower"],
+        "memory.activation_checkpointing": theirs["~model.enable_gradient_checkpointing"],
+        "memory.offload": "all" if weights else "optimizer" if moments else "none",
+        # verl takes a group of all the GPUs, or more, for no groups.
+        "memory.shard_group": group
+        if 0 < group < theirs["trainer.n_gpus_per_node"] * theirs["trainer.nnodes"]
+        else None,
+    }
+    if rank := theirs["~model.lora_rank"]:
+        _choice(theirs, "~model.target_modules", {"all-linear": "all-linear"})
+        values |= {"model.lora_rank": rank, "model.lora_alpha": theirs["~model.lora_alpha"]}
     return values
 
 
