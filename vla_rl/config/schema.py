@@ -32,7 +32,7 @@ class EnvSettings(Settings):
 
 class RolloutSettings(Settings):
     temperature: PositiveFloat = 1.6
-    """Divides the logits in sampling and in the loss. Evaluation is greedy."""
+    """Divides the logits in sampling and in the loss. Evaluation has eval.temperature."""
     envs_per_rank: Annotated[int, Field(gt=0, le=65_536)] | None = None
     """Simulators that feed each rank. Default: an actor's worth a core, up to 8 actors, as memory allows."""
     envs_per_actor: PositiveInt | None = None
@@ -41,7 +41,7 @@ class RolloutSettings(Settings):
 
 class TrainSettings(Settings):
     steps: PositiveInt = 200
-    """Length of the run, in steps. A step is one batch of rollouts and one pass over it."""
+    """Length of the run, in steps. A step is one batch of rollouts and the update on it."""
     epochs: PositiveInt | None = None
     """End the run earlier, once each training scene has been played this many times. Default: no limit."""
     tasks: Tasks | None = None
@@ -56,6 +56,8 @@ class TrainSettings(Settings):
     """Chunks a forward and backward pass, on each rank. Sets the memory, and not the gradient."""
     lr: PositiveFloat = 5e-6
     """AdamW's learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """Training steps over which the learning rate rises from 0 to train.lr."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
@@ -75,6 +77,8 @@ class EvalSettings(Settings):
     """Tasks to score, by index from 0 or by name, such as [0,3]. Default: all."""
     trials: Annotated[int, Field(gt=0, le=100_000)] = 50
     """Episodes a task."""
+    temperature: PositiveFloat | None = None
+    """Sample actions at this temperature, with noise that does not depend on seed. Default: act greedily."""
     every: NonNegativeInt = 4
     """Training steps between validations. The last step is always validated; 0 adds no other."""
     at_start: bool = True

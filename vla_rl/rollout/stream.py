@@ -63,16 +63,16 @@ class Stream:
 
     def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
         episode = self._playing[slot]
-        trajectory, sampled = episode.trajectory, episode.rng is not None
+        trajectory, learnt_from = episode.trajectory, episode.trajectory.spec.is_learnt_from
         if episode.decision is not None:
-            record = episode.decision.record if sampled else None  # nothing learns from a greedy episode's images
+            record = episode.decision.record if learnt_from else None
             trajectory.chunks.append(Chunk(record, episode.decision.logprobs, reply.reward, reply.steps))
         if reply.observation is not None:
             return None
         del self._playing[slot]
         trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
         trajectory.success, trajectory.skipped = reply.success, reply.skipped
-        if sampled:
+        if learnt_from:
             self.trajectories[trajectory.spec.id] = trajectory
         return trajectory.outcome()
 
@@ -105,7 +105,8 @@ class Stream:
             episodes = [self._playing[slot] for slot in slots]
             rngs = [episode.rng for episode in episodes if episode.rng is not None]
             batch = [observations[slot] for slot in slots]
-            decisions = self._policy.act(batch, rngs or None, self._config.rollout.temperature)
+            temperature = episodes[0].trajectory.spec.eval_temperature or self._config.rollout.temperature
+            decisions = self._policy.act(batch, rngs or None, temperature)
             for episode, decision in zip(episodes, decisions, strict=True):
                 episode.decision = decision
         self._inference_seconds += time.perf_counter() - began

@@ -19,6 +19,7 @@ from vla_rl.runtime.memory import actors_per_rank, host_memory
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.tracking.loggers import check_backends
 from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.training.scoring import try_custom_functions
 
 
 @dataclass(frozen=True)
@@ -166,3 +167,5 @@ def check_against_suite(config: Config, suite: Suite, purpose: Purpose) -> None:
             raise InputError(f"{key}: {error}") from None
     if purpose == "sft" and not suite.has_expert:
         raise InputError(f"`vla-rl sft` learns from a scripted expert, and {config.env.suite} has none. tabletop does.")
+    if purpose == "train":
+        try_custom_functions(config, suite)

@@ -120,11 +120,12 @@ class Rank:
         torch.set_num_threads(self._cores)
         return self._stream.take_busy_time()
 
-    def update(self, minibatches: Sequence[dict[int, float]]) -> dict[str, float]:
+    def update(self, minibatches: Sequence[dict[int, float]], steps_done: int) -> dict[str, float]:
         """Each minibatch gives advantages by episode id, for all ranks."""
         activity.note("updating the weights")
         kept = self._stream.trajectories
-        return self._learner([[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches])
+        owned = [[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches]
+        return self._learner(owned, steps_done)
 
     def record_demonstrations(self, specs: Sequence[EpisodeSpec]) -> tuple[int, list[Failure]]:
         activity.note("recording demonstrations")

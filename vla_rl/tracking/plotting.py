@@ -37,7 +37,7 @@ def draw_learning_curve(metrics: Sequence[dict[str, Any]], title: str, file: Pat
     axes.plot(*series("rollout/success_rate"), color=_GREY, linewidth=1, label="training scenes, sampled")
     steps, low, high = series("eval/interval_low", "eval/interval_high")
     axes.fill_between(steps, low, high, color=_BLUE, alpha=0.15, linewidth=0)
-    axes.plot(*series("eval/success_rate"), "o-", color=_BLUE, label="validation scenes, greedy (95% interval)")
+    axes.plot(*series("eval/success_rate"), "o-", color=_BLUE, label="validation scenes (95% interval)")
     axes.set(xlabel="training step", ylabel="success", ylim=(-0.02, 1.02))
     axes.set_title(title, loc="left", parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
