@@ -72,6 +72,17 @@ class Quirky(TabletopSuite):
         return Resets(super().make_env(task, cameras), rewrite)
 
 
+class Elsewhere(Quirky):
+    """Its simulator is installed in env.python alone."""
+
+    packages = ("mujoco", "only_there")
+
+    def make_env(self, task, cameras):
+        import only_there  # noqa: F401
+
+        return super().make_env(task, cameras)
+
+
 class Faulty(TabletopSuite):
     """A file `<split>-<task>-<trial>` in the folder $FAULTS names the fault of that scene. `always ...` ones stay."""
 

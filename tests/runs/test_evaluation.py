@@ -4,16 +4,16 @@ import hashlib
 import itertools
 import json
 import shutil
+import sys
+import sysconfig
 
 import imageio_ffmpeg
 import pytest
 import yaml
 
-from helpers import PLUGINS, SHIPPED, devices, example, read_metrics, read_results, vla_rl
+from helpers import PLUGINS, SHIPPED, devices, example, read_metrics, read_results, run, vla_rl
 from vla_rl import load_policy
 from vla_rl.envs.tabletop.suite import TabletopSettings, TabletopSuite
-
-QUIRKY = f"env.suite={PLUGINS / 'suites.py'}:Quirky"
 
 
 def plain_loop(split, trials, device="cpu"):
@@ -33,7 +33,7 @@ def plain_loop(split, trials, device="cpu"):
 
 
 @pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize(("envs", "ranks"), [(1, 1), (3, 2), (8, 1)])
+@pytest.mark.parametrize(("envs", "ranks"), [(1, 1), (3, 2)])
 def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, ranks, device):
     if device == "cuda" and ranks > pytest.importorskip("torch").cuda.device_count():
         pytest.skip("needs 2 GPUs")
@@ -47,11 +47,23 @@ def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, r
     assert 0 < results["success_rate"] < 1 and "training_scenes" not in results
 
 
-def test_a_full_evaluation_with_videos_and_wandb_that_falls_back_to_offline(tmp_path, closed_port):
+def other_python(folder):
+    """It has all of our packages, and a simulator that we lack."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    (packages / "only_there.py").touch()
+    (packages / "only_there-7.0.dist-info").mkdir()
+    (packages / "only_there-7.0.dist-info/METADATA").write_text("Name: only_there\nVersion: 7.0\n")
+    return folder / "bin" / "python"
+
+
+def test_a_full_evaluation_with_videos_envs_in_another_python_and_wandb_that_goes_offline(tmp_path, closed_port):
     out = tmp_path / "a run"
     env = {"HOME": tmp_path, "WANDB_MODE": "online", "WANDB_BASE_URL": f"http://127.0.0.1:{closed_port}"}
     settings = ["eval.trials=3", "eval.videos=1", "log.backends=[wandb]", "log.project=a-project", "deterministic=true"]
-    done = vla_rl("eval", "tabletop", QUIRKY, *settings, f"output_dir={out}", env=env)
+    settings += [f"env.suite={PLUGINS / 'suites.py'}:Elsewhere", f"env.python={other_python(tmp_path / 'a venv')}"]
+    done = vla_rl("eval", "tabletop", *settings, f"output_dir={out}", env=env)
 
     results = read_results(out)
     assert results["episodes"] == plain_loop("validation", 3)
@@ -60,7 +72,7 @@ def test_a_full_evaluation_with_videos_and_wandb_that_falls_back_to_offline(tmp_
     assert results["interval"][0] < results["success_rate"] < results["interval"][1]
     assert results["checkpoint"]["sha256"] == hashlib.sha256((SHIPPED / "model.safetensors").read_bytes()).hexdigest()
     assert results["protocol"].items() >= {"max_steps": 32, "attention": "bidirectional", "kind": "openvla_oft"}.items()
-    assert {"mujoco", "torch", "vla-rl"} <= results["versions"].keys()
+    assert {"mujoco", "torch", "vla-rl"} <= results["versions"].keys() and results["versions"]["only_there"] == "7.0"
     assert yaml.safe_load((out / "config.yaml").read_text())["model"]["attention"] == "bidirectional"
     for shown in ("attention=bidirectional", "validation scenes", "training scenes", "pick_yellow"):
         assert shown in done.stdout

@@ -1,13 +1,17 @@
 """`vla-rl train` and `vla-rl sft` on the tabletop suite, through real Ray and FSDP."""
 
 import itertools
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from helpers import PLUGINS, SHIPPED, devices, example, fingerprint, read_metrics, read_results, vla_rl
+from helpers import PLUGINS, ROOT, SHIPPED, devices, example, fingerprint, read_metrics, read_results, vla_rl
 
 SMALL = ["train.groups=4", "eval.trials=2", "rollout.envs_per_rank=16"]
 
@@ -21,12 +25,12 @@ def test_grpo_learns_in_bf16_and_saves_what_it_scored(tmp_path, device):
     """The short form of benchmarks/learning.sh."""
     run, again, before = tmp_path / "run", tmp_path / "again", fingerprint(SHIPPED)
     hardware = [f"device={device}", f"ranks={2 if device == 'cpu' else 1}", "precision=bf16"]
-    schedule = ["train.steps=3", "train.groups=12", "train.save_every=2", "eval.every=2"]
+    schedule = ["train.steps=3", "train.groups=12", "train.save_every=2", "eval.every=0", "eval.trials=30"]
     vla_rl("train", "tabletop", *hardware, *schedule, f"output_dir={run}")
 
     metrics, results = read_metrics(run), read_results(run)
     scores = {row["step"]: row["eval/success_rate"] for row in metrics if "eval/success_rate" in row}
-    assert list(scores) == [0, 2, 3] and checkpoints(run) == ["step_000002", "step_000003"]
+    assert list(scores) == [0, 3] and checkpoints(run) == ["step_000002", "step_000003"]
     assert scores[0] < 0.5 and scores[3] > scores[0] + 0.1 and scores[3] == results["success_rate"]
     assert [row["step"] for row in metrics] == list(range(4))
     for previous, row in itertools.pairwise(metrics):
@@ -35,6 +39,7 @@ def test_grpo_learns_in_bf16_and_saves_what_it_scored(tmp_path, device):
         assert min(row["time/simulator"], row["time/inference"], row["time/update"]) > 0
     assert Image.open(run / "learning_curve.png").size[0] > 500
     assert fingerprint(SHIPPED) == before
+    assert [path.parent.name for path in run.glob("checkpoints/*/resume")] == ["step_000003"]
     assert {w.dtype for w in load_file(run / "checkpoints/step_000003/model.safetensors").values()} == {torch.float32}
 
     vla_rl("eval", "--val-only", run / "config.yaml", f"model.path={run}", f"output_dir={again}")
@@ -57,18 +62,30 @@ def test_a_short_batch_updates_and_a_wrecked_policy_is_named(tmp_path):
     assert "NaN or infinite" in done.stderr
 
 
-def test_sft_learns_from_the_expert_and_its_output_trains(tmp_path):
-    settings = ["sft.episodes=60", "sft.steps=130", "sft.batch_chunks=16", "ranks=2", *SMALL]
-    vla_rl("sft", "tabletop", *settings, f"output_dir={tmp_path / 'sft'}")
+def test_sft_learns_through_a_signal_and_a_change_of_ranks_and_its_output_trains(tmp_path):
+    sft = ["sft", "tabletop", "sft.episodes=60", "sft.steps=130", "sft.batch_chunks=16", *SMALL]
+    sft.append(f"output_dir={tmp_path / 'sft'}")
+    with subprocess.Popen([sys.executable, "-m", "vla_rl", *sft, "ranks=2"], stdout=subprocess.PIPE, text=True) as job:
+        assert any(line.startswith("Recorded") for line in job.stdout)
+        time.sleep(2)
+        job.send_signal(signal.SIGUSR1)
+        assert "Saved" in job.stdout.read()
+    assert job.returncode == 128 + signal.SIGUSR1
+    [stopped_at] = checkpoints(tmp_path / "sft")
+    assert f"continued from step {int(stopped_at[5:])}" in vla_rl(*sft, "ranks=1").stdout
+    assert checkpoints(tmp_path / "sft") == ["step_000130"]
     first, last = read_metrics(tmp_path / "sft")
     assert last["step"] == 130 and 4 < last["sft/loss"] < first["sft/loss"] < 5.5  # a uniform guess has log 256 = 5.55
     made = tmp_path / "sft" / "checkpoints" / "step_000130"
-    assert fingerprint(made).keys() == fingerprint(SHIPPED).keys()
+    assert {file.name for file in made.iterdir()} == {"resume", *(file.name for file in SHIPPED.iterdir())}
     vla_rl("train", "tabletop", *SMALL, "train.steps=1", f"model.path={made}", f"output_dir={tmp_path / 'rl'}")
 
 
 def test_unplayable_scenes_are_skipped_and_an_epoch_ends_the_run(tmp_path):
-    """Also the SLURM job, with the variables that sbatch would set."""
+    """Also the SLURM job, with the variables that sbatch would set, and the example of one's own algorithm."""
+    own = ROOT / "examples" / "custom_algorithm.py"
+    algorithm = [f"algorithm.reward={own}:quick_success", f"algorithm.advantage={own}:centred_ranks"]
+    algorithm += [f"algorithm.loss={own}:chunk_ratio_loss", "algorithm.kl_coef=0.01", "train.warmup_steps=1"]
     suite = [
         f"env.suite={PLUGINS / 'suites.py'}:Quirky",
         "env.quirk=unplayable",
@@ -76,7 +93,7 @@ def test_unplayable_scenes_are_skipped_and_an_epoch_ends_the_run(tmp_path):
         "train.epochs=1",
     ]
     job = {"SLURM_JOB_ID": 42, "SLURM_SUBMIT_DIR": tmp_path}
-    done = example("slurm.sh", "tabletop", *SMALL, *suite, "eval.trials=3", env=job, cwd=tmp_path)
+    done = example("slurm.sh", "tabletop", *SMALL, *suite, *algorithm, "eval.trials=3", env=job, cwd=tmp_path)
     steps, results = read_metrics(tmp_path / "runs/slurm-42")[1:], read_results(tmp_path / "runs/slurm-42")
     assert sum(row["groups/skipped"] for row in steps) == 4
     assert sum(row["groups/kept"] + row["groups/dropped"] for row in steps) == 8
@@ -84,3 +101,5 @@ def test_unplayable_scenes_are_skipped_and_an_epoch_ends_the_run(tmp_path):
     assert results["count"] == 8 and {episode["trial"] for episode in results["episodes"]} == {0, 2}
     assert results["skipped"] == [{"task": task, "trial": 1, "reason": "the blocks fell over"} for task in range(4)]
     assert "training trial 1: the blocks fell over" in done.stderr
+    assert steps[0]["update/lr"] == 0 and steps[0]["rollout/custom_reward"] < steps[0]["rollout/reward"]
+    assert [file.read_bytes() for file in (tmp_path / "runs/slurm-42/algorithm").iterdir()] == [own.read_bytes()]
