@@ -79,10 +79,27 @@ def test_a_finished_run_goes_on_only_if_it_is_made_longer():
     assert not begin("output_dir=run", "train.steps=21").record.finished
 
 
+def test_an_allowed_change_drops_the_episodes_of_an_unfinished_validation():
+    begin("output_dir=run").folder.episodes.append({"step": 0})
+    assert begin("output_dir=run").folder.episodes.rows
+    assert not begin("output_dir=run", "env.max_steps=9", "allow_changes=env.max_steps").folder.episodes.rows
+
+
+def test_a_run_whose_checkpoints_were_moved_away_does_not_start_over(tmp_path):
+    with claim("output_dir=run") as claimed:
+        claimed.folder.metrics.append({"step": 3})
+        claimed.folder.checkpoint(3).mkdir(parents=True)
+        claimed.note_checkpoint()
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(InputError, match="had saved checkpoints/step_000003"):
+        begin("output_dir=run")
+
+
 def test_a_job_without_results_leaves_its_folder_free():
-    with claim("output_dir=run"):
-        pass
-    assert not begin("output_dir=run", "seed=1", command="eval").continued
+    with claim("output_dir=run") as failed:
+        failed.folder.faults.append({"step": 0})
+    other = begin("output_dir=run", "seed=1", command="eval")
+    assert not other.continued and not other.folder.faults.rows
 
 
 def test_without_an_output_dir_the_same_command_finds_its_unfinished_run():
@@ -90,6 +107,7 @@ def test_without_an_output_dir_the_same_command_finds_its_unfinished_run():
     with claim() as again, claim() as beside:
         assert again.folder.path == first.folder.path
         assert len({first.folder.path, other.folder.path, beside.folder.path}) == 3
+    assert not begin("train.steps=2", "train.keep_checkpoints=1").continued
     begin(finish=True)
     assert not begin().continued
 

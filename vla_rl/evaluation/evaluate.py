@@ -41,7 +41,13 @@ def evaluate(
                 f"Skipped, and not scored: task {spec.task}, {spec.split} trial {spec.trial}: {outcome.skipped}"
             )
     unplayed = [outcome for outcome in outcomes if outcome.fault]
-    results = build_results(job, weights, outcomes)
+    try:
+        results = build_results(job, weights, outcomes)
+    except RunError as error:
+        if final or not unplayed:
+            raise
+        console.warn(str(error))
+        return job.log(row | {"eval/unplayed": len(unplayed)})
     if final:
         timeout = job.config.faults.disk_timeout
         file = disk.insist("write the results", lambda: job.folder.write_results(results, not unplayed), timeout)

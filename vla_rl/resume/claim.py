@@ -19,6 +19,7 @@ from vla_rl.resume.lock import FolderInUse, lock_folder
 from vla_rl.tracking.run_folder import RECORD, RunFolder
 
 FORMAT_VERSION = 1
+_BY_THE_MACHINE = ("output_dir", "ranks", "rollout.envs_per_", "ray.address")
 _LENGTH = ("train.steps", "train.epochs", "train.patience")
 
 
@@ -29,6 +30,7 @@ class RunRecord(BaseModel):
     start_sha256: str
     settings: dict[str, Any]
     changes: list[dict[str, Any]] = []  # those that allow_changes let through
+    saved: str | None = None  # the latest checkpoint that it is known to have had
     finished: bool = False
 
 
@@ -40,6 +42,13 @@ class Claim:
 
     def save(self) -> None:
         write_whole(self.folder.path / RECORD, json.dumps(self.record.model_dump(), indent=1) + "\n")
+
+    def note_checkpoint(self) -> None:
+        latest = [folder.name for folder in self.folder.checkpoints()[-1:]]
+        if latest and self.record.saved != latest[0]:
+            with contextlib.suppress(OSError):
+                self.record.saved = latest[0]
+                self.save()
 
     def finish(self) -> None:
         self.folder.flush()
@@ -55,6 +64,10 @@ def claim_folder(config: Config, wanted: RunRecord) -> Iterator[Claim]:
             folder = _lock(config, wanted, stack)
             found = _read_record(folder) if folder.has_results() else None
             claim = Claim(folder, _continue(found, wanted, config, folder) if found else wanted, found is not None)
+            if found is None:
+                folder.forget_faults()
+            elif claim.record.changes != found.changes:
+                folder.forget_episodes()  # they were played under other settings
             if not claim.record.finished:
                 claim.save()
                 folder.write_config(config.model_copy(update={"output_dir": folder.path}))
@@ -74,8 +87,7 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
     for earlier in RunFolder.named_like(config):
         with contextlib.suppress(InputError, OSError):
             found = _read_record(earlier)
-            if found and not found.finished and earlier.has_results():
-                _continue(found, wanted, config, earlier)
+            if not found.finished and earlier.has_results() and _same_command(found, wanted):
                 stack.enter_context(lock_folder(earlier.path))
                 return earlier
     for number in itertools.count(1):
@@ -85,6 +97,13 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
             stack.enter_context(lock_folder(path))
             break
     return RunFolder(path)
+
+
+def _same_command(found: RunRecord, wanted: RunRecord) -> bool:
+    """Stricter than for a named folder: a short trial must not take over a long run."""
+    keys = [key for key in wanted.settings if not key.startswith(_BY_THE_MACHINE)]
+    same = all(found.settings.get(key) == wanted.settings[key] for key in keys)
+    return same and (found.command, found.start_sha256) == (wanted.command, wanted.start_sha256)
 
 
 def _read_record(folder: RunFolder) -> RunRecord:
@@ -118,6 +137,11 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
             f"output_dir.{allow}"
         )
     longer = purpose == "train" and any(found.settings.get(key) != wanted.settings[key] for key in _LENGTH)
+    if found.saved and not folder.checkpoints() and (longer or not found.finished):
+        raise InputError(
+            f"The run in {folder.path} had saved checkpoints/{found.saved}, and now has no checkpoint. Put it back to "
+            "continue the run, or choose a new output_dir."
+        )
     allowed = [{"key": key, "before": old, "now": new} for key, (old, new) in changes.items()]
     return found.model_copy(
         update={

@@ -14,7 +14,7 @@ from vla_rl.errors import UnplayableScene
 from vla_rl.platforms import Observation, RobotPlatform
 from vla_rl.rollout.health import MemoryWatch, check_state
 from vla_rl.runtime import activity
-from vla_rl.suite import EpisodeSpec, Scene, StepResult, Suite, instruction_of, open_suite, plays_chunks, succeeded
+from vla_rl.suite import EpisodeSpec, StepResult, Suite, instruction_of, open_suite, plays_chunks, succeeded
 from vla_rl.tracking.run_folder import RunFolder
 from vla_rl.tracking.video import write_video
 
@@ -49,7 +49,7 @@ class EnvHost:
         for index, order in orders.items():
             slot = self._slots[index]
             if isinstance(order, EpisodeSpec):
-                replies[index] = slot.start(order, self._suite.scene(order.split, order.task, order.trial))
+                replies[index] = slot.start(order)
             else:
                 replies[index] = slot.play(order)
         if any(reply.observation is None for reply in replies.values()):
@@ -60,7 +60,7 @@ class EnvHost:
         """From the expert's successful episodes: every observation, with the chunk that follows it."""
         slot, length, examples = self._slots[0], self._platform.chunk_length, []
         for spec in sorted(specs, key=lambda spec: spec.task):
-            reply = slot.start(spec, self._suite.demonstration_scene(spec.task, spec.trial))
+            reply = slot.start(spec, for_expert=True)
             expert = self._suite.expert(slot.env, np.random.default_rng(spec.sample_seed))
             seen, labels = [], []
             while reply.observation is not None:
@@ -84,7 +84,7 @@ class _Slot:
         self._suite, self._platform, self._cameras = suite, platform, cameras
         self._task: int | None = None
 
-    def start(self, spec: EpisodeSpec, scene: Scene) -> Reply:
+    def start(self, spec: EpisodeSpec, for_expert: bool = False) -> Reply:
         name = self._suite.tasks[spec.task]
         self._episode = {"id": spec.id, "split": spec.split, "task": spec.task, "name": name, "trial": spec.trial}
         if spec.task != self._task:
@@ -95,6 +95,10 @@ class _Slot:
             self.env, self._task = self._suite.make_env(spec.task, self._cameras), spec.task
         self.spec, self._steps = spec, 0
         activity.note("resetting", self._episode)
+        if for_expert:
+            scene = self._suite.demonstration_scene(spec.task, spec.trial)
+        else:
+            scene = self._suite.scene(spec.split, spec.task, spec.trial)
         try:
             seen, info = scene.reset(self.env)
         except UnplayableScene as reason:
@@ -120,8 +124,8 @@ class _Slot:
             file = self.spec.video.with_name(f"{self.spec.video.name}_{'success' if success else 'failure'}.mp4")
             try:
                 write_video(self._film, file, self.env.metadata.get("render_fps", 20))
-            except OSError as error:  # the episode itself is sound
-                print(f"Warning: cannot write {file}: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
+            except Exception as error:  # the episode itself is sound
+                print(f"Warning: cannot write {file}: {error!r:.500}", file=sys.stderr)
         return Reply(None, float(reward), info["steps"], bool(terminated), success)
 
     def _step_whole(self, actions: np.ndarray) -> StepResult:

@@ -1,6 +1,7 @@
 """A rank's env actors. They reserve neither core nor GPU, and end with it. One that fails is replaced."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from vla_rl.runtime.remote import ENV_NODES_VARIABLE, runtime_env
 from vla_rl.runtime.worker import Worker, on_node, ready
 from vla_rl.suite import GPU_UUID_VARIABLE, EpisodeSpec, open_suite
 
-_BAD_SCENES_IN_A_ROW = 3  # beyond that, the simulator is at fault and not the scenes
+_BAD_SCENES_IN_A_ROW = 3  # times faults.attempts; beyond that, the simulator is at fault and not the scenes
 _DEMONSTRATIONS_A_CALL = 16
 _ADVICE = {
     "exception": "`vla-rl check RECIPE` runs the suite's envs without Ray.",
@@ -39,7 +40,7 @@ class EnvPool:
         card = {GPU_UUID_VARIABLE: "" if self._nodes else gpu_uuid}
         self._environment = open_suite(config.env).actor_environment() | card
         self._actors = [self._start(actor) for actor in range(count)]
-        self._faults_in_a_row = [0] * count  # since the actor last finished an episode
+        self._failed_on: list[list[str]] = [[] for _ in range(count)]  # since the actor last finished an episode
         self.busy_seconds = 0.0
 
     @property
@@ -59,7 +60,7 @@ class EnvPool:
         for actor, (served, seconds) in answers.items():
             self.busy_seconds += seconds / len(self._actors)
             if any(reply.observation is None for reply in served.values()):
-                self._faults_in_a_row[actor] = 0
+                self._failed_on[actor].clear()
             replies |= {
                 slot: r._replace(observation=r.observation and _own(r.observation)) for slot, r in served.items()
             }
@@ -74,11 +75,15 @@ class EnvPool:
         while len(recorded) < len(starts):
             for actor in self.idle_actors()[: len(waiting)]:
                 start = playing[actor] = waiting.pop()
-                self._actors[actor].send("demonstrate", specs[start : start + _DEMONSTRATIONS_A_CALL])
+                blamed = Counter(fault.episode["id"] for fault in all_faults if fault.episode)
+                piece = specs[start : start + _DEMONSTRATIONS_A_CALL]
+                self._actors[actor].send(
+                    "demonstrate", [s for s in piece if blamed[s.id] < self._config.faults.attempts]
+                )
             answers, faults = self._collect(timeout=1)
             for actor, examples in answers.items():
                 recorded[playing[actor]] = [(_own(seen), chunk.copy()) for seen, chunk in examples]
-                self._faults_in_a_row[actor] = 0
+                self._failed_on[actor].clear()
             waiting += [playing[actor] for actor in faults]
             all_faults += faults.values()
         return [example for start in starts for example in recorded[start]], all_faults
@@ -113,10 +118,14 @@ class EnvPool:
 
     def _replace(self, actor: int, failure: Failure) -> Failure:
         self._actors[actor].stop()
-        self._faults_in_a_row[actor] += 1
+        failed_on = self._failed_on[actor]
+        if not failure.scene or failure.scene not in failed_on:  # a scene's own attempts are counted elsewhere
+            failed_on.append(failure.scene)
         failure = replace(failure, advice=_ADVICE[failure.kind])
-        if (count := self._faults_in_a_row[actor]) > _BAD_SCENES_IN_A_ROW * self._config.faults.attempts:
-            advice = f"{failure.advice} This actor has failed {count} times without finishing an episode."
+        if len(failed_on) > _BAD_SCENES_IN_A_ROW * self._config.faults.attempts:
+            advice = (
+                f"{failure.advice} This actor has failed {len(failed_on)} times in a row, on as many scenes or starts."
+            )
             raise SimulatorBroken(replace(failure, advice=advice))
         self._actors[actor] = self._start(actor)
         return failure

@@ -5,6 +5,7 @@ import re
 import socket
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +46,7 @@ class Ranks:
         self._config, self._cluster, self._cores = config, cluster, cores_per_rank
         self._stop, self._on_env_fault = stop, on_env_fault
         self._workers: list[Worker] = []
+        self.in_call = False  # after an error, this says that the weights may be half updated
         self._watched = self._room_deadline = time.monotonic()
 
     def start(self, purpose: Purpose, first: Checkpoint, latest: Path | None) -> None:
@@ -76,11 +78,13 @@ class Ranks:
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of `Rank` on every rank. A request to stop waits until it is done."""
+        self.in_call = True
         for worker in self._workers:
             worker.send(method, *arguments)
         results: dict[int, Any] = {}
         while len(results) < len(self._workers):
             results.update(self._answers())
+        self.in_call = False
         return [results[rank] for rank in sorted(results)]
 
     def play(self, specs: Iterable[EpisodeSpec], react: Callable[[Outcome], Reaction | None]) -> Busy:
@@ -153,11 +157,7 @@ class Ranks:
             worker.check_alive()
         busy = [worker for worker in self._workers if worker.pending]
         if busy and all([worker.is_silent() for worker in busy]):  # noqa: C419  (each keeps its own clock)
-            hangs = [worker.explain_silence() for worker in busy]
-            # The one to blame is not in a collective, waiting for it.
-            raise ProcessFailed(
-                min(hangs, key=lambda hang: ("no progress" in hang.cause, "torch/distributed" in hang.log))
-            )
+            raise ProcessFailed(_blame_for_hang([worker.explain_silence() for worker in busy]))
 
     def _first_cause(self, error: ProcessFailed) -> ProcessFailed:
         failure = error.failure
@@ -195,6 +195,21 @@ def _make_rank(index: int, settings: dict[str, Any], cores: int) -> Any:
     from vla_rl.runtime.rank import Rank
 
     return Rank(index, settings, cores)
+
+
+def _blame_for_hang(hangs: list[Failure]) -> Failure:
+    """The rank that is not waiting for the others. On a GPU that is a guess, so their places are given too."""
+    places = {hang.process: "".join(re.findall(r'File ".*', hang.log)[:1]) for hang in hangs}
+    counts = Counter(places.values())
+
+    def innocence(hang: Failure) -> tuple[bool, bool, int]:
+        place = places[hang.process]
+        return "no progress" in hang.cause, bool(re.search(r"torch/distributed|/sharding\.py", place)), counts[place]
+
+    blamed = min(hangs, key=innocence)
+    others = {place: name for name, place in places.items() if place and name != blamed.process}
+    lines = [blamed.log, *(f"Meanwhile, {name}: {place}" for place, name in list(others.items())[:3])]
+    return replace(blamed, log="\n".join(filter(None, lines)))
 
 
 def _advice(failure: Failure) -> str:

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from vla_rl.config.files import write_whole
 from vla_rl.config.schema import Config
@@ -14,6 +15,7 @@ from vla_rl.errors import InputError, MachineError, RunError, Stopped
 from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
 from vla_rl.resume.changes import describe_run
 from vla_rl.resume.claim import Claim, RunRecord, claim_folder
+from vla_rl.resume.identity import small_files
 from vla_rl.resume.manifest import Manifest, read_manifest, verify
 from vla_rl.runtime.autopsy import excerpt
 from vla_rl.runtime.cluster import joined_ray, private_ray
@@ -41,14 +43,16 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
         sha256, ranks = checkpoint.sha256(), config.ranks
 
         wanted = RunRecord(
-            command=f"{purpose} {flags}".strip(), start_sha256=sha256, settings=describe_run(config, suite)
+            command=f"{purpose} {flags}".strip(),
+            start_sha256=sha256,
+            settings=describe_run(config, suite) | {"model.small_files": small_files(checkpoint)},
         )
         claim = stack.enter_context(claim_folder(config, wanted))
         folder, config = claim.folder, config.model_copy(update={"output_dir": claim.folder.path})
         if claim.record.finished:
             console.say(f"The run in {folder.path} has already finished. For a new one, choose another output_dir.")
             return folder
-        resumed = _resume_point(folder)
+        resumed = _resume_point(folder, config)
         console.say(_describe(config, claim, resumed, plan.host_memory))
         warnings = find_warnings(config, suite, checkpoint)
         for warning in plan.notices + warnings:
@@ -64,8 +68,12 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
             _record(folder, failure, "simulator")
             console.warn(f"{failure.headline}. It is replaced, and its episodes are played again.")
 
+        def log(metrics: dict[str, Any]) -> None:
+            claim.note_checkpoint()
+            logger(metrics)
+
         handle = Ranks(config, cluster, hardware.cores_per_rank(ranks), stop, on_env_fault)
-        job = Job(config, suite, checkpoint, sha256, folder, handle, logger, warnings, stop, resumed)
+        job = Job(config, suite, checkpoint, sha256, folder, handle, log, warnings, stop, resumed)
         _work_through_lost_ranks(job, purpose, work)
         disk.insist("finish the run's files", claim.finish, config.faults.disk_timeout)
     return folder
@@ -96,10 +104,10 @@ def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], N
             _record(folder, lost, "ranks")
             console.warn(f"{lost}\nThe ranks are started again ({in_a_row} of at most {most} times in a row).")
         job.ranks.end()
-        job = replace(job, resumed=_resume_point(folder), restarts=job.restarts + 1)
+        job = replace(job, resumed=_resume_point(folder, job.config), restarts=job.restarts + 1)
 
 
-def _resume_point(folder: RunFolder) -> Manifest | None:
+def _resume_point(folder: RunFolder, config: Config) -> Manifest | None:
     manifest = None
     for latest in folder.checkpoints()[-1:]:
         if (manifest := read_manifest(latest)) is None:
@@ -108,7 +116,8 @@ def _resume_point(folder: RunFolder) -> Manifest | None:
                 f"optimiser's state. To train on from those, set model.path={latest} and a new output_dir."
             )
         verify(latest, manifest)
-    folder.rewind(manifest.step if manifest else 0)
+    step = manifest.step if manifest else 0
+    disk.insist("bring the run's logs up to date", lambda: folder.rewind(step), config.faults.disk_timeout)
     return manifest
 
 

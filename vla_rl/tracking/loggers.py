@@ -12,6 +12,7 @@ from vla_rl.network import answers
 from vla_rl.tracking import console
 from vla_rl.tracking.run_folder import RunFolder
 
+_FINISH_SECONDS = 30  # without a network, wandb would hold back the exit and its report for ever
 Logger = Callable[[dict[str, Any]], None]
 
 
@@ -61,7 +62,8 @@ def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
             mode=mode,
             id=run_id,
             resume=None if mode else "allow",
-            settings=wandb.Settings(console="off"),  # capturing it would hide the terminal from the progress bars
+            # Capturing the console would hide the terminal from the progress bars.
+            settings=wandb.Settings(console="off", finish_timeout=_FINISH_SECONDS),
         )
 
     def start_offline(reason: object) -> Any:

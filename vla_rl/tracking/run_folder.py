@@ -19,7 +19,7 @@ from vla_rl.tracking.json_lines import JsonLines
 LINES_VERSION = 1
 RECORD, REPORT = "run.json", "failure.txt"
 _CONFIG, _METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
-_RESULTS, _INCOMPLETE = "results.json", "results.incomplete.json"
+_RESULTS, _INCOMPLETE, _FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
 _PRODUCTS = (_METRICS, _EPISODES, _RESULTS, "checkpoints")
 
 
@@ -72,7 +72,7 @@ class RunFolder:
 
     @cached_property
     def faults(self) -> JsonLines:
-        return JsonLines(self.path / "faults.jsonl", LINES_VERSION)
+        return JsonLines(self.path / _FAULTS, LINES_VERSION)
 
     @cached_property
     def episodes(self) -> JsonLines:
@@ -110,6 +110,9 @@ class RunFolder:
     def flush(self) -> None:
         for lines in (self.metrics, self.faults, self.episodes):
             lines.flush()
+
+    def forget_faults(self) -> None:
+        (self.path / _FAULTS).unlink(missing_ok=True)
 
     def forget_episodes(self) -> None:
         (self.path / _EPISODES).unlink(missing_ok=True)

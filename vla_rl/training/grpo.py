@@ -47,6 +47,8 @@ def train(job: Job) -> None:
     tasks = suite.select_tasks(config.train.tasks)
     most_groups = config.train.epochs and config.train.epochs * len(tasks) * scenes
     progress = Progress.model_validate(job.resumed.progress) if job.resumed else Progress()
+    if progress.verdict == "nothing played":
+        progress.streak = 0  # the simulator may have been mended since
     sampler = sample_groups(tasks, scenes, config.algorithm.group_size, config.seed)
     sampler = itertools.islice(sampler, progress.groups, most_groups)
 
@@ -70,6 +72,11 @@ def train(job: Job) -> None:
             bar.update()
     if end == "all failed":
         raise RunError(_why_nothing_succeeds(job))
+    if end == "nothing played":
+        raise RunError(
+            f"No group could be played in {config.train.patience} steps in a row. The warnings above say why, and "
+            "faults.jsonl has each fault of the simulator."
+        )
     if end == "all succeeded":
         console.say(f"Every episode of the last {config.train.patience} steps succeeded: nothing is left to learn.")
 
@@ -79,7 +86,7 @@ def _conclude_step(job: Job, progress: Progress, saver: Saver, end: str | None) 
     row = {"step": step, "env_steps": progress.env_steps, **progress.metrics}
     due = settings.at_start if step == 0 else end or (settings.every > 0 and step % settings.every == 0)
     # After nothing but failures, the user should not wait for a validation to hear of it.
-    if due and end != "all failed":
+    if due and end not in ("all failed", "nothing played"):
         evaluate(job, saver.weights(), row, in_full=step == 0 or end is not None, final=end is not None)
     elif step:
         job.log(row)
@@ -144,6 +151,8 @@ def _why_no_update(batch: Batch) -> str | None:
 
 def _verdict(batch: Batch) -> str:
     successes = {outcome.success for outcome in batch.outcomes}
+    if not successes:
+        return "nothing played"
     if batch.has_signal or len(successes) > 1:
         return "mixed"
     return "all succeeded" if True in successes else "all failed"
