@@ -222,7 +222,8 @@ def compare(scratch: Path, faults: list[str], rng: random.Random) -> None:
         for (replaced, kind, phase), count in sorted(survived.items()):
             print(f"{count:>3} x {kind} while {phase}: replaced the {replaced}")
         for what, expected in essence(calm).items():
-            run.require(essence(run)[what] == expected, f"the {what} differ from those of the undisturbed run")
+            found = essence(run)[what]
+            run.require(found == expected, f"the {what} differ from the undisturbed run's:\n{found}\n{expected}")
             print(f"The {what} are those of the undisturbed run.")
         run.require(len(list((run.folder / "checkpoints").iterdir())) == 2, "old or partial checkpoints are left")
         for seconds in chaos.orphan_seconds:

@@ -22,6 +22,7 @@ from safetensors.numpy import load_file
 
 HEAD, OTHER, PORT = "10.77.0.1", "10.77.0.2", 6379
 BIN = Path(sys.executable).parent
+RAY = (sys.executable, "-m", "ray.scripts.scripts")
 TRAIN = ["train", "tabletop", "deterministic=true", "ranks=2", "train.steps=3", "train.groups=3", "eval.trials=3"]
 TRAIN += ["train.save_every=1", "rollout.envs_per_rank=8"]
 JOINED = f"ray.address={HEAD}:{PORT}"
@@ -39,7 +40,7 @@ def vla_rl(*arguments: object, code: int = 0) -> str:
 
 @contextlib.contextmanager
 def ray_node(address: str, *options: str, inside: tuple[str, ...] = ()) -> Iterator[None]:
-    command = [*inside, str(BIN / "ray"), "start", "--block", "--num-cpus=1", f"--node-ip-address={address}", *options]
+    command = [*inside, *RAY, "start", "--block", "--num-cpus=1", f"--node-ip-address={address}", *options]
     command += ["--object-store-memory=200000000", "--disable-usage-stats"]
     node = psutil.Popen(command, stdout=PIPE, text=True, env=os.environ | {"PYTHONUNBUFFERED": "1"})
     try:

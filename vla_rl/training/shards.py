@@ -62,7 +62,7 @@ def optimizer_tensors(optimizer: torch.optim.Optimizer, module: nn.Module) -> di
     return {
         f"{name}.{key}": value
         for name, parameter in module.named_parameters()
-        for key, value in optimizer.state.get(parameter, {}).items()
+        for key, value in sorted(optimizer.state.get(parameter, {}).items())  # as restored, so the files are the same
     }
 
 
