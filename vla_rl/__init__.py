@@ -42,6 +42,7 @@ def load_policy(
     stop_token: bool | None = None,
     adapt: bool = False,
     fallback_path: str | os.PathLike[str] | None = None,
+    base_path: str | os.PathLike[str] | None = None,
     device: str = "cpu",
     precision: str = "float32",
 ) -> Policy:
@@ -65,6 +66,7 @@ def load_policy(
         "stop_token": stop_token,
         "adapt": adapt,
         "fallback_path": fallback_path,
+        "base_path": base_path and os.fspath(base_path),
     }
     checkpoint = open_checkpoint(validate(ModelSettings, given))
     print(checkpoint.describe(), file=sys.stderr)

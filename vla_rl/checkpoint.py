@@ -7,7 +7,9 @@ import json
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pydantic import BaseModel, Field, ValidationError
 
 from vla_rl import plugins
 from vla_rl.config.files import read_json
@@ -19,11 +21,28 @@ from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platf
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
+    from vla_rl.sizes import Sizes
 
 FORMAT_VERSION = 1
+_ADAPTER_VERSION = 2  # of a LoRA checkpoint, which releases that know only the first refuse
 _RECORD, _PLATFORM = "vla_rl.json", "platform.yaml"  # what no published file records
 _RECORDED = ("kind", "attention", "unnorm_key", "num_images", "use_proprio", "head", "stop_token", "action_std")
+_LORA = ("lora_rank", "lora_alpha")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Base(BaseModel):
+    """What a LoRA checkpoint records of the weights under it."""
+
+    path: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4000)]
+    revision: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None = None  # the commit, if the path is a Hub id
+    files: list[Annotated[str, Field(pattern=r"^[^/\x00][^\x00]{0,250}$")]]
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    adapt: bool  # they were opened with model.adapt
+
+
+class _UnderAdapter(ModelSettings):
+    adapter: Path
 
 
 class Checkpoint(ABC):
@@ -49,8 +68,27 @@ class Checkpoint(ABC):
         """Fills an empty folder, in the layout of the model's original code. None keeps the weights' types."""
         raise InputError(f"Models of kind {self.settings.kind!r} have no published layout. Copy {self.folder} instead.")
 
+    def sizes(self, number_bytes: int) -> Sizes | None:
+        """For `vla-rl plan`, in a precision of that many bytes. With None, only the weights' files are counted."""
+        return None
+
+    @property
+    def base(self) -> Checkpoint:
+        """The one with the model's own weights, which differs only for a LoRA checkpoint."""
+        return self
+
+    def as_base(self, sha256: str) -> Base:
+        """For the record of an adapter that is trained from here. `sha256` is this checkpoint's."""
+        return Base(**self.whereabouts(), files=self.weight_files(), sha256=sha256, adapt=self.settings.adapt)
+
+    def whereabouts(self) -> dict[str, Any]:
+        on_hub = self.settings.path != str(self.folder)
+        return {"path": self.settings.path, "revision": self.folder.name if on_hub else None}
+
     def file(self, name: str) -> Path:
         """A small file of this checkpoint, or of `model.fallback_path` if only that has it."""
+        if isinstance(self.settings, _UnderAdapter) and (self.settings.adapter / name).exists():
+            return self.settings.adapter / name  # as it was trained, whatever became of the base's
         own, fallback = self.folder / name, self.settings.fallback_path
         return fallback / name if fallback and not own.exists() and (fallback / name).exists() else own
 
@@ -66,18 +104,14 @@ class Checkpoint(ABC):
 
     def sha256(self) -> str:
         """Of the weight files, end to end in the order of their names."""
-        digest = hashlib.sha256()
-        for name in sorted(self.weight_files()):
-            with (self.folder / name).open("rb") as file:
-                while block := file.read(1 << 24):
-                    digest.update(block)
-        return digest.hexdigest()
+        return hash_files(self.folder, self.weight_files())
 
     def recorded_settings(self) -> dict[str, Any]:
         return {key: getattr(self.settings, key) for key in _RECORDED}
 
     def describe(self) -> str:
-        settings = " ".join(f"{key}={value}" for key, value in self.recorded_settings().items() if value is not None)
+        shown = self.recorded_settings() | self.settings.model_dump(include=set(_LORA))
+        settings = " ".join(f"{key}={value}" for key, value in shown.items() if value is not None)
         platform = f"platform={self.platform.name} chunk_length={self.platform.chunk_length}"
         return f"Model: {self.settings.path}\n  {settings} {platform}"
 
@@ -86,10 +120,23 @@ class Checkpoint(ABC):
         remembered = read_json(self.folder / _RECORD).get("trained_with") if (self.folder / _RECORD).exists() else None
         return remembered if isinstance(remembered, dict) else {}
 
-    def write_record(self, folder: Path, trained_with: dict[str, Any] | None = None) -> None:
+    def write_record(self, folder: Path, trained_with: dict[str, Any] | None = None, base: Base | None = None) -> None:
+        """With `base`, the folder holds an adapter."""
         record = {"format_version": FORMAT_VERSION, **self.recorded_settings(), "trained_with": trained_with or {}}
+        if base:
+            record |= self.settings.model_dump(include=set(_LORA))
+            record |= {"format_version": _ADAPTER_VERSION, "base": base.model_dump()}
         (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
         (folder / _PLATFORM).write_text(self.platform.to_yaml(), encoding="utf-8")
+
+
+def hash_files(folder: Path, names: list[str]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(names):
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 24):
+                digest.update(block)
+    return digest.hexdigest()
 
 
 def open_checkpoint(given: ModelSettings, robot: RobotPlatform | None = None, download: bool = True) -> Checkpoint:
@@ -128,18 +175,57 @@ def open_checkpoint(given: ModelSettings, robot: RobotPlatform | None = None, do
             f"model.num_images={settings.num_images}, but the {platform.name!r} platform has only these cameras: "
             f"{', '.join(platform.cameras)}. Set it to {len(platform.cameras)} or fewer."
         )
-    return kind(folder, settings, platform)
+    return _build(folder, settings, platform, download)
 
 
-def reopen_checkpoint(folder: Path, settings: ModelSettings, platform: RobotPlatform) -> Checkpoint:
-    """In a worker: the very files and settings that the driver checked, with no call to the Hub."""
+def reopen_checkpoint(
+    folder: Path, settings: ModelSettings, platform: RobotPlatform, first: Checkpoint | None = None
+) -> Checkpoint:
+    """In a worker: the very files and settings that the driver checked, with no call to the Hub.
+
+    `first` is where the run that saved it began. If it is an adapter, that tells where its base is now.
+    """
     if not folder.is_dir():
         raise InputError(
             f"A rank's node cannot see {folder}. Put the checkpoint on a file system that all nodes share."
         )
-    return plugins.load("model kind", settings.kind)(
-        folder, settings.model_copy(update={"path": str(folder)}), platform
-    )
+    places = {"path": str(folder)} | ({"base_path": str(first.base.folder)} if first else {})
+    return _build(folder, settings.model_copy(update=places), platform, download=False)
+
+
+def _build(folder: Path, settings: ModelSettings, platform: RobotPlatform, download: bool) -> Checkpoint:
+    from vla_rl.adapter import AdapterCheckpoint
+
+    kind, trained_on = plugins.load("model kind", settings.kind), _read_base(folder)
+    if trained_on is None:
+        return kind(folder, settings, platform)
+    wanted, revision = (settings.base_path, None) if settings.base_path else (trained_on.path, trained_on.revision)
+    try:
+        base_folder, path = _locate(wanted, download, revision)
+        if _read_base(base_folder):
+            raise InputError("It is an adapter too.")
+        own = dict(settings) | {"path": path, "adapt": trained_on.adapt, "adapter": folder}
+        base = kind(base_folder, _UnderAdapter(**own), platform)
+    except InputError as error:
+        raise type(error)(
+            f"{settings.path} is a LoRA adapter, and its base cannot be opened at {wanted}. If those weights (sha256 "
+            f"{trained_on.sha256}) have moved, name them as model.base_path.\n"
+            f"{str(error).replace('model.path', 'model.base_path')}"
+        ) from None
+    return AdapterCheckpoint(folder, settings, base, trained_on)
+
+
+def _read_base(folder: Path) -> Base | None:
+    file = folder / _RECORD
+    if not file.exists() or (record := read_json(file)).get("format_version") != _ADAPTER_VERSION:
+        return None
+    try:
+        base = Base.model_validate(record.get("base"))
+    except ValidationError:
+        base = None
+    if not (base and all(record.get(key) for key in _LORA)) or any(".." in Path(name).parts for name in base.files):
+        raise InputError(f"{file} does not say what the adapter was trained on. Download or copy it again.")
+    return base
 
 
 def check_kind(kind: str | None) -> None:
@@ -147,7 +233,7 @@ def check_kind(kind: str | None) -> None:
         raise InputError(f"Models of kind {kind!r} are not built yet. model.kind can be: {', '.join(built)}.")
 
 
-def _locate(path: str, download: bool) -> tuple[Path, str]:
+def _locate(path: str, download: bool, revision: str | None = None) -> tuple[Path, str]:
     """The folder, and the name under which to record it."""
     folder = expand_home(path)
     if folder.is_dir():
@@ -159,7 +245,7 @@ def _locate(path: str, download: bool) -> tuple[Path, str]:
     if not _HUB_ID.fullmatch(repo) or folder.parent.is_dir():
         raise MachineError(f"model.path={path} does not exist. Name a checkpoint folder, or a Hub id as owner/name.")
     # The shards come later, once all that is quick to check has been checked.
-    return _from_hub(repo, ["*.json", _PLATFORM, "*_checkpoint.pt"], download=download), repo
+    return _from_hub(repo, ["*.json", _PLATFORM, "*_checkpoint.pt"], download=download, revision=revision), repo
 
 
 def _from_hub(repo: str, patterns: list[str], **options: Any) -> Path:
@@ -188,14 +274,32 @@ def _with_record(given: ModelSettings, folder: Path, path: str) -> ModelSettings
                 "to fine-tune it into the other kind, set model.adapt=true."
             )
     values = {"kind": "openvla_oft", "num_images": 1} | record | given.model_dump(exclude_none=True) | {"path": path}
-    return validate(ModelSettings, values)
+    return validate(ModelSettings, values | _lora_settings(given, record, folder, path))
+
+
+def _lora_settings(given: ModelSettings, record: dict[str, Any], folder: Path, path: str) -> dict[str, Any]:
+    if _read_base(folder):
+        changed = [key for key in _LORA if getattr(given, key) not in (None, record[key])] + ["adapt"] * given.adapt
+        if changed:
+            raise InputError(
+                f"{path} is a LoRA adapter of rank {record['lora_rank']} and alpha {record['lora_alpha']:g}, and goes "
+                f"on as it is. Leave model.{changed[0]} out, or first merge the adapter with `vla-rl export`."
+            )
+        return {}
+    if given.base_path:
+        raise InputError(f"model.base_path is for a LoRA checkpoint, and {path} is none. Set model.path alone.")
+    if given.lora_alpha and given.lora_rank is None:
+        raise InputError("model.lora_alpha has no effect without model.lora_rank. Set both, or neither.")
+    rank = given.lora_rank or None
+    return {"lora_rank": rank, "lora_alpha": rank and (given.lora_alpha or rank)}
 
 
 def _read_record(file: Path) -> dict[str, Any]:
     if not file.exists():
         return {}
     record = read_json(file)
-    if record.get("format_version") != FORMAT_VERSION:
+    if record.get("format_version") not in (FORMAT_VERSION, _ADAPTER_VERSION):
         raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
-    recorded = validate(ModelSettings, {key: record.get(key) for key in _RECORDED})
-    return recorded.model_dump(include=set(_RECORDED), exclude_none=True)
+    keys = _RECORDED + _LORA
+    recorded = validate(ModelSettings, {key: record.get(key) for key in keys})
+    return recorded.model_dump(include=set(keys), exclude_none=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from vla_rl.adapter import AdapterCheckpoint
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.errors import InputError, RunError
 
@@ -18,16 +19,22 @@ def check_destination(destination: Path) -> None:
         raise InputError(f"{destination} is the working folder or a mount point. Name a new folder inside it.")
 
 
-def export(checkpoint: Checkpoint, destination: Path, precision: str | None = None) -> None:
-    """`destination` appears only once it is whole."""
+def export(checkpoint: Checkpoint, destination: Path, precision: str | None = None, adapter: bool = False) -> None:
+    """`destination` appears only once it is whole. With `adapter`, a LoRA checkpoint is not merged."""
+    if adapter and not isinstance(checkpoint, AdapterCheckpoint):
+        raise InputError(f"{checkpoint.settings.path} was not trained with LoRA. Leave --adapter out.")
     partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         partial.mkdir(parents=True)
     except OSError as error:
         raise InputError(f"Cannot write in {destination.parent}: {error.strerror}. Name another folder.") from None
     try:
-        checkpoint.export(partial, precision)
-        checkpoint.write_record(partial, checkpoint.trained_with())
+        if adapter and isinstance(checkpoint, AdapterCheckpoint):
+            checkpoint.copy_adapter(partial)
+            checkpoint.write_record(partial, checkpoint.trained_with(), checkpoint.as_base(checkpoint.sha256()))
+        else:
+            checkpoint.export(partial, precision)
+            checkpoint.write_record(partial, checkpoint.trained_with())
         for file in partial.iterdir():
             file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
             with file.open("rb") as stream:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import Observation
+
+if TYPE_CHECKING:
+    from vla_rl.training.lora import Adapter
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 
@@ -26,6 +29,10 @@ class Decision(NamedTuple):
 
 class Policy(ABC):
     """Users call `predict` and `to_env`. The rest is for the trainer."""
+
+    new_modules: Sequence[str] = ()  # names of those that the checkpoint lacked. Under LoRA they train whole
+    adapter: "Adapter | None" = None
+    compute_device: torch.device | None = None  # set by the trainer, whose weights may wait elsewhere
 
     def __init__(self, module: nn.Module, checkpoint: Checkpoint) -> None:
         self.module = module
@@ -58,9 +65,21 @@ class Policy(ABC):
     def save_small_files(self, folder: Path) -> None:
         """All that a checkpoint needs beside `module.state_dict()`, which the core writes as Hugging Face shards."""
 
+    def lora_layers(self) -> list[str]:
+        """Names of the layers that LoRA adapts. A pass must call them, and not merely read their weights."""
+        modules = self.module.named_modules()
+        return [name for name, module in modules if type(module) is nn.Linear and module.weight.requires_grad]
+
+    def freeze_vision(self) -> None:
+        """For `memory.freeze_vision`. From then on, records may hold features that `evaluate` need not compute."""
+        raise InputError(
+            f"Models of kind {self.checkpoint.settings.kind!r} cannot freeze their vision backbone. "
+            "Set memory.freeze_vision=false."
+        )
+
     @property
     def device(self) -> torch.device:
-        return next(self.module.parameters()).device
+        return self.compute_device or next(self.module.parameters()).device
 
     def place(self, device: str | torch.device, precision: str) -> None:
         if precision not in DTYPES:

@@ -31,6 +31,7 @@ class OpenVLA(VisionLanguageModel, GenerationMixin):
         cache: Cache | None = None,
         use_cache: bool = False,
         return_dict: bool = True,
+        features: Tensor | None = None,
     ) -> CausalLMOutputWithPast:
         """The float32 logits of the next token or, teacher-forced, of each of `action_ids`.
 
@@ -43,8 +44,7 @@ class OpenVLA(VisionLanguageModel, GenerationMixin):
         if cached:
             sequence = embed(input_ids)
         else:
-            assert pixel_values is not None
-            sequence = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio)
+            sequence = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio, features)
         visible = self._visible(attention_mask, cached + sequence.shape[1])
         if action_ids is not None:
             sequence = torch.cat([sequence, embed(action_ids[:, :-1])], dim=1)

@@ -15,11 +15,13 @@ from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.limits import JSON_BYTES, read_limited
 from vla_rl.platforms import RobotPlatform
+from vla_rl.sizes import Sizes
 
 from .normalization import Bounds, choose_statistics, statistics_of
 from .schemas import Architecture, Llama, Preprocessor
 from .shards import shard_names
 from .side_files import side_file_shapes
+from .sizes import sizes_of
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
@@ -84,6 +86,12 @@ class OFTCheckpoint(Checkpoint):
         from .publishing import publish
 
         publish(self, folder, precision)
+
+    def sizes(self, number_bytes: int) -> Sizes | None:
+        return sizes_of(self, number_bytes)
+
+    def has_film(self) -> bool:
+        return bool(self.side_file("vision_backbone")) or self._has("vision_backbone.featurizer.blocks.0.scale")
 
     def shards(self) -> list[str]:
         if not (self.folder / _INDEX).exists():

@@ -67,6 +67,7 @@ class VisionLanguageModel(PreTrainedModel):
         self.language_model = LlamaForCausalLM(llama)
         self.action_head = L1Head(config.l1_action_size, hidden) if config.l1_action_size else None
         self.language_model.lm_head.requires_grad_(self.action_head is None)
+        self.new_parts: list[str] = []  # those whose weights came from no file
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -82,11 +83,17 @@ class VisionLanguageModel(PreTrainedModel):
         return model
 
     def _embed_prompt(
-        self, input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor, proprio: Tensor | None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        pixel_values: Tensor | None,
+        proprio: Tensor | None,
+        features: Tensor | None,
     ) -> Tensor:
         """BOS, patches, proprio, padding, the rest of the prompt.
 
-        `input_ids` are the prompts, from BOS to the closing space, padded on the left.
+        `input_ids` are the prompts, from BOS to the closing space, padded on the left. `features` are the vision
+        backbone's, in place of `pixel_values`.
         """
         embed = self.language_model.model.embed_tokens
         real = attention_mask.bool()
@@ -97,7 +104,10 @@ class VisionLanguageModel(PreTrainedModel):
         if self.config.use_film:
             stop = embed(input_ids.new_full((1,), STOP_TOKEN_ID))
             language = ((prompt * real[..., None]).sum(1) + stop) / (real.sum(1, keepdim=True) + 1)
-        before = [bos, self.projector(self.vision_backbone(pixel_values.to(prompt.dtype), language))]
+        if features is None:
+            assert pixel_values is not None
+            features = self.vision_backbone(pixel_values.to(prompt.dtype), language)
+        before = [bos, self.projector(features)]
         if self.proprio_projector is not None:
             assert proprio is not None
             before.append(self.proprio_projector(proprio.to(prompt.dtype))[:, None])
@@ -115,10 +125,15 @@ class OpenVLAOFT(VisionLanguageModel):
     kind = "openvla_oft"
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor, proprio: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        pixel_values: Tensor | None = None,
+        proprio: Tensor | None = None,
+        features: Tensor | None = None,
     ) -> ChunkOutput:
         """After the prompt come zeroed action slots, and STOP."""
-        prompt = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio)
+        prompt = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio, features)
         (batch, length, hidden), slots = prompt.shape, self.config.chunk_tokens
         stop = input_ids.new_full((batch, int(self.config.stop_token)), STOP_TOKEN_ID)
         parts = [prompt, prompt.new_zeros(batch, slots, hidden), self.language_model.model.embed_tokens(stop)]

@@ -28,11 +28,13 @@ Rngs = Sequence[np.random.Generator] | None
 class Record(NamedTuple):
     observation: Observation
     tokens: np.ndarray  # [chunk_length, action_size] token ids
+    features: Tensor | None = None  # from a frozen vision backbone: [patches, width], on the CPU
 
 
 class GaussianRecord(NamedTuple):
     observation: Observation
     sample: np.ndarray  # [chunk_length, action_size], normalised
+    features: Tensor | None = None
 
 
 class VLAPolicy(Policy):
@@ -44,20 +46,42 @@ class VLAPolicy(Policy):
         self._bounds = checkpoint.action_bounds
         self._chunk_shape = (self.platform.chunk_length, self.platform.action_size)
         self._small_files = checkpoint.small_files()  # read now: the folder may be gone by the time we save
+        self.new_modules = self.module.new_parts
+        self._features: list[Tensor] = []  # of the latest pass, while the vision backbone is frozen
 
     def fsdp_units(self) -> list[nn.Module]:
         # The heads stay with the root: OFT's token head is sliced and never called, so its own unit would not gather.
         return [*self.module.vision_backbone.used_blocks(), *self.module.language_model.model.layers]
+
+    def lora_layers(self) -> list[str]:
+        return [name for name in super().lora_layers() if name != "language_model.lm_head"]  # OFT only slices it
+
+    def freeze_vision(self) -> None:
+        def keep(module: nn.Module, inputs: Any, features: Tensor) -> None:
+            if not torch.is_grad_enabled():
+                self._features = [row.to("cpu", copy=True) for row in features]
+
+        self.module.vision_backbone.requires_grad_(False)
+        if self.module.config.use_film:  # the features then depend on the instruction's embeddings too
+            self.module.language_model.model.embed_tokens.requires_grad_(False)
+        self.module.vision_backbone.register_forward_hook(keep)
 
     def save_small_files(self, folder: Path) -> None:
         for name, content in self._small_files.items():
             (folder / name).write_bytes(content)
         self.checkpoint.write_record(folder)
 
+    def _inputs(self, records: Sequence[Record] | Sequence[GaussianRecord]) -> dict[str, Tensor]:
+        kept = [record.features for record in records if record.features is not None]
+        features = torch.stack(kept) if len(kept) == len(records) else None
+        return self.processor([record.observation for record in records], self.device, features)
+
     def _decisions(self, normalized: np.ndarray, records: Sequence[Any], logprobs: Tensor) -> list[Decision]:
         values = logprobs.cpu().numpy()
         if not np.isfinite(values).all():
             raise RunError("The policy's logits are NaN or infinite. Check its weights, or lower the learning rate.")
+        if self._features:
+            records = [record._replace(features=row) for record, row in zip(records, self._features, strict=True)]
         return list(map(Decision, self._bounds.unnormalize(normalized), records, values))
 
 
@@ -90,14 +114,14 @@ class TokenPolicy(VLAPolicy):
 
     def evaluate(self, records: Sequence[Record], temperature: float) -> tuple[Tensor, Tensor]:
         chosen = torch.from_numpy(np.stack([record.tokens for record in records])).to(self.device)
-        logprobs = self._logprobs([record.observation for record in records], chosen, temperature)
+        logprobs = self._logprobs(self._inputs(records), chosen, temperature)
         return self._pick(logprobs, chosen), -(logprobs.exp() * logprobs).sum(-1)
 
     def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
-        targets = self._bounds.normalize(actions)
+        inputs, targets = self.processor(observations, self.device), self._bounds.normalize(actions)
         tokens = torch.from_numpy(self.tokens.encode(targets)).to(self.device)
         if not smoothing:
-            return -self._pick(self._logprobs(observations, tokens, 1.0), tokens).mean((1, 2))
+            return -self._pick(self._logprobs(inputs, tokens, 1.0), tokens).mean((1, 2))
         ids = torch.arange(self._ids.start, self._ids.stop, device=self.device)
         values, centres = (
             torch.tensor(array, dtype=torch.float32, device=self.device)
@@ -109,11 +133,11 @@ class TokenPolicy(VLAPolicy):
             # rerun repeats them, while an example gets other ones each time.
             rng = np.random.default_rng(zlib.crc32(targets.tobytes()))
             tokens = ids[(labels.log() + gumbel_noise(labels, [rng] * len(labels))).argmax(-1)]
-        return -(labels * self._logprobs(observations, tokens, 1.0)[..., ids - self._first_id]).sum(-1).mean((1, 2))
+        return -(labels * self._logprobs(inputs, tokens, 1.0)[..., ids - self._first_id]).sum(-1).mean((1, 2))
 
-    def _logprobs(self, observations: Sequence[Observation], tokens: Tensor, temperature: float) -> Tensor:
+    def _logprobs(self, inputs: dict[str, Tensor], tokens: Tensor, temperature: float) -> Tensor:
         """[batch, chunk_length, action_size, choices]."""
-        logits = self._logits(self.processor(observations, self.device), tokens.flatten(1))
+        logits = self._logits(inputs, tokens.flatten(1))
         return (logits / temperature).log_softmax(-1).unflatten(1, self._chunk_shape)
 
     def _pick(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
@@ -155,7 +179,7 @@ class GaussianPolicy(VLAPolicy):
         return self._decisions(samples, records, _gaussian_logprobs(sample, mean, std))
 
     def evaluate(self, records: Sequence[GaussianRecord], temperature: float) -> tuple[Tensor, Tensor]:
-        mean, std = self._mean([record.observation for record in records]), self._std(temperature)
+        mean, std = self.module(**self._inputs(records)).actions, self._std(temperature)
         logprobs = _gaussian_logprobs(mean.new_tensor(np.stack([record.sample for record in records])), mean, std)
         return logprobs, torch.full_like(logprobs, math.log(std * math.sqrt(math.tau * math.e)))
 

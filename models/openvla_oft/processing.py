@@ -41,8 +41,10 @@ class Processor:
         ids = self._tokenizer.encode(f"In: What action should the robot take to {instruction.lower()}?\nOut:").ids
         return ids if ids[-1] == self._space else [*ids, self._space]
 
-    def __call__(self, observations: Sequence[Observation], device: torch.device) -> dict[str, Tensor]:
-        """The model's inputs."""
+    def __call__(
+        self, observations: Sequence[Observation], device: torch.device, features: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """The model's inputs. With the vision backbone's `features`, the images are not read."""
         prompts = [self.prompt_ids(observation.instruction) for observation in observations]
         ids = np.zeros((len(prompts), max(map(len, prompts))), np.int64)
         mask = np.zeros_like(ids)
@@ -53,6 +55,8 @@ class Processor:
             proprio = np.array([observation.proprio for observation in observations])
             arrays["proprio"] = self._proprio_bounds.normalize(proprio).astype(np.float32)
         inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        if features is not None:
+            return inputs | {"features": features.to(device)}
 
         images = torch.from_numpy(np.stack([observation.images for observation in observations])).to(device)
         pixels = images.permute(0, 1, 4, 2, 3).contiguous()[:, :, None] / 255

@@ -38,9 +38,11 @@ def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> Visio
     # No other weight depends on the robot's sizes, and none on the chunk length.
     hidden, expected = model.language_model.config.hidden_size, model.state_dict()
     if settings.adapt and config.proprio_size:
-        _renew(weights, expected, "proprio_projector.", lambda: Projector(config.proprio_size, hidden, hidden))
+        model.new_parts += _renew(
+            weights, expected, "proprio_projector", lambda: Projector(config.proprio_size, hidden, hidden)
+        )
     if settings.adapt and config.l1_action_size:
-        _renew(weights, expected, "action_head.", lambda: L1Head(config.l1_action_size, hidden))
+        model.new_parts += _renew(weights, expected, "action_head", lambda: L1Head(config.l1_action_size, hidden))
     _check_fit(expected, weights, checkpoint.folder)
     model.load_state_dict(weights, assign=True)
     llama = model.language_model.model
@@ -67,13 +69,15 @@ def _random_model(kind: type[VisionLanguageModel], config: OpenVLAOFTConfig) -> 
     return model
 
 
-def _renew(weights: Weights, expected: Weights, prefix: str, build: Callable[[], nn.Module]) -> None:
-    """Gives a part new weights, if those it has are absent or for another robot."""
+def _renew(weights: Weights, expected: Weights, part: str, build: Callable[[], nn.Module]) -> list[str]:
+    """Gives a part new weights, if those it has are absent or for another robot. Returns its name if so."""
+    prefix = f"{part}."
     if all(key in weights and weights[key].shape == expected[key].shape for key in expected if key.startswith(prefix)):
-        return
+        return []
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # the same on every rank, and in every run
         weights |= build().state_dict(prefix=prefix)
+    return [part]
 
 
 def _read_weights(checkpoint: OFTCheckpoint) -> Weights:

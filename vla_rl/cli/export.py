@@ -21,7 +21,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "overrides", metavar="model.key=value", nargs="*", default=[], help="what the checkpoint does not record"
     )
-    parser.add_argument("--precision", choices=["float32", "bf16"], help="type of the weights; default: as stored")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--precision", choices=["float32", "bf16"], help="type of the weights; default: as stored, float32 after LoRA"
+    )
+    form.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter alone, and do not merge it")
 
 
 def run(arguments: Namespace) -> None:
@@ -31,5 +35,5 @@ def run(arguments: Namespace) -> None:
     checkpoint = open_checkpoint(keys.model)
     console.say(checkpoint.describe())
     checkpoint.fetch_weights()
-    export(checkpoint, destination, arguments.precision)
+    export(checkpoint, destination, arguments.precision, arguments.adapter)
     console.say(f"Exported {destination}")

@@ -1,8 +1,8 @@
 """The `model.*` keys, which `load_policy` takes too."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from vla_rl.config.validation import Settings, UserPath
 from vla_rl.plugins import PluginName
@@ -33,3 +33,9 @@ class ModelSettings(Settings):
     """Take a checkpoint to another action size, chunk length, kind or head. It then needs fine-tuning."""
     fallback_path: UserPath | None = None
     """Folder with the statistics, tokenizer or image processor that model.path lacks, such as the SFT checkpoint."""
+    lora_rank: Annotated[int, Field(ge=0, le=1024)] | None = None
+    """Train a LoRA adapter of this rank on frozen weights. Default: as saved, else 0, which trains all weights."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapter's output is scaled by this over its rank. Default: as saved, else the rank."""
+    base_path: str | None = None
+    """Folder or Hub id of the weights under a LoRA checkpoint, if they have moved. Default: as saved."""

@@ -1,6 +1,7 @@
 """Recipes and overrides in, a `Config` out; and back to a recipe."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from vla_rl import limits, plugins
 from vla_rl.config.files import UNSET, read_keys
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import expand_home, validate
-from vla_rl.errors import InputError
+from vla_rl.errors import InputError, unknown
 from vla_rl.suite import suite_type
 
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
+HARDWARE = ("1x24gb", "8x32gb", "8x80gb")  # each goes on top of another recipe, as RECIPE+NAME
 
 
 def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
@@ -63,6 +65,14 @@ def to_yaml(config: Config) -> str:
 
 def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str, Any]:
     """A recipe's dotted keys, over those of its `base`."""
+    if added := re.fullmatch(r"(?:([^+]*|.*/[^+]*)\+)?(\d+x\d+gb)", recipe, re.IGNORECASE):
+        under, hardware = added[1], added[2].lower()
+        if under and hardware not in HARDWARE:
+            raise unknown("recipe for GPUs", hardware, HARDWARE)
+        if under:
+            return _read(under, folder, derived) | read_keys(_BUILT_IN / f"{hardware}.yaml", FORMAT_VERSION)
+        if hardware in HARDWARE:
+            raise InputError(f"{hardware} names no suite. Add it to a recipe, as in libero_spatial+{hardware}.")
     for suite in plugins.names("suite"):
         if recipe.startswith(suite) and recipe in (recipes := named_recipes(suite)):
             return recipes[recipe]

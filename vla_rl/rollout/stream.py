@@ -13,6 +13,7 @@ from vla_rl.platforms import Observation
 from vla_rl.policy import Decision, Policy
 from vla_rl.rollout.host import Order, Reply
 from vla_rl.rollout.pool import EnvPool
+from vla_rl.rollout.records import RecordStore
 from vla_rl.rollout.trajectory import Busy, Chunk, Outcome, Trajectory
 from vla_rl.suite import EpisodeSpec
 
@@ -34,11 +35,17 @@ class Stream:
         self._loaded: dict[int, int] = {}  # the task of each slot's simulator
         self._faults: Counter[int] = Counter()  # by episode id
         self._inference_seconds = 0.0
+        self._records = RecordStore(config.memory.trajectory_gib)
         self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
 
     def begin(self) -> None:
         self.trajectories.clear()
+        self._records.clear()
         self._faults.clear()
+
+    def forget(self, episode: int) -> None:
+        self.trajectories.pop(episode, None)  # one that was given up has none
+        self._records.forget(episode)
 
     def advance(self, specs: Iterable[EpisodeSpec]) -> tuple[list[Outcome], list[Failure]]:
         """Queues `specs`, and plays until there is news for the driver. Envs keep working between calls."""
@@ -65,7 +72,8 @@ class Stream:
         episode = self._playing[slot]
         trajectory, sampled = episode.trajectory, episode.rng is not None
         if episode.decision is not None:
-            record = episode.decision.record if sampled else None  # nothing learns from a greedy episode's images
+            # Nothing learns from a greedy episode's images.
+            record = self._records.keep(trajectory.spec.id, episode.decision.record) if sampled else None
             trajectory.chunks.append(Chunk(record, episode.decision.logprobs, reply.reward, reply.steps))
         if reply.observation is not None:
             return None
@@ -82,6 +90,7 @@ class Stream:
         for slot in self._pool.slots[actor]:
             self._loaded.pop(slot, None)
         for spec in reversed(lost):
+            self._records.forget(spec.id)
             self._queues[spec.task].appendleft(spec)
         blamed = next((spec for spec in lost if _is_about(fault, spec)), None)
         if blamed is None or fault.kind == "leak":

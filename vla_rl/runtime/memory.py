@@ -1,32 +1,104 @@
-"""A rough estimate of a job's host memory, which errs high. docs/doctor.md compares it with measurements."""
+"""A job's memory by part, from its config alone. docs/memory.md compares the estimate with measurements."""
 
 import contextlib
+import functools
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
 from vla_rl.config.schema import Config
+from vla_rl.runtime.tensors import Parts, Tensors, total
+from vla_rl.sizes import Block, Sizes
 from vla_rl.suite import Suite
 
 Purpose = Literal["train", "eval", "sft"]
 GIB = 1 << 30
 _FIXED = 1.15 * GIB  # the driver, Ray's own processes, and the libraries that all ranks share
 _RANK = {"cpu": 1 * GIB, "cuda": 3 * GIB}  # without weights; CUDA's and NCCL's part is a guess
+_CUDA = 1.5 * GIB  # of a card, for the context, NCCL's buffers and workspaces: a guess
+_FRAGMENTS = 0.05  # of the tensors on a card: a guess
 _CHUNK_OVERHEAD = 2048  # bytes of tokens, log-probabilities and Python objects beside a chunk's frames
 
 
-def host_memory(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> int:
-    """Peak bytes over all processes, for a config whose machine settings are filled in.
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes by part. Of the phases, only the largest counts."""
 
-    It leaves out the activations of a large model on the CPU.
-    """
-    ranks, envs, actors = config.ranks, config.rollout.envs_per_rank, actors_per_rank(config)
-    assert ranks and envs
-    crowding = max(math.ceil(envs / actors) / suite.envs_per_actor, 1)
-    simulators = ranks * actors * crowding * suite.actor_memory_gib * GIB
-    weights = parameter_count(checkpoint) * _bytes_a_parameter(config, purpose)
-    return int(_FIXED + ranks * _RANK[config.device] + simulators + weights + _kept(config, purpose, suite, checkpoint))
+    gpu: dict[str, Parts]  # one card, by phase; empty on the CPU
+    host: dict[str, Parts]  # one host, by phase
+    spilled: int  # to a host's disk
+    # The tensors alone at their peak, without guesses or episodes that may end early.
+    surely_on_gpu: int
+    surely_on_host: int
+
+    @property
+    def gpu_peak(self) -> int:
+        return _peak(self.gpu)
+
+    @property
+    def host_peak(self) -> int:
+        return _peak(self.host)
+
+
+def estimate(
+    config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint, ranks: int | None = None
+) -> Estimate:
+    """For a config whose machine settings are filled in, and a host with that many of the ranks. Default: all."""
+    ranks = ranks or config.ranks
+    assert ranks
+    tensors = tensors_of(config, purpose, checkpoint)
+    on_device, on_host = tensors.on_device(), tensors.on_host()
+    kept, spilled = episode_bytes(config, purpose, suite.max_steps, checkpoint)
+    gpu: dict[str, Parts] = {}
+    if config.device == "cuda":
+        simulators = _actors(config, suite) * suite.actor_gpu_gib * GIB
+        for phase, parts in on_device.items():
+            gpu[phase] = parts | {"simulators": simulators, "CUDA and fragments": _CUDA + _FRAGMENTS * total(parts)}
+    host = {
+        phase: {name: ranks * size for name, size in parts.items()}
+        | {
+            "episodes": ranks * kept,
+            "simulators": ranks * _actors(config, suite) * suite.actor_memory_gib * GIB,
+            "Python, torch and Ray": _FIXED + ranks * _RANK[config.device],
+        }
+        for phase, parts in on_host.items()
+    }
+    return Estimate(gpu, host, ranks * spilled, _peak(on_device) if gpu else 0, ranks * _peak(on_host))
+
+
+def host_memory(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> int:
+    """Peak bytes over all processes."""
+    return estimate(config, purpose, suite, checkpoint).host_peak
+
+
+def still_to_come(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> int:
+    """The bytes of a rank's device that are free when it probes its micro-batch, and will not stay so."""
+    update = tensors_of(config, purpose, checkpoint).on_device()["update"]
+    later = update.get("Adam", 0) + update.get("reference", 0)
+    if config.device == "cuda":
+        return int(later + _actors(config, suite) * suite.actor_gpu_gib * GIB)
+    kept, _ = episode_bytes(config, purpose, suite.max_steps, checkpoint)
+    return int(later + kept + _actors(config, suite) * suite.actor_memory_gib * GIB)
+
+
+def tensors_of(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> Tensors:
+    return Tensors(config, purpose, _sizes(config.precision, checkpoint))
+
+
+def episode_bytes(config: Config, purpose: Purpose, max_steps: int, checkpoint: Checkpoint) -> tuple[int, int]:
+    """What a rank holds at once in memory and on disk, if no episode ends early."""
+    assert config.ranks
+    platform, budget = checkpoint.platform, config.memory.trajectory_gib
+    record = (checkpoint.settings.num_images or 1) * platform.image_size**2 * 3 + _CHUNK_OVERHEAD
+    if purpose != "train":
+        return (config.sft.episodes * max_steps * record // config.ranks if purpose == "sft" else 0), 0
+    record += _sizes(config.precision, checkpoint).features if config.memory.freeze_vision else 0
+    chunks = config.train.groups * config.algorithm.group_size * math.ceil(max_steps / platform.chunk_length)
+    size = chunks * record // config.ranks
+    kept = size if budget is None else min(size, int(budget * GIB))
+    return kept, size - kept
 
 
 def actors_per_rank(config: Config) -> int:
@@ -36,13 +108,14 @@ def actors_per_rank(config: Config) -> int:
 
 def parameter_count(checkpoint: Checkpoint) -> int:
     """From the sizes of the weight files, or from their index while they have not been downloaded."""
+    checkpoint = checkpoint.base
     files = [checkpoint.folder / name for name in checkpoint.weight_files()]
     size = sum(file.stat().st_size for file in files if file.is_file())
     if not all(file.is_file() for file in files):
         for index in checkpoint.folder.glob("*.index.json"):
             match read_json(index):
-                case {"metadata": {"total_size": int(total)}}:
-                    size = max(size, total)
+                case {"metadata": {"total_size": int(listed)}}:
+                    size = max(size, listed)
     with contextlib.suppress(OSError, IndexError), files[0].open("rb") as file:
         header = file.read(1 << 16)  # a safetensors file starts with the type of each tensor, as JSON
         if b'"F32"' in header and b'F16"' not in header:
@@ -50,20 +123,19 @@ def parameter_count(checkpoint: Checkpoint) -> int:
     return size // 2
 
 
-def _bytes_a_parameter(config: Config, purpose: Purpose) -> int:
-    assert config.ranks
-    files = 4  # mapped once for all ranks, and float32 at most
-    saving = 0 if purpose == "eval" else 4  # one whole copy
-    if config.device == "cuda":
-        return max(files, saving)  # by the first save, the kernel can drop the files
-    sharded = 0 if purpose == "eval" else 16  # weights, gradients and Adam's two moments
-    return files + saving + sharded + 4 * config.ranks  # each rank acts with a whole copy
+@functools.lru_cache(maxsize=4)  # the search for settings asks hundreds of times
+def _sizes(precision: str | None, checkpoint: Checkpoint) -> Sizes:
+    """A model that gives none is taken as many small units, without activations."""
+    given = checkpoint.sizes(2 if precision == "bf16" else 4)
+    return given or Sizes([Block(100, parameter_count(checkpoint) // 100)])
 
 
-def _kept(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> int:
-    """The episodes that the ranks hold at once, if none ends early."""
-    episodes = {"train": config.train.groups * config.algorithm.group_size, "sft": config.sft.episodes, "eval": 0}
-    platform = checkpoint.platform
-    frames = (checkpoint.settings.num_images or 1) * platform.image_size**2 * 3
-    each = suite.max_steps if purpose == "sft" else math.ceil(suite.max_steps / platform.chunk_length)
-    return episodes[purpose] * each * (frames + _CHUNK_OVERHEAD)
+def _actors(config: Config, suite: Suite) -> float:
+    """A rank's, counting one with more envs than the suite puts in an actor as so many more."""
+    assert config.rollout.envs_per_rank
+    actors = actors_per_rank(config)
+    return actors * max(math.ceil(config.rollout.envs_per_rank / actors) / suite.envs_per_actor, 1)
+
+
+def _peak(phases: dict[str, Parts]) -> int:
+    return max(map(total, phases.values()), default=0)

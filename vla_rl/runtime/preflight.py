@@ -12,13 +12,17 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform
+from vla_rl.runtime.fitting import settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.machine import Machine
+from vla_rl.runtime.memory import GIB, Estimate, actors_per_rank, estimate
 from vla_rl.runtime.memory import Purpose as Purpose
-from vla_rl.runtime.memory import actors_per_rank, host_memory
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.tracking.loggers import check_backends
 from vla_rl.tracking.run_folder import RunFolder
+
+_SURE = 1.15  # the estimate of tensors was measured to be within this
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,44 @@ class Plan:
     checkpoint: Checkpoint | None  # absent only in a dry run
     host_memory: int = 0  # bytes over all nodes, roughly; 0 in a dry run that lacks the checkpoint or the devices
     notices: list[str] = field(default_factory=list)  # warnings about this machine, which do not belong in results
+
+
+@dataclass(frozen=True)
+class Room:
+    """This machine's free bytes, against a job's needs."""
+
+    host: int
+    card: int | None  # the least of the ranks' cards, if that is known
+    needs: Callable[[Config], Estimate]
+
+    @classmethod
+    def of(cls, machine: Machine, config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> "Room":
+        cards = read_cards(config.ranks) if config.device == "cuda" else []
+        card = min((card.free for card in cards), default=None)
+        return cls(machine.free_memory.amount, card, lambda config: estimate(config, purpose, suite, checkpoint))
+
+    def holds(self, config: Config) -> bool:
+        needs = self.needs(config)
+        return needs.host_peak <= self.host and (self.card is None or needs.gpu_peak <= self.card)
+
+    def check(self, config: Config, purpose: Purpose) -> list[str]:
+        """Refuses a job whose tensors alone are well past the limit. Returns a warning for a closer case."""
+        needs = self.needs(config)
+        on_card = self.card is not None and needs.gpu_peak > self.card
+        hopeless_on_host = needs.surely_on_host > _SURE * self.host + GIB
+        if not (on_card or hopeless_on_host):
+            return []  # `resources.check_memory` warns of the host
+        need, free, where = (
+            (needs.host_peak, self.host, "this host") if hopeless_on_host else (needs.gpu_peak, self.card or 0, "a GPU")
+        )
+        changes = settings_that_fit(config, purpose, self.holds)
+        cure = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit."
+        message = f"The job needs about {need / GIB:.1f} GiB on {where}, which has {free / GIB:.1f} GiB free. {cure}"
+        if config.memory.check and (hopeless_on_host or needs.surely_on_gpu > _SURE * free):
+            raise MachineError(
+                f"{message}\n`vla-rl plan` shows the parts. To try all the same, set memory.check=false."
+            )
+        return [message]
 
 
 def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callable[[str], None] | None = None) -> Plan:
@@ -66,21 +108,25 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     with on_this_machine():
         prepared = open_suite(config.env).prepare(config, download=warn is None)
         config = fill("env.", prepared)
+    check_levers(fill("", machine or {}), purpose)
     if checkpoint is None or machine is None:
         return Plan(config, checkpoint)
 
     job, notices = fill("", machine), []
     suite = open_suite(job.env)
-    if hardware.machine and config.rollout.envs_per_rank is None:
+    room = hardware.machine and Room.of(hardware.machine, job, purpose, suite, checkpoint)
+    if room and config.rollout.envs_per_rank is None:
         by_cores = job.rollout.envs_per_rank
-        job = fit_envs(job, purpose, suite, checkpoint, hardware.machine.free_memory.amount)
+        job = fit_envs(job, room.holds)
         if job.rollout.envs_per_rank != by_cores:
             notices.append(
                 f"Free memory allows rollout.envs_per_rank={job.rollout.envs_per_rank}, where the cores would allow "
                 f"{by_cores}. Ask for more memory, or set the key."
             )
     needs = resources.Needs.of(job, purpose, suite, checkpoint)
-    if hardware.machine:
+    if hardware.machine and room:
+        with on_this_machine():
+            notices += room.check(job, purpose)
         with on_this_machine():
             notices += _notices([check(hardware.machine, needs) for check in resources.CHECKS.values()])
             notices += _notices([resources.check_cards(job.ranks)] if job.device == "cuda" else [])
@@ -96,12 +142,24 @@ def machine_settings(config: Config, hardware: Hardware, suite: Suite) -> dict[s
     return machine | {f"env.{key}": value for key, value in defaults.items() if getattr(config.env, key) is None}
 
 
-def fit_envs(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint, free_memory: int) -> Config:
+def fit_envs(config: Config, fits: Callable[[Config], bool]) -> Config:
     """Takes env actors from each rank until the job fits, or one is left."""
-    while (actors := actors_per_rank(config)) > 1 and host_memory(config, purpose, suite, checkpoint) > free_memory:
+    while (actors := actors_per_rank(config)) > 1 and not fits(config):
         assert config.rollout.envs_per_actor
         config = config_from(dotted(config) | {"rollout.envs_per_rank": (actors - 1) * config.rollout.envs_per_actor})
     return config
+
+
+def check_levers(config: Config, purpose: Purpose) -> None:
+    group = config.memory.shard_group
+    if purpose != "eval" and group and config.ranks and config.ranks % group:
+        raise InputError(
+            f"memory.shard_group={group} does not divide ranks={config.ranks}. Change it, or leave it out."
+        )
+    if purpose == "sft" and config.sft.from_scratch and config.model.lora_rank:
+        raise InputError(
+            "LoRA needs trained weights under it. Set sft.from_scratch=false, or leave model.lora_rank out."
+        )
 
 
 def check_graphics(suite: Suite, device: str) -> list[str]:

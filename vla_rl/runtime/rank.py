@@ -13,14 +13,18 @@ import torch
 import torch.distributed as dist
 
 from vla_rl.checkpoint import reopen_checkpoint
+from vla_rl.config.memory import AUTO
 from vla_rl.config.recipe import config_from
 from vla_rl.errors import InputError
 from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.stream import Stream
 from vla_rl.runtime import activity
+from vla_rl.runtime.memory import still_to_come
+from vla_rl.suite import open_suite
 from vla_rl.tracking.run_folder import RECORD
 from vla_rl.training.imitation import Imitation
+from vla_rl.training.probe import probe_micro_batch
 from vla_rl.training.sharding import ShardedPolicy
 from vla_rl.training.shards import restore_optimizer
 from vla_rl.training.update import Update
@@ -42,6 +46,7 @@ class Rank:
         # The number of threads decides the order of sums.
         self._cores = 1 if self._config.deterministic else cores
         self._sharded: ShardedPolicy | None = None
+        self._probed: dict[str, float] = {}
 
     def host_store(self) -> tuple[str, int] | None:
         """Rank 0 opens the ranks' meeting place. Left to itself, torch would listen on every interface."""
@@ -78,7 +83,8 @@ class Rank:
         torch.manual_seed(config.seed)
         activity.note("importing and loading the model")
         from_scratch = purpose == "sft" and config.sft.from_scratch and not latest
-        policy = reopen_checkpoint(latest or first, config.model, platform).load(from_scratch)
+        origin = reopen_checkpoint(first, config.model, platform)
+        policy = (reopen_checkpoint(latest, config.model, platform, origin) if latest else origin).load(from_scratch)
         if store_address is None:
             policy.place(device, config.precision)
         else:
@@ -93,15 +99,21 @@ class Rank:
                 timeout=_COLLECTIVE_TIMEOUT,
             )
             activity.note("sharding the model")
-            self._sharded = ShardedPolicy(policy, device, config.precision)
+            self._sharded = ShardedPolicy(policy, device, config.precision, config.memory)
+            if config.train.micro_batch_chunks == AUTO:
+                activity.note("probing the micro-batch's size")
+                size = probe_micro_batch(self._sharded, still_to_come(config, purpose, open_suite(config.env), origin))
+                config = config.model_copy(
+                    update={"train": config.train.model_copy(update={"micro_batch_chunks": size})}
+                )
+                self._probed = {"micro_batch_chunks": size}
             self._learner: Any = (
-                Update(self._sharded, config, reopen_checkpoint(first, config.model, platform))
-                if purpose == "train"
-                else Imitation(self._sharded, config)
+                Update(self._sharded, config, origin) if purpose == "train" else Imitation(self._sharded, config)
             )
             if latest:
                 activity.note("loading the optimiser's state")
-                restore_optimizer(self._learner.optimizer, policy.module, latest / RESUME)
+                on_host = config.memory.offload != "none"
+                restore_optimizer(self._learner.optimizer, policy.module, latest / RESUME, on_host)
         self._stream = Stream(policy, self._pool, config)
 
     def begin_rollout(self) -> None:
@@ -113,7 +125,7 @@ class Rank:
 
     def advance(self, specs: Sequence[EpisodeSpec], forget: Sequence[int]) -> tuple[list[Outcome], list[Failure]]:
         for episode in forget:
-            self._stream.trajectories.pop(episode, None)  # one that was given up has none
+            self._stream.forget(episode)
         return self._stream.advance(specs)
 
     def end_rollout(self) -> Busy:
@@ -124,7 +136,8 @@ class Rank:
         """Each minibatch gives advantages by episode id, for all ranks."""
         activity.note("updating the weights")
         kept = self._stream.trajectories
-        return self._learner([[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches])
+        own = [[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches]
+        return self._learner(own) | self._probed
 
     def record_demonstrations(self, specs: Sequence[EpisodeSpec]) -> tuple[int, list[Failure]]:
         activity.note("recording demonstrations")

@@ -79,9 +79,8 @@ class Saver:
         if self._step != self._saved_step:
             return Weights(self._step)
         folder = job.folder.checkpoint(self._step)
-        return Weights(
-            self._step, str(folder), reopen_checkpoint(folder, job.config.model, job.checkpoint.platform).sha256()
-        )
+        saved = reopen_checkpoint(folder, job.config.model, job.checkpoint.platform, job.checkpoint)
+        return Weights(self._step, str(folder), saved.sha256())
 
     def _try_to_save(self, scheduled: bool) -> bool:
         try:
@@ -117,7 +116,9 @@ class Saver:
                 raise OSError(written.error)
             sealed |= written.files
         keys = [f"env.{key}" for key in job.suite.saved_keys]
-        job.checkpoint.write_record(partial, {key: value for key, value in dotted(job.config).items() if key in keys})
+        trained_with = {key: value for key, value in dotted(job.config).items() if key in keys}
+        base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
+        job.checkpoint.write_record(partial, trained_with, base)
         files = {
             str(file.relative_to(partial)): sealed.pop(file.name, None) or seal_file(file)
             for file in sorted(partial.rglob("*"))

@@ -1,49 +1,87 @@
 """A policy under FSDP2. One rank takes the same path as many, and the model does not know of it."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
+from vla_rl.adapter import STEM
+from vla_rl.config.memory import MemorySettings
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
 from vla_rl.policy import DTYPES, Policy, cast
 from vla_rl.resume.manifest import RESUME, Written
+from vla_rl.rollout.records import recall
 from vla_rl.runtime import activity
+from vla_rl.training.offload import return_freed_memory, step_from_host
 from vla_rl.training.shards import FILE_BYTES, optimizer_tensors, size_of, write_shards
 
 _MOST_SKIPS = 5  # optimiser steps in a row
+_LARGE_MODEL = 10_000_000  # parameters; a smaller one would be slowed for little
 
 
 class ShardedPolicy:
     """Every method is a collective. Between `gather` and `reshard`, a rank can act on its own."""
 
-    def __init__(self, policy: Policy, device: torch.device, precision: str) -> None:
-        self.policy, self.device = policy, device
-        options: dict[str, Any] = {
-            "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
-            # Weights stay float32: at RL's learning rates, most steps are too small to change a bf16 number.
-            "mp_policy": MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False),
-        }
+    def __init__(
+        self, policy: Policy, device: torch.device, precision: str, memory: MemorySettings | None = None
+    ) -> None:
+        self.policy, self.device, self._memory = policy, device, memory or MemorySettings()
+        policy.compute_device = device
+        if device.type == "cpu" and sum(weight.numel() for weight in policy.module.parameters()) > _LARGE_MODEL:
+            return_freed_memory()
+        if self._memory.freeze_vision:
+            policy.freeze_vision()
+        if policy.checkpoint.settings.lora_rank and not policy.adapter:
+            from vla_rl.training.lora import Adapter
+
+            policy.adapter = Adapter.new(policy)
+        self.has_adapter = policy.adapter is not None
         self._root: Any = policy.module
         self._units: list[Any] = [*policy.fsdp_units(), self._root]
-        placed: set[torch.nn.Module] = set()
-        for unit in self._units:  # one at a time, so that no rank holds the whole model in float32
-            cast((module for module in unit.modules() if module not in placed), device, torch.float32)
-            placed.update(unit.modules())
-            fully_shard(unit, **options)
-            activity.beat()
+        self._group = self._memory.shard_group or dist.get_world_size()
+        self._shard(DTYPES[precision])
         self.parameters = [parameter for parameter in self._root.parameters() if parameter.requires_grad]
         # FSDP sets itself up in its first pass, which every rank must make. Its result fills idle passes.
-        self.filler = policy.act([_blank_observation(policy)])[0]
+        self.filler = policy.act([blank_observation(policy)])[0]
         self._gathered = False
         self._skips = 0
         self.reshard()
+
+    def _shard(self, dtype: torch.dtype) -> None:
+        # LoRA's base stays out of FSDP, whose gathering would copy it even on one rank.
+        base = (
+            set(self._root.parameters()) - set(self.policy.adapter.weights().values()) if self.policy.adapter else set()
+        )
+        options: dict[str, Any] = {
+            "mesh": _mesh(self.device, self._group),
+            # Weights stay float32: at RL's learning rates, most steps are too small to change a bf16 number.
+            "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+            "ignored_params": base,
+        }
+        if self._memory.offload == "all":
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        placed: set[nn.Module] = set()
+        for unit in self._units:  # one at a time, so that no rank holds the whole model in float32
+            for module in unit.modules():
+                if module not in placed:
+                    is_base = not base.isdisjoint(module.parameters(recurse=False))
+                    cast([module], self.device, dtype if is_base else torch.float32)
+            placed.update(unit.modules())
+            if self._memory.activation_checkpointing and unit is not self._root:
+                unit.forward = functools.partial(_recomputed, unit.forward)  # a wrapper would rename the weights
+            fully_shard(unit, **options)
+            activity.beat()
 
     def gather(self) -> None:
         if not self._gathered:
@@ -61,18 +99,30 @@ class ShardedPolicy:
         self._root.reset_iter_state()
         self._gathered = False
 
-    def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.policy.evaluate(records, temperature)
+    def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[Tensor, Tensor]:
+        return self.policy.evaluate(self.recall(records), temperature)
+
+    def recall(self, records: Sequence[Any]) -> list[Any]:
+        """Reads back those that went to disk. No collective."""
+        return recall(records)
+
+    @contextlib.contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        """The base's outputs, for passes without gradients. Heads that the base lacked stay as they are trained."""
+        assert self.policy.adapter
+        with self.policy.adapter.switched_off():
+            yield
 
     def step(self, optimizer: torch.optim.Optimizer, loss: float, max_grad_norm: float) -> float | None:
         """Clips the gradient and applies it. Returns its norm before clipping, or None if it was not finite.
 
         `loss` is that of all ranks, like the norm, so that they all skip the same steps.
         """
-        norm: Any = torch.nn.utils.clip_grad_norm_(self.parameters, max_grad_norm, foreach=True)
-        value = norm.full_tensor().item()
+        value = self._clip(max_grad_norm)
         finite = np.isfinite([loss, value]).all()
-        if finite:
+        if finite and self._memory.offload == "optimizer":
+            step_from_host(optimizer, self.parameters)
+        elif finite:
             optimizer.step()
         optimizer.zero_grad()
         self._skips = 0 if finite else self._skips + 1
@@ -83,6 +133,16 @@ class ShardedPolicy:
             )
         return value if finite else None
 
+    @torch.no_grad()
+    def _clip(self, most: float) -> float:
+        """On each rank's own shards, since torch would ask NCCL to reduce a norm that is in host memory."""
+        shards = [parameter.grad.to_local() for parameter in self.parameters if parameter.grad is not None]
+        [squares] = self.reduce([torch.nn.utils.get_total_norm(shards).double().square().item()])
+        norm = math.sqrt(squares * self._group / dist.get_world_size())  # each group holds the whole gradient
+        if norm > most:
+            torch._foreach_mul_(shards, most / (norm + 1e-6))
+        return norm
+
     def reduce(self, values: Any, op: Any = dist.ReduceOp.SUM) -> list[float]:
         """A list of numbers, combined over the ranks."""
         tensor = torch.as_tensor(values, dtype=torch.float64, device=self.device)
@@ -91,23 +151,43 @@ class ShardedPolicy:
 
     def checkpoint_bytes(self) -> int:
         """The weights, and Adam's two moments."""
-        return sum(map(size_of, self._root.state_dict().values())) + 2 * sum(map(size_of, self.parameters))
+        return sum(map(size_of, self._weights().values())) + 2 * sum(map(size_of, self.parameters))
 
     def save(self, folder: Path, optimizer: torch.optim.Optimizer) -> Written:
         self.reshard()
-        weights = write_shards(self._root.state_dict(), folder, "model")
+        adapter = self.policy.adapter
+        stem, file_bytes = (STEM, self.checkpoint_bytes()) if adapter else ("model", FILE_BYTES)  # peft reads one file
+        weights = write_shards(self._weights(), folder, stem, file_bytes)
         moments = optimizer_tensors(optimizer, self._root)
         share = min(sum(map(size_of, moments.values())) // dist.get_world_size() + 1, FILE_BYTES)
         state = write_shards(moments, folder / RESUME, "optimizer", share)
         try:
             if dist.get_rank() == 0:
                 self.policy.save_small_files(folder)
+                if adapter:
+                    adapter.write_config(folder)
         except OSError as error:
             return Written({}, str(error))
         return Written(weights.files | state.files, weights.error or state.error)
 
+    def _weights(self) -> dict[str, Tensor]:
+        return self.policy.adapter.weights() if self.policy.adapter else self._root.state_dict()
 
-def _blank_observation(policy: Policy) -> Observation:
+
+def _mesh(device: torch.device, group: int) -> DeviceMesh:
+    """Neighbouring ranks make a group, so that its gathering can stay within a node."""
+    if (world := dist.get_world_size()) == group:
+        return init_device_mesh(device.type, (world,))
+    return init_device_mesh(device.type, (world // group, group), mesh_dim_names=("replicate", "shard"))
+
+
+def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def blank_observation(policy: Policy, instruction: str = "") -> Observation:
     size = policy.platform.image_size
     images = np.zeros((len(policy.cameras), size, size, 3), np.uint8)
-    return Observation(images, np.zeros(policy.platform.proprio_size), "")
+    return Observation(images, np.zeros(policy.platform.proprio_size), instruction)

@@ -15,8 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from vla_rl.resume.manifest import Written, seal_file
 from vla_rl.runtime import activity
-
-FILE_BYTES = 2_000_000_000  # also what a rank holds in host memory as it saves
+from vla_rl.runtime.tensors import FILE_BYTES
 
 
 def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_bytes: int = FILE_BYTES) -> Written:
@@ -33,7 +32,7 @@ def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_by
         own = {}
         for owner, (_, names) in enumerate(files[first : first + world]):
             for name in names:
-                whole = tensors[name].full_tensor() if isinstance(tensors[name], DTensor) else tensors[name]  # type: ignore[attr-defined]
+                whole = _whole(tensors[name])
                 if owner == rank:
                     own[name] = whole.detach().to("cpu", copy=True).contiguous()
         if own and not written.error:
@@ -53,6 +52,13 @@ def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_by
     return written
 
 
+def _whole(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device: Any = tensor.detach().to(tensor.device_mesh.device_type)  # NCCL cannot gather what is offloaded
+    return on_device.full_tensor()
+
+
 def size_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
@@ -66,7 +72,7 @@ def optimizer_tensors(optimizer: torch.optim.Optimizer, module: nn.Module) -> di
     }
 
 
-def restore_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folder: Path) -> None:
+def restore_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folder: Path, on_host: bool = False) -> None:
     """Each rank takes its own rows, with no collective."""
     parameters: dict[str, Any] = dict(module.named_parameters())
     for file in sorted(folder.glob("optimizer*.safetensors")):
@@ -77,5 +83,6 @@ def restore_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folde
                 value = saved.get_tensor(full_name).to(parameter.device, copy=True)
                 if key != "step" and isinstance(parameter, DTensor):
                     value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-                optimizer.state[parameter][key] = value.clone()  # or a slice would keep the whole tensor alive
+                home = "cpu" if on_host and key != "step" else parameter.device
+                optimizer.state[parameter][key] = value.to(home, copy=True)  # a slice would keep the whole alive
         activity.beat()

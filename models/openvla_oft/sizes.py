@@ -1,0 +1,115 @@
+"""The model's sizes from config.json alone. Activations follow what autograd keeps of modeling.py's forward pass."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from vla_rl.sizes import Block, Sizes
+
+from .schemas import Llama
+
+if TYPE_CHECKING:
+    from .checkpoint import OFTCheckpoint
+
+_PROMPT_TOKENS = 32  # LIBERO's longest prompts have about as many
+_TOWERS: dict[str, dict[str, Any]] = {  # timm's own arguments, which the driver cannot ask it for
+    "vit_large_patch14_reg4_dinov2": {"depth": 24, "embed_dim": 1024, "mlp_ratio": 4, "init_values": 1e-5, "prefix": 5},
+    "vit_so400m_patch14_siglip_224": {"depth": 27, "embed_dim": 1152, "mlp_ratio": 3.7362, "pooled": True},
+}
+
+
+def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
+    """`number` is the bytes of a number in the compute precision. None for vision towers other than OpenVLA's."""
+    config, settings, platform = checkpoint.config, checkpoint.settings, checkpoint.platform
+    names = [name.partition(".")[0] for name in config["timm_model_ids"]]
+    if not set(names) <= set(_TOWERS):
+        return None
+    towers = [_TOWERS[name] | own for name, own in zip(names, config.get("timm_model_kwargs", [{}, {}]), strict=True)]
+    llama, images = Llama(**config.get("text_config") or {}), settings.num_images or 1
+    hidden, width = llama.hidden_size, sum(tower["embed_dim"] for tower in towers)
+    film = hidden if checkpoint.has_film() else 0
+    each = (platform.image_size // towers[0].get("patch_size", 14)) ** 2
+    patches, slots = images * each, platform.chunk_length * platform.action_size
+    tokens = patches + _PROMPT_TOKENS + slots
+    blocks, around_blocks = zip(*(_tower(tower, each, images, film, number) for tower in towers), strict=True)
+
+    projecting = number * patches * (9 * width + 2 * hidden)
+    choices = llama.vocab_size if checkpoint.autoregressive else config.get("n_action_bins", 256)
+    reading = tokens * hidden * (4 + 3 * number) + 4 * 4 * slots * choices
+    pixels = (4 + number) * images * 6 * platform.image_size**2
+    rest = [
+        *(block for pair in around_blocks for block in pair),
+        Block(1, 0, kept=pixels, kept_under_lora=pixels, is_vision=True),
+        replace(_linears(*pairwise([width, 4 * width, hidden, hidden])), kept=projecting, kept_under_lora=projecting),
+        Block(1, (llama.vocab_size + 1) * hidden, kept=reading, kept_under_lora=reading),
+        Block(1, llama.vocab_size * hidden, is_trained=settings.head != "l1"),
+    ]
+    if settings.use_proprio:
+        projector = _linears((platform.proprio_size, hidden), (hidden, hidden))
+        rest.append(replace(projector, is_new=settings.adapt))
+    if settings.head == "l1":
+        inputs = platform.action_size * hidden
+        head = _linears((inputs, hidden), (hidden, hidden), (hidden, hidden), (hidden, platform.action_size))
+        rest.append(replace(head, parameters=head.parameters + 2 * inputs + 6 * hidden, is_new=settings.adapt))
+
+    head_size = llama.head_dim or hidden // llama.num_attention_heads
+    queries = head_size * llama.num_attention_heads
+    keys = head_size * (llama.num_key_value_heads or llama.num_attention_heads)
+    side_files = [checkpoint.folder / name for name in set(checkpoint.weight_files()) - set(checkpoint.shards())]
+    return Sizes(
+        units=[*blocks, _llama_layer(llama, queries, keys, tokens, number)],
+        rest=rest,
+        features=number * patches * width,
+        cache=2 * llama.num_hidden_layers * tokens * keys * number if checkpoint.autoregressive else 0,
+        # FiLM's layers are merged in float32, beside what was read.
+        unmapped=sum(file.stat().st_size for file in side_files) * (3 if film else 1),
+    )
+
+
+def _linears(*shapes: tuple[int, int], bias: bool = True) -> Block:
+    return Block(1, sum((inputs + bias) * outputs for inputs, outputs in shapes), sum(map(sum, shapes)))
+
+
+def _llama_layer(llama: Llama, queries: int, keys: int, tokens: int, number: int) -> Block:
+    hidden, inner = llama.hidden_size, llama.intermediate_size
+    attention = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
+    linears = _linears(*attention, *[(hidden, inner)] * 3, bias=False)
+    # Each norm's input in float32 and its output; queries, keys, values and result; the mask; the MLP's four.
+    frozen = tokens * (2 * 4 * hidden + number * (2 * hidden + 4 * queries + tokens + 4 * inner))
+    return Block(
+        llama.num_hidden_layers,
+        linears.parameters + 2 * hidden,
+        linears.adapted_widths,
+        kept=frozen + tokens * number * 2 * hidden,
+        kept_under_lora=frozen,
+        input=tokens * number * hidden,
+        working=tokens * number * (5 * hidden + 3 * inner),
+    )
+
+
+def _tower(
+    tower: dict[str, Any], patches: int, images: int, film: int, number: int
+) -> tuple[Block, tuple[Block, Block]]:
+    """Its blocks in use; and its embeddings, and what checkpoints hold although the features are read before it."""
+    width, prefix = tower["embed_dim"], tower.get("prefix", 0)
+    inner, scales = int(width * tower["mlp_ratio"]), 2 * bool(tower.get("init_values"))
+    mlp = [(width, inner), (inner, width)]
+    linears = _linears((width, 3 * width), (width, width), *mlp, *[(film, width)] * (2 if film else 0))
+    row = number * images * (patches + prefix)
+    frozen = row * ((9 if film else 8) * width + 2 * inner)
+    block = Block(
+        tower["depth"] - 1,
+        linears.parameters + (4 + scales) * width,
+        linears.adapted_widths,
+        kept=frozen + row * scales * width,
+        kept_under_lora=frozen,
+        input=row * width,
+        working=row * (4 * width + 2 * inner),
+        is_vision=True,
+    )
+    embeddings = (3 * tower.get("patch_size", 14) ** 2 + 1 + patches + prefix) * width
+    pool = _linears((width, width), (width, 2 * width), (width, width), *mlp).parameters + 3 * width
+    unused = block.parameters + 2 * width + (pool if tower.get("pooled") else 0)
+    return block, (Block(1, embeddings, is_vision=True), Block(1, unused, is_vision=True, is_trained=False))

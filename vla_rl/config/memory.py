@@ -1,0 +1,31 @@
+"""The `memory.*` keys, and the micro-batch's size."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import NonNegativeFloat, PlainSerializer, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator
+
+from vla_rl.config.validation import Settings
+
+AUTO = 0  # the micro-batch's size until the ranks have probed it
+
+
+def _number_or_auto(value: Any, as_number: ValidatorFunctionWrapHandler) -> int:
+    return AUTO if value == "auto" else as_number(value)
+
+
+MicroBatchChunks = Annotated[PositiveInt, WrapValidator(_number_or_auto), PlainSerializer(lambda size: size or "auto")]
+
+
+class MemorySettings(Settings):
+    freeze_vision: bool = False
+    """Train no weight of the vision backbone, and keep each frame's features from the rollout for the update."""
+    activation_checkpointing: bool = False
+    """Compute each block's activations again in the backward pass, instead of keeping them."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What waits in host memory: none, optimizer (Adam's moments) or all (float32 weights and gradients too)."""
+    shard_group: PositiveInt | None = None
+    """Ranks that share one copy of the weights and of Adam's state, such as a node's (HSDP). Default: all."""
+    trajectory_gib: NonNegativeFloat | None = None
+    """GiB of episodes that a rank keeps in memory. The rest goes to a file in $TMPDIR. Default: no limit."""
+    check: bool = True
+    """Refuse a job that by the estimate of `vla-rl plan` is far from fitting. With false it is only warned of."""

@@ -1,0 +1,29 @@
+"""What a model plugin tells `vla-rl plan` of its size, without loading it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Block:
+    """One of `count` equal modules. Activations are in bytes for one chunk."""
+
+    count: int
+    parameters: int
+    adapted_widths: int = 0  # inputs plus outputs of the layers that LoRA adapts: an adapter's parameters at rank 1
+    kept: int = 0  # for the backward pass
+    kept_under_lora: int = 0  # the same, when its own weights are frozen
+    input: int = 0  # all that activation checkpointing keeps
+    working: int = 0  # the most that a pass without gradients holds at once
+    is_vision: bool = False
+    is_new: bool = False  # the checkpoint lacks it, so it trains whole under LoRA too
+    is_trained: bool = True
+
+
+@dataclass(frozen=True)
+class Sizes:
+    units: Sequence[Block]  # those of `Policy.fsdp_units`
+    rest: Sequence[Block] = ()
+    features: int = 0  # bytes that a frozen vision backbone adds to a chunk's record
+    cache: int = 0  # bytes a chunk, while it is decoded
+    unmapped: int = 0  # bytes of weights that each rank reads into memory of its own as it loads
