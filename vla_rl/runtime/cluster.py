@@ -23,6 +23,7 @@ from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.lifetime import after_this_process, children_deaf_to_stop_signals
 from vla_rl.runtime.machine import object_store_bytes
+from vla_rl.runtime.placement import Node
 
 _ECHOES = (
     "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
@@ -39,6 +40,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what makes Ray listen on loopback
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_AUTH_MODE": "token",
+    "SPT_NOENV": "1",  # or a process that sets its title wipes the environment that `_SWEEP` knows it by
     # Our workers have an environment of their own, so they cannot use those that Ray starts ahead, one a core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -54,6 +56,12 @@ _PRIVATE = {
 }
 _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limited to 107 bytes
 _STARTS = 3
+_MARK = "VLA_RL_CLUSTER"
+# For a driver that is killed. Processes that are still starting have not yet tied their fate to their parent's.
+_SWEEP = f"""
+for file in $(grep -lszFx "{_MARK}=$1" /proc/[0-9]*/environ); do pid=${{file#/proc/}}; kill -s KILL "${{pid%/*}}"; done
+sleep 1; rm -rf "$1"
+"""
 _HEAD_SECONDS = 30  # of silence; after 60, Ray ends the driver without a word to us
 
 
@@ -61,6 +69,24 @@ _HEAD_SECONDS = 30  # of silence; after 60, Ray ends the driver without a word t
 class Cluster:
     check: Callable[[], None]  # raises if Ray itself has died
     scratch: Path | None = None  # a private cluster's folder
+
+    def nodes(self) -> list[Node]:
+        import ray
+        from ray._private.state import available_resources_per_node
+
+        free = available_resources_per_node()
+        return [
+            Node(
+                node["NodeID"],
+                node["NodeName"],
+                int(own.get("CPU", 0)),
+                int(own.get("GPU", 0)),
+                "GPU" in node["Resources"],
+            )
+            for node in ray.nodes()
+            for own in [free.get(node["NodeID"], {})]
+            if node["Alive"]
+        ]
 
 
 @contextlib.contextmanager
@@ -93,14 +119,13 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
     import ray
 
     try:
-        with children_deaf_to_stop_signals():
+        with children_deaf_to_stop_signals(), _outside_any_checkpoint():
             ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(f"Cannot join the Ray cluster at ray.address={address}: {error}") from None
     try:
-        free = ray.available_resources()
-        hardware = Hardware(int(free.get("CPU", 0)), int(free.get("GPU", 0)), is_cluster=True)
-        yield Cluster(_head_check(ray.get_runtime_context().gcs_address)), hardware
+        cluster = Cluster(_head_check(ray.get_runtime_context().gcs_address))
+        yield cluster, Hardware.of_cluster(cluster.nodes())
     finally:
         ray.shutdown()
 
@@ -109,7 +134,8 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
 def _scratch_folder() -> Iterator[Path]:
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="vla-rl", dir=parent if len(os.fsencode(parent)) <= _SHORT_PATH else "/tmp")
-    sweeper = after_this_process('sleep 1; rm -rf "$1"', folder)
+    sweeper = after_this_process(_SWEEP, folder)
+    os.environ[_MARK] = folder
     keep = False
     try:
         yield Path(folder)
@@ -119,6 +145,7 @@ def _scratch_folder() -> Iterator[Path]:
             raise type(error)(replace(error.failure, advice=advice)) from None
         raise
     finally:
+        del os.environ[_MARK]
         sweeper.kill()
         sweeper.communicate()
         if not keep:
@@ -140,6 +167,7 @@ def _start(folder: Path, cpus: int, gpus: int) -> Daemons:
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before
                 _interrupted_by_a_death(daemons),
                 children_deaf_to_stop_signals(),
+                _outside_any_checkpoint(),
             ):
                 ray.init(
                     address="local",
@@ -181,6 +209,17 @@ def _interrupted_by_a_death(daemons: Daemons) -> Iterator[None]:
         done.set()
         watcher.join()
         signal.signal(signal.SIGRTMIN, before)
+
+
+@contextlib.contextmanager
+def _outside_any_checkpoint() -> Iterator[None]:
+    """Ray has its workers import from the working folder first, and a checkpoint's files must never run."""
+    here = Path.cwd()
+    os.chdir("/" if (here / "config.json").exists() and any(here.glob("*.safetensors")) else here)
+    try:
+        yield
+    finally:
+        os.chdir(here)
 
 
 def _shut_down(daemons: Daemons) -> None:
