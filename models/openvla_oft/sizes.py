@@ -43,7 +43,8 @@ def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
         *(block for pair in around_blocks for block in pair),
         Block(1, 0, kept=pixels, kept_under_lora=pixels, is_vision=True),
         replace(_linears(*pairwise([width, 4 * width, hidden, hidden])), kept=projecting, kept_under_lora=projecting),
-        Block(1, (llama.vocab_size + 1) * hidden, kept=reading, kept_under_lora=reading),
+        Block(1, llama.vocab_size * hidden, is_vision=bool(film)),  # FiLM's input, and frozen with it
+        Block(1, hidden, kept=reading, kept_under_lora=reading),
         Block(1, llama.vocab_size * hidden, is_trained=settings.head != "l1"),
     ]
     if settings.use_proprio:

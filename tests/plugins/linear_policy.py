@@ -1,0 +1,51 @@
+"""A model from outside the package that knows nothing of LoRA, freezing or sizes."""
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.policy import Decision, Policy
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), nn.Linear(8, 16))
+
+
+class LinearPolicy(Policy):
+    @torch.no_grad()
+    def act(self, observations, rngs=None, temperature=1.0):
+        means = self._means([seen.proprio for seen in observations]).cpu().numpy()
+        samples = means + (np.stack([rng.normal(size=(4, 4)) for rng in rngs]) if rngs else 0)
+        return [
+            Decision(sample, (seen.proprio, sample), -0.5 * (sample - mean) ** 2)
+            for seen, sample, mean in zip(observations, samples, means, strict=True)
+        ]
+
+    def evaluate(self, records, temperature):
+        states, samples = zip(*records, strict=True)
+        logprobs = -0.5 * (torch.tensor(np.stack(samples), device=self.device).float() - self._means(states)) ** 2
+        return logprobs, torch.zeros_like(logprobs)
+
+    def imitation_loss(self, observations, actions, smoothing):
+        raise NotImplementedError
+
+    def fsdp_units(self):
+        return []
+
+    def save_small_files(self, folder):
+        pass
+
+    def _means(self, states):
+        return self.module(torch.tensor(np.stack(states), device=self.device).float()[:, None]).view(-1, 4, 4)
+
+
+class LinearCheckpoint(Checkpoint):
+    def weight_files(self):
+        return ["model.safetensors"]
+
+    def load(self, random_weights=False):
+        module = network().eval()
+        module.load_state_dict(load_file(self.folder / "model.safetensors"))
+        return LinearPolicy(module, self)
