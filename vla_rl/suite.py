@@ -61,6 +61,7 @@ class Suite(ABC):
     default_checkpoint: Path | None = None
     envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so light envs share one
     actor_memory_gib: float = 1.0  # of a process with that many envs; it bounds the default number of envs
+    actor_gpu_gib: float = 0.0  # what such a process takes of its rank's GPU, to draw
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
     saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
     chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up

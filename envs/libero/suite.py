@@ -42,6 +42,7 @@ class LiberoSuite(Suite):
     settings: LiberoSettings
     platform = LIBERO
     actor_memory_gib = 2.0
+    actor_gpu_gib = 0.5  # a guess
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
 

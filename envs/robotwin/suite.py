@@ -26,6 +26,7 @@ class RoboTwinSuite(Suite):
     settings: RoboTwinSettings
     platform = ALOHA
     actor_memory_gib = 1.3
+    actor_gpu_gib = 2.0  # a guess
     packages = ("sapien", "toppra")
     saved_keys = ("embodiment", "chunk_mode", "shader")
 

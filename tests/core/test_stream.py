@@ -8,6 +8,7 @@ from helpers import SHIPPED
 from vla_rl import load_policy
 from vla_rl.config.recipe import dotted, load_config
 from vla_rl.evaluation.evaluate import _specs
+from vla_rl.failures import Failure
 from vla_rl.rollout.host import EnvHost
 from vla_rl.rollout.stream import Stream
 from vla_rl.suite import EpisodeSpec, open_suite
@@ -66,6 +67,30 @@ def test_a_sampled_evaluation_follows_from_its_scenes_and_temperature_alone(monk
     sampled = first_chunks("eval.temperature=1", "eval.tasks=[1,2]")
     assert set() < first_chunks("eval.temperature=1", "eval.tasks=[2]", "seed=5", "rollout.temperature=9") < sampled
     assert not first_chunks("eval.temperature=9", "eval.tasks=[2]") & sampled
+
+
+def test_scenes_that_always_fault_do_not_hold_up_those_in_their_actor():
+    class OneActor(UnevenPool):
+        def receive(self, timeout):
+            orders = self.waiting.pop(0)
+            for spec in orders.values():
+                if getattr(spec, "trial", None) == 1:
+                    events.append("fault")
+                    episode = {"name": "a task"} | vars(spec)
+                    return {}, {0: Failure("env actor 0", "death", "died", "resetting", episode=episode)}
+            events.append("served")
+            return self.hosts[0].serve(orders)[0], {}
+
+    config, events = load_config("tabletop", ["model.num_images=1", "eval.trials=3", "env.max_steps=4"]), []
+    suite = open_suite(config.env)
+    pool = OneActor(config, suite.platform, 1)
+    pool.slots = [range(64)]
+    stream = Stream(load_policy(SHIPPED), pool, config)
+    outcomes = stream.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))[0]
+    while pool.waiting:
+        outcomes += stream.advance([])[0]
+    assert len(outcomes) == 12 and all(bool(o.fault) == (o.spec.trial == 1) for o in outcomes)
+    assert events == ["fault"] * 4 + ["served"] * 2 + ["fault"] * 8
 
 
 def test_the_model_sees_live_chunks_alone():

@@ -54,6 +54,8 @@ class Quirky(TabletopSuite):
                 seen["images"]["wrist"] = seen["images"]["wrist"] / 255
             if quirk == "noisy":
                 seen["proprio"] += random.random() / 100
+            if quirk == "dense_reward":
+                return seen, seen["proprio"][2], *rest[1:]
             if quirk == "always_succeeds":
                 return seen, 1.0, True, False, {}
             if quirk == "raises" and task == 2:

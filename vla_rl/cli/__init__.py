@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from vla_rl import __version__
-from vla_rl.cli import check, doctor, download, evaluate, export, listing, seeds, sft, train
+from vla_rl.cli import check, doctor, download, evaluate, export, listing, plan, seeds, sft, train
 from vla_rl.config import reference
 from vla_rl.errors import InputError, RunError, Stopped
 
@@ -14,6 +14,7 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "sft": sft,
+    "plan": plan,
     "export": export,
     "list": listing,
     "check": check,

@@ -19,7 +19,7 @@ def read_config(arguments: Namespace) -> Config:
     words = [arguments.recipe, *arguments.overrides]
     if "=" not in arguments.recipe or not any(map(simplevla.is_theirs, words)):
         return load_config(arguments.recipe, arguments.overrides)
-    translation = simplevla.translate(parse_overrides(words), training=arguments.command in ("train", "doctor"))
+    translation = simplevla.translate(parse_overrides(words), training=arguments.command in ("train", "doctor", "plan"))
     for note in translation.notes:
         console.warn(note)
     if translation.val_only:

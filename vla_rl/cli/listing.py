@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from vla_rl import plugins
-from vla_rl.config.recipe import config_from, load_config, named_recipes
+from vla_rl.config.recipe import HARDWARE, config_from, load_config, named_recipes
 from vla_rl.errors import InputError
 from vla_rl.platforms import find_platform
 from vla_rl.suite import Suite, open_suite
@@ -19,6 +19,7 @@ def run(arguments: Namespace) -> None:
                 _show_suite(recipe, open_suite(config_from(values).env))
         except InputError as error:
             print(f"  {name}: not usable here. {error}")
+    print("\nRecipes for a 7B policy on given GPUs, as in libero_spatial+1x24gb:", *HARDWARE, sep="\n  ")
     print("\nPlatforms:")
     for name in plugins.names("platform"):
         platform = find_platform(name)

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from vla_rl.config.algorithm import AlgorithmSettings
+from vla_rl.config.memory import MemorySettings, MicroBatchChunks
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.validation import CommaList, Settings, UserPath, expand_home
 from vla_rl.plugins import PluginName
@@ -52,8 +53,8 @@ class TrainSettings(Settings):
     """Most groups played in place of dropped ones, as a multiple of train.groups. A short batch still updates."""
     minibatch_episodes: PositiveInt = 128
     """Episodes an optimiser step, over all ranks."""
-    micro_batch_chunks: PositiveInt = 8
-    """Chunks a forward and backward pass, on each rank. Sets the memory, and not the gradient."""
+    micro_batch_chunks: MicroBatchChunks = 8
+    """Chunks a forward and backward pass on each rank, or auto to probe it. Sets the memory, and not the gradient."""
     lr: PositiveFloat = 5e-6
     """AdamW's learning rate."""
     warmup_steps: NonNegativeInt = 0
@@ -161,6 +162,7 @@ class Config(Settings):
     rollout: RolloutSettings = RolloutSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
     train: TrainSettings = TrainSettings()
+    memory: MemorySettings = MemorySettings()
     eval: EvalSettings = EvalSettings()
     sft: SftSettings = SftSettings()
     log: LogSettings = LogSettings()

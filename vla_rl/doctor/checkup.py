@@ -49,7 +49,7 @@ def _of_recipe(config: Config) -> list[Check]:
     ]
     with contextlib.suppress(InputError):  # the simulator's check reports it
         if graphics := open_suite(config.env).graphics_check(config.device, thorough=True):
-            checks.append(graphics)
+            checks.append(replace(graphics, python=config.env.python))
     return checks
 
 

@@ -1,6 +1,5 @@
 """Probes of what a recipe needs. They download nothing, and take the recipe as dotted keys."""
 
-from importlib.metadata import version
 from typing import Any
 
 from vla_rl.config.recipe import config_from, dotted
@@ -8,9 +7,10 @@ from vla_rl.config.schema import Config
 from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
+from vla_rl.runtime import simulator
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.preflight import check_against_suite, fit_envs, machine_settings, open_policy_for
+from vla_rl.runtime.preflight import Room, check_against_suite, fit_envs, machine_settings, open_policy_for
 from vla_rl.suite import open_suite
 from vla_rl.tracking.loggers import check_backends
 
@@ -37,11 +37,14 @@ def check_simulator(settings: Settings) -> Finding:
     """Its versions and its assets."""
     config = config_from(settings)
     suite = open_suite(config.env)
-    found = [f"env.{key}={value}" for key, value in suite.prepare(config, download=False).items()]
-    found = [*(f"{name} {version(name)}" for name in suite.packages), *found]
+    found = [f"env.{key}={value}" for key, value in simulator.prepare(config, download=False).items()]
     defaults = {f"env.{key}": value for key, value in suite.defaults(Hardware.of_this_machine().device(config)).items()}
     config = config_from(settings | {key: value for key, value in defaults.items() if settings[key] is None})
-    if warnings := open_suite(config.env).warnings(suite.fit_trials(config.eval.trials)):
+    versions, warnings = simulator.describe(
+        config_from(dotted(config) | {"eval.trials": suite.fit_trials(config.eval.trials)})
+    )
+    found = [*map(" ".join, versions.items()), *found]
+    if warnings:
         return Finding("warning", "\n".join(warnings), "This matters only for comparing scores.")
     return Finding("ok", ", ".join(found) or "The suite names no packages or assets.")
 
@@ -49,10 +52,10 @@ def check_simulator(settings: Settings) -> Finding:
 def check_checkpoint(settings: Settings) -> Finding:
     config = config_from(settings)
     checkpoint = open_policy_for(config, open_suite(config.env), download=False)
-    names = checkpoint.weight_files()
-    if missing := [name for name in names if not (checkpoint.folder / name).is_file()]:
-        raise MachineError(f"{checkpoint.settings.path} lacks {', '.join(missing)}.")
-    checkpoint.fetch_weights()  # all are here, so this only checks them
+    for part in (checkpoint, checkpoint.base):
+        if missing := [name for name in part.weight_files() if not (part.folder / name).is_file()]:
+            raise MachineError(f"{part.settings.path} lacks {', '.join(missing)}.")
+    checkpoint.base.fetch_weights()  # all are here, so this only checks them
     return Finding("ok", f"{checkpoint.settings.path} fits, and its weights can be read.")
 
 
@@ -77,6 +80,7 @@ def _planned(config: Config) -> tuple[Config, resources.Needs]:
         checkpoint = open_policy_for(config, suite, download=False)
     except InputError:  # its own check reports it
         return sized, resources.Needs()
+    sized = config_from(dotted(sized) | {"model.lora_rank": checkpoint.settings.lora_rank})
     if hardware.machine and config.rollout.envs_per_rank is None:
-        sized = fit_envs(sized, "train", suite, checkpoint, hardware.machine.free_memory.amount)
+        sized = fit_envs(sized, Room.of(hardware.machine, sized, "train", suite, checkpoint).holds)
     return sized, resources.Needs.of(sized, "train", suite, checkpoint)

@@ -14,7 +14,7 @@ from vla_rl.config.schema import Config
 from vla_rl.doctor.check import Finding
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.machine import OBJECT_STORE_BYTES, Machine, object_store_bytes
-from vla_rl.runtime.memory import GIB, Purpose, actors_per_rank, host_memory, parameter_count
+from vla_rl.runtime.memory import GIB, Purpose, actors_per_rank, host_memory, tensors_of
 from vla_rl.suite import Suite
 
 _COMFORT = 3  # the counts are from a host with two cores, and thread pools grow with the host
@@ -40,7 +40,7 @@ class Needs:
             config.ranks,
             config.ranks * actors_per_rank(config),
             host_memory(config, purpose, suite, checkpoint),
-            _SPARE_DISK + parameter_count(checkpoint) * _SAVED_BYTES_A_PARAMETER[purpose],
+            _SPARE_DISK + tensors_of(config, purpose, checkpoint).sharded * _SAVED_BYTES_A_PARAMETER[purpose],
             config.output_dir or Path("runs").resolve(),
         )
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from vla_rl.errors import RunError
 from vla_rl.rollout.trajectory import Outcome
+from vla_rl.runtime import simulator
 from vla_rl.runtime.job import Job
 
 FORMAT_VERSION = 1
@@ -64,7 +65,8 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
             "precision": config.precision,
             "deterministic": config.deterministic,
         },
-        "versions": {"python": python_version(), **{name: version(name) for name in _PACKAGES + suite.packages}},
+        "versions": {"python": python_version(), **{name: version(name) for name in _PACKAGES}}
+        | simulator.describe(config).versions,
         "checkpoint": weights._asdict(),
         **({"trained_from": {"path": config.model.path, "sha256": job.checkpoint_sha256}} if weights.step else {}),
     }

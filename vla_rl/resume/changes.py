@@ -17,11 +17,12 @@ _FREE = (
     *("output_dir", "allow_changes", "device", "ranks", "log.", "ray.", "faults.", "rollout.envs_per_"),
     *("model.path", "model.fallback_path", "env.assets", "env.root"),  # places; the weights are compared by their hash
     *("train.steps", "train.epochs", "train.patience", "train.save_", "train.keep_", "train.micro_batch_chunks"),
+    *("model.base_path", "memory.activation_", "memory.offload", "memory.shard_", "memory.trajectory_", "memory.check"),
     *("eval.every", "eval.at_start", "eval.videos"),
 )
 _UNREAD = {
     "train": ("sft.",),
-    "eval": ("seed", "sft.", "train.", "algorithm.", "rollout."),
+    "eval": ("seed", "sft.", "train.", "algorithm.", "rollout.", "memory."),
     "sft": (
         *("algorithm.", "rollout.", "train.groups", "train.top_up", "train.minibatch_episodes"),
         *("train.lr", "train.warmup_steps"),

@@ -34,6 +34,7 @@ class Stream:
         self._playing: dict[int, _Episode] = {}  # by slot
         self._loaded: dict[int, int] = {}  # the task of each slot's simulator
         self._faults: Counter[int] = Counter()  # by episode id
+        self._suspects: list[EpisodeSpec] = []  # played last, where another fault takes no sound episode along
         self._inference_seconds = 0.0
         self._records = RecordStore(config.memory.trajectory_gib)
         self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
@@ -49,8 +50,7 @@ class Stream:
 
     def advance(self, specs: Iterable[EpisodeSpec]) -> tuple[list[Outcome], list[Failure]]:
         """Queues `specs`, and plays until there is news for the driver. Envs keep working between calls."""
-        for spec in specs:
-            self._queues[spec.task].append(spec)
+        self._enqueue(specs)
         deadline = time.monotonic() + _REPORT_SECONDS
         outcomes: list[Outcome] = []
         faults: dict[int, Failure] = {}
@@ -68,6 +68,10 @@ class Stream:
         self._pool.busy_seconds = self._inference_seconds = 0.0
         return busy
 
+    def _enqueue(self, specs: Iterable[EpisodeSpec]) -> None:
+        for spec in specs:
+            self._queues[spec.task].append(spec)
+
     def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
         episode = self._playing[slot]
         trajectory, learnt_from = episode.trajectory, episode.trajectory.spec.is_learnt_from
@@ -84,7 +88,7 @@ class Stream:
         return trajectory.outcome()
 
     def _replay(self, actor: int, fault: Failure) -> list[Outcome]:
-        """Puts a lost actor's episodes back at the head of the queue. Returns those that are given up instead."""
+        """Puts a lost actor's episodes back in the queue. Returns those that are given up instead."""
         lost = [self._playing.pop(slot).trajectory.spec for slot in self._pool.slots[actor] if slot in self._playing]
         for slot in self._pool.slots[actor]:
             self._loaded.pop(slot, None)
@@ -94,15 +98,16 @@ class Stream:
         blamed = next((spec for spec in lost if _is_about(fault, spec)), None)
         if blamed is None or fault.kind == "leak":
             return []
+        # The rest of its group shares its scene, and would most likely fail in the same way.
+        queue = self._queues.pop(blamed.task)
+        scene = [spec for spec in queue if (spec.split, spec.trial) == (blamed.split, blamed.trial)]
+        if rest := [spec for spec in queue if spec not in scene]:
+            self._queues[blamed.task] = deque(rest)
         self._faults[blamed.id] += 1
         if self._faults[blamed.id] < self._config.faults.attempts:
+            self._suspects += scene
             return []
-        # The rest of its group is of no use without it, and would most likely fail in the same way.
-        queue = self._queues.pop(blamed.task)
-        given_up = [spec for spec in queue if (spec.split, spec.trial) == (blamed.split, blamed.trial)]
-        if rest := [spec for spec in queue if spec not in given_up]:
-            self._queues[blamed.task] = deque(rest)
-        return [Outcome(spec, False, 0.0, 0, fault=fault.headline) for spec in given_up]
+        return [Outcome(spec, False, 0.0, 0, fault=fault.headline) for spec in scene]
 
     def _decide(self, observations: dict[int, Observation]) -> None:
         if not observations:
@@ -120,6 +125,9 @@ class Stream:
         self._inference_seconds += time.perf_counter() - began
 
     def _dispatch(self) -> None:
+        if not (self._queues or self._playing):
+            self._enqueue(self._suspects)
+            self._suspects.clear()
         idle = {actor: self._pool.slots[actor] for actor in self._pool.idle_actors()}
         # Slot by slot across the actors, so that a few episodes spread over all of them.
         starts = self._start_episodes(sorted(s for slots in idle.values() for s in slots if s not in self._playing))

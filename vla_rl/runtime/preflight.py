@@ -12,6 +12,7 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform
+from vla_rl.runtime import simulator
 from vla_rl.runtime.fitting import settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
@@ -107,7 +108,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         checkpoint = open_policy_for(config, suite, download=warn is None)
         config = fill("model.", dict(checkpoint.settings))
     with on_this_machine():
-        prepared = open_suite(config.env).prepare(config, download=warn is None)
+        prepared = simulator.prepare(config, download=warn is None)
         config = fill("env.", prepared)
     check_levers(fill("", machine or {}), purpose)
     if checkpoint is None or machine is None:
@@ -169,7 +170,8 @@ def check_graphics(suite: Suite, device: str) -> list[str]:
     if check is None:
         return []
     card = "".join(card.uuid for card in read_cards(1)) if device == "cuda" else ""
-    return _notices([replace(check, environment={**check.environment, GPU_UUID_VARIABLE: card}).run()])
+    environment = {**check.environment, GPU_UUID_VARIABLE: card}
+    return _notices([replace(check, environment=environment, python=suite.settings.python).run()])
 
 
 def _notices(findings: list[Finding]) -> list[str]:
@@ -182,7 +184,7 @@ def find_warnings(config: Config, suite: Suite, checkpoint: Checkpoint) -> list[
     """Settings that are allowed, and more often a mistake than not."""
     now, ours, theirs = dotted(config), dict(checkpoint.platform), dict(suite.platform)
     return [
-        *suite.warnings(config.eval.trials),
+        *simulator.describe(config).warnings,
         *(
             f"The checkpoint was trained with {key}={value}, and this run has {now[key]}."
             for key, value in checkpoint.trained_with().items()

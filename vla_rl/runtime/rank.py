@@ -22,7 +22,7 @@ from vla_rl.rollout.stream import Stream
 from vla_rl.runtime import activity
 from vla_rl.runtime.memory import still_to_come
 from vla_rl.suite import open_suite
-from vla_rl.tracking.run_folder import RECORD
+from vla_rl.tracking.run_folder import RunFolder
 from vla_rl.training.imitation import Imitation
 from vla_rl.training.probe import probe_micro_batch
 from vla_rl.training.sharding import ShardedPolicy
@@ -70,11 +70,8 @@ class Rank:
     ) -> None:
         config = self._config
         assert config.precision and config.ranks
-        if (purpose != "eval" or config.eval.videos) and not Path(config.output_dir or "", RECORD).exists():
-            raise InputError(
-                f"Rank {self._index}'s node ({socket.gethostname()}) cannot see output_dir={config.output_dir}. "
-                "Put it on a file system that all nodes share."
-            )
+        if purpose != "eval" and config.output_dir:
+            RunFolder(config.output_dir).check_shared(f"Rank {self._index}")
         activity.note("opening its device")
         device = self._claim_device()
         gpu_uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""

@@ -53,7 +53,7 @@ class Tensors:
         return {**phases, "saving": away | {"gradients": 0, "file being written": writing}}
 
     def _state(self) -> Parts:
-        kl_coef = getattr(self._config.algorithm, "kl_coef", 0)
+        kl_coef = self._config.algorithm.kl_coef
         has_reference = self._purpose == "train" and kl_coef > 0 and not self._lora
         return {
             "frozen base": self._number * self.parameters if self._lora else 0,

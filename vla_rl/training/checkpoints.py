@@ -13,7 +13,7 @@ from vla_rl.checkpoint import reopen_checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.errors import MachineError
 from vla_rl.evaluation.results import Weights
-from vla_rl.failures import SimulatorBroken
+from vla_rl.failures import ProcessFailed, SimulatorBroken
 from vla_rl.resume.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console, disk
@@ -37,10 +37,10 @@ class Saver:
             self._prune()
         elif not job.restarts:
             try:
-                self._check_room()
+                self._check_room(2 if 0 < every < job.config.train.steps else 1)  # one is pruned only after the next
             except OSError as error:
                 raise MachineError(
-                    f"The run could never be saved: {error.strerror}. Choose another output_dir."
+                    f"The run could not be saved: {error.strerror}. Choose another output_dir."
                 ) from None
 
     def step_done(self, step: int, progress: dict[str, Any], last: bool) -> None:
@@ -60,12 +60,13 @@ class Saver:
 
     @contextlib.contextmanager
     def saving_on_the_way_out(self) -> Iterator[None]:
-        """Both of these end a rollout, and leave the ranks sound."""
+        """For a signal, a broken simulator, or an error of the driver's: all that leaves the ranks sound."""
         try:
             with self._job.stop.deferred():
                 yield
-        except (KeyboardInterrupt, SimulatorBroken):
-            if self._step > self._saved_step and not self._job.stop.forced:
+        except (KeyboardInterrupt, Exception) as error:
+            rank_failed = isinstance(error, ProcessFailed) and not isinstance(error, SimulatorBroken)
+            if self._step > self._saved_step and not (rank_failed or self._job.ranks.in_call or self._job.stop.forced):
                 with self._job.stop.deferred():
                     self._job.stop.announce()
                     self._try_to_save(self._owed)
@@ -128,9 +129,10 @@ class Saver:
             raise OSError(f"{', '.join(sealed)} cannot be seen from the driver's node")
         write_manifest(partial, Manifest(step=self._step, scheduled=scheduled, progress=self._progress, files=files))
 
-    def _check_room(self) -> None:
-        if (free := shutil.disk_usage(self._job.folder.path).free) < self._bytes:
-            message = f"a checkpoint takes {self._bytes / 1e9:.3g} GB, and the disk has {free / 1e9:.3g} GB free"
+    def _check_room(self, checkpoints: int = 1) -> None:
+        if (free := shutil.disk_usage(self._job.folder.path).free) < (needed := checkpoints * self._bytes):
+            what = "a checkpoint takes" if checkpoints == 1 else "a checkpoint and the one before it take"
+            message = f"{what} {needed / 1e9:.3g} GB, and the disk has {free / 1e9:.3g} GB free"
             raise OSError(errno.ENOSPC, message)
 
     def _prune(self) -> None:

@@ -20,9 +20,9 @@ class Reference:
     """With an adapter it is the trained model with that switched off, and otherwise a frozen copy."""
 
     def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint) -> None:
-        self._sharded: Any = sharded
+        self._sharded = sharded
         self._temperature = config.rollout.temperature
-        self._copy = None if getattr(sharded, "has_adapter", False) else _frozen_copy(first, sharded.device, config)
+        self._copy = None if sharded.has_adapter else _frozen_copy(first, sharded.device, config)
 
     @torch.no_grad()
     def logprobs(self, micro_batches: Sequence[Sequence[Any]]) -> list[Tensor]:
@@ -32,8 +32,7 @@ class Reference:
                 logprobs = [self._evaluate(self._sharded, records) for records in micro_batches]
                 self._sharded.reshard()
             return logprobs
-        recall = getattr(self._sharded, "recall", list)
-        logprobs = [self._evaluate(self._copy, recall(records)) for records in micro_batches]
+        logprobs = [self._evaluate(self._copy, self._sharded.recall(records)) for records in micro_batches]
         root: Any = self._copy.module
         root.reshard()
         root.reset_iter_state()
