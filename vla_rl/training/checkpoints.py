@@ -121,7 +121,7 @@ class Saver:
         base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
         job.checkpoint.write_record(partial, trained_with, base)
         files = {
-            str(file.relative_to(partial)): sealed.pop(file.name, None) or seal_file(file)
+            str(file.relative_to(partial)): sealed.pop(file.name) if file.name in sealed else seal_file(file)
             for file in sorted(partial.rglob("*"))
             if file.is_file()
         }
