@@ -18,7 +18,8 @@ def step_from_host(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor
     while waiting:
         batch: list[Tensor] = []
         while waiting and sum(parameter.numel() for parameter in batch) < _BATCH_NUMBERS:
-            parameter, parameter.grad = waiting.pop()
+            parameter, gradient = waiting.pop()
+            parameter.grad = gradient
             batch.append(parameter)
         _move_moments(optimizer, batch, batch[0].device)
         optimizer.step()

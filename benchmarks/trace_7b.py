@@ -1,0 +1,163 @@
+"""Traces a training step of each 7B recipe with fake tensors and a fake process group. Fails unless it fits its card.
+
+The real model, sharding and update run, on tensors that have sizes and no data. They are all on one fake device, so
+what a recipe offloads counts too. The plan's allowances for CUDA and for LIBERO's simulators are added.
+"""
+
+import argparse
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from shaped import GIB, open_job, play, write_checkpoint
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from vla_rl.runtime.fitting import with_changes
+from vla_rl.runtime.memory import estimate, tensors_of
+from vla_rl.runtime.tensors import total
+from vla_rl.suite import open_suite
+from vla_rl.training import sharding
+from vla_rl.training.lora import Adapter
+from vla_rl.training.update import Update
+
+RECIPES = {"1x24gb": (1, 24, 4), "8x32gb": (8, 32, 8), "8x80gb": (8, 80, 8)}  # GPUs, GiB, and a micro-batch for auto
+
+
+class Meter(TorchDispatchMode):
+    """The bytes of all live storages. FSDP frees and fills some of them by resizing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes, self.now, self.peak = {}, 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back with the local shards
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                self.see(tensor.untyped_storage())
+        return result
+
+    def see(self, storage) -> None:
+        if (key := id(storage)) not in self.sizes:
+            weakref.finalize(storage, self._free, key)
+        self.now += storage.nbytes() - self.sizes.get(key, 0)
+        self.sizes[key], self.peak = storage.nbytes(), max(self.peak, self.now)
+
+    def take_peak(self) -> int:
+        peak, self.peak = self.peak, self.now
+        return peak
+
+    def _free(self, key: int) -> None:
+        self.now -= self.sizes.pop(key)
+
+
+class AnyValues(TorchFunctionMode):
+    """Answers where the code looks at data. No size depends on the answers."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        match getattr(func, "__name__", ""):
+            case "numpy":
+                return np.zeros(args[0].shape, np.float32 if args[0].is_floating_point() else np.int64)
+            case "tolist":
+                return np.ones(args[0].shape).tolist()
+            case "item" | "__float__":
+                return 1.0
+            case "__bool__":
+                return True
+        return func(*args, **(kwargs or {}))
+
+
+class AmongEqualRanks(sharding.ShardedPolicy):
+    def reduce(self, values, op=dist.ReduceOp.SUM):
+        numbers = values.tolist() if isinstance(values, torch.Tensor) else values
+        return [number * (dist.get_world_size() if op == dist.ReduceOp.SUM else 1) for number in numbers]
+
+
+def trace(config, checkpoint) -> dict[str, int]:
+    """The peaks of the second step, which begins with Adam's state in place."""
+    meter, resize, propagate = (
+        Meter(),
+        torch.UntypedStorage.resize_,
+        ShardingPropagator._propagate_tensor_meta_non_cached,
+    )
+    policy, fake = checkpoint.load(), FakeTensorMode(allow_non_fake_inputs=True)
+    if config.model.lora_rank:
+        policy.adapter = Adapter.new(policy)  # peft cannot do this among fake tensors
+    for module in policy.module.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            with fake:
+                setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
+
+    def resize_and_see(storage, size):
+        resize(storage, size)
+        meter.see(storage)
+
+    def propagate_unseen(*arguments):
+        with _disable_current_modes():  # DTensor works out shapes on whole tensors that never exist
+            return propagate(*arguments)
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.ranks)
+    with (
+        mock.patch.object(torch.UntypedStorage, "resize_", resize_and_see),
+        mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", propagate_unseen),
+        mock.patch.object(sharding, "_mesh", return_value=sharding._mesh(torch.device("cpu"), config.ranks)),
+        fake,
+        AnyValues(),
+        meter,
+    ):
+        sharded = AmongEqualRanks(policy, torch.device("cpu"), config.precision, config.memory)
+        update = Update(sharded, config, checkpoint)
+        update([_gathered(sharded, 1)])
+        meter.take_peak()
+        episodes = _gathered(sharded, config.rollout.envs_per_rank)
+        rollout = meter.take_peak()
+        update([(episodes * 2 * config.train.micro_batch_chunks)[: 2 * config.train.micro_batch_chunks]])
+    dist.destroy_process_group()
+    return {"rollout": rollout, "update": meter.take_peak()}
+
+
+def _gathered(sharded, envs: int) -> list:
+    sharded.gather()
+    return play(sharded.policy, envs, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=list(RECIPES))
+    parser.add_argument("--shape", default="7b")
+    arguments, over = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), arguments.shape, sparse=True)
+        for recipe in arguments.recipes:
+            gpus, card, chunks = RECIPES[recipe]
+            job = f"device=cuda precision=bf16 ranks={gpus} rollout.envs_per_rank=8 train.micro_batch_chunks={chunks}"
+            config, checkpoint = open_job(Path(folder), f"libero_spatial+{recipe}", job.split())
+            planned = tensors_of(with_changes(config, {"memory.offload": "none"}), "train", checkpoint).on_device()
+            others = estimate(config, "train", open_suite(config.env), checkpoint).gpu
+            for phase, traced in trace(config, checkpoint).items():
+                needed = traced + others[phase]["simulators"] + others[phase]["CUDA and fragments"]
+                over += [recipe] * (needed > card * GIB)
+                print(
+                    f"{recipe} {phase}: traced {traced / GIB:.2f} GiB, planned {total(planned[phase]) / GIB:.2f}; "
+                    f"with CUDA and simulators {needed / GIB:.1f} of {card}",
+                    flush=True,
+                )
+    if over:
+        sys.exit(f"Past the card: {', '.join(over)}")
+
+
+if __name__ == "__main__":
+    main()
