@@ -53,7 +53,7 @@ def estimate(
     kept, spilled = episode_bytes(config, purpose, suite.max_steps, checkpoint)
     gpu: dict[str, Parts] = {}
     if config.device == "cuda":
-        simulators = _actors(config, suite) * suite.actor_gpu_gib * GIB
+        simulators = _drawing_bytes(config, suite)
         for phase, parts in on_device.items():
             gpu[phase] = parts | {"simulators": simulators, "CUDA and fragments": _CUDA + _FRAGMENTS * total(parts)}
     host = {
@@ -78,7 +78,7 @@ def still_to_come(config: Config, purpose: Purpose, suite: Suite, checkpoint: Ch
     update = tensors_of(config, purpose, checkpoint).on_device()["update"]
     later = update.get("Adam", 0) + update.get("reference", 0)
     if config.device == "cuda":
-        return int(later + _actors(config, suite) * suite.actor_gpu_gib * GIB)
+        return int(later + _drawing_bytes(config, suite))
     kept, _ = episode_bytes(config, purpose, suite.max_steps, checkpoint)
     return int(later + kept + _actors(config, suite) * suite.actor_memory_gib * GIB)
 
@@ -135,6 +135,11 @@ def _actors(config: Config, suite: Suite) -> float:
     assert config.rollout.envs_per_rank
     actors = actors_per_rank(config)
     return actors * max(math.ceil(config.rollout.envs_per_rank / actors) / suite.envs_per_actor, 1)
+
+
+def _drawing_bytes(config: Config, suite: Suite) -> float:
+    """What a rank's simulators take of its card."""
+    return 0 if config.ray.env_nodes == "cpu" else _actors(config, suite) * suite.actor_gpu_gib * GIB
 
 
 def _peak(phases: dict[str, Parts]) -> int:
