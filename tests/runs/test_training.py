@@ -81,6 +81,7 @@ def test_sft_learns_through_a_signal_and_a_change_of_ranks_and_its_output_trains
 
     levers = ["model.lora_rank=4", "memory.freeze_vision=true", "memory.activation_checkpointing=true"]
     levers += ["memory.offload=optimizer", "memory.trajectory_gib=0.0001", "algorithm.kl_coef=0.1"]
+    levers += ["train.micro_batch_chunks=auto"]
     # The policy hardly ever succeeds, so the reward is the gripper's height.
     levers += [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=dense_reward", "algorithm.filter=false"]
     vla_rl("train", "tabletop", *SMALL, *levers, "train.steps=2", f"model.path={made}", f"output_dir={tmp_path / 'rl'}")

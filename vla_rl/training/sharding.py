@@ -136,7 +136,8 @@ class ShardedPolicy:
     @torch.no_grad()
     def _clip(self, most: float) -> float:
         """On each rank's own shards, since torch would ask NCCL to reduce a norm that is in host memory."""
-        shards = [parameter.grad.to_local() for parameter in self.parameters if parameter.grad is not None]
+        gradients: list[Any] = [parameter.grad for parameter in self.parameters]
+        shards = [gradient.to_local() for gradient in gradients if gradient is not None]
         [squares] = self.reduce([torch.nn.utils.get_total_norm(shards).double().square().item()])
         norm = math.sqrt(squares * self._group / dist.get_world_size())  # each group holds the whole gradient
         if norm > most:
