@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Fine-tunes the shipped tabletop policy into an L1-head one and an autoregressive one, which half work, and trains each
-# on two seeds. Fails unless every run adds 20 points on the 200 validation scenes.
+# on two seeds, as well as the shipped one with LoRA and with RLOO.
+# Fails unless every run adds 20 points on the 200 validation scenes.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=$(mktemp -d)
@@ -17,10 +18,10 @@ fine_tune() {
 }
 
 improve() {
-  local start=$1 seed=$2
+  local name=$1 seed=$2
   shift 2
-  run train "$start-seed$seed" "model.path=$out/$start" "seed=$seed" train.steps=6 "$@"
-  "$root/.venv/bin/python" - "$out/$start-seed$seed" <<'PYTHON'
+  run train "$name-seed$seed" "seed=$seed" train.steps=6 "$@"
+  "$root/.venv/bin/python" - "$out/$name-seed$seed" <<'PYTHON'
 import json, pathlib, sys
 
 folder = pathlib.Path(sys.argv[1])
@@ -35,6 +36,8 @@ echo "Runs and logs are in $out"
 fine_tune l1 model.head=l1 sft.steps=300 sft.lr=1e-3
 fine_tune openvla model.kind=openvla sft.steps=500 sft.lr=1.5e-3
 for seed in 0 1; do
-  improve l1 "$seed" model.action_std=0.25
-  improve openvla "$seed"
+  improve l1 "$seed" "model.path=$out/l1" model.action_std=0.25
+  improve openvla "$seed" "model.path=$out/openvla"
+  improve lora "$seed" model.lora_rank=8 train.lr=2e-3 train.steps=5 eval.every=0
+  improve rloo "$seed" algorithm.advantage=rloo train.steps=4 eval.every=0
 done

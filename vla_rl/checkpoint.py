@@ -15,7 +15,7 @@ from vla_rl import plugins
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.validation import expand_home, validate
-from vla_rl.errors import InputError, MachineError
+from vla_rl.errors import InputError, MachineError, unknown_version
 from vla_rl.network import from_hub
 from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platform, read_platform
 
@@ -299,7 +299,7 @@ def _read_record(file: Path) -> dict[str, Any]:
         return {}
     record = read_json(file)
     if record.get("format_version") not in (FORMAT_VERSION, _ADAPTER_VERSION):
-        raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
+        raise unknown_version(file)
     keys = _RECORDED + _LORA
     recorded = validate(ModelSettings, {key: record.get(key) for key in keys})
     return recorded.model_dump(include=set(keys), exclude_none=True)

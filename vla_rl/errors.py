@@ -37,6 +37,10 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
+def unknown_version(file: object) -> InputError:
+    return InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
+
+
 def require_extra(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise MachineError(

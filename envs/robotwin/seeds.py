@@ -7,7 +7,7 @@ from typing import Any
 
 from vla_rl import limits
 from vla_rl.config.files import read_json
-from vla_rl.errors import InputError, MachineError, unknown
+from vla_rl.errors import InputError, MachineError, unknown, unknown_version
 
 FORMAT_VERSION = 1
 # The ranges that SimpleVLA-RL's and RLinf's lists were screened from.
@@ -29,7 +29,7 @@ def read_seeds(file: Path, task: str) -> SeedList:
         raise unknown(f"task in {file}:", task, lists)
     entry = lists[task] if isinstance(lists[task], dict) else {}
     if entry.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
+        raise unknown_version(file)
     seeds = entry.get("success_seeds")
     if not isinstance(seeds, list) or not seeds:
         raise InputError(f'{file} has no seeds for {task}. It should read {{"{task}": {{"success_seeds": [1, 2]}}}}.')

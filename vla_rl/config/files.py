@@ -6,13 +6,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
+from pydantic import BaseModel, ValidationError
 
 from vla_rl import limits
-from vla_rl.errors import InputError
+from vla_rl.errors import InputError, unknown_version
 
+Record = TypeVar("Record", bound=BaseModel)
 UNSET = ("", "null", "Null", "NULL", "None")
 
 
@@ -25,7 +27,7 @@ def read_keys(file: Path, format_version: int) -> dict[str, Any]:
             raise InputError(f"{file}, line {node.start_mark.line + 1}: {key} is set twice. Keep one.")
         values[key] = _value(node)
     if values.pop("format_version", None) not in (None, str(format_version)):
-        raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
+        raise unknown_version(file)
     return values
 
 
@@ -69,6 +71,17 @@ def read_json(file: Path) -> dict[str, Any]:
     if level:
         raise limits.too_deep(file)
     return content
+
+
+def read_record(file: Path, kind: type[Record], format_version: int) -> Record:
+    """A JSON file that we wrote ourselves."""
+    content = read_json(file)
+    if content.get("format_version") != format_version:
+        raise unknown_version(file)
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{file} has a bad {error.errors()[0]['loc'][0]}. Copy it again.") from None
 
 
 def write_whole(file: Path, text: str) -> None:

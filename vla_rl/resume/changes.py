@@ -1,5 +1,6 @@
 """Which differences between two commands make them different runs."""
 
+import hashlib
 import json
 import os
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from vla_rl.algorithms.custom import custom_names, digest, file_of
+from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import keys
@@ -45,6 +47,16 @@ def describe_functions(config: Config) -> dict[str, str]:
         for role, name in custom_names(config.algorithm).items()
         if os.access(file_of(name), os.R_OK) and file_of(name).is_file()
     }
+
+
+def describe_small_files(checkpoint: Checkpoint) -> dict[str, str]:
+    """A digest of its statistics, tokenizer and the like, wherever they come from."""
+    folders = filter(None, (checkpoint.folder, checkpoint.settings.fallback_path))
+    total = hashlib.sha256()
+    for name in sorted({file.name for folder in folders for file in folder.glob("*.json") if file.is_file()}):
+        with checkpoint.file(name).open("rb") as file:
+            total.update(file.read(1 << 26))
+    return {"model.small_files": total.hexdigest()[:12]}
 
 
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:

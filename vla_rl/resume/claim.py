@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from vla_rl.config.files import read_json, write_whole
+from vla_rl.config.files import read_record, write_whole
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError
 from vla_rl.resume.changes import changes_that_matter, spell
@@ -107,14 +107,7 @@ def _same_command(found: RunRecord, wanted: RunRecord) -> bool:
 
 
 def _read_record(folder: RunFolder) -> RunRecord:
-    file = folder.path / RECORD
-    content = read_json(file)
-    if content.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
-    try:
-        return RunRecord.model_validate(content)
-    except ValidationError as error:
-        raise InputError(f"{file} has a bad {error.errors()[0]['loc'][0]}. Copy it again, or start anew.") from None
+    return read_record(folder.path / RECORD, RunRecord, FORMAT_VERSION)
 
 
 def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFolder) -> RunRecord:

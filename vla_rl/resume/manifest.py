@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from vla_rl.config.files import read_json, write_whole
+from vla_rl.config.files import read_record, write_whole
 from vla_rl.errors import InputError
 
 FORMAT_VERSION = 1
@@ -60,15 +60,7 @@ def write_manifest(checkpoint: Path, manifest: Manifest) -> None:
 def read_manifest(checkpoint: Path) -> Manifest | None:
     """None for a checkpoint of weights alone."""
     file = checkpoint / _MANIFEST
-    if not file.exists():
-        return None
-    content = read_json(file)
-    if content.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{file} has a format_version that this release does not know. Upgrade vla-rl.")
-    try:
-        return Manifest.model_validate(content)
-    except ValidationError as error:
-        raise _damaged(checkpoint, f"its manifest has a bad {error.errors()[0]['loc'][0]}") from None
+    return read_record(file, Manifest, FORMAT_VERSION) if file.exists() else None
 
 
 def verify(checkpoint: Path, manifest: Manifest) -> None:

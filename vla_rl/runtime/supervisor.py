@@ -13,9 +13,8 @@ from vla_rl.config.files import write_whole
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError, RunError, Stopped
 from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
-from vla_rl.resume.changes import describe_run
+from vla_rl.resume.changes import describe_run, describe_small_files
 from vla_rl.resume.claim import Claim, RunRecord, claim_folder
-from vla_rl.resume.identity import small_files
 from vla_rl.resume.manifest import Manifest, read_manifest, verify
 from vla_rl.runtime.autopsy import excerpt
 from vla_rl.runtime.cluster import joined_ray, private_ray
@@ -45,7 +44,7 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
         wanted = RunRecord(
             command=f"{purpose} {flags}".strip(),
             start_sha256=sha256,
-            settings=describe_run(config, suite) | {"model.small_files": small_files(checkpoint)},
+            settings=describe_run(config, suite) | describe_small_files(checkpoint),
         )
         claim = stack.enter_context(claim_folder(config, wanted))
         folder, config = claim.folder, config.model_copy(update={"output_dir": claim.folder.path})

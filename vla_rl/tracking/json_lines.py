@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.config.files import write_whole
-from vla_rl.errors import InputError
+from vla_rl.errors import InputError, unknown_version
 from vla_rl.tracking import console
 
 Row = dict[str, Any]
@@ -53,5 +53,5 @@ class JsonLines:
         if not isinstance(row, dict) or not isinstance(row.get("step"), int):
             raise InputError(f"{self._file}, line {number} is damaged. Remove that line.")
         if row.get("format_version") != self._version:
-            raise InputError(f"{self._file} has a format_version that this release does not know. Upgrade vla-rl.")
+            raise unknown_version(self._file)
         return row

@@ -1,0 +1,25 @@
+"""What deterministic=true costs: the same tabletop steps with it and without, in turn."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+SETTINGS = ["train.steps=3", "train.groups=16", "eval.at_start=false", "eval.trials=1"]
+
+
+def seconds_an_episode(deterministic: bool) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["train", "tabletop", *SETTINGS, f"deterministic={deterministic}", f"output_dir={folder}"]
+        subprocess.run([sys.executable, "-m", "vla_rl", *command], check=True, capture_output=True)
+        rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    parts = {part: [row[f"time/{part}"] / row["rollout/episodes"] for row in rows] for part in ("rollout", "update")}
+    parts["step"] = list(map(sum, zip(*parts.values(), strict=True)))
+    return {part: median(seconds) for part, seconds in parts.items()}
+
+
+for _ in range(2):
+    plain, exact = seconds_an_episode(False), seconds_an_episode(True)
+    print(", ".join(f"{part} {exact[part] / plain[part]:.1f} times as long" for part in plain), flush=True)
