@@ -20,6 +20,7 @@ from vla_rl.checkpoint import open_checkpoint, reopen_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.platforms import Observation
+from vla_rl.resume.manifest import Manifest, write_manifest
 
 OUTSIDE = f"{PLUGINS / 'linear_policy.py'}:LinearCheckpoint"
 PLAIN = {"model.path": str(SHIPPED), "train.lr": 1e-4, "train.micro_batch_chunks": 2}
@@ -246,3 +247,11 @@ def test_a_bad_adapter_or_setting_is_named(adapter, tmp_path, capsys):
     edit_record(adapter, {"files": ["../elsewhere"]})
     assert "does not say what the adapter was trained on" in refused(adapter, out)
     assert not out.exists()
+
+
+def test_an_adapter_needs_a_lasting_base_and_kl_needs_a_new_adapter(adapter, tmp_path, refusal):
+    passing = shutil.copytree(SHIPPED, tmp_path / "passing")
+    (passing / "resume").mkdir()
+    write_manifest(passing, Manifest(step=1, scheduled=False, progress={}, files={}))
+    assert "goes when its run continues" in refusal("train", "tabletop", f"model.path={passing}", "model.lora_rank=4")
+    assert "without its adapter" in refusal("train", "tabletop", f"model.path={adapter}", "algorithm.kl_coef=0.1")

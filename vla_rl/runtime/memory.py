@@ -98,7 +98,8 @@ def episode_bytes(config: Config, purpose: Purpose, max_steps: int, checkpoint: 
     chunks = config.train.groups * config.algorithm.group_size * math.ceil(max_steps / platform.chunk_length)
     size = chunks * record // config.ranks
     kept = size if budget is None else min(size, int(budget * GIB))
-    return kept, size - kept
+    played = size * (1 + config.train.top_up * config.algorithm.filter)  # a dropped group stays in the file
+    return kept, int(played) - kept if kept < size else 0
 
 
 def actors_per_rank(config: Config) -> int:

@@ -12,6 +12,7 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform
+from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
 from vla_rl.runtime.fitting import settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
@@ -107,6 +108,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     with on_this_machine():
         checkpoint = open_policy_for(config, suite, download=warn is None)
         config = fill("model.", dict(checkpoint.settings))
+        check_adapter(config, purpose, checkpoint)
     with on_this_machine():
         prepared = simulator.prepare(config, download=warn is None)
         config = fill("env.", prepared)
@@ -161,6 +163,22 @@ def check_levers(config: Config, purpose: Purpose) -> None:
     if purpose == "sft" and config.sft.from_scratch and config.model.lora_rank:
         raise InputError(
             "LoRA needs trained weights under it. Set sft.from_scratch=false, or leave model.lora_rank out."
+        )
+
+
+def check_adapter(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> None:
+    if purpose == "eval" or not config.model.lora_rank:
+        return
+    export = f"Run `vla-rl export {checkpoint.folder} DEST`, and start from DEST."
+    if checkpoint.base is checkpoint:
+        if (manifest := read_manifest(checkpoint.folder)) and not manifest.scheduled:
+            raise InputError(
+                f"An adapter needs its base for good, and {checkpoint.folder} goes when its run continues. {export}"
+            )
+    elif purpose == "train" and config.algorithm.kl_coef:
+        raise InputError(
+            "With LoRA, the reference of algorithm.kl_coef is the model without its adapter, which here would be the "
+            f"one from before {checkpoint.folder} was trained. {export}"
         )
 
 

@@ -117,6 +117,8 @@ class Rank:
         activity.note("acting")
         torch.set_num_threads(max(self._cores // 2, 1))  # the envs need the rest
         self._stream.begin()
+        if self._config.device == "cuda":
+            torch.cuda.empty_cache()  # simulators draw on this card, and cannot take what the update left in the cache
         if self._sharded:
             self._sharded.gather()
 
