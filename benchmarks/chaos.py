@@ -244,6 +244,7 @@ def main() -> None:
     if "VLA_RL_OWN_MOUNTS" not in os.environ:
         unshare = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv]
         os.execvpe("unshare", unshare, os.environ | {"VLA_RL_OWN_MOUNTS": "1"})
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or in the background, the job inherits it as ignored
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", help=f"in order, from {', '.join(FAULTS)}. Default: many of each, shuffled")

@@ -128,13 +128,14 @@ STUBBORN = """
 import os, signal, sys, time
 from vla_rl.runtime.stopping import StopRequest
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 stop = StopRequest(float(sys.argv[1]))
 try:
     with stop.listening(), stop.deferred():
         for name in sys.argv[2:]:
             os.kill(os.getpid(), signal.Signals[name])
             print("went on")
-        time.sleep(1000)
+        time.sleep(30)
 except KeyboardInterrupt:
     print(stop.signal.name, stop.forced)
 """
