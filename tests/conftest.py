@@ -17,6 +17,17 @@ os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTIN
 os.environ.pop("ROBOT_PLATFORM", None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that CI has no time for")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    # The Vulkan driver for the CPU does not load into a process that has loaded the system's EGL.
+    items.sort(key=lambda item: item.path.name != "test_robotwin.py")
+
+
 @pytest.fixture(scope="session")
 def libero():
     need(importlib.util.find_spec("libero"), "the libero extra is not installed")

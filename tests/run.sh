@@ -32,6 +32,9 @@ fi
 .venv/bin/python -m pip show --quiet rlinf-robotwin-runtime 2>/dev/null ||
   .venv/bin/python -m pip install --quiet --no-deps rlinf-robotwin-runtime==0.1.3
 
+# RoboTwin is imported without writing bytecode, so that of its libraries is made here.
+.venv/bin/python -c 'import h5py, scipy.interpolate, scipy.spatial, toppra, transforms3d, trimesh'
+
 # A Vulkan driver for the CPU. Debian 12's is too old for SAPIEN.
 if [ -z "${VK_ICD_FILENAMES:-}" ] && command -v micromamba >/dev/null; then
   drivers=$PWD/.venv/mesa/share/vulkan/icd.d

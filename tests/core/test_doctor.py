@@ -124,7 +124,7 @@ def test_a_recipes_own_checks(tmp_path):
         return dotted(load_config("tabletop", words))
 
     assert recipe.check_settings(settings()).detail == "ranks=1 device=cpu envs_per_rank=128"
-    assert recipe.check_resource("memory", settings("train.groups=1000000000")).status == "warning"
+    assert recipe.check_resource("memory", settings("train.groups=10000", "env.max_steps=100000")).status == "warning"
     with pytest.raises(InputError, match="needs 64 GPUs"):
         recipe.check_settings(settings("device=cuda", "ranks=64"))
     shutil.copytree(SHIPPED, tmp_path / "cut")

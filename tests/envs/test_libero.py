@@ -43,7 +43,13 @@ def ramekin(libero):
     env.close()  # a second time
 
 
-@pytest.mark.parametrize("name", GOLDEN_EPISODES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.long] * n.startswith(("libero_10", "libero_object_task1")))
+        for n in GOLDEN_EPISODES
+    ],
+)
 def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
     folder = SHARED / "libero" / "golden"
     need(folder.is_dir(), "the reference data in ../shared is absent")
@@ -76,6 +82,7 @@ def test_states_and_pixels_equal_the_stock_envs():
     assert "states and pixels are identical" in done.stdout
 
 
+@pytest.mark.long
 def test_each_suite_loads():
     done = run(sys.executable, ROOT / "benchmarks" / "libero_tasks.py", "--every", 45)
     assert "6 tasks loaded" in done.stdout

@@ -45,8 +45,9 @@ WITH_ASSETS = [
 ]
 
 
-def test_golden_episodes_succeed_in_both_modes_inside_a_ray_actor():
-    files = [SHARED / "robotwin" / "golden" / f"{name}.json" for name in SPLINES]
+@pytest.mark.parametrize("tasks", ["place", pytest.param(("blocks", "stack"), marks=pytest.mark.long)])
+def test_golden_episodes_succeed_in_both_modes_inside_a_ray_actor(tasks):
+    files = [SHARED / "robotwin" / "golden" / f"{name}.json" for name in SPLINES if name.startswith(tasks)]
     reports = json.loads(run(sys.executable, ROOT / "tests" / "robotwin_replay.py", *files).stdout.splitlines()[-1])
     for file, (per_action, spline) in zip(files, reports, strict=True):
         golden = json.loads(file.read_text())
@@ -164,6 +165,7 @@ def test_an_unstable_scene_is_unplayable_and_the_env_goes_on(monkeypatch):
         env.reset(seed=2)
 
 
+@pytest.mark.long
 def test_an_actors_memory_is_flat():
     """The benchmark's short form."""
     assert "memory is flat" in run(sys.executable, ROOT / "benchmarks" / "robotwin_memory.py", "--episodes", 11).stdout

@@ -68,7 +68,7 @@ SHARD = "model-00001-of-*"
         (lambda f: (f / "dataset_statistics.json").unlink(), "no dataset_statistics.json"),
         (lambda f: next(f.glob(SHARD)).unlink(), "lacks model-00001"),
         (lambda f: os.truncate(next(f.glob(SHARD)), 5000), "cut short"),
-        (lambda f: (f / "vla_rl.json").write_text('{"format_version": 2}'), "Upgrade vla-rl"),
+        (lambda f: (f / "vla_rl.json").write_text('{"format_version": 99}'), "Upgrade vla-rl"),
         (lambda f: (f / "vla_rl.json").write_text('{"format_version": 1, "kind": "a.py:b"}'), "If you trust it"),
     ],
 )

@@ -33,7 +33,7 @@ def plain_loop(split, trials, device="cpu"):
 
 
 @pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize(("envs", "ranks"), [(1, 1), (3, 2)])
+@pytest.mark.parametrize(("envs", "ranks"), [pytest.param(1, 1, marks=pytest.mark.long), (3, 2)])
 def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, ranks, device):
     if device == "cuda" and ranks > pytest.importorskip("torch").cuda.device_count():
         pytest.skip("needs 2 GPUs")
@@ -125,6 +125,7 @@ def test_simulator_faults_are_replayed_and_an_incomplete_evaluation_goes_on(tmp_
     assert "has already finished" in vla_rl(*command).stdout
 
 
+@pytest.mark.long
 def test_a_sweep_ends_in_one_table_even_if_a_recipe_fails(tmp_path):
     (tmp_path / "my moved.yaml").write_text("base: tabletop\nenv.camera_offset: 0.05")
     (tmp_path / "my moved").symlink_to(SHIPPED)

@@ -107,6 +107,6 @@ def test_a_named_cluster_is_joined_and_left_clean(tmp_path):
         settings = [*TINY, f"ray.address={head.stdout.readline().strip()}", f"output_dir={tmp_path}"]
         refused = vla_rl("train", "tabletop", *settings, "device=cuda", env=env, code=2)
         assert "needs 2 GPUs, and there are 0 free on the Ray cluster" in refused.stderr
-        vla_rl("train", "tabletop", *settings, env=env)
+        vla_rl("train", "tabletop", *settings, "precision=bf16", env=env)
         assert head.communicate(timeout=60)[0].split()[-3:] == ["2.0", "0", "serving"]
     assert read_results(tmp_path)["checkpoint"]["step"] == 1

@@ -65,6 +65,7 @@ def test_a_training_step_with_14_by_25_actions_and_proprio(tmp_path, checkpoint)
     assert 0 < (after - before).abs().max() < 1e-4
 
 
+@pytest.mark.long
 def test_simplevla_rls_evaluation_line_runs(tmp_path, checkpoint):
     changes = {"path": checkpoint, "pretrained_checkpoint": checkpoint, "unnorm_key": "robotwin2_tiny_aloha"}
     line = simplevla_line("robotwin_eval", **changes, n_gpus_per_node=1, val_micro_batch_size=1)

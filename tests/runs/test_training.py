@@ -21,10 +21,11 @@ def checkpoints(folder):
 
 
 @pytest.mark.parametrize("device", devices())
-def test_grpo_learns_in_bf16_and_saves_what_it_scored(tmp_path, device):
+@pytest.mark.parametrize(("precision", "cpu_ranks"), [("float32", 1), pytest.param("bf16", 2, marks=pytest.mark.long)])
+def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_ranks):
     """The short form of benchmarks/learning.sh."""
     run, again, before = tmp_path / "run", tmp_path / "again", fingerprint(SHIPPED)
-    hardware = [f"device={device}", f"ranks={2 if device == 'cpu' else 1}", "precision=bf16"]
+    hardware = [f"device={device}", f"ranks={cpu_ranks if device == 'cpu' else 1}", f"precision={precision}"]
     schedule = ["train.steps=3", "train.groups=12", "train.save_every=2", "eval.every=0", "eval.trials=30"]
     vla_rl("train", "tabletop", *hardware, *schedule, f"output_dir={run}")
 
@@ -44,7 +45,7 @@ def test_grpo_learns_in_bf16_and_saves_what_it_scored(tmp_path, device):
 
     vla_rl("eval", "--val-only", run / "config.yaml", f"model.path={run}", f"output_dir={again}")
     assert read_results(again)["checkpoint"]["sha256"] == results["checkpoint"]["sha256"]
-    assert read_results(again)["success_rate"] == pytest.approx(scores[3], abs=0.08)  # bf16, in other batches
+    assert read_results(again)["success_rate"] == pytest.approx(scores[3], abs=0.08)  # in other batches
 
 
 def test_nothing_but_successes_saves_and_ends_well(tmp_path):
