@@ -65,7 +65,7 @@ def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
         features=number * patches * width,
         cache=2 * llama.num_hidden_layers * tokens * keys * number if checkpoint.autoregressive else 0,
         # FiLM's layers are merged in float32, beside what was read.
-        unmapped=sum(file.stat().st_size for file in side_files) * (3 if film else 1),
+        unmapped=sum(file.stat().st_size for file in side_files if file.is_file()) * (3 if film else 1),
     )
 
 
