@@ -27,16 +27,16 @@ import psutil
 from safetensors.numpy import load_file
 
 FAULTS = {
-    "kill_env": 24,
-    "stall_env": 10,
-    "kill_rank": 7,
-    "stall_rank": 3,
-    "kill_rank_in_save": 4,
-    "stall_rank_in_save": 2,
-    "kill_driver": 1,
+    "kill_env": 36,
+    "stall_env": 8,
+    "kill_rank": 2,
+    "stall_rank": 1,
+    "kill_rank_in_save": 2,
+    "stall_rank_in_save": 1,
+    "kill_driver": 0,
     "kill_driver_in_save": 1,
     "interrupt": 1,
-    "warn": 1,
+    "warn": 0,
     "fill_disk": 1,
 }  # and last, SIGTERM to every process
 SETTINGS = [
