@@ -18,6 +18,7 @@ purpose, recipe, *overrides = sys.argv[1:]
 plan = plan_job(load_config(recipe, overrides), purpose, Hardware.of_this_machine())
 needs = Needs.of(plan.config, purpose, open_suite(plan.config.env), plan.checkpoint)
 memory = threads = files = 0
+samples: list[int] = []
 with tempfile.TemporaryDirectory() as folder:
     job = psutil.Popen(
         [sys.executable, "-m", "vla_rl", *sys.argv[1:], f"output_dir={folder}"], stdout=subprocess.DEVNULL
@@ -25,7 +26,8 @@ with tempfile.TemporaryDirectory() as folder:
     while job.poll() is None:
         with contextlib.suppress(psutil.Error):
             processes = [job, *job.children(recursive=True)]
-            memory = max(memory, sum(process.memory_full_info().pss for process in processes))
+            samples.append(sum(process.memory_full_info().pss for process in processes))
+            memory = max(memory, samples[-1])
             threads = max(threads, sum(process.num_threads() for process in processes))
             files = max(files, *(process.num_fds() for process in processes))
         time.sleep(0.5)
@@ -33,3 +35,5 @@ print(f"memory: {memory / 2**30:.2f} GiB at the peak (sum of PSS), estimated {ne
 print(f"threads: {threads}, refused under {needs.threads}")
 print(f"open files of one process: {files}, refused under {needs.open_files}")
 sys.exit(job.returncode)
+quarters = (samples[i * len(samples) // 4 : (i + 1) * len(samples) // 4] for i in range(4))
+print("Peak GiB in each quarter of the run:", *(f"{max(quarter, default=0) / 2**30:.2f}" for quarter in quarters))

@@ -46,7 +46,7 @@ def ramekin(libero):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(n, marks=[pytest.mark.long] * n.startswith(("libero_10", "libero_object_task1")))
+        pytest.param(n, marks=[pytest.mark.long] * n.startswith(("libero_10", "libero_goal", "libero_object_task1")))
         for n in GOLDEN_EPISODES
     ],
 )

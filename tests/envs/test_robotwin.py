@@ -114,6 +114,7 @@ def test_all_50_scripts_give_their_placeholders_and_an_instruction_without_a_pla
 
 
 @pytest.mark.filterwarnings("ignore:.*Box")  # actions are joint angles, and not normalised
+@pytest.mark.long
 def test_gymnasiums_checker_and_frames_equal_robotwins_own():
     arguments = {"task": "stack_blocks_two", "shader": "default", "chunk_mode": "spline", "max_steps": 30}
     with gymnasium.make("vla_rl/RoboTwin-v0", **arguments, cameras=["head_camera"]) as env:

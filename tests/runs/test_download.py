@@ -7,6 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import pytest
+
 from helpers import SHIPPED, fingerprint, read_results, vla_rl
 
 
@@ -54,6 +56,7 @@ def files_of(folder):
     return {str(name): content for name, content in fingerprint(folder).items()}
 
 
+@pytest.mark.long
 def test_a_hub_checkpoint_is_checked_before_its_weights_are_fetched_and_then_runs_offline(tmp_path, closed_port):
     offline = {"HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0, "HF_ENDPOINT": f"http://127.0.0.1:{closed_port}"}
     job = ["tabletop", "model.path=lab/tiny", "eval.trials=1", f"output_dir={tmp_path / 'out'}"]

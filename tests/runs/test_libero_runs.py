@@ -18,6 +18,7 @@ from helpers import (
 pytestmark = pytest.mark.usefixtures("libero")
 
 
+@pytest.mark.long
 def test_eval_writes_results_and_touches_nothing_else(tmp_path):
     checkpoint, home = published_checkpoint(tmp_path / "a checkpoint", "libero_discrete"), tmp_path / "home"
     home.mkdir()

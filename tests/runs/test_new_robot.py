@@ -4,9 +4,12 @@ import importlib.util
 import shutil
 import sys
 
+import pytest
+
 from helpers import ROOT, SHIPPED, need, read_metrics, read_results, run, vla_rl
 
 
+@pytest.mark.long
 def test_a_separately_installed_plugin_is_checked_trained_and_scored(tmp_path):
     need(importlib.util.find_spec("gym_aloha"), "gym-aloha is not installed")
     plugin = shutil.copytree(ROOT / "examples" / "new_robot", tmp_path / "plugin", ignore=shutil.ignore_patterns("__*"))

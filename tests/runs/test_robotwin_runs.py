@@ -20,6 +20,7 @@ def checkpoint(tmp_path):
     return published_checkpoint(tmp_path / "an sft", "aloha_discrete")
 
 
+@pytest.mark.long
 def test_screened_seeds_are_scored_and_filmed(tmp_path, checkpoint, refusal):
     file, out = tmp_path / "my seeds.json", tmp_path / "my results"
     file.write_text('{"another_task": {"success_seeds": [1]}}')

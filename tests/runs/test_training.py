@@ -48,6 +48,7 @@ def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_r
     assert read_results(again)["success_rate"] == pytest.approx(scores[3], abs=0.08)  # in other batches
 
 
+@pytest.mark.long
 def test_nothing_but_successes_saves_and_ends_well(tmp_path):
     suite = [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=always_succeeds"]
     done = vla_rl("train", "tabletop", *SMALL, *suite, f"output_dir={tmp_path}")
