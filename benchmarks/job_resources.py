@@ -34,6 +34,6 @@ with tempfile.TemporaryDirectory() as folder:
 print(f"memory: {memory / 2**30:.2f} GiB at the peak (sum of PSS), estimated {needs.memory / 2**30:.2f}")
 print(f"threads: {threads}, refused under {needs.threads}")
 print(f"open files of one process: {files}, refused under {needs.open_files}")
-sys.exit(job.returncode)
 quarters = (samples[i * len(samples) // 4 : (i + 1) * len(samples) // 4] for i in range(4))
 print("Peak GiB in each quarter of the run:", *(f"{max(quarter, default=0) / 2**30:.2f}" for quarter in quarters))
+sys.exit(job.returncode)
