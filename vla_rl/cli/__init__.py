@@ -1,40 +1,38 @@
 """The `vla-rl` command. It exits with 2 on bad input, and with 1 when a job fails after it has started."""
 
 import argparse
+import importlib
 import io
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from vla_rl import __version__
-from vla_rl.cli import check, doctor, download, evaluate, export, listing, plan, seeds, sft, train
 from vla_rl.config import reference
 from vla_rl.errors import InputError, RunError, Stopped
 
-_COMMANDS = {
-    "train": train,
-    "eval": evaluate,
-    "sft": sft,
-    "plan": plan,
-    "export": export,
-    "list": listing,
-    "check": check,
-    "doctor": doctor,
-    "download": download,
-    "seeds": seeds,
-}
+_MODULES = {"eval": "evaluate", "list": "listing"}  # where a command's name is Python's own
+_COMMANDS = (
+    *("collect", "data", "sft", "train", "eval", "report", "compare", "table", "export", "serve"),
+    *("plan", "list", "check", "doctor", "download", "seeds"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
-    parser = _parser()
+    words = sys.argv[1:] if argv is None else argv
+    parser = _parser([name for name in _COMMANDS if name in words[:1]] or _COMMANDS)
     # argparse stops collecting words at the first flag, and leaves the rest over.
-    arguments, rest = parser.parse_known_args(argv)
+    arguments, rest = parser.parse_known_args(words)
     if flags := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {flags[0]}. Settings are written key=value, without dashes.")
-    arguments.overrides = [*arguments.overrides, *rest]
+    if hasattr(arguments, "overrides"):
+        arguments.overrides = [*arguments.overrides, *rest]
+    elif rest:
+        parser.error(f"unexpected {rest[0]!r}. Give the options after the other arguments.")
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        _module(arguments.command).run(arguments)
     except (InputError, RunError) as error:
         print(f"vla-rl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -50,14 +48,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Parser(argparse.ArgumentParser):
     def format_help(self) -> str:
         """The keys are gathered only now, since that imports every installed suite."""
-        return f"{super().format_help()}\n{reference.help_text()}\n"
+        takes_recipe = any(action.dest in ("recipe", "command") for action in self._actions)
+        return super().format_help() + (f"\n{reference.help_text()}\n" if takes_recipe else "")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{_MODULES.get(command, command)}")
+
+
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="vla-rl", description="Reinforcement learning in simulation for VLA policies.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = _module(name)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         if hasattr(module, "add_arguments"):  # it takes no recipe
             module.add_arguments(command)
@@ -65,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "recipe",
             metavar="RECIPE",
-            nargs="?" if module in (listing, doctor) else None,
+            nargs="?" if name in ("list", "doctor") else None,
             help="a name such as tabletop or libero_spatial (see `vla-rl list`), a YAML file, or file.py:Suite",
         )
         command.add_argument(

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from vla_rl.config.algorithm import AlgorithmSettings
+from vla_rl.config.demos import DemoSettings
 from vla_rl.config.memory import MemorySettings, MicroBatchChunks
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.validation import CommaList, Settings, UserPath, expand_home
@@ -106,14 +107,14 @@ class SftSettings(Settings):
 
 
 class LogSettings(Settings):
-    backends: CommaList[Literal["wandb"]] = Field(default=[])
-    """Loggers beside the console and metrics.jsonl: [wandb]. Its client reads WANDB_MODE and the like."""
+    backends: CommaList[Literal["wandb", "tensorboard", "swanlab"]] = Field(default=[])
+    """Loggers beside the console and metrics.jsonl, from wandb, tensorboard and swanlab. Each is an extra."""
     project: str = "vla-rl"
     """Project name given to those loggers."""
     name: str | None = None
     """Run name given to those loggers. Default: the name of output_dir."""
     offline: bool = False
-    """Keep wandb offline. It also falls back to that when it has no network or no key."""
+    """Keep wandb and SwanLab offline. They also fall back to that when they have no network or no key."""
 
 
 class FaultSettings(Settings):
@@ -165,6 +166,7 @@ class Config(Settings):
     memory: MemorySettings = MemorySettings()
     eval: EvalSettings = EvalSettings()
     sft: SftSettings = SftSettings()
+    demos: DemoSettings = DemoSettings()
     log: LogSettings = LogSettings()
     faults: FaultSettings = FaultSettings()
     ray: RaySettings = RaySettings()

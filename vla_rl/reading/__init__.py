@@ -1,0 +1,1 @@
+"""Reading finished runs: the report, comparisons and tables."""

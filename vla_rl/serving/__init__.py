@@ -1,0 +1,1 @@
+"""A policy behind the protocols that robot clients speak."""
