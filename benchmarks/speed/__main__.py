@@ -1,0 +1,26 @@
+"""Measures every row of docs/performance.md: python -m benchmarks.speed [PART ...]"""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.speed.rows import measure, table
+
+PARTS = ("libero_rollout", "libero_simulator", "update", "robotwin", "tabletop", "scaling")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", metavar="PART", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    rows = []
+    for part in arguments.parts:
+        # A process each: Mesa, SAPIEN and Triton do not get on with one another.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows += process.submit(measure, part, arguments.repeats).result()
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()
