@@ -1,8 +1,37 @@
 """The `demos.*` keys."""
 
-from vla_rl.config.validation import Settings, UserPath
+from pydantic import Field, model_validator
+
+from vla_rl.config.validation import CommaList, Settings, UserPath
 
 
 class DemoSettings(Settings):
     path: UserPath | None = None
     """Demonstrations for `vla-rl sft`: a file or a folder. Default: record the suite's scripted expert."""
+    split: str = "train"
+    """The part of an RLDS data set to read."""
+    cameras: CommaList[str] | None = Field(default=None, min_length=1)
+    """The data's cameras, in the order of the platform's. Default: matched by name."""
+    state: CommaList[str] | None = None
+    """RLDS and LeRobot: the keys that are joined to make the robot's state, or [] for none. Default: the usual key."""
+    turn_images: bool | None = None
+    """Turn frames by 180 degrees. Default: as the format needs."""
+    swap_colors: bool | None = None
+    """Swap red and blue. Default: as the format needs."""
+    gripper_open: float | None = None
+    """With gripper_closed, the data's action for an open gripper. Default: the format's, or measured."""
+    gripper_closed: float | None = None
+    """See gripper_open."""
+    action_offset: int | None = Field(default=None, ge=0, le=1)
+    """1 if the action that follows an observation is in the next row, 0 if in the same. Default: by format."""
+    drop_noops: bool | None = None
+    """Leave out steps whose action is no movement, and no change of the gripper. Default: only for LIBERO's data."""
+    keep_failed: bool = False
+    """Also read the episodes that the data marks as failed."""
+
+    @model_validator(mode="after")
+    def _gripper_has_two_ends(self) -> "DemoSettings":
+        ends = (self.gripper_open, self.gripper_closed)
+        if ends != (None, None) and (None in ends or ends[0] == ends[1]):
+            raise ValueError("Give both demos.gripper_open and demos.gripper_closed, as two different numbers.")
+        return self

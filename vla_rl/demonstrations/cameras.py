@@ -1,0 +1,47 @@
+"""Which of the data's cameras is which of the platform's."""
+
+from collections.abc import Sequence
+
+from vla_rl.errors import unknown
+
+# What the published data sets call the same view.
+_VIEWS = (
+    {"agentview", "agentview_rgb", "agentview_image", "head_camera", "cam_high", "image", "image_0"},
+    {"robot0_eye_in_hand", "eye_in_hand_rgb", "eye_in_hand", "wrist", "wrist_image", "image2"},
+    {"left_camera", "left_wrist_image", "cam_left_wrist", "left_wrist"},
+    {"right_camera", "right_wrist_image", "cam_right_wrist", "right_wrist"},
+)
+
+
+def _short(key: str) -> str:
+    return key.removeprefix("observation.").removeprefix("images.")
+
+
+def _view(key: str) -> int:
+    return next((view for view, names in enumerate(_VIEWS) if _short(key) in names), len(_VIEWS))
+
+
+def main_first(stored: Sequence[str]) -> list[str]:
+    return sorted(stored, key=lambda key: (_view(key), key))
+
+
+def find_camera(name: str, stored: Sequence[str]) -> str:
+    for key in stored:
+        if name in (key, _short(key)):
+            return key
+    raise unknown("camera in demos.cameras:", name, map(_short, stored))
+
+
+def match_cameras(wanted: Sequence[str], stored: Sequence[str]) -> list[str]:
+    """The stored camera for each wanted one, up to the first that has no single match."""
+    matched: list[str] = []
+    for name in wanted:
+        free = [key for key in stored if key not in matched]
+        alike = [key for key in free if _short(key) == name]
+        alike = alike or [key for key in free if _view(key) == _view(name) < len(_VIEWS)]
+        if not matched and len(stored) == 1 and len(_VIEWS) in (_view(name), _view(stored[0])):
+            alike = free  # the only camera, and nothing says that it is another view
+        if len(alike) != 1:
+            break
+        matched += alike
+    return matched

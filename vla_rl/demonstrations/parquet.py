@@ -1,0 +1,70 @@
+"""Rows of Parquet files, read by the row group."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vla_rl.demonstrations.source import OpenFiles, check_bytes
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.parquet = pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
+        groups = [self.parquet.metadata.row_group(group) for group in range(self.parquet.num_row_groups)]
+        check_bytes(f"A row group of {path}", max((group.total_byte_size for group in groups), default=0))
+        self.starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
+
+    def close(self) -> None:
+        self.parquet.close()
+
+
+class Tables:
+    def __init__(self) -> None:
+        self._open = OpenFiles(_File)
+        self._kept_group = functools.lru_cache(4)(self._group)  # one group may hold the numbers of a whole data set
+
+    def length(self, file: Path) -> int:
+        return self._open(file).starts[-1]
+
+    def names(self, file: Path) -> list[str]:
+        return self._open(file).parquet.schema_arrow.names
+
+    def whole(self, file: Path, columns: Sequence[str]) -> pa.Table:
+        return self._open(file).parquet.read(columns, use_threads=False)
+
+    def numbers(self, file: Path, start: int, stop: int, columns: tuple[str, ...]) -> list[np.ndarray]:
+        """For each column, these rows as [rows, size]."""
+        starts = self._open(file).starts
+        if not 0 <= start < stop <= starts[-1]:
+            raise ValueError(f"it has {starts[-1]} rows, and the metadata asks for {start} to {stop}")
+        groups = range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop))
+        rows = self._kept_group(file, groups, columns).slice(start - starts[groups[0]], stop - start)
+        return [_matrix(rows[column], column) for column in columns]
+
+    def cells(self, file: Path, rows: Sequence[int], column: str) -> list[dict]:
+        starts = self._open(file).starts
+        cells = {}
+        for group, inside in itertools.groupby(sorted(rows), lambda row: bisect.bisect(starts, row) - 1):
+            values = self._group(file, [group], [column])[column]
+            cells.update({row: values[row - starts[group]].as_py() for row in inside})
+        return [cells[row] for row in rows]
+
+    def _group(self, file: Path, groups: Sequence[int], columns: Sequence[str]) -> pa.Table:
+        return self._open(file).parquet.read_row_groups(list(groups), list(columns), use_threads=False)
+
+
+def _matrix(column: pa.ChunkedArray, name: str) -> np.ndarray:
+    values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if values.null_count:
+        raise ValueError(f"{name} has empty cells")
+    if not pa.types.is_primitive(values.type):
+        if not pa.types.is_fixed_size_list(values.type) and np.diff(values.offsets.to_numpy(), 2).any():
+            raise ValueError(f"the rows of {name} differ in length")
+        values = values.flatten()
+    return values.to_numpy(zero_copy_only=False).reshape(len(column), -1)

@@ -1,0 +1,185 @@
+"""RLDS, as tensorflow_datasets writes it: shards of records, each a whole episode."""
+
+import bisect
+import functools
+import itertools
+import os
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl import limits
+from vla_rl.config.demos import DemoSettings
+from vla_rl.config.files import read_json
+from vla_rl.demonstrations.base import Episode
+from vla_rl.demonstrations.source import (
+    Known,
+    OpenFiles,
+    Source,
+    check_bytes,
+    fill_path,
+    open_image,
+    reading,
+    state_keys,
+)
+from vla_rl.errors import InputError, unknown
+from vla_rl.platforms import LIBERO
+
+_SEEN = "steps/observation/"
+_INSTRUCTIONS = ("steps/language_instruction", f"{_SEEN}natural_language_instruction", f"{_SEEN}language_instruction")
+_SUCCESS = "episode_metadata/success"
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_FRAMING = 16  # bytes around a record: its length and two checksums
+
+
+class RLDS(Source):
+    format = "RLDS"
+
+    def __init__(self, folder: Path, settings: DemoSettings) -> None:
+        # The folder's name is the one that OpenVLA gives the statistics. The shards have the name in the JSON.
+        self.name = folder.parent.name if re.fullmatch(r"\d+\.\d+\.\d+", folder.name) else folder.name
+        with reading(folder / "dataset_info.json"):
+            self._shards, lengths = _shards(folder, settings.split)
+        self._starts = [0, *itertools.accumulate(lengths)]
+        self._offsets: dict[int, list[int]] = {}
+        for shard in self._shards:
+            with reading(shard):
+                limits.refuse_lfs_pointer(shard)
+        with reading(folder / "features.json"):
+            self._features = dict(_leaves(read_json(folder / "features.json")))
+            seen = {key.removeprefix(_SEEN): kind for key, kind in self._features.items() if key.startswith(_SEEN)}
+            images = {key: kind["image"] for key, kind in seen.items() if "image" in kind}
+            self.cameras = sorted(key for key, image in images.items() if _shape(image)[-1:] == [3])
+        self.was_jpeg = all(images[key].get("encodingFormat") == "jpeg" for key in self.cameras)
+        if "tensor" not in self._features.get("steps/action", {}):
+            raise InputError(f"{folder} has no steps/action that is one array. Convert it so that it has.")
+        numeric = [key for key, kind in seen.items() if "tensor" in kind]
+        self._state = [_SEEN + key for key in state_keys(settings.state, numeric, ("state", "proprio"))]
+        self._keep_failed = settings.keep_failed
+        if re.fullmatch(r"libero_\w+_no_noops", self.name):
+            self.platform = LIBERO
+            self.known = {"turn_images": Known(False, "OpenVLA's LIBERO sets were turned when they were made")}
+        self._open = OpenFiles(_open_shard)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def where(self, index: int) -> str:
+        shard, record = self._place(index)
+        return f"record {record} of {self._shards[shard]}"
+
+    def read(self, index: int) -> Episode:
+        tf, where = _tensorflow(), self.where(index)
+        shard, record = self._place(index)
+        with reading(self._shards[shard]):
+            if shard not in self._offsets:
+                self._offsets[shard] = _offsets(self._shards[shard], self._starts[shard + 1] - self._starts[shard])
+        with reading(where):
+            content, _ = self._open(self._shards[shard]).read(self._offsets[shard][record])
+            values = tf.train.Example.FromString(content).features.feature
+            actions = self._matrix(values, "steps/action")
+            state = np.hstack([self._matrix(values, key) for key in self._state]) if self._state else None
+            keys = (key + ending for key in _INSTRUCTIONS for ending in ("", "/ragged_flat_values"))
+            texts = dict.fromkeys(text for key in keys if key in values for text in values[key].bytes_list.value)
+            wordings = [text.decode() for text in texts if text] or [""]
+        length = len(actions)
+        if not self._keep_failed and _SUCCESS in values and list(values[_SUCCESS].int64_list.value) == [0]:
+            actions, state = actions[:0], None if state is None else state[:0]  # opening cannot read every record
+
+        def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
+            with reading(where):
+                files = values[_SEEN + camera].bytes_list.value
+                if len(files) != length:
+                    raise ValueError(f"{camera} has {len(files)} frames for {length} steps")
+                return [_decode(files[step], where) for step in steps]
+
+        return Episode(wordings[0] if len(wordings) == 1 else self.name, wordings, actions, state, frames)
+
+    def _place(self, index: int) -> tuple[int, int]:
+        shard = bisect.bisect(self._starts, index) - 1
+        return shard, index - self._starts[shard]
+
+    def _matrix(self, values: Any, key: str) -> np.ndarray:
+        tensor = self._features[key]["tensor"]
+        if tensor.get("encoding", "none") != "none":
+            raise InputError(f"{key} of {self.name} has the encoding {tensor['encoding']}. Write it without one.")
+        if key not in values:
+            raise KeyError(key)
+        numbers = values[key].float_list.value or values[key].int64_list.value
+        return np.array(numbers, np.float32).reshape(-1, int(np.prod(_shape(tensor))))
+
+
+@functools.cache
+def _tensorflow() -> Any:
+    """It only reads and decodes here: it gets no GPU, and one thread."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or it announces itself
+    import tensorflow as tf
+
+    try:
+        tf.config.set_visible_devices([], "GPU")
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+    except RuntimeError:
+        pass  # the caller's own program has started it already
+    return tf
+
+
+def _open_shard(file: Path) -> Any:
+    from tensorflow.python.lib.io.tf_record import tf_record_random_reader  # the public readers cannot seek
+
+    return tf_record_random_reader(str(file))
+
+
+def _decode(content: bytes, where: str) -> np.ndarray:
+    """By TensorFlow, whose JPEG decoder rounds differently from Pillow's."""
+    open_image(content, where)  # checks its size first
+    return _tensorflow().io.decode_image(content, channels=3, expand_animations=False).numpy()
+
+
+def _shards(folder: Path, name: str) -> tuple[list[Path], list[int]]:
+    info = read_json(folder / "dataset_info.json")
+    if info.get("fileFormat", "tfrecord") != "tfrecord":
+        raise InputError(f"{folder} is stored as {info['fileFormat']}. Write it with file_format='tfrecord'.")
+    splits = {split["name"]: split for split in info["splits"]}
+    if name not in splits:
+        raise unknown("demos.split", name, splits)
+    lengths = [int(length) for length in splits[name]["shardLengths"]]
+    template = splits[name].get("filepathTemplate", _TEMPLATE)
+    fields = {"DATASET": info["name"], "SPLIT": name, "FILEFORMAT": "tfrecord", "NUM_SHARDS": f"{len(lengths):05d}"}
+    template = template.replace("{SHARD_X_OF_Y}", "{SHARD_INDEX}-of-{NUM_SHARDS}")
+    return [fill_path(folder, template, SHARD_INDEX=f"{shard:05d}", **fields) for shard in range(len(lengths))], lengths
+
+
+def _offsets(file: Path, records: int) -> list[int]:
+    """Where each record starts, found by stepping from one length to the next."""
+    offsets, offset, size = [], 0, file.stat().st_size
+    with file.open("rb", buffering=0) as stream:
+        while offset + _FRAMING <= size and len(offsets) < records:
+            (length,) = struct.unpack("<Q", os.pread(stream.fileno(), 8, offset))
+            if offset + _FRAMING + length > size:
+                break
+            check_bytes(f"A record of {file}", length)
+            offsets.append(offset)
+            offset += _FRAMING + length
+    if len(offsets) != records or offset != size:
+        raise ValueError(f"it does not hold the {records} whole records that dataset_info.json lists")
+    return offsets
+
+
+def _leaves(feature: dict[str, Any], key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    if "featuresDict" in feature:
+        for name, inner in feature["featuresDict"]["features"].items():
+            yield from _leaves(inner, f"{key}/{name}" if key else name)
+    elif "sequence" in feature and key == "steps":
+        yield from _leaves(feature["sequence"]["feature"], key)
+    else:
+        yield key, feature
+
+
+def _shape(feature: dict[str, Any]) -> list[int]:
+    return [int(size) for size in feature.get("shape", {}).get("dimensions", [])]

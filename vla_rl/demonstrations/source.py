@@ -1,0 +1,129 @@
+"""What the reader of a format gives: the data as it is stored, and what is known of its conventions."""
+
+import contextlib
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from vla_rl import limits
+from vla_rl.demonstrations.base import Episode
+from vla_rl.errors import InputError, unknown
+from vla_rl.platforms import RobotPlatform
+
+T = TypeVar("T")
+OPEN_FILES = 16
+MOST_BYTES = 2048 * limits.MIB  # read at once: a record, an array or a row group
+MOST_SIDE = 8192  # of a frame, in pixels
+
+
+class Known(NamedTuple):
+    """A convention, and how it is known. A value of None says that the data leaves it open."""
+
+    value: Any
+    why: str
+
+
+class Source:
+    """Its episodes have the stored rows, and the stored names of cameras."""
+
+    format: str
+    name: str
+    cameras: Sequence[str]
+    known: Mapping[str, Known] = {}  # by the name of the `demos.*` key; "gripper" is (open, closed)
+    was_jpeg = False
+    failed = 0  # episodes that were left out
+    platform: RobotPlatform | None = None  # the one that such data is usually for
+    converted_dims: Sequence[int] | None = None  # in our own recordings: the actions where 1 already means open
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def read(self, index: int) -> Episode:
+        raise NotImplementedError
+
+    def where(self, index: int) -> str:
+        """The episode, as an error names it."""
+        raise NotImplementedError
+
+
+class OpenFiles(Generic[T]):
+    """Keeps the files that were used last open, and closes the others."""
+
+    def __init__(self, open_file: Callable[[Path], T]) -> None:
+        self._open_file = open_file
+        self._files: dict[Path, Any] = {}
+
+    def __call__(self, file: Path) -> T:
+        opened = self._files.pop(file, None)
+        if opened is None:
+            if len(self._files) >= OPEN_FILES:
+                self._files.pop(next(iter(self._files))).close()
+            limits.refuse_lfs_pointer(file)
+            opened = self._open_file(file)
+        self._files[file] = opened
+        return opened
+
+
+@contextlib.contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Each library fails on a damaged file in many ways of its own."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename or what} is missing. Copy the whole data set again.") from None
+    except PermissionError as error:
+        raise InputError(f"Cannot read {error.filename or what}: permission denied.") from None
+    except Exception as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0].rstrip(". ")
+        raise InputError(f"Cannot read {what}: {reason}. It may be damaged or cut short: copy it again.") from None
+
+
+def check_bytes(what: object, size: int) -> None:
+    if size > MOST_BYTES:
+        raise limits.past(str(what), MOST_BYTES, "bytes", "Write the data again in smaller parts.")
+
+
+def check_frame_size(what: object, height: int, width: int) -> None:
+    if max(height, width) > MOST_SIDE:
+        raise limits.past(f"A frame of {what}", MOST_SIDE, "pixels a side", "Is it the right file?")
+
+
+def open_image(content: bytes, what: object) -> Image.Image:
+    """Reads the header only."""
+    image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG"))
+    check_frame_size(what, *image.size)
+    return image
+
+
+def decode_image(content: bytes, what: object) -> np.ndarray:
+    image = open_image(content, what)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def fill_path(folder: Path, template: str, **values: object) -> Path:
+    """A file that the data names. `str.format` would follow attributes. Links stay allowed, for the Hub's cache."""
+    name = re.sub(r"\{(\w+)(?::(0\dd))?\}", lambda field: format(values[field[1]], field[2] or ""), template)
+    if name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise InputError(f"{folder} names the file {name!r}, which is outside it. Mend the path in its metadata.")
+    return folder / name
+
+
+def state_keys(chosen: Sequence[str] | None, present: Sequence[str], usual: Sequence[str]) -> list[str]:
+    if chosen is None:
+        return [key for key in usual if key in present][:1]
+    for key in chosen:
+        if key not in present:
+            raise unknown("key in demos.state:", key, present)
+    return list(chosen)
+
+
+def in_natural_order(name: object) -> list[object]:
+    """A sort key that puts episode2 before episode10."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", str(name)))]

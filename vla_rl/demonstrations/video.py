@@ -1,0 +1,49 @@
+"""Frames of a video file, by their time."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import av
+import numpy as np
+
+from vla_rl.demonstrations.source import check_frame_size
+
+_SEEK_PAST = 8  # frames: a shorter gap is cheaper to decode through
+
+
+class Video:
+    def __init__(self, file: Path) -> None:
+        # The format is fixed, since FFmpeg would also take a playlist, which names other files and addresses.
+        self._container = av.open(str(file), format="mp4")
+        self._stream = self._container.streams.video[0]
+        self._stream.thread_count = 1  # the loader has a process for each core that it may use
+        check_frame_size(file, self._stream.height, self._stream.width)
+
+    def frames(self, times: Sequence[float], fps: float) -> list[np.ndarray]:
+        """The frame within half a step of each time, in seconds."""
+        found: dict[float, np.ndarray] = {}
+        decoded: Iterator[av.VideoFrame] = iter(())
+        reached, half = -np.inf, 0.5 / fps
+        for time in sorted(set(times)):
+            if time - reached > _SEEK_PAST / fps:
+                decoded = self._decode_from(time, half)
+            frame = next((frame for frame in decoded if frame.time > time - half), None)
+            if frame is None or frame.time > time + half:
+                raise ValueError(f"it has no frame at {time:.3f} s")
+            found[time], reached = frame.to_ndarray(format="rgb24"), time
+        return [found[time] for time in times]
+
+    def _decode_from(self, time: float, half: float) -> Iterator[av.VideoFrame]:
+        """A seek goes by decoding order, and so can land after the frame that is shown at `time`."""
+        assert self._stream.time_base
+        for target in (time + half / 2, time - 1, 0):
+            self._container.seek(int(max(target, 0) / self._stream.time_base), stream=self._stream)
+            decoded = self._container.decode(self._stream)
+            first = next(decoded, None)
+            if first is not None and first.time <= time + half:
+                yield first
+                yield from decoded
+                return
+
+    def close(self) -> None:
+        self._container.close()
