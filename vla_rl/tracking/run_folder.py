@@ -18,9 +18,9 @@ from vla_rl.tracking.json_lines import JsonLines
 
 LINES_VERSION = 1
 RECORD, REPORT = "run.json", "failure.txt"
-_CONFIG, _METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
-_RESULTS, _INCOMPLETE, _FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
-_PRODUCTS = (_METRICS, _EPISODES, _RESULTS, "checkpoints")
+CONFIG, METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
+RESULTS, INCOMPLETE, FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
+_PRODUCTS = (METRICS, _EPISODES, RESULTS, "checkpoints")
 
 
 class RunFolder:
@@ -31,7 +31,7 @@ class RunFolder:
     def choose(cls, config: Config) -> "RunFolder":
         """Checks the folder, and writes nothing yet."""
         folder = cls(config.output_dir or Path(f"{_default_stem(config)}{time.strftime('%Y%m%d-%H%M%S')}"))
-        if not folder._present(RECORD) and (found := folder._present(_CONFIG, *_PRODUCTS, "videos")):
+        if not folder._present(RECORD) and (found := folder._present(CONFIG, *_PRODUCTS, "videos")):
             hint = f" To train on from its weights, add model.path={folder.path}." if "checkpoints" in found else ""
             raise MachineError(
                 f"output_dir={folder.path} already holds another run ({', '.join(found)}), which has no {RECORD} and "
@@ -68,11 +68,11 @@ class RunFolder:
 
     @cached_property
     def metrics(self) -> JsonLines:
-        return JsonLines(self.path / _METRICS, LINES_VERSION)
+        return JsonLines(self.path / METRICS, LINES_VERSION)
 
     @cached_property
     def faults(self) -> JsonLines:
-        return JsonLines(self.path / _FAULTS, LINES_VERSION)
+        return JsonLines(self.path / FAULTS, LINES_VERSION)
 
     @cached_property
     def episodes(self) -> JsonLines:
@@ -91,14 +91,14 @@ class RunFolder:
         return self.path / "videos" / f"step_{step:06d}"
 
     def write_config(self, config: Config) -> None:
-        write_whole(self.path / _CONFIG, to_yaml(config))
+        write_whole(self.path / CONFIG, to_yaml(config))
 
     def write_results(self, results: dict[str, Any], complete: bool) -> Path:
         """Whoever finds a results.json can take it for a whole evaluation."""
-        file = self.path / (_RESULTS if complete else _INCOMPLETE)
+        file = self.path / (RESULTS if complete else INCOMPLETE)
         write_whole(file, json.dumps(results, indent=1) + "\n")
         if complete:
-            (self.path / _INCOMPLETE).unlink(missing_ok=True)
+            (self.path / INCOMPLETE).unlink(missing_ok=True)
         return file
 
     def rewind(self, step: int) -> None:
@@ -112,7 +112,7 @@ class RunFolder:
             lines.flush()
 
     def forget_faults(self) -> None:
-        (self.path / _FAULTS).unlink(missing_ok=True)
+        (self.path / FAULTS).unlink(missing_ok=True)
 
     def forget_episodes(self) -> None:
         (self.path / _EPISODES).unlink(missing_ok=True)

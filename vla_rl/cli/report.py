@@ -1,0 +1,54 @@
+"""Write one offline HTML page about runs: curves, success per task, time, faults and videos."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from vla_rl.config.validation import expand_home
+from vla_rl.errors import InputError
+from vla_rl.reading.report import MARK, VIDEO_MIB, write_page
+from vla_rl.reading.runs import read_runs
+from vla_rl.tracking import console, disk
+
+_MOST_VIDEO_MIB = 500  # browsers give up on larger pages
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=expand_home, help="run folders; several are overlaid")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=expand_home, help="default: RUN/report.html, for several ./report.html"
+    )
+    parser.add_argument(
+        "--video-mib",
+        metavar="N",
+        type=float,
+        default=VIDEO_MIB,
+        help="room for videos in the page; default: %(default)s",
+    )
+
+
+def run(arguments: Namespace) -> None:
+    if not 0 <= arguments.video_mib <= _MOST_VIDEO_MIB:
+        raise InputError(f"--video-mib should be from 0 to {_MOST_VIDEO_MIB}.")
+    runs = read_runs(arguments.runs)
+    beside = runs[0].path if len(runs) == 1 and runs[0].path.is_dir() else Path()
+    file = arguments.output or beside / "report.html"
+    try:
+        if file.is_dir():
+            file /= "report.html"
+        if file.exists() and not _is_report(file):
+            raise InputError(f"{file} exists, and is no report of vla-rl's. Choose another file with --output.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_page(runs, file, arguments.video_mib)
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {disk.reason(error)}. Choose another file with --output.") from None
+    for damage in (damage for run in runs for damage in run.damage):
+        console.warn(f"Left out of the page: {damage}")
+    console.say(f"Wrote {file} ({file.stat().st_size / 1e6:.2f} MB)")
+
+
+def _is_report(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        start = stream.read(1024)
+    return not start or MARK.encode() in start

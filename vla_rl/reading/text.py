@@ -1,0 +1,37 @@
+"""Values in words, for the terminal, tables and the page alike."""
+
+import re
+from typing import Any
+
+_LONGEST_VALUE = 120
+
+
+def spell(value: Any) -> str:
+    """A setting, as it would be typed."""
+    if isinstance(value, list | tuple):
+        text = f"[{','.join(map(spell, value))}]"
+    else:
+        text = "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    half = _LONGEST_VALUE // 2
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:half]}...{text[-half:]}"
+
+
+def one_line(text: str) -> str:
+    """Without line breaks or anything else that a terminal would act on."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def points(difference: float) -> str:
+    """A difference between two rates, in percentage points."""
+    return f"{round(100 * difference, 1) + 0.0:+.1f}"  # adding 0.0 turns -0.0 into 0.0
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
