@@ -13,6 +13,8 @@ import simplejpeg
 from PIL import Image
 
 _F32 = np.float32
+_CROP_SIDE = np.sqrt(_F32(0.9))
+CROP_MARGIN = float(1 - _CROP_SIDE)
 
 
 def jpeg_round_trip(image: np.ndarray) -> np.ndarray:
@@ -24,14 +26,29 @@ def jpeg_round_trip(image: np.ndarray) -> np.ndarray:
 
 def lanczos_resize(image: np.ndarray, size: int) -> np.ndarray:
     """`tf.image.resize(method="lanczos3", antialias=True)`, rounded once at the end."""
-    pixels = image.astype(_F32)
-    for _ in ("rows", "columns"):
-        sources, weights = _lanczos_taps(len(pixels), size)
-        total = np.zeros((size, *pixels.shape[1:]), _F32)
-        for source, weight in zip(sources, weights, strict=True):
-            total += pixels[source] * weight[:, None, None]
-        pixels = np.ascontiguousarray(total.swapaxes(0, 1))
-    return np.rint(pixels).clip(0, 255).astype(np.uint8)
+    pixels = _transposed(_resample_rows(image.astype(_F32), size))
+    pixels = _resample_rows(pixels, size)
+    return _transposed(np.rint(pixels, out=pixels).clip(0, 255, out=pixels).astype(np.uint8))
+
+
+def _resample_rows(pixels: np.ndarray, size: int) -> np.ndarray:
+    """The order of the sum is TensorFlow's. It is done in place, since new memory costs more than the arithmetic."""
+    total = np.zeros((size, *pixels.shape[1:]), _F32)
+    term = np.empty_like(total)
+    for source, weight in zip(*_lanczos_taps(len(pixels), size), strict=True):
+        if weight.any():
+            pixels.take(source, axis=0, out=term, mode="clip")
+            term *= weight[:, None, None]
+            total += term
+    return total
+
+
+def _transposed(pixels: np.ndarray) -> np.ndarray:
+    """Rows and columns swapped. A channel at a time is several times faster than all at once."""
+    swapped = np.empty((pixels.shape[1], len(pixels), pixels.shape[2]), pixels.dtype)
+    for channel in range(pixels.shape[2]):
+        swapped[..., channel] = pixels[..., channel].T
+    return swapped
 
 
 @functools.cache
@@ -51,17 +68,27 @@ def _lanczos_taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def center_crop(image: np.ndarray, size: int) -> np.ndarray:
-    """`tf.image.crop_and_resize` of the central 90% of the area."""
-    side = np.sqrt(_F32(0.9))
-    start = (1 - side) / 2
-    pixels = image.astype(_F32) * _F32(1 / 255)
-    for _ in ("columns", "rows"):
-        pixels = np.ascontiguousarray(pixels.swapaxes(0, 1))
-        last = _F32(len(pixels) - 1)
-        at = start * last + np.arange(size, dtype=_F32) * ((start + side - start) * last / _F32(size - 1))
-        low, high = pixels[np.floor(at).astype(int)], pixels[np.ceil(at).astype(int)]
-        pixels = low + (high - low) * (at - np.floor(at))[:, None, None]
-    return (pixels.clip(0, 1) * _F32(255.5)).astype(np.uint8)
+    return crop(image, size, CROP_MARGIN / 2, CROP_MARGIN / 2)
+
+
+def crop(image: np.ndarray, size: int, top: float, left: float) -> np.ndarray:
+    """`tf.image.crop_and_resize` of 90% of the area. `top` and `left` are fractions of a side, 0 to `CROP_MARGIN`."""
+    pixels = _transposed(image).astype(_F32)
+    pixels *= _F32(1 / 255)
+    pixels = _crop_rows(_transposed(_crop_rows(pixels, size, _F32(left))), size, _F32(top))
+    pixels.clip(0, 1, out=pixels)
+    pixels *= _F32(255.5)
+    return pixels.astype(np.uint8)
+
+
+def _crop_rows(pixels: np.ndarray, size: int, start: np.float32) -> np.ndarray:
+    last = _F32(len(pixels) - 1)
+    at = start * last + np.arange(size, dtype=_F32) * ((start + _CROP_SIDE - start) * last / _F32(size - 1))
+    low, rows = (pixels.take(side(at).astype(int), axis=0, mode="clip") for side in (np.floor, np.ceil))
+    rows -= low
+    rows *= (at - np.floor(at))[:, None, None]
+    rows += low
+    return rows
 
 
 def bicubic_resize(image: np.ndarray, size: int) -> np.ndarray:

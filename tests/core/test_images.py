@@ -28,3 +28,11 @@ def test_the_crop_keeps_the_central_nine_tenths_of_the_area():
     ramp = np.broadcast_to(np.arange(256, dtype=np.uint8)[None, :, None], (100, 256, 3))
     margin = 255 * (1 - 0.9**0.5) / 2
     assert np.abs(images.center_crop(ramp, 224)[0, :, 0] - np.linspace(margin, 255 - margin, 224)).max() <= 1
+
+
+@given(st.floats(0, images.CROP_MARGIN), st.floats(0, images.CROP_MARGIN))
+def test_a_crop_starts_where_it_is_told_to(top, left):
+    ramps = np.stack([*np.mgrid[:256, :256], np.zeros((256, 256))], axis=-1).astype(np.uint8)
+    cropped, span = images.crop(ramps, 32, top, left), np.linspace(0, 255 * 0.9**0.5, 32)
+    assert np.abs(cropped[..., 0] - (255 * top + span)[:, None]).max() <= 1
+    assert np.abs(cropped[..., 1] - (255 * left + span)).max() <= 1
