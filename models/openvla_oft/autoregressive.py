@@ -44,7 +44,7 @@ class OpenVLA(VisionLanguageModel, GenerationMixin):
         if cached:
             sequence = embed(input_ids)
         else:
-            sequence = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio, features)
+            sequence, _ = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio, features)
         visible = self._visible(attention_mask, cached + sequence.shape[1])
         if action_ids is not None:
             sequence = torch.cat([sequence, embed(action_ids[:, :-1])], dim=1)

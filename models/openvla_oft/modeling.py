@@ -13,6 +13,7 @@ from transformers import GenerationConfig, LlamaForCausalLM, LogitsProcessorList
 from transformers.utils import ModelOutput
 
 from .configuration import OpenVLAOFTConfig
+from .decoder import ChunkLayer, read_states
 from .heads import L1Head
 from .sampling import gumbel_noise, merged_config, warpers
 from .vision import VisionBackbone
@@ -89,21 +90,21 @@ class VisionLanguageModel(PreTrainedModel):
         pixel_values: Tensor | None,
         proprio: Tensor | None,
         features: Tensor | None,
-    ) -> Tensor:
-        """BOS, patches, proprio, padding, the rest of the prompt.
+    ) -> tuple[Tensor, Tensor]:
+        """BOS, patches, proprio, padding, the rest of the prompt. And apart from those, STOP.
 
         `input_ids` are the prompts, from BOS to the closing space, padded on the left. `features` are the vision
         backbone's, in place of `pixel_values`.
         """
-        embed = self.language_model.model.embed_tokens
         real = attention_mask.bool()
-        prompt = embed(input_ids)
-        bos = embed(input_ids.gather(1, (~real).sum(1, keepdim=True)))
+        first = input_ids.gather(1, (~real).sum(1, keepdim=True))
+        # In one look-up, since each has a gradient as large as the whole table.
+        ids = torch.cat([first, input_ids, torch.full_like(first, STOP_TOKEN_ID)], dim=1)
+        bos, prompt, stop = self.language_model.model.embed_tokens(ids).split([1, input_ids.shape[1], 1], dim=1)
 
         language = None
         if self.config.use_film:
-            stop = embed(input_ids.new_full((1,), STOP_TOKEN_ID))
-            language = ((prompt * real[..., None]).sum(1) + stop) / (real.sum(1, keepdim=True) + 1)
+            language = ((prompt * real[..., None]).sum(1) + stop[:, 0]) / (real.sum(1, keepdim=True) + 1)
         if features is None:
             assert pixel_values is not None
             features = self.vision_backbone(pixel_values.to(prompt.dtype), language)
@@ -111,7 +112,7 @@ class VisionLanguageModel(PreTrainedModel):
         if self.proprio_projector is not None:
             assert proprio is not None
             before.append(self.proprio_projector(proprio.to(prompt.dtype))[:, None])
-        return torch.cat([*before, prompt[:, 1:]], dim=1)
+        return torch.cat([*before, prompt[:, 1:]], dim=1), stop
 
     @staticmethod
     def _visible(attention_mask: Tensor, length: int) -> Tensor:
@@ -124,6 +125,11 @@ class VisionLanguageModel(PreTrainedModel):
 class OpenVLAOFT(VisionLanguageModel):
     kind = "openvla_oft"
 
+    def __init__(self, config: OpenVLAOFTConfig) -> None:
+        super().__init__(config)
+        for layer in self.language_model.model.layers:
+            layer.__class__ = ChunkLayer
+
     def forward(
         self,
         input_ids: Tensor,
@@ -133,22 +139,15 @@ class OpenVLAOFT(VisionLanguageModel):
         features: Tensor | None = None,
     ) -> ChunkOutput:
         """After the prompt come zeroed action slots, and STOP."""
-        prompt = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio, features)
+        prompt, stop = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio, features)
         (batch, length, hidden), slots = prompt.shape, self.config.chunk_tokens
-        stop = input_ids.new_full((batch, int(self.config.stop_token)), STOP_TOKEN_ID)
-        parts = [prompt, prompt.new_zeros(batch, slots, hidden), self.language_model.model.embed_tokens(stop)]
+        parts = [prompt, prompt.new_zeros(batch, slots, hidden), stop[:, : int(self.config.stop_token)]]
         sequence = torch.cat(parts, dim=1)
 
         visible = nn.functional.pad(self._visible(attention_mask, length), (0, sequence.shape[1] - length), value=True)
-        mask = visible[:, None, None, :].expand(-1, 1, visible.shape[1], -1)
-        states = self.language_model.model(
-            inputs_embeds=sequence,
-            attention_mask=mask.tril() if self.config.attention == "causal" else mask,
-            position_ids=visible.cumsum(1) - 1,
-            use_cache=False,
-        ).last_hidden_state
         # As in next-token prediction, each action token is read one position before its slot.
-        states = states[:, length - 1 : length - 1 + slots].clone()  # FSDP warns of outputs that are views
+        wanted = slice(length - 1, length - 1 + slots)
+        states = read_states(self.language_model.model, sequence, visible, self.config.attention == "causal", wanted)
         if self.action_head is not None:
             return ChunkOutput(actions=self.action_head(states).to(torch.float32, copy=True), hidden_states=states)
         logits = nn.functional.linear(states, self.language_model.lm_head.weight[self.config.action_token_ids])

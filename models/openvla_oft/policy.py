@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from vla_rl.copies import to_device
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
 from vla_rl.policy import Decision, Policy
 
 from .checkpoint import OFTCheckpoint
 from .modeling import VisionLanguageModel
-from .processing import ActionTokens, Processor
+from .processing import ActionTokens, Processor, distinct
 from .sampling import gumbel_noise
 from .weights import load_model
 
@@ -71,10 +72,18 @@ class VLAPolicy(Policy):
             (folder / name).write_bytes(content)
         self.checkpoint.write_record(folder)
 
-    def _inputs(self, records: Sequence[Record] | Sequence[GaussianRecord]) -> dict[str, Tensor]:
-        kept = [record.features for record in records if record.features is not None]
-        features = torch.stack(kept) if len(kept) == len(records) else None
-        return self.processor([record.observation for record in records], self.device, features)
+    def _chunk_outputs(self, observations: Sequence[Observation], features: Tensor | None = None) -> Tensor:
+        """The logits or actions of a model that gives a chunk in one pass. Equal observations share theirs."""
+        kept, rows = distinct(observations)
+        shared = len(kept) < len(rows)
+        if shared and features is not None:
+            features = features[kept]
+        self._features = []
+        output = self.module(**self.processor([observations[i] for i in kept], self.device, features))
+        values = output.actions if output.logits is None else output.logits
+        if self._features:
+            self._features = [self._features[row] for row in rows]
+        return values[to_device(np.array(rows), self.device)] if shared else values
 
     def _decisions(self, normalized: np.ndarray, records: Sequence[Any], logprobs: Tensor) -> list[Decision]:
         values = logprobs.cpu().numpy()
@@ -95,33 +104,31 @@ class TokenPolicy(VLAPolicy):
         self._first_id = 0 if checkpoint.autoregressive else self._ids.start  # the token of the first logit
 
     @abstractmethod
-    def _logits(self, inputs: dict[str, Tensor], tokens: Tensor) -> Tensor:
+    def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
         """[batch, chunk tokens, choices], for a chunk that turns out to be `tokens`."""
 
     @abstractmethod
-    def _scores(self, generated: Any, config: GenerationConfig) -> Tensor:
-        """The tempered logits from which `generate` drew."""
+    def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
+        """Token ids, [batch, chunk tokens], and the tempered logits from which they were drawn."""
 
+    @torch.no_grad()
     def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
-        sampling = {} if rngs is None else {"do_sample": True, "temperature": float(temperature)}
-        config = GenerationConfig(return_dict_in_generate=True, **sampling)
-        inputs = self.processor(observations, self.device)
-        output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[operator]
-        chosen = output.sequences[:, inputs["input_ids"].shape[1] :].unflatten(1, self._chunk_shape)
-        logprobs = self._pick(self._scores(output, config).unflatten(1, self._chunk_shape).log_softmax(-1), chosen)
+        drawn = self._draw(observations, rngs, 1.0 if rngs is None else float(temperature))
+        chosen, scores = (values.unflatten(1, self._chunk_shape) for values in drawn)
+        logprobs = self._pick(scores.log_softmax(-1), chosen)
         tokens = chosen.cpu().numpy()
         return self._decisions(self.tokens.decode(tokens), list(map(Record, observations, tokens)), logprobs)
 
     def evaluate(self, records: Sequence[Record], temperature: float) -> tuple[Tensor, Tensor]:
-        chosen = torch.from_numpy(np.stack([record.tokens for record in records])).to(self.device)
-        logprobs = self._logprobs(self._inputs(records), chosen, temperature)
+        chosen = to_device(np.stack([record.tokens for record in records]), self.device)
+        logprobs = self._logprobs(*_inputs(records), chosen, temperature)
         return self._pick(logprobs, chosen), -(logprobs.exp() * logprobs).sum(-1)
 
     def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
-        inputs, targets = self.processor(observations, self.device), self._bounds.normalize(actions)
-        tokens = torch.from_numpy(self.tokens.encode(targets)).to(self.device)
+        targets = self._bounds.normalize(actions)
+        tokens = to_device(self.tokens.encode(targets), self.device)
         if not smoothing:
-            return -self._pick(self._logprobs(inputs, tokens, 1.0), tokens).mean((1, 2))
+            return -self._pick(self._logprobs(observations, None, tokens, 1.0), tokens).mean((1, 2))
         ids = torch.arange(self._ids.start, self._ids.stop, device=self.device)
         values, centres = (
             torch.tensor(array, dtype=torch.float32, device=self.device)
@@ -133,11 +140,14 @@ class TokenPolicy(VLAPolicy):
             # rerun repeats them, while an example gets other ones each time.
             rng = np.random.default_rng(zlib.crc32(targets.tobytes()))
             tokens = ids[(labels.log() + gumbel_noise(labels, [rng] * len(labels))).argmax(-1)]
-        return -(labels * self._logprobs(inputs, tokens, 1.0)[..., ids - self._first_id]).sum(-1).mean((1, 2))
+        logprobs = self._logprobs(observations, None, tokens, 1.0)
+        return -(labels * logprobs[..., ids - self._first_id]).sum(-1).mean((1, 2))
 
-    def _logprobs(self, inputs: dict[str, Tensor], tokens: Tensor, temperature: float) -> Tensor:
+    def _logprobs(
+        self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor, temperature: float
+    ) -> Tensor:
         """[batch, chunk_length, action_size, choices]."""
-        logits = self._logits(inputs, tokens.flatten(1))
+        logits = self._logits(observations, features, tokens.flatten(1))
         return (logits / temperature).log_softmax(-1).unflatten(1, self._chunk_shape)
 
     def _pick(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
@@ -147,21 +157,28 @@ class TokenPolicy(VLAPolicy):
 class OFTPolicy(TokenPolicy):
     """Independent tokens, each among the action bins."""
 
-    def _logits(self, inputs: dict[str, Tensor], tokens: Tensor) -> Tensor:
-        return self.module(**inputs).logits
+    def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
+        return self._chunk_outputs(observations, features)
 
-    def _scores(self, generated: Any, config: GenerationConfig) -> Tensor:
-        return generated.scores
+    def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
+        """As `generate` does, without its settings and checks."""
+        scores = self._chunk_outputs(observations) / temperature
+        ranking = scores if rngs is None else gumbel_noise(scores, rngs).add_(scores)
+        return ranking.argmax(-1) + self._first_id, scores
 
 
 class AutoregressivePolicy(TokenPolicy):
     """Each token given those before it, among the whole vocabulary. One that is no action decodes as the nearest."""
 
-    def _logits(self, inputs: dict[str, Tensor], tokens: Tensor) -> Tensor:
-        return self.module(**inputs, action_ids=tokens).logits
+    def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
+        return self.module(**self.processor(observations, self.device, features), action_ids=tokens).logits
 
-    def _scores(self, generated: Any, config: GenerationConfig) -> Tensor:
-        return torch.stack(generated.logits, dim=1) / (config.temperature or 1.0)
+    def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
+        sampling = {} if rngs is None else {"do_sample": True, "temperature": temperature}
+        config = GenerationConfig(return_dict_in_generate=True, **sampling)
+        inputs = self.processor(observations, self.device)
+        output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[operator]
+        return output.sequences[:, inputs["input_ids"].shape[1] :], torch.stack(output.logits, dim=1) / temperature
 
 
 class GaussianPolicy(VLAPolicy):
@@ -169,32 +186,34 @@ class GaussianPolicy(VLAPolicy):
 
     @torch.no_grad()
     def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
-        sample = mean = self._mean(observations)
+        sample = mean = self._chunk_outputs(observations)
         std = self._std(1.0 if rngs is None else temperature)
         if rngs is not None:
             noise = np.stack([rng.standard_normal(self._chunk_shape, np.float32) for rng in rngs])
-            sample = mean + std * torch.from_numpy(noise).to(mean.device)
+            sample = mean + std * to_device(noise, mean.device)
         samples = sample.cpu().numpy()
         records = list(map(GaussianRecord, observations, samples))
         return self._decisions(samples, records, _gaussian_logprobs(sample, mean, std))
 
     def evaluate(self, records: Sequence[GaussianRecord], temperature: float) -> tuple[Tensor, Tensor]:
-        mean, std = self.module(**self._inputs(records)).actions, self._std(temperature)
-        logprobs = _gaussian_logprobs(mean.new_tensor(np.stack([record.sample for record in records])), mean, std)
+        mean, std = self._chunk_outputs(*_inputs(records)), self._std(temperature)
+        logprobs = _gaussian_logprobs(to_device(np.stack([r.sample for r in records]), mean.device).float(), mean, std)
         return logprobs, torch.full_like(logprobs, math.log(std * math.sqrt(math.tau * math.e)))
 
     def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
         """There are no bins to smooth over."""
-        mean = self._mean(observations)
+        mean = self._chunk_outputs(observations)
         return (mean - mean.new_tensor(self._bounds.normalize(actions))).abs().mean((1, 2))
-
-    def _mean(self, observations: Sequence[Observation]) -> Tensor:
-        return self.module(**self.processor(observations, self.device)).actions
 
     def _std(self, temperature: float) -> float:
         """As with tokens, the temperature divides the log-density, which multiplies a Gaussian's variance."""
         assert self.checkpoint.settings.action_std
         return self.checkpoint.settings.action_std * math.sqrt(temperature)
+
+
+def _inputs(records: Sequence[Record] | Sequence[GaussianRecord]) -> tuple[list[Observation], Tensor | None]:
+    kept = [record.features for record in records if record.features is not None]
+    return [record.observation for record in records], torch.stack(kept) if len(kept) == len(records) else None
 
 
 def _gaussian_logprobs(sample: Tensor, mean: Tensor, std: float) -> Tensor:

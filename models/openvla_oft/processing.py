@@ -1,12 +1,14 @@
 """Between observations and actions on one side, and tensors and token ids on the other."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vla_rl.copies import to_device
 from vla_rl.platforms import Observation
 
 from .checkpoint import OFTCheckpoint
@@ -54,11 +56,31 @@ class Processor:
         if self._proprio_bounds is not None:
             proprio = np.array([observation.proprio for observation in observations])
             arrays["proprio"] = self._proprio_bounds.normalize(proprio).astype(np.float32)
-        inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        inputs = {name: to_device(array, device) for name, array in arrays.items()}
         if features is not None:
-            return inputs | {"features": features.to(device)}
+            return inputs | {"features": to_device(features, device)}
 
-        images = torch.from_numpy(np.stack([observation.images for observation in observations])).to(device)
+        images = to_device(np.stack([observation.images for observation in observations]), device)
         pixels = images.permute(0, 1, 4, 2, 3).contiguous()[:, :, None] / 255
-        inputs["pixel_values"] = ((pixels - self._mean.to(device)) / self._std.to(device)).flatten(1, 3)
+        mean, std = to_device(self._mean, device), to_device(self._std, device)
+        inputs["pixel_values"] = (pixels - mean).div_(std).flatten(1, 3)
         return inputs
+
+
+def distinct(observations: Sequence[Observation]) -> tuple[list[int], list[int]]:
+    """The indices of those to compute, and for each observation its row among them. A group starts with equal ones.
+
+    One object given twice is computed twice: that is how a caller measures a batch's memory or speed.
+    """
+    kept: list[int] = []
+    rows: list[int] = []
+    known: dict[tuple[object, ...], int] = {}
+    given: Counter[int] = Counter()
+    for index, observation in enumerate(observations):
+        images, proprio, instruction = observation
+        given[id(observation)] += 1
+        key = (given[id(observation)], instruction, None if proprio is None else tuple(proprio), images.tobytes())
+        rows.append(known.setdefault(key, len(kept)))
+        if rows[-1] == len(kept):
+            kept.append(index)
+    return kept, rows

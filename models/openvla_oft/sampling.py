@@ -12,6 +12,8 @@ from transformers import TemperatureLogitsWarper as Temperature
 from transformers import TopKLogitsWarper as TopK
 from transformers import TopPLogitsWarper as TopP
 
+from vla_rl.copies import to_device
+
 
 def merged_config(config: GenerationConfig | None, options: dict[str, Any]) -> GenerationConfig:
     config = config or GenerationConfig()
@@ -35,6 +37,8 @@ def gumbel_noise(scores: Tensor, rngs: Sequence[np.random.Generator] | None) -> 
     if rngs is None:
         uniform = torch.rand_like(scores)
     else:
-        rows = [rng.random(tuple(scores.shape[1:]), dtype=np.float32) for rng in rngs]
-        uniform = torch.from_numpy(np.stack(rows)).to(scores.device)
-    return -torch.log(-torch.log(uniform.clamp_min(1e-20)))
+        rows = np.empty(tuple(scores.shape), np.float32)
+        for rng, row in zip(rngs, rows, strict=True):
+            rng.random(dtype=np.float32, out=row)
+        uniform = to_device(rows, scores.device)
+    return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_()

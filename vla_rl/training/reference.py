@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
-from vla_rl.policy import DTYPES, Policy, cast
+from vla_rl.policy import DTYPES, Policy
 from vla_rl.runtime import activity
-from vla_rl.training.sharding import ShardedPolicy
+from vla_rl.training.sharding import ShardedPolicy, shard
 
 
 class Reference:
@@ -51,10 +51,6 @@ def _frozen_copy(first: Checkpoint, device: torch.device, config: Config) -> Pol
         policy = first.load()
     policy.module.requires_grad_(False)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    placed: set[torch.nn.Module] = set()
-    for unit in [*policy.fsdp_units(), policy.module]:  # one at a time, so that no rank holds the whole model
-        cast((module for module in unit.modules() if module not in placed), device, DTYPES[config.precision])
-        placed.update(unit.modules())
-        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False))
-        activity.beat()
+    dtype = DTYPES[config.precision]
+    shard(policy, device, lambda _: dtype, mesh=mesh, mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False))
     return policy

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +50,11 @@ class ShardedPolicy:
         self._root: Any = policy.module
         self._units: list[Any] = [*policy.fsdp_units(), self._root]
         self._group = self._memory.shard_group or dist.get_world_size()
+        self._gathered = False
         self._shard(DTYPES[precision])
         self.parameters = [parameter for parameter in self._root.parameters() if parameter.requires_grad]
         # FSDP sets itself up in its first pass, which every rank must make. Its result fills idle passes.
         self.filler = policy.act([blank_observation(policy)])[0]
-        self._gathered = False
         self._skips = 0
         self.reshard()
 
@@ -71,17 +71,23 @@ class ShardedPolicy:
         }
         if self._memory.offload == "all":
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
-        placed: set[nn.Module] = set()
-        for unit in self._units:  # one at a time, so that no rank holds the whole model in float32
-            for module in unit.modules():
-                if module not in placed:
-                    is_base = not base.isdisjoint(module.parameters(recurse=False))
-                    cast([module], self.device, dtype if is_base else torch.float32)
-            placed.update(unit.modules())
-            if self._memory.activation_checkpointing and unit is not self._root:
+        if self._memory.activation_checkpointing:
+            for unit in self._units[:-1]:
                 unit.forward = functools.partial(_recomputed, unit.forward)  # a wrapper would rename the weights
-            fully_shard(unit, **options)
-            activity.beat()
+
+        def stored_as(module: nn.Module) -> torch.dtype:
+            return torch.float32 if base.isdisjoint(module.parameters(recurse=False)) else dtype
+
+        shard(self.policy, self.device, stored_as, **options)
+        for unit in self._units:
+            for hooks in (unit._forward_pre_hooks, unit._forward_hooks):
+                for key, hook in hooks.items():
+                    if type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp"):
+                        hooks[key] = functools.partial(self._unless_acting, hook)
+
+    def _unless_acting(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        """With the weights gathered FSDP's hooks have nothing to do, yet cost a third of a small batch's time."""
+        return None if self._gathered and not torch.is_grad_enabled() else hook(*arguments)
 
     def gather(self) -> None:
         if not self._gathered:
@@ -173,6 +179,18 @@ class ShardedPolicy:
 
     def _weights(self) -> dict[str, Tensor]:
         return self.policy.adapter.weights() if self.policy.adapter else self._root.state_dict()
+
+
+def shard(policy: Policy, device: torch.device, stored_as: Callable[[nn.Module], torch.dtype], **options: Any) -> None:
+    """One unit at a time, so that no rank holds the whole model. `options` are those of `fully_shard`."""
+    placed: set[nn.Module] = set()
+    for unit in [*policy.fsdp_units(), policy.module]:
+        for module in unit.modules():
+            if module not in placed:
+                cast([module], device, stored_as(module))
+        placed.update(unit.modules())
+        fully_shard(unit, **options)
+        activity.beat()
 
 
 def _mesh(device: torch.device, group: int) -> DeviceMesh:

@@ -16,6 +16,7 @@ from vla_rl.algorithms.custom import Custom
 from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
+from vla_rl.copies import to_device
 from vla_rl.rollout.trajectory import Chunk, Trajectory
 from vla_rl.runtime import activity
 from vla_rl.training.reference import Reference
@@ -81,12 +82,13 @@ class Update:
         """Weighs each action among those of all ranks. Every rank gets as many micro-batches."""
         episodes, steps = self._sharded.reduce([len(minibatch), sum(trajectory.steps for trajectory, _ in minibatch)])
         average, horizon = self._config.algorithm.loss_average, self._config.env.max_steps
-        rows = [
-            (chunk, advantage, weight)
+        episode_rows = [
+            [(chunk, advantage, weight) for chunk in trajectory.chunks]
             for trajectory, advantage in minibatch
             for weight in [losses.action_weight(average, trajectory.steps, episodes, steps, horizon)]
-            for chunk in trajectory.chunks
         ]
+        # A group's first observations are equal, and a policy can share their pass if they are in the same one.
+        rows = [row for own in episode_rows for row in own[:1]] + [row for own in episode_rows for row in own[1:]]
         size = self._config.train.micro_batch_chunks
         [most] = self._sharded.reduce([len(rows)], dist.ReduceOp.MAX)
         # A rank that has run out still joins the others' passes, with real data: zero times NaN is not zero.
@@ -150,7 +152,7 @@ class Update:
 
     def _micro_batch(self, rows: Sequence[tuple[Chunk, float, float]]) -> MicroBatch:
         def tensor(values: Sequence[object]) -> Tensor:
-            return torch.from_numpy(np.array(values, np.float32)).to(self._sharded.device)
+            return to_device(np.array(values, np.float32), self._sharded.device)
 
         chunks, advantages, weights = zip(*rows, strict=True)
         sampled = tensor([chunk.logprobs for chunk in chunks])
