@@ -70,8 +70,7 @@ def run_case(case, device):
         policy.module.language_model.model.layers[0].mlp.register_forward_pre_hook(counter("layer passes"))
     for step in case.get("steps", [0, 1]):
         if case.get("sft"):
-            learner.learn_from([(seen, np.full((4, 4), 0.01)) for seen in observations(policy.platform, 0, 4)])
-            learner(step)
+            learner(step, [(seen, np.full((4, 4), 0.01)) for seen in observations(policy.platform, 0, 2)])
             continue
         sharded.gather()
         episodes = own_episodes(policy, step, RecordStore(config.memory.trajectory_gib))

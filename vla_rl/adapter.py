@@ -26,7 +26,7 @@ class AdapterCheckpoint(Checkpoint):
 
     def __init__(self, folder: Path, settings: ModelSettings, base: Checkpoint, trained_on: Base) -> None:
         filled = base.recorded_settings() | {"base_path": str(base.folder)}
-        super().__init__(folder, settings.model_copy(update=filled), base.platform)
+        super().__init__(folder, settings.model_copy(update=filled), base.platform, base.new_statistics)
         self._base, self._trained_on = base, trained_on
 
     @property

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -28,6 +30,7 @@ _ADAPTER_VERSION = 2  # of a LoRA checkpoint, which releases that know only the 
 _RECORD, _PLATFORM = "vla_rl.json", "platform.yaml"  # what no published file records
 _RECORDED = ("kind", "attention", "unnorm_key", "num_images", "use_proprio", "head", "stop_token", "action_std")
 _LORA = ("lora_rank", "lora_alpha")
+NO_STATE = "The model reads the robot's state, and the demonstrations have none. Set model.use_proprio=false."
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -51,7 +54,15 @@ class Checkpoint(ABC):
     # A platform's keys that this kind's published checkpoints have on every robot.
     platform_as_published: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, folder: Path, settings: ModelSettings, platform: RobotPlatform) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: ModelSettings,
+        platform: RobotPlatform,
+        new_statistics: dict[str, Any] | None = None,
+    ) -> None:
+        """`new_statistics` replace the folder's own: those of the demonstrations that it is to be fine-tuned on."""
+        self.new_statistics = new_statistics
         self.folder = folder
         self.settings = settings
         self.platform = platform
@@ -139,10 +150,16 @@ def hash_files(folder: Path, names: list[str]) -> str:
     return digest.hexdigest()
 
 
-def open_checkpoint(given: ModelSettings, robot: RobotPlatform | None = None, download: bool = True) -> Checkpoint:
+def open_checkpoint(
+    given: ModelSettings,
+    robot: RobotPlatform | None = None,
+    download: bool = True,
+    statistics_for: Callable[[RobotPlatform], tuple[str, dict[str, Any]]] | None = None,
+) -> Checkpoint:
     """Settings that were not given come from the checkpoint's record, or else take their default.
 
     The platform is the first there is of: the given one, the saved one, ROBOT_PLATFORM, the suite's `robot`, LIBERO.
+    `statistics_for` gives the name and the content of new statistics.
     """
     if given.path is None:
         raise InputError("No checkpoint is named. Give a folder or a Hub id as the path.")
@@ -175,11 +192,20 @@ def open_checkpoint(given: ModelSettings, robot: RobotPlatform | None = None, do
             f"model.num_images={settings.num_images}, but the {platform.name!r} platform has only these cameras: "
             f"{', '.join(platform.cameras)}. Set it to {len(platform.cameras)} or fewer."
         )
-    return _build(folder, settings, platform, download)
+    if statistics_for is None:
+        return _build(folder, settings, platform, download)
+    name, statistics = statistics_for(platform)
+    # A recipe's key has to find them again when it trains on from here.
+    settings = settings.model_copy(update={"unnorm_key": given.unnorm_key or name})
+    return _build(folder, settings, platform, download, statistics)
 
 
 def reopen_checkpoint(
-    folder: Path, settings: ModelSettings, platform: RobotPlatform, first: Checkpoint | None = None
+    folder: Path,
+    settings: ModelSettings,
+    platform: RobotPlatform,
+    first: Checkpoint | None = None,
+    statistics: dict[str, Any] | None = None,
 ) -> Checkpoint:
     """In a worker: the very files and settings that the driver checked, with no call to the Hub.
 
@@ -190,13 +216,21 @@ def reopen_checkpoint(
             f"A rank's node cannot see {folder}. Put the checkpoint on a file system that all nodes share."
         )
     places = {"path": str(folder)} | ({"base_path": str(first.base.folder)} if first else {})
-    return _build(folder, settings.model_copy(update=places), platform, download=False)
+    return _build(folder, settings.model_copy(update=places), platform, False, statistics)
 
 
-def _build(folder: Path, settings: ModelSettings, platform: RobotPlatform, download: bool) -> Checkpoint:
+def _build(
+    folder: Path,
+    settings: ModelSettings,
+    platform: RobotPlatform,
+    download: bool,
+    statistics: dict[str, Any] | None = None,
+) -> Checkpoint:
     from vla_rl.adapter import AdapterCheckpoint
 
     kind, trained_on = plugins.load("model kind", settings.kind), _read_base(folder)
+    if statistics:
+        kind = functools.partial(kind, new_statistics=statistics)
     if trained_on is None:
         return kind(folder, settings, platform)
     wanted, revision = (settings.base_path, None) if settings.base_path else (trained_on.path, trained_on.revision)

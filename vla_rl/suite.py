@@ -42,10 +42,12 @@ class EpisodeSpec:
     sample_seed: tuple[int, ...] | None = None  # None acts greedily
     video: Path | None = None  # where to film it; the outcome and ".mp4" are appended
     eval_temperature: float | None = None  # of a sampled evaluation; the same for all episodes of a rollout
+    tape: Path | None = None  # where to record its frames and actions
+    by_expert: bool = False  # the suite's scripted expert plays, and not the policy
 
     @property
     def is_learnt_from(self) -> bool:
-        return self.sample_seed is not None and self.eval_temperature is None
+        return self.sample_seed is not None and self.eval_temperature is None and self.tape is None
 
 
 class Suite(ABC):

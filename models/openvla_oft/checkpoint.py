@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenizers import Tokenizer
 
-from vla_rl.checkpoint import Checkpoint
+from vla_rl.checkpoint import NO_STATE, Checkpoint
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
+from vla_rl.importing import without_collecting
 from vla_rl.limits import JSON_BYTES, read_limited
 from vla_rl.platforms import RobotPlatform
 from vla_rl.sizes import Sizes
@@ -42,8 +43,14 @@ _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_
 class OFTCheckpoint(Checkpoint):
     autoregressive = False
 
-    def __init__(self, folder: Path, settings: ModelSettings, platform: RobotPlatform) -> None:
-        super().__init__(folder, settings, platform)
+    def __init__(
+        self,
+        folder: Path,
+        settings: ModelSettings,
+        platform: RobotPlatform,
+        new_statistics: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(folder, settings, platform, new_statistics)
         self.config = read_json(folder / "config.json")
         self._check_kind()
         Architecture.check(self.config, folder / "config.json")
@@ -72,11 +79,14 @@ class OFTCheckpoint(Checkpoint):
                 f"model.use_proprio=true, but {settings.path} has no proprio projector for {platform.name!r}. "
                 "Set it to false."
             )
+        if use_proprio and self.new_statistics and "proprio" not in self.new_statistics:
+            raise InputError(NO_STATE)
         self.proprio_bounds = Bounds.read(self.statistics, key, "proprio", platform) if use_proprio else None
         self.settings = settings.model_copy(update={"unnorm_key": key, "use_proprio": use_proprio} | self._decoding())
 
     def load(self, random_weights: bool = False) -> Policy:
-        from .policy import AutoregressivePolicy, GaussianPolicy, OFTPolicy
+        with without_collecting():
+            from .policy import AutoregressivePolicy, GaussianPolicy, OFTPolicy
 
         if self.autoregressive:
             return AutoregressivePolicy(self, random_weights)
@@ -156,6 +166,8 @@ class OFTCheckpoint(Checkpoint):
         return content
 
     def _read_statistics(self) -> tuple[str, dict[str, Any]]:
+        if self.new_statistics:
+            return str(self.settings.unnorm_key), {str(self.settings.unnorm_key): self.new_statistics}
         if self.settings.adapt and self.platform.action_low is not None:
             return self.platform.name, {self.platform.name: statistics_of(self.platform)}
         has_file = self.file(_STATISTICS).exists()

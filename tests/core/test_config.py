@@ -9,7 +9,7 @@ from helpers import ROOT, SHARED, need
 from vla_rl import InputError, plugins
 from vla_rl.config import reference
 from vla_rl.config.recipe import config_from, dotted, load_config, named_recipes, to_yaml
-from vla_rl.runtime.preflight import open_policy_for
+from vla_rl.runtime.choosing import open_policy_for
 from vla_rl.suite import open_suite
 
 

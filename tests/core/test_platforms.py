@@ -8,7 +8,8 @@ from vla_rl import InputError, RobotPlatform, load_policy, plugins
 from vla_rl.cli import main
 from vla_rl.config.recipe import load_config
 from vla_rl.platforms import LIBERO, find_platform
-from vla_rl.runtime.preflight import find_warnings, open_policy_for
+from vla_rl.runtime.choosing import open_policy_for
+from vla_rl.runtime.preflight import find_warnings
 from vla_rl.suite import open_suite
 
 ARM = """action_size: 3

@@ -68,7 +68,7 @@ def test_sft_learns_through_a_signal_and_a_change_of_ranks_and_its_output_trains
     sft = ["sft", "tabletop", "sft.episodes=60", "sft.steps=130", "sft.batch_chunks=16", *SMALL]
     sft.append(f"output_dir={tmp_path / 'sft'}")
     with subprocess.Popen([sys.executable, "-m", "vla_rl", *sft, "ranks=2"], stdout=subprocess.PIPE, text=True) as job:
-        assert any(line.startswith("Recorded") for line in job.stdout)
+        assert any(line.startswith("Demonstrations") for line in job.stdout)
         time.sleep(2)
         job.send_signal(signal.SIGUSR1)
         assert "Saved" in job.stdout.read()

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from vla_rl.cli.common import read_config
-from vla_rl.runtime.preflight import open_policy_for
+from vla_rl.runtime.choosing import open_policy_for
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console
 

@@ -7,11 +7,12 @@ from vla_rl.cli.common import read_config
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, RunError
+from vla_rl.runtime.choosing import open_policy_for
 from vla_rl.runtime.fitting import settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.memory import GIB, estimate, tensors_of
-from vla_rl.runtime.preflight import check_levers, fit_envs, machine_settings, open_policy_for
+from vla_rl.runtime.preflight import check_levers, fit_envs, machine_settings
 from vla_rl.runtime.tensors import Parts, total
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console

@@ -1,4 +1,4 @@
-"""Fine-tune a policy on demonstrations from the suite's scripted expert."""
+"""Fine-tune a policy on the demonstrations at demos.path, or on those of the suite's scripted expert."""
 
 from argparse import Namespace
 

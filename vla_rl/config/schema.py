@@ -93,7 +93,19 @@ class EvalSettings(Settings):
 
 class SftSettings(Settings):
     episodes: Annotated[int, Field(gt=0, le=1_000_000)] = 3000
-    """Demonstrations recorded from the suite's scripted expert, in episodes."""
+    """Demonstrations recorded from the suite's scripted expert, in episodes, if demos.path is not set."""
+    demos_per_task: PositiveInt | None = None
+    """Learn from only the first so many demonstrations of each task, such as 1. Default: all."""
+    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    """Share of the episodes that is not learnt from, and gives the held-out loss."""
+    augment: bool = True
+    """Crop the frames of demos.path at random and change their colours, as OpenVLA does."""
+    pad_chunks: bool = False
+    """Learn from the last steps of demos.path's episodes too, repeating the last action to fill their chunks."""
+    statistics: Literal["demos", "checkpoint"] = "demos"
+    """With demos.path, what scales actions and proprio: statistics computed from the demos, or the checkpoint's."""
+    loaders: Annotated[int, Field(gt=0, le=256)] | None = None
+    """Processes that read and augment demonstrations for each rank. Default: one a spare core, up to 4."""
     steps: PositiveInt = 2000
     """Length of `vla-rl sft`, in optimiser steps."""
     batch_chunks: Annotated[int, Field(gt=0, le=1_000_000)] = 64
@@ -103,7 +115,26 @@ class SftSettings(Settings):
     label_smoothing: NonNegativeFloat = 0.0
     """Deviation of the Gaussian that spreads a label over nearby bins, in normalised action units (-1 to 1)."""
     from_scratch: bool = False
-    """Start from random weights, keeping only the checkpoint's architecture, tokenizer and statistics."""
+    """Start from random weights, keeping only the checkpoint's architecture and small files."""
+    save_every: NonNegativeInt = 0
+    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+    eval_every: NonNegativeInt = 0
+    """Steps between validations in the simulator. The last step is always validated; 0 adds no other."""
+    evaluate: bool = True
+    """Validate in the simulator at all. With false, it need not be installed."""
+
+
+class CollectSettings(Settings):
+    source: Literal["policy", "expert"] = "policy"
+    """Who plays for `vla-rl collect`: the policy at model.path, or the suite's scripted expert."""
+    episodes: Annotated[int, Field(gt=0, le=1_000_000)] = 100
+    """Episodes to play, on the training scenes of each of train.tasks in turn."""
+    keep: Literal["successes", "all"] = "successes"
+    """Which of them go into the data set: successes or all."""
+    temperature: PositiveFloat | None = None
+    """Sample the policy's actions at this temperature. Default: act greedily."""
+    video: bool = False
+    """Store frames as MP4, which is smaller and lossy. Default: as PNG."""
 
 
 class LogSettings(Settings):
@@ -167,6 +198,7 @@ class Config(Settings):
     eval: EvalSettings = EvalSettings()
     sft: SftSettings = SftSettings()
     demos: DemoSettings = DemoSettings()
+    collect: CollectSettings = CollectSettings()
     log: LogSettings = LogSettings()
     faults: FaultSettings = FaultSettings()
     ray: RaySettings = RaySettings()

@@ -8,9 +8,10 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
 from vla_rl.runtime import simulator
+from vla_rl.runtime.choosing import open_policy_for
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.preflight import Room, check_against_suite, fit_envs, machine_settings, open_policy_for
+from vla_rl.runtime.preflight import Room, check_against_suite, fit_envs, machine_settings
 from vla_rl.suite import open_suite
 from vla_rl.tracking.loggers import check_backends
 

@@ -20,7 +20,7 @@ from vla_rl.suite import Suite
 _COMFORT = 3  # the counts are from a host with two cores, and thread pools grow with the host
 _IDLE_CARD = 1 * GIB  # a screen may hold this much
 _SPARE_DISK = 1 * GIB  # for logs and videos
-_SAVED_BYTES_A_PARAMETER = {"train": 2 * 12, "sft": 4, "eval": 0}  # training keeps a save until the next is whole
+_SAVED_BYTES_A_PARAMETER = {"train": 2 * 12, "sft": 12}  # training keeps a save until the next is whole
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Needs:
             config.ranks,
             config.ranks * actors_per_rank(config),
             host_memory(config, purpose, suite, checkpoint),
-            _SPARE_DISK + tensors_of(config, purpose, checkpoint).sharded * _SAVED_BYTES_A_PARAMETER[purpose],
+            _SPARE_DISK + tensors_of(config, purpose, checkpoint).sharded * _SAVED_BYTES_A_PARAMETER.get(purpose, 0),
             config.output_dir or Path("runs").resolve(),
         )
 

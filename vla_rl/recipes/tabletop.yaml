@@ -13,8 +13,10 @@ train:
   save_every: 10
 eval:
   every: 2
-sft:  # `vla-rl sft tabletop` remakes the shipped policy
+sft:  # `vla-rl sft tabletop` makes a policy like the shipped one
   from_scratch: true
   steps: 3000
   lr: 2e-3
   label_smoothing: 0.12
+  augment: false  # the tasks differ by colour alone
+  pad_chunks: true  # episodes are three chunks long

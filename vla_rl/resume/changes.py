@@ -21,15 +21,18 @@ _FREE = (
     *("train.steps", "train.epochs", "train.patience", "train.save_", "train.keep_", "train.micro_batch_chunks"),
     *("model.base_path", "memory.activation_", "memory.offload", "memory.shard_", "memory.trajectory_", "memory.check"),
     *("eval.every", "eval.at_start", "eval.videos"),
+    *("demos.path", "sft.loaders", "sft.save_every", "sft.eval_every", "sft.evaluate"),
 )
 _UNREAD = {
-    "train": ("sft.",),
-    "eval": ("seed", "sft.", "train.", "algorithm.", "rollout.", "memory."),
+    "train": ("sft.", "demos.", "collect."),
+    "eval": ("seed", "sft.", "demos.", "collect.", "train.", "algorithm.", "rollout.", "memory."),
     "sft": (
         *("algorithm.", "rollout.", "train.groups", "train.top_up", "train.minibatch_episodes"),
-        *("train.lr", "train.warmup_steps"),
+        *("train.lr", "train.warmup_steps", "collect."),
     ),
+    "collect": ("sft.", "demos.", "eval.", "algorithm.", "rollout.", "memory.", "train.lr", "train.groups"),
 }
+_FOR_DEMOS = ("demos.", "sft.augment", "sft.pad_chunks", "sft.statistics")  # unread without demos.path
 PROTOCOL = "protocol"
 Changes = dict[str, tuple[Any, Any]]  # before and now, by key
 
@@ -62,10 +65,11 @@ def describe_small_files(checkpoint: Checkpoint) -> dict[str, str]:
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:
     # A key that an earlier release did not have behaved as its default does.
     defaults = {key: to_jsonable_python(f.default) for key, f in keys(type(config)) if not f.is_required()}
+    unread = _FREE + _UNREAD[purpose] + (() if config.demos.path or before.get("demos.path") else _FOR_DEMOS)
     changes = {
         key: (old, new)
         for key, new in now.items()
-        if not key.startswith(_FREE + _UNREAD[purpose]) and (old := before.get(key, defaults.get(key))) != new
+        if not key.startswith(unread) and (old := before.get(key, defaults.get(key))) != new
     }
     if any(key.startswith(("env.", "eval.")) for key in changes):
         changes.pop(PROTOCOL, None)  # it follows from those

@@ -122,7 +122,9 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
     purpose = wanted.command.split()[0]
     changes = changes_that_matter(found.settings, wanted.settings, config, purpose)
     # One score from episodes under two protocols would mean nothing, and other weights would not load.
-    fixed = [key for key in changes if purpose == "eval" or key.startswith(("model.", "memory.freeze_vision"))]
+    fixed = [
+        key for key in changes if purpose in ("eval", "collect") or key.startswith(("model.", "memory.freeze_vision"))
+    ]
     if fixed or set(changes) - set(config.allow_changes):
         allow = "" if fixed else f" To go on with the new values, add allow_changes=[{','.join(changes)}]."
         raise InputError(

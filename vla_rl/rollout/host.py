@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from vla_rl.config.recipe import config_from
+from vla_rl.demonstrations.tapes import Tape
 from vla_rl.errors import UnplayableScene
 from vla_rl.platforms import Observation, RobotPlatform
 from vla_rl.rollout.health import MemoryWatch, check_state
@@ -33,10 +34,8 @@ class Reply(NamedTuple):
 class EnvHost:
     def __init__(self, settings: dict[str, Any], platform: RobotPlatform) -> None:
         config = config_from(settings)
-        if config.eval.videos and config.output_dir:
-            RunFolder(config.output_dir).check_shared("An env actor")
+        self._folder = config.output_dir and RunFolder(config.output_dir)
         self._suite = open_suite(config.env)
-        self._platform = platform
         cameras = platform.cameras[: config.model.num_images]
         self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(self._suite, platform, cameras))
         self._memory = MemoryWatch(config.faults.env_growth_gib)
@@ -49,29 +48,14 @@ class EnvHost:
         for index, order in orders.items():
             slot = self._slots[index]
             if isinstance(order, EpisodeSpec):
+                if self._folder and (order.video or order.tape):
+                    self._folder.check_shared("An env actor")
                 replies[index] = slot.start(order)
             else:
                 replies[index] = slot.play(order)
         if any(reply.observation is None for reply in replies.values()):
             self._memory.episode_ended()
         return replies, time.perf_counter() - began
-
-    def demonstrate(self, specs: Sequence[EpisodeSpec]) -> list[tuple[Observation, np.ndarray]]:
-        """From the expert's successful episodes: every observation, with the chunk that follows it."""
-        slot, length, examples = self._slots[0], self._platform.chunk_length, []
-        for spec in sorted(specs, key=lambda spec: spec.task):
-            reply = slot.start(spec, for_expert=True)
-            expert = self._suite.expert(slot.env, np.random.default_rng(spec.sample_seed))
-            seen, labels = [], []
-            while reply.observation is not None:
-                label, action = expert()
-                seen.append(reply.observation)
-                labels.append(label)
-                reply = slot.play(action[None])
-            if reply.success:
-                padded = np.array(labels + labels[-1:] * length)
-                examples += [(observation, padded[i : i + length]) for i, observation in enumerate(seen)]
-        return examples
 
 
 class _Slot:
@@ -84,7 +68,7 @@ class _Slot:
         self._suite, self._platform, self._cameras = suite, platform, cameras
         self._task: int | None = None
 
-    def start(self, spec: EpisodeSpec, for_expert: bool = False) -> Reply:
+    def start(self, spec: EpisodeSpec) -> Reply:
         name = self._suite.tasks[spec.task]
         self._episode = {"id": spec.id, "split": spec.split, "task": spec.task, "name": name, "trial": spec.trial}
         if spec.task != self._task:
@@ -95,7 +79,7 @@ class _Slot:
             self.env, self._task = self._suite.make_env(spec.task, self._cameras), spec.task
         self.spec, self._steps = spec, 0
         activity.note("resetting", self._episode)
-        if for_expert:
+        if spec.by_expert:
             scene = self._suite.demonstration_scene(spec.task, spec.trial)
         else:
             scene = self._suite.scene(spec.split, spec.task, spec.trial)
@@ -106,48 +90,70 @@ class _Slot:
         check_state(self.env, seen)
         self._instruction = instruction_of(name, info)
         self._film: list[Any] = []
-        self._shoot(seen)
-        return Reply(self._observation(seen))
+        self._tape = spec.tape and Tape(name, self._instruction, self._cameras, self._rate)
+        self._see(seen)
+        return self._demonstrate() if spec.by_expert else Reply(self._observation())
 
     def play(self, chunk: np.ndarray) -> Reply:
+        reply, is_over = self._play(chunk, chunk)
+        return reply if is_over else reply._replace(observation=self._observation())
+
+    @property
+    def _rate(self) -> int:
+        return self.env.metadata.get("render_fps", 20)
+
+    def _demonstrate(self) -> Reply:
+        expert, is_over = self._suite.expert(self.env, np.random.default_rng(self.spec.sample_seed)), False
+        while not is_over:
+            label, action = expert()
+            reply, is_over = self._play(np.asarray(action)[None], np.asarray(label)[None])
+        return reply
+
+    def _play(self, chunk: np.ndarray, labels: np.ndarray) -> tuple[Reply, bool]:
+        """`labels` go on the tape. Returns a reply without an observation, and whether the episode is over."""
         activity.note("playing", self._episode)
         actions = self._platform.to_env(chunk)[: self._suite.max_steps - self._steps]
-        # A film has a frame for each action, unless splitting the chunk up would change the episode.
-        whole = plays_chunks(self.env) and (self.spec.video is None or self._suite.chunk_is_one_motion)
-        seen, reward, terminated, truncated, info = (self._step_whole if whole else self._step_each)(actions)
+        # A tape has a frame for each action. So has a film, unless splitting the chunk up would change the episode.
+        each = self._tape or (self.spec.video and not self._suite.chunk_is_one_motion) or not plays_chunks(self.env)
+        seen, reward, terminated, truncated, info = self._step_each(actions, labels) if each else self._step(actions)
         check_state(self.env, seen, float(reward))
         self._steps += info["steps"]
         if not (terminated or truncated or self._steps >= self._suite.max_steps):
-            return Reply(self._observation(seen), float(reward), info["steps"])
+            return Reply(None, float(reward), info["steps"]), False
         success = bool(succeeded(terminated, info))
+        if self._tape and self.spec.tape:
+            self._tape.save(self.spec.tape, success)
         if self.spec.video:
             file = self.spec.video.with_name(f"{self.spec.video.name}_{'success' if success else 'failure'}.mp4")
             try:
-                write_video(self._film, file, self.env.metadata.get("render_fps", 20))
+                write_video(self._film, file, self._rate)
             except Exception as error:  # the episode itself is sound
                 print(f"Warning: cannot write {file}: {error!r:.500}", file=sys.stderr)
-        return Reply(None, float(reward), info["steps"], bool(terminated), success)
+        return Reply(None, float(reward), info["steps"], bool(terminated), success), True
 
-    def _step_whole(self, actions: np.ndarray) -> StepResult:
+    def _step(self, actions: np.ndarray) -> StepResult:
         result = self.env.step_chunk(actions)  # type: ignore[attr-defined]
-        self._shoot(result[0])
+        self._see(result[0])
         return result
 
-    def _step_each(self, actions: np.ndarray) -> StepResult:
+    def _step_each(self, actions: np.ndarray, labels: np.ndarray) -> StepResult:
         rewards = []
-        for action in actions:
+        for action, label in zip(actions, labels, strict=False):
+            if self._tape:
+                self._tape.add(self._seen, label)
             seen, reward, terminated, truncated, info = self.env.step(action)
             rewards.append(float(reward))
-            self._shoot(seen)
+            self._see(seen)
             if terminated or truncated:
                 break
         return seen, sum(rewards), terminated, truncated, {**info, "steps": len(rewards)}
 
-    def _shoot(self, seen: dict[str, Any]) -> None:
+    def _see(self, seen: dict[str, Any]) -> None:
+        self._seen = seen
         if self.spec.video:
             self._film.append(self.env.render() if self.env.render_mode else seen["images"][self._cameras[0]].copy())
 
-    def _observation(self, seen: dict[str, Any]) -> Observation:
-        images = self._platform.prepare_images([seen["images"][camera] for camera in self._cameras])
-        proprio = seen.get("proprio")
+    def _observation(self) -> Observation:
+        images = self._platform.prepare_images([self._seen["images"][camera] for camera in self._cameras])
+        proprio = self._seen.get("proprio")
         return Observation(images, None if proprio is None else np.array(proprio), self._instruction)

@@ -1,12 +1,8 @@
 """A rank's env actors. They reserve neither core nor GPU, and end with it. One that fails is replaced."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
@@ -16,10 +12,9 @@ from vla_rl.rollout.host import EnvHost, Order, Reply
 from vla_rl.runtime import activity
 from vla_rl.runtime.remote import ENV_NODES_VARIABLE, runtime_env
 from vla_rl.runtime.worker import Worker, on_node, ready
-from vla_rl.suite import GPU_UUID_VARIABLE, EpisodeSpec, open_suite
+from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
 
 _BAD_SCENES_IN_A_ROW = 3  # times faults.attempts; beyond that, the simulator is at fault and not the scenes
-_DEMONSTRATIONS_A_CALL = 16
 _ADVICE = {
     "exception": "`vla-rl check RECIPE` runs the suite's envs without Ray.",
     "death": "`vla-rl doctor RECIPE` tries the renderer. If memory ran out, lower rollout.envs_per_rank.",
@@ -65,28 +60,6 @@ class EnvPool:
                 slot: r._replace(observation=r.observation and _own(r.observation)) for slot, r in served.items()
             }
         return replies, faults
-
-    def demonstrate(self, specs: Sequence[EpisodeSpec]) -> tuple[list[tuple[Observation, np.ndarray]], list[Failure]]:
-        """In the order of `specs`, in fixed pieces, so that the data does not depend on the number of actors."""
-        starts = range(0, len(specs), _DEMONSTRATIONS_A_CALL)
-        waiting, playing = list(reversed(starts)), {}
-        recorded: dict[int, list[tuple[Observation, np.ndarray]]] = {}
-        all_faults: list[Failure] = []
-        while len(recorded) < len(starts):
-            for actor in self.idle_actors()[: len(waiting)]:
-                start = playing[actor] = waiting.pop()
-                blamed = Counter(fault.episode["id"] for fault in all_faults if fault.episode)
-                piece = specs[start : start + _DEMONSTRATIONS_A_CALL]
-                self._actors[actor].send(
-                    "demonstrate", [s for s in piece if blamed[s.id] < self._config.faults.attempts]
-                )
-            answers, faults = self._collect(timeout=1)
-            for actor, examples in answers.items():
-                recorded[playing[actor]] = [(_own(seen), chunk.copy()) for seen, chunk in examples]
-                self._failed_on[actor].clear()
-            waiting += [playing[actor] for actor in faults]
-            all_faults += faults.values()
-        return [example for start in starts for example in recorded[start]], all_faults
 
     def _start(self, actor: int) -> Worker:
         node = self._nodes[actor % len(self._nodes)] if self._nodes else None

@@ -1,21 +1,26 @@
 """A rank's rollout loop: batch whichever observations are ready, and give a free env its next episode at once."""
 
+from __future__ import annotations
+
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vla_rl.config.schema import Config
 from vla_rl.failures import Failure
 from vla_rl.platforms import Observation
-from vla_rl.policy import Decision, Policy
 from vla_rl.rollout.host import Order, Reply
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.records import RecordStore
 from vla_rl.rollout.trajectory import Busy, Chunk, Outcome, Trajectory
 from vla_rl.suite import EpisodeSpec
+
+if TYPE_CHECKING:
+    from vla_rl.policy import Decision, Policy
 
 _REPORT_SECONDS = 0.5
 
@@ -28,7 +33,7 @@ class _Episode:
 
 
 class Stream:
-    def __init__(self, policy: Policy, pool: EnvPool, config: Config) -> None:
+    def __init__(self, policy: Policy | None, pool: EnvPool, config: Config) -> None:
         self._policy, self._pool, self._config = policy, pool, config
         self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
         self._playing: dict[int, _Episode] = {}  # by slot
@@ -112,6 +117,7 @@ class Stream:
     def _decide(self, observations: dict[int, Observation]) -> None:
         if not observations:
             return
+        assert self._policy
         began = time.perf_counter()
         # A row's last bits depend on the shape of its batch, on any hardware. Alone, it always gets the same ones.
         for slots in [[slot] for slot in observations] if self._config.deterministic else [list(observations)]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vla_rl.config.schema import Config
-from vla_rl.runtime.memory import Purpose, actors_per_rank
+from vla_rl.runtime.memory import LEARNING, Purpose, actors_per_rank
 
 Changes = dict[str, Any]  # dotted keys
 
@@ -36,7 +36,7 @@ def _levers(config: Config, purpose: Purpose) -> list[list[Changes]]:
     memory, actors, chunks = config.memory, actors_per_rank(config), config.train.micro_batch_chunks
     assert config.rollout.envs_per_actor
     envs = [{"rollout.envs_per_rank": count * config.rollout.envs_per_actor} for count in (4, 2, 1) if count < actors]
-    if purpose == "eval":
+    if purpose not in LEARNING:
         return [envs]
     offloads = {"none": ["optimizer", "all"], "optimizer": ["all"], "all": []}[memory.offload]
     return [

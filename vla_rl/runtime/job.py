@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
+from vla_rl.demonstrations.survey import Survey
 from vla_rl.resume.manifest import Manifest
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.suite import Suite
@@ -28,6 +29,7 @@ class Job:
     logger: Logger
     warnings: list[str]  # why a score may mislead
     stop: StopRequest
+    survey: Survey | None = None  # of demos.path
     resumed: Manifest | None = None  # of the checkpoint that the ranks have loaded, if it is the run's own
     restarts: int = 0
 

@@ -13,12 +13,14 @@ from vla_rl.runtime.tensors import Parts, Tensors, total
 from vla_rl.sizes import Block, Sizes
 from vla_rl.suite import Suite
 
-Purpose = Literal["train", "eval", "sft"]
+Purpose = Literal["train", "eval", "sft", "collect"]
+LEARNING = ("train", "sft")
 GIB = 1 << 30
 _FIXED = 1.15 * GIB  # the driver, Ray's own processes, and the libraries that all ranks share
 _RANK = {"cpu": 1 * GIB, "cuda": 3 * GIB}  # without weights; CUDA's and NCCL's part is a guess
 _CUDA = 1.5 * GIB  # of a card, for the context, NCCL's buffers and workspaces: a guess
 _FRAGMENTS = 0.05  # of the tensors on a card: a guess
+_SFT_BATCHES = 16  # held at once: those held out, those in use, and those that the loaders make and pass on
 _CHUNK_OVERHEAD = 2048  # bytes of tokens, log-probabilities and Python objects beside a chunk's frames
 
 
@@ -84,7 +86,7 @@ def still_to_come(config: Config, purpose: Purpose, suite: Suite, checkpoint: Ch
 
 
 def tensors_of(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> Tensors:
-    return Tensors(config, purpose, _sizes(config.precision, checkpoint))
+    return Tensors(config, purpose if purpose in LEARNING else "eval", _sizes(config.precision, checkpoint))
 
 
 def episode_bytes(config: Config, purpose: Purpose, max_steps: int, checkpoint: Checkpoint) -> tuple[int, int]:
@@ -93,7 +95,7 @@ def episode_bytes(config: Config, purpose: Purpose, max_steps: int, checkpoint: 
     platform, budget = checkpoint.platform, config.memory.trajectory_gib
     record = (checkpoint.settings.num_images or 1) * platform.image_size**2 * 3 + _CHUNK_OVERHEAD
     if purpose != "train":
-        return (config.sft.episodes * max_steps * record // config.ranks if purpose == "sft" else 0), 0
+        return (_SFT_BATCHES * config.sft.batch_chunks * record // config.ranks if purpose == "sft" else 0), 0
     record += _sizes(config.precision, checkpoint).features if config.memory.freeze_vision else 0
     chunks = config.train.groups * config.algorithm.group_size * math.ceil(max_steps / platform.chunk_length)
     size = chunks * record // config.ranks

@@ -5,24 +5,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vla_rl.checkpoint import Checkpoint, check_kind, open_checkpoint
+from vla_rl.checkpoint import Checkpoint, check_kind
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.config.schema import Config
+from vla_rl.demonstrations.survey import Survey
 from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
-from vla_rl.errors import InputError, MachineError
-from vla_rl.platforms import RobotPlatform, default_platform, find_platform
+from vla_rl.errors import InputError, MachineError, require_extra
+from vla_rl.expert import ScriptedExpert
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
+from vla_rl.runtime.choosing import choose_platform, open_policy_and_demos, open_policy_for
 from vla_rl.runtime.fitting import settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.memory import GIB, Estimate, actors_per_rank, estimate
+from vla_rl.runtime.memory import GIB, LEARNING, Estimate, actors_per_rank, estimate
 from vla_rl.runtime.memory import Purpose as Purpose
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.tracking.loggers import check_backends
-from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.tracking.run_folder import RECORD, RunFolder
 from vla_rl.training.scoring import try_custom_functions
 
 _SURE = 1.15  # the estimate of tensors was measured to be within this
@@ -34,6 +36,7 @@ class Plan:
     checkpoint: Checkpoint | None  # absent only in a dry run
     host_memory: int = 0  # bytes over all nodes, roughly; 0 in a dry run that lacks the checkpoint or the devices
     notices: list[str] = field(default_factory=list)  # warnings about this machine, which do not belong in results
+    survey: Survey | None = None  # of demos.path, for `sft`
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,14 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     def fill(section: str, values: dict[str, Any]) -> Config:
         return config_from(dotted(config) | {section + key: value for key, value in values.items()})
 
-    suite = checkpoint = machine = prepared = None
+    suite = checkpoint = machine = prepared = survey = None
     check_kind(config.model.kind)
     with on_this_machine():
         check_backends(config.log)
     with on_this_machine():
-        RunFolder.choose(config)
+        folder = RunFolder.choose(config)
+        if purpose == "collect":
+            check_data_folder(folder)
     with on_this_machine():
         suite = open_suite(config.env)
         check_against_suite(config, suite, purpose)
@@ -106,12 +111,18 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
 
     config = fill("env.", {"max_steps": suite.max_steps})
     with on_this_machine():
-        checkpoint = open_policy_for(config, suite, download=warn is None)
+        if purpose == "sft" and config.demos.path:
+            checkpoint, survey = open_policy_and_demos(config, suite, download=warn is None)
+        elif purpose == "collect" and config.collect.source == "expert":
+            checkpoint = ScriptedExpert(config.model, choose_platform(config, suite))
+        else:
+            checkpoint = open_policy_for(config, suite, download=warn is None)
         config = fill("model.", dict(checkpoint.settings))
         check_adapter(config, purpose, checkpoint)
-    with on_this_machine():
-        prepared = simulator.prepare(config, download=warn is None)
-        config = fill("env.", prepared)
+    if simulates(config, purpose):
+        with on_this_machine():
+            prepared = simulator.prepare(config, download=warn is None)
+            config = fill("env.", prepared)
     check_levers(fill("", machine or {}), purpose)
     if checkpoint is None or machine is None:
         return Plan(config, checkpoint)
@@ -136,7 +147,17 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
             notices += _notices([resources.check_cards(job.ranks)] if job.device == "cuda" else [])
             notices += check_graphics(suite, job.device) if prepared is not None else []
     # A dry run's config is a recipe, perhaps for another machine.
-    return Plan(config if warn else job, checkpoint, needs.memory, notices)
+    return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
+
+
+def simulates(config: Config, purpose: Purpose) -> bool:
+    return purpose != "sft" or config.sft.evaluate or config.demos.path is None
+
+
+def check_data_folder(folder: RunFolder) -> None:
+    require_extra("pyarrow", "data")
+    if not (folder.path / RECORD).exists() and any((folder.path / name).exists() for name in ("meta", "data")):
+        raise MachineError(f"output_dir={folder.path} already holds a data set. Choose a new output_dir.")
 
 
 def machine_settings(config: Config, hardware: Hardware, suite: Suite) -> dict[str, Any]:
@@ -156,7 +177,7 @@ def fit_envs(config: Config, fits: Callable[[Config], bool]) -> Config:
 
 def check_levers(config: Config, purpose: Purpose) -> None:
     group = config.memory.shard_group
-    if purpose != "eval" and group and config.ranks and config.ranks % group:
+    if purpose in LEARNING and group and config.ranks and config.ranks % group:
         raise InputError(
             f"memory.shard_group={group} does not divide ranks={config.ranks}. Change it, or leave it out."
         )
@@ -167,7 +188,7 @@ def check_levers(config: Config, purpose: Purpose) -> None:
 
 
 def check_adapter(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> None:
-    if purpose == "eval" or not config.model.lora_rank:
+    if purpose not in LEARNING or not config.model.lora_rank:
         return
     export = f"Run `vla-rl export {checkpoint.folder} DEST`, and start from DEST."
     if checkpoint.base is checkpoint:
@@ -216,34 +237,16 @@ def find_warnings(config: Config, suite: Suite, checkpoint: Checkpoint) -> list[
     ]
 
 
-def choose_platform(config: Config, suite: Suite) -> RobotPlatform:
-    """The platform of a checkpoint that saved none."""
-    named = config.model.platform
-    platform = find_platform(named) if named else default_platform() or suite.platform
-    if reason := platform.misfit(suite.platform):
-        source, fix = ("model.platform", "Leave it out") if named else ("ROBOT_PLATFORM", "Unset it")
-        raise InputError(
-            f"{source} names {platform.name!r}, which does not fit this robot ({config.env.suite}): {reason}. "
-            f"{fix}, to use {suite.platform.name!r}."
-        )
-    return platform
-
-
-def open_policy_for(config: Config, suite: Suite, download: bool = True) -> Checkpoint:
-    choose_platform(config, suite)
-    path = config.model.path or suite.default_checkpoint
-    if path is None:
-        raise MachineError(f"{config.env.suite} has no default checkpoint. Set model.path to a folder or a Hub id.")
-    return open_checkpoint(config.model.model_copy(update={"path": str(path)}), suite.platform, download)
-
-
 def check_against_suite(config: Config, suite: Suite, purpose: Purpose) -> None:
     for key, tasks in (("train.tasks", config.train.tasks), ("eval.tasks", config.eval.tasks)):
         try:
             suite.select_tasks(tasks)
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
-    if purpose == "sft" and not suite.has_expert:
-        raise InputError(f"`vla-rl sft` learns from a scripted expert, and {config.env.suite} has none. tabletop does.")
+    lacking = f"a scripted expert, and {config.env.suite} has none"
+    if purpose == "sft" and config.demos.path is None and not suite.has_expert:
+        raise InputError(f"Name the demonstrations as demos.path. Without them `vla-rl sft` needs {lacking}.")
+    if purpose == "collect" and config.collect.source == "expert" and not suite.has_expert:
+        raise InputError(f"collect.source=expert needs {lacking}. Set collect.source=policy.")
     if purpose == "train":
         try_custom_functions(config, suite)

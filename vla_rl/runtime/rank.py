@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,15 +14,16 @@ import torch.distributed as dist
 
 from vla_rl.checkpoint import reopen_checkpoint
 from vla_rl.config.memory import AUTO
-from vla_rl.config.recipe import config_from
 from vla_rl.errors import InputError
 from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.stream import Stream
 from vla_rl.runtime import activity
-from vla_rl.runtime.memory import still_to_come
+from vla_rl.runtime.memory import LEARNING, still_to_come
+from vla_rl.runtime.player import Player
 from vla_rl.suite import open_suite
 from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.training.feed import Feed
 from vla_rl.training.imitation import Imitation
 from vla_rl.training.probe import probe_micro_batch
 from vla_rl.training.sharding import ShardedPolicy
@@ -30,21 +31,20 @@ from vla_rl.training.shards import restore_optimizer
 from vla_rl.training.update import Update
 
 if TYPE_CHECKING:
-    from vla_rl.failures import Failure
+    from vla_rl.demonstrations.base import Demonstrations
+    from vla_rl.demonstrations.survey import Survey
     from vla_rl.platforms import RobotPlatform
-    from vla_rl.rollout.trajectory import Busy, Outcome
+    from vla_rl.rollout.trajectory import Busy
     from vla_rl.runtime.preflight import Purpose
-    from vla_rl.suite import EpisodeSpec
 
 _COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can tell whose they are
+_MOST_LOADERS = 4  # by default
 
 
-class Rank:
+class Rank(Player):
     def __init__(self, index: int, settings: dict[str, Any], cores: int) -> None:
-        self._index = index
-        self._config = config_from(settings)
-        # The number of threads decides the order of sums.
-        self._cores = 1 if self._config.deterministic else cores
+        super().__init__(index, settings, cores)
+        self._feed: Any = None
         self._sharded: ShardedPolicy | None = None
         self._probed: dict[str, float] = {}
 
@@ -66,11 +66,12 @@ class Rank:
         first: Path,
         latest: Path | None,
         platform: RobotPlatform,
+        statistics: dict[str, Any] | None,
         store_address: Path | tuple[str, int] | None,
     ) -> None:
         config = self._config
         assert config.precision and config.ranks
-        if purpose != "eval" and config.output_dir:
+        if purpose in LEARNING and config.output_dir:
             RunFolder(config.output_dir).check_shared(f"Rank {self._index}")
         activity.note("opening its device")
         device = self._claim_device()
@@ -80,8 +81,8 @@ class Rank:
         torch.manual_seed(config.seed)
         activity.note("importing and loading the model")
         from_scratch = purpose == "sft" and config.sft.from_scratch and not latest
-        origin = reopen_checkpoint(first, config.model, platform)
-        policy = (reopen_checkpoint(latest, config.model, platform, origin) if latest else origin).load(from_scratch)
+        origin = reopen_checkpoint(first, config.model, platform, statistics=statistics)
+        policy = (reopen_checkpoint(latest, config.model, platform, origin, statistics) if latest else origin).load(from_scratch)
         if store_address is None:
             policy.place(device, config.precision)
         else:
@@ -114,22 +115,16 @@ class Rank:
         self._stream = Stream(policy, self._pool, config)
 
     def begin_rollout(self) -> None:
-        activity.note("acting")
+        super().begin_rollout()
         torch.set_num_threads(max(self._cores // 2, 1))  # the envs need the rest
-        self._stream.begin()
         if self._config.device == "cuda":
             torch.cuda.empty_cache()  # simulators draw on this card, and cannot take what the update left in the cache
         if self._sharded:
             self._sharded.gather()
 
-    def advance(self, specs: Sequence[EpisodeSpec], forget: Sequence[int]) -> tuple[list[Outcome], list[Failure]]:
-        for episode in forget:
-            self._stream.forget(episode)
-        return self._stream.advance(specs)
-
     def end_rollout(self) -> Busy:
-        torch.set_num_threads(self._cores)
-        return self._stream.take_busy_time()
+        torch.set_num_threads(max(self._cores - bool(self._feed), 1))
+        return super().end_rollout()
 
     def update(self, minibatches: Sequence[dict[int, float]], steps_done: int) -> dict[str, float]:
         """Each minibatch gives advantages by episode id, for all ranks."""
@@ -138,16 +133,21 @@ class Rank:
         own = [[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches]
         return self._learner(own, steps_done) | self._probed
 
-    def record_demonstrations(self, specs: Sequence[EpisodeSpec]) -> tuple[int, list[Failure]]:
-        activity.note("recording demonstrations")
-        torch.set_num_threads(self._cores)
-        examples, faults = self._pool.demonstrate(specs[self._index :: self._config.ranks])
-        self._learner.learn_from(examples)
-        return len(examples), faults
+    def open_demonstrations(self, open_data: Callable[[], Demonstrations], survey: Survey) -> None:
+        assert self._sharded
+        activity.note("opening the demonstrations")
+        torch.set_num_threads(max(self._cores - 1, 1))  # the loaders need the rest
+        loaders = self._config.sft.loaders or min(max(self._cores - 1, 1), _MOST_LOADERS)
+        self._feed = Feed(open_data, survey, self._config, self._sharded.policy.platform, self._index, loaders)
 
-    def imitate(self, step: int) -> float | None:
+    def imitate(self, step: int) -> tuple[float | None, float]:
+        """The loss, and the seconds spent waiting for the batch."""
         activity.note("updating the weights")
-        return self._learner(step)
+        return self._learner(step, self._feed.batch(step)), self._feed.waited
+
+    def held_out_loss(self) -> float | None:
+        activity.note("measuring the held-out loss")
+        return self._learner.loss(self._feed.held_out) if self._feed and self._feed.held_out else None
 
     def checkpoint_bytes(self) -> int:
         assert self._sharded

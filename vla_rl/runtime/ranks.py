@@ -6,7 +6,7 @@ import socket
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,12 +16,15 @@ from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError
+from vla_rl.expert import ScriptedExpert
 from vla_rl.failures import Failure, ProcessFailed, RankLost, SimulatorBroken
+from vla_rl.importing import without_collecting
 from vla_rl.rollout.trajectory import Busy, Outcome, Reaction
 from vla_rl.runtime import activity
 from vla_rl.runtime.cluster import Cluster
+from vla_rl.runtime.memory import LEARNING, Purpose
 from vla_rl.runtime.placement import Placement, place
-from vla_rl.runtime.preflight import Purpose
+from vla_rl.runtime.player import Player
 from vla_rl.runtime.remote import ENV_NODES_VARIABLE, runtime_env
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.runtime.worker import Worker, on_node, ready
@@ -51,14 +54,18 @@ class Ranks:
 
     def start(self, purpose: Purpose, first: Checkpoint, latest: Path | None) -> None:
         """The run began from `first`. It goes on from `latest`, if it has saved a checkpoint."""
+        if isinstance(first, ScriptedExpert):
+            self.launch(Player)
+            self.call("start_without_policy", first.platform)
+            return
         self.launch(_make_rank)
-        if purpose == "eval":
+        if purpose not in LEARNING:
             store = None  # without gradients, ranks neither shard nor meet
         elif self._cluster.scratch:
             store = self._cluster.scratch / f"store-{uuid.uuid4().hex}"  # a TCP store would ask DNS about loopback
         else:
             store = self.call("host_store")[0]
-        self.call("start", purpose, first.folder, latest, first.platform, store)
+        self.call("start", purpose, first.folder, latest, first.platform, first.new_statistics, store)
 
     def launch(self, make: Callable[[int, dict[str, Any], int], Any]) -> None:
         config, placement = self._config, self._place()
@@ -115,12 +122,6 @@ class Ranks:
                     unfinished[rank] -= 1
                     follow(react(outcome) or Reaction())
         return Busy(*map(fmean, zip(*self.call("end_rollout"), strict=True)))
-
-    def record_demonstrations(self, specs: Sequence[EpisodeSpec]) -> int:
-        """Returns the number of chunks."""
-        counts, faults = zip(*self.call("record_demonstrations", specs), strict=True)
-        self._report(fault for of_rank in faults for fault in of_rank)
-        return sum(counts)
 
     def _place(self) -> Placement:
         assert self._config.ranks
@@ -187,12 +188,13 @@ class Ranks:
 def _make_rank(index: int, settings: dict[str, Any], cores: int) -> Any:
     """Runs in the rank's process, so that the driver never imports torch."""
     activity.note("importing torch")
-    import torch
+    with without_collecting():
+        import torch
 
-    if settings["device"] == "cpu":
-        # Libraries ask this as they are imported, and some drivers abort a process that has no card.
-        torch.cuda.is_available = lambda: False
-    from vla_rl.runtime.rank import Rank
+        if settings["device"] == "cpu":
+            # Libraries ask this as they are imported, and some drivers abort a process that has no card.
+            torch.cuda.is_available = lambda: False
+        from vla_rl.runtime.rank import Rank
 
     return Rank(index, settings, cores)
 

@@ -16,11 +16,12 @@ from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
 from vla_rl.resume.changes import describe_run, describe_small_files
 from vla_rl.resume.claim import Claim, RunRecord, claim_folder
 from vla_rl.resume.manifest import Manifest, read_manifest, verify
+from vla_rl.rollout.recording import journal_of
 from vla_rl.runtime.autopsy import excerpt
 from vla_rl.runtime.cluster import joined_ray, private_ray
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.job import Job
-from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job
+from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job, simulates
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console, disk
@@ -44,7 +45,9 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
         wanted = RunRecord(
             command=f"{purpose} {flags}".strip(),
             start_sha256=sha256,
-            settings=describe_run(config, suite) | describe_small_files(checkpoint),
+            settings=describe_run(config, suite)
+            | describe_small_files(checkpoint)
+            | {"demos.content": plan.survey and plan.survey.sha256[:12]},
         )
         claim = stack.enter_context(claim_folder(config, wanted))
         folder, config = claim.folder, config.model_copy(update={"output_dir": claim.folder.path})
@@ -53,7 +56,7 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
             return folder
         resumed = _resume_point(folder, config)
         console.say(_describe(config, claim, resumed, plan.host_memory))
-        warnings = find_warnings(config, suite, checkpoint)
+        warnings = find_warnings(config, suite, checkpoint) if simulates(config, purpose) else []
         for warning in plan.notices + warnings:
             console.warn(warning)
 
@@ -72,7 +75,7 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
             logger(metrics)
 
         handle = Ranks(config, cluster, hardware.cores_per_rank(ranks), stop, on_env_fault)
-        job = Job(config, suite, checkpoint, sha256, folder, handle, log, warnings, stop, resumed)
+        job = Job(config, suite, checkpoint, sha256, folder, handle, log, warnings, stop, plan.survey, resumed)
         _work_through_lost_ranks(job, purpose, work)
         disk.insist("finish the run's files", claim.finish, config.faults.disk_timeout)
     return folder
@@ -92,7 +95,11 @@ def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], N
             raise RankLost(replace(lost, advice=f"The ranks could not be started again. {error}")) from None
         except RankLost as error:
             lost = error.failure
-            kept = len(folder.episodes.rows) if purpose == "eval" else folder.checkpoints()[-1:]
+            kept = (
+                len(folder.episodes.rows)
+                if purpose == "eval"
+                else (folder.checkpoints()[-1:], len(journal_of(job).rows))
+            )
             in_a_row, reached = (in_a_row + 1 if kept == reached else 1), kept
             # What has never started will not start the next time either, and the user should hear of it now.
             if not started or job.stop.signal or most == 0:

@@ -46,6 +46,8 @@ def _write(text: str, stream: TextIO) -> None:
 def log_metrics(metrics: dict[str, Any]) -> None:
     parts = [
         ("sft/loss", "loss {sft/loss:.3f}"),
+        ("sft/held_out_loss", "held out {sft/held_out_loss:.3f}"),
+        ("collect/episodes", "{collect/successes} of {collect/episodes} episodes succeeded"),
         ("rollout/success_rate", "sampled success {rollout/success_rate:6.1%}"),
         ("groups/kept", "groups {groups/kept} kept, {groups/dropped} dropped"),
         ("groups/kept", "simulator {time/simulator:.1f}s, inference {time/inference:.1f}s, update {time/update:.1f}s"),

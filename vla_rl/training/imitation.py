@@ -1,4 +1,4 @@
-"""Supervised steps on one rank's demonstrations."""
+"""Supervised steps on one rank's share of a batch. Every rank must have as many examples."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,41 +8,40 @@ import torch
 import torch.distributed as dist
 
 from vla_rl.config.schema import Config
-from vla_rl.errors import RunError
-from vla_rl.platforms import Observation
+from vla_rl.demonstrations.loader import Example
+from vla_rl.runtime import activity
 from vla_rl.training.sharding import ShardedPolicy
-
-Example = tuple[Observation, np.ndarray]
 
 
 class Imitation:
     def __init__(self, sharded: ShardedPolicy, config: Config) -> None:
         self._sharded, self._config = sharded, config
-        self._examples: Sequence[Example] = ()
         self.optimizer = torch.optim.AdamW(sharded.parameters, weight_decay=config.train.weight_decay, fused=True)
         self._schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, config.sft.lr, config.sft.steps)
 
-    def learn_from(self, examples: Sequence[Example]) -> None:
-        if not examples:
-            raise RunError("The expert succeeded in none of a rank's episodes. Raise sft.episodes or env.max_steps.")
-        self._examples = examples
-
-    def __call__(self, step: int) -> float | None:
-        """The batch and the rate follow from `step` alone. Returns the loss, or None if the step was skipped."""
-        sft, size, world = self._config.sft, self._config.train.micro_batch_chunks, dist.get_world_size()
+    def __call__(self, step: int, examples: Sequence[Example]) -> float | None:
+        """The rate follows from `step` alone. Returns the loss, or None if the step was skipped."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a schedule that moves before its optimiser has, as on resuming
             while self._schedule.last_epoch < step:
                 self._schedule.step()
-        share = -(-sft.batch_chunks // world)
-        rng = np.random.default_rng([self._config.seed, dist.get_rank(), step])
-        drawn = [self._examples[i] for i in rng.integers(len(self._examples), size=share)]
+        loss = self._passes(examples)
+        return None if self._sharded.step(self.optimizer, loss, self._config.train.max_grad_norm) is None else loss
+
+    @torch.no_grad()
+    def loss(self, examples: Sequence[Example]) -> float:
+        return self._passes(examples)
+
+    def _passes(self, examples: Sequence[Example]) -> float:
+        """The mean loss over all ranks, and its gradient if gradients are on."""
+        policy, size, total = self._sharded.policy, self._config.train.micro_batch_chunks, 0.0
         self._sharded.reshard()
-        total = 0.0
-        for start in range(0, share, size):
-            observations, actions = zip(*drawn[start : start + size], strict=True)
-            loss = self._sharded.policy.imitation_loss(observations, np.stack(actions), sft.label_smoothing)
-            (loss.sum() / share).backward()
-            total += loss.sum().item() / share
-        [mean] = self._sharded.reduce([total / world])
-        return None if self._sharded.step(self.optimizer, mean, self._config.train.max_grad_norm) is None else mean
+        for start in range(0, len(examples), size):
+            activity.beat()
+            observations, actions = zip(*examples[start : start + size], strict=True)
+            losses = policy.imitation_loss(observations, np.stack(actions), self._config.sft.label_smoothing)
+            loss = losses.sum() / len(examples)
+            if torch.is_grad_enabled():
+                loss.backward()
+            total += loss.item()
+        return self._sharded.reduce([total / dist.get_world_size()])[0]

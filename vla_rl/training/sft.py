@@ -1,13 +1,21 @@
-"""The driver's loop for fine-tuning on a suite's scripted expert."""
+"""The driver's loop for fine-tuning on demonstrations."""
 
+import functools
+import math
+import time
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
 from pydantic import BaseModel
 
+from vla_rl.demonstrations import formats
+from vla_rl.demonstrations.base import Demonstrations
+from vla_rl.demonstrations.survey import survey
+from vla_rl.demonstrations.tapes import Tapes
 from vla_rl.evaluation.evaluate import evaluate
+from vla_rl.rollout.recording import forget_tapes, record
 from vla_rl.runtime.job import Job
-from vla_rl.suite import EpisodeSpec
 from vla_rl.tracking import console
 from vla_rl.training.checkpoints import Saver
 
@@ -16,39 +24,63 @@ _STEPS_A_REPORT = 100
 
 class Progress(BaseModel):
     step: int = 0
-    losses: list[float] = []  # of the steps since the last report
+    # Of the steps since the last report:
+    losses: list[float] = []
+    seconds: float = 0.0
+    waited: float = 0.0  # for the loaders
 
 
 def fine_tune(job: Job) -> None:
-    config = job.config
+    sft = job.config.sft
     progress = Progress.model_validate(job.resumed.progress) if job.resumed else Progress()
-    saver = Saver(job, every=0)
-    if progress.step < config.sft.steps:
-        _record(job)
-    with saver.saving_on_the_way_out(), console.progress("fine-tuning", config.sft.steps, "step", progress.step) as bar:
-        while progress.step < config.sft.steps:
-            if progress.step and progress.step % _STEPS_A_REPORT == 0:
-                job.log(_row(progress))
-                progress.losses.clear()
+    saver = Saver(job, sft.save_every)
+    if progress.step < sft.steps:
+        _open_demonstrations(job)
+    with saver.saving_on_the_way_out(), console.progress("fine-tuning", sft.steps, "step", progress.step) as bar:
+        while progress.step < sft.steps:
+            validates = sft.eval_every > 0 and progress.step % sft.eval_every == 0
+            if progress.step and (validates or progress.step % _STEPS_A_REPORT == 0):
+                _report(job, progress, saver, validates)
+                progress = Progress(step=progress.step)
             job.stop.check()
-            loss = job.ranks.call("imitate", progress.step)[0]
+            began = time.perf_counter()
+            losses, waits = zip(*job.ranks.call("imitate", progress.step), strict=True)
             progress.step += 1
-            progress.losses += [] if loss is None else [loss]
-            saver.step_done(progress.step, progress.model_dump(), last=progress.step == config.sft.steps)
+            progress.losses += [] if losses[0] is None else [losses[0]]
+            progress.seconds += time.perf_counter() - began
+            progress.waited += max(waits)
+            saver.step_done(progress.step, progress.model_dump(), last=progress.step == sft.steps)
             bar.update()
-        evaluate(job, saver.weights(), _row(progress))
+        _report(job, progress, saver, validates=True)
+    forget_tapes(job)
 
 
-def _record(job: Job) -> None:
-    config = job.config
-    tasks = job.suite.select_tasks(config.train.tasks)
-    specs = [
-        EpisodeSpec(i, "train", tasks[i % len(tasks)], i // len(tasks), (config.seed, i))
-        for i in range(config.sft.episodes)
-    ]
-    console.say(f"Recording {len(specs)} demonstrations")
-    console.say(f"Recorded {job.ranks.record_demonstrations(specs)} chunks")
+def _open_demonstrations(job: Job) -> None:
+    config, platform, found = job.config, job.checkpoint.platform, job.survey
+    open_data: Callable[[], Demonstrations] = functools.partial(formats.open_demonstrations, config.demos, platform)
+    if found is None:
+        files = record(job, config.sft.episodes, by_expert=True)
+        open_data = functools.partial(
+            Tapes, "the scripted expert's", platform.cameras[: config.model.num_images], files
+        )
+        found = survey(open_data(), config.sft.model_copy(update={"pad_chunks": True}), platform)
+    console.say(found.describe())
+    job.ranks.call("open_demonstrations", open_data, found)
 
 
-def _row(progress: Progress) -> dict[str, Any]:
-    return {"step": progress.step, **({"sft/loss": fmean(progress.losses)} if progress.losses else {})}
+def _report(job: Job, progress: Progress, saver: Saver, validates: bool) -> None:
+    losses = {
+        "sft/loss": fmean(progress.losses) if progress.losses else None,
+        "sft/held_out_loss": job.ranks.call("held_out_loss")[0],
+    }
+    row: dict[str, Any] = {
+        "step": progress.step,
+        **{name: loss for name, loss in losses.items() if loss is not None and math.isfinite(loss)},
+        "time/update": progress.seconds - progress.waited,
+        "time/loading": progress.waited,
+    }
+    if validates and job.config.sft.evaluate:
+        last = progress.step == job.config.sft.steps
+        evaluate(job, saver.weights(), row, in_full=last, final=last)
+    else:
+        job.log(row)

@@ -1,0 +1,61 @@
+"""A loader process: from visits to the examples that a policy learns from. It imports no torch."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vla_rl import images
+from vla_rl.demonstrations.augment import prepare_augmented
+from vla_rl.demonstrations.base import Demonstrations
+from vla_rl.demonstrations.order import WINDOW, Visit
+from vla_rl.platforms import Observation, RobotPlatform
+from vla_rl.runtime import activity
+
+Example = tuple[Observation, np.ndarray]  # with the chunk that follows it, unnormalised
+
+
+class Visited(NamedTuple):
+    """Each field is [visits, WINDOW, ...]. A few large arrays pass through Ray faster than many small ones."""
+
+    images: np.ndarray
+    proprio: np.ndarray | None
+    instructions: list[list[str]]
+    actions: np.ndarray
+
+    def batch(self, number: int) -> list[Example]:
+        pictures, actions = self.images[:, number].copy(), self.actions[:, number].copy()
+        states = [None] * len(actions) if self.proprio is None else self.proprio[:, number].copy()
+        observations = map(Observation, pictures, states, [wordings[number] for wordings in self.instructions])
+        return list(zip(observations, actions, strict=True))
+
+
+class Loader:
+    def __init__(self, open_data: Callable[[], Demonstrations], platform: RobotPlatform, num_images: int) -> None:
+        activity.note("opening the demonstrations")
+        self._data, self._platform = open_data(), platform
+        self._cameras = self._data.cameras[:num_images]
+        # That step gives a simulator's frames the loss that such data has had already.
+        self._steps = [step for step in platform.image_steps if not (step == "jpeg" and self._data.was_jpeg)]
+
+    def load(self, visits: Sequence[Visit], augment: bool) -> Visited:
+        size, ahead = self._platform.image_size, np.arange(self._platform.chunk_length)
+        pictures = np.empty((len(visits), WINDOW, len(self._cameras), size, size, 3), np.uint8)
+        states, instructions, actions = [], [], []
+        for visit, seen in zip(visits, pictures, strict=True):
+            activity.note(f"reading episode {visit.episode} of the demonstrations")
+            episode, rng = self._data[visit.episode], np.random.default_rng(visit.seed)
+            instructions.append([episode.instructions[i] for i in rng.integers(len(episode.instructions), size=WINDOW)])
+            for view, camera in enumerate(self._cameras):
+                for number, frame in enumerate(episode.frames(camera, visit.steps)):
+                    seen[number, view] = self._prepare(frame, rng if augment else None)
+            actions.append(episode.actions.take(np.add.outer(visit.steps, ahead), axis=0, mode="clip"))
+            if episode.proprio is not None:
+                states.append(episode.proprio[visit.steps])
+        return Visited(
+            pictures, np.stack(states) if len(states) == len(visits) else None, instructions, np.stack(actions)
+        )
+
+    def _prepare(self, frame: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        size = self._platform.image_size
+        return prepare_augmented(frame, self._steps, size, rng) if rng else images.prepare(frame, self._steps, size)

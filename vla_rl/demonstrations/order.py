@@ -1,0 +1,36 @@
+"""Which frames make which batch. It follows from the seed and the step alone, so there is nothing to save."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# Opening an episode costs more than decoding a frame, so a visit takes a frame for each of so many batches.
+WINDOW = 4
+
+
+class Visit(NamedTuple):
+    episode: int
+    steps: list[int]  # one for each batch of the window, spread over the episode
+    seed: tuple[int, ...]  # of the augmentation and the wording
+
+
+class Order:
+    """Every step of every episode once an epoch. Episodes are rounded up to whole visits, with their first steps."""
+
+    def __init__(self, episodes: Sequence[tuple[int, int]], seed: int) -> None:
+        self._indices, self._lengths = np.array(episodes).T
+        self._visits = -(-self._lengths // WINDOW)
+        self._ends = np.cumsum(self._visits)
+        self._seed, self._epoch, self._shuffled = seed, -1, np.empty(0, int)
+
+    def __getitem__(self, position: int) -> Visit:
+        epoch, place = divmod(position, int(self._ends[-1]))
+        if epoch != self._epoch:
+            self._epoch, self._shuffled = epoch, np.random.default_rng([self._seed, epoch]).permutation(self._ends[-1])
+        row = np.searchsorted(self._ends, self._shuffled[place], side="right")
+        first = self._shuffled[place] - (self._ends[row] - self._visits[row])
+        steps = (first + self._visits[row] * np.arange(WINDOW)) % self._lengths[row]
+        # Shuffled, or a window's first batch would hold only the beginnings of episodes.
+        steps = np.random.default_rng([self._seed, position, 1]).permutation(steps)
+        return Visit(int(self._indices[row]), steps.tolist(), (self._seed, position, 2))

@@ -1,0 +1,131 @@
+"""A look at all of a data set before fine-tuning: which episodes to learn from, and their statistics."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vla_rl.config.recipe import config_from, dotted
+from vla_rl.config.schema import Config, SftSettings
+from vla_rl.demonstrations import formats
+from vla_rl.demonstrations.base import Demonstrations
+from vla_rl.doctor.check import Check, Finding
+from vla_rl.errors import InputError
+from vla_rl.platforms import RobotPlatform
+
+_QUANTILE_ROWS = 2_000_000  # beyond so many steps, the quantiles are those of an even sample
+_PATIENCE = 7 * 86_400
+
+
+class Survey(NamedTuple):
+    name: str
+    notes: Sequence[str]
+    cameras: Sequence[str]
+    tasks: int
+    training: list[tuple[int, int]]  # each episode's index, and its number of steps at which a chunk starts
+    held_out: list[tuple[int, int]]
+    statistics: dict[str, Any]  # in the layout of OpenVLA's dataset_statistics.json
+    sha256: str  # of the tasks, actions and states
+
+    def describe(self) -> str:
+        chunks = sum(starts for _, starts in self.training)
+        sizes = f"{len(self.training)} episodes of {self.tasks} tasks ({chunks} chunks), and {len(self.held_out)}"
+        return "\n  ".join([f"Demonstrations: {self.name}, {sizes} held out", *self.notes])
+
+
+def survey_apart(config: Config, platform: RobotPlatform) -> Survey:
+    """Of `demos.path`, in a process of its own: the driver loads no TensorFlow, and survives a decoder's crash."""
+    formats.check(config.demos)
+    cure = f"`vla-rl data {config.demos.path}` shows what it holds."
+    arguments = (dotted(config), platform.model_dump())
+    finding = Check("demonstrations", f"{__name__}:probe", cure, arguments, deadline=_PATIENCE).run()
+    if finding.status != "ok":
+        raise InputError(str(finding))
+    return Survey(*json.loads(finding.detail))
+
+
+def probe(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
+    config, platform = config_from(settings), RobotPlatform(**robot)
+    return Finding("ok", json.dumps(survey(formats.open_demonstrations(config.demos, platform), config.sft, platform)))
+
+
+def survey(data: Demonstrations, sft: SftSettings, platform: RobotPlatform) -> Survey:
+    tasks, starts, digest = {}, {}, hashlib.sha256()
+    tail = 0 if sft.pad_chunks else platform.chunk_length - 1
+    for index in range(len(data)):
+        episode = data[index]
+        digest.update(repr((episode.task, episode.actions.shape)).encode() + episode.actions.tobytes())
+        digest.update(b"" if episode.proprio is None else episode.proprio.tobytes())
+        if len(episode.actions) > tail:
+            tasks[index], starts[index] = episode.task, len(episode.actions) - tail
+    if not tasks:
+        raise InputError(
+            f"None of the {len(data)} episodes of {data.name} has a whole chunk of {platform.chunk_length} actions. "
+            "To learn from shorter ones, set sft.pad_chunks=true."
+        )
+    training, held_out = choose_episodes(tasks, sft.demos_per_task, sft.held_out)
+    for camera in data.cameras:  # a frame that cannot be decoded should not wait for the model to load
+        data[training[0]].frames(camera, [0])
+    statistics = _statistics(data, training, sum(starts[index] + tail for index in training), platform)
+    parts = ([(index, starts[index]) for index in part] for part in (training, held_out))
+    count = len({tasks[index] for index in training})
+    return Survey(data.name, data.notes, data.cameras, count, next(parts), next(parts), statistics, digest.hexdigest())
+
+
+def choose_episodes(tasks: dict[int, str], per_task: int | None, share: float) -> tuple[list[int], list[int]]:
+    """Those to learn from and those held out, given each episode's task. A task's first is always learnt from."""
+    seen: Counter[str] = Counter()
+    spare = []
+    for index, task in tasks.items():
+        seen[task] += 1
+        if seen[task] > (per_task or 1):
+            spare.append(index)
+    # The same for every seed, so that two runs' held-out losses compare.
+    held_out = np.random.default_rng(0).permutation(spare)[: math.ceil(share * len(tasks))].tolist()
+    return sorted(tasks.keys() - set(spare if per_task else held_out)), sorted(held_out)
+
+
+def _statistics(data: Demonstrations, episodes: list[int], steps: int, platform: RobotPlatform) -> dict[str, Any]:
+    stride = math.ceil(steps / _QUANTILE_ROWS)
+    actions, proprio = _Columns(stride), _Columns(stride)
+    for index in episodes:
+        episode = data[index]
+        actions.add(episode.actions)
+        if episode.proprio is not None:
+            proprio.add(episode.proprio)
+    # As in OpenVLA, a gripper stays from 0 to 1, unless all dimensions are scaled by their extremes.
+    unscaled = platform.gripper_dims if platform.bounds == "quantiles" else []
+    return {
+        "action": actions.summary() | {"mask": [dim not in unscaled for dim in range(platform.action_size)]},
+        **({"proprio": proprio.summary()} if proprio.count == steps else {}),
+        "num_transitions": steps,
+        "num_trajectories": len(episodes),
+    }
+
+
+class _Columns:
+    def __init__(self, stride: int) -> None:
+        self._stride, self.count = stride, 0
+        self._sample: list[np.ndarray] = []
+        self._sums: Any = 0.0
+        self._squares: Any = 0.0
+        self._low: Any = np.inf
+        self._high: Any = -np.inf
+
+    def add(self, rows: np.ndarray) -> None:
+        self._sample.append(rows[-self.count % self._stride :: self._stride].copy())
+        self.count += len(rows)
+        rows = rows.astype(np.float64)
+        self._sums, self._squares = self._sums + rows.sum(0), self._squares + np.square(rows).sum(0)
+        self._low, self._high = np.minimum(self._low, rows.min(0)), np.maximum(self._high, rows.max(0))
+
+    def summary(self) -> dict[str, list[float]]:
+        mean = self._sums / self.count
+        std = np.sqrt(np.maximum(self._squares / self.count - mean**2, 0))
+        q01, q99 = np.quantile(np.concatenate(self._sample), [0.01, 0.99], axis=0)
+        columns = {"mean": mean, "std": std, "min": self._low, "max": self._high, "q01": q01, "q99": q99}
+        return {name: values.tolist() for name, values in columns.items()}

@@ -1,0 +1,40 @@
+"""The half of a rank that plays episodes. On its own it serves a scripted expert, and imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from vla_rl.config.recipe import config_from
+from vla_rl.rollout.pool import EnvPool
+from vla_rl.rollout.stream import Stream
+from vla_rl.runtime import activity
+
+if TYPE_CHECKING:
+    from vla_rl.failures import Failure
+    from vla_rl.platforms import RobotPlatform
+    from vla_rl.rollout.trajectory import Busy, Outcome
+    from vla_rl.suite import EpisodeSpec
+
+
+class Player:
+    def __init__(self, index: int, settings: dict[str, Any], cores: int) -> None:
+        self._index = index
+        self._config = config_from(settings)
+        # The number of threads decides the order of sums.
+        self._cores = 1 if self._config.deterministic else cores
+
+    def start_without_policy(self, platform: RobotPlatform) -> None:
+        self._stream = Stream(None, EnvPool(self._config, platform, self._index, gpu_uuid=""), self._config)
+
+    def begin_rollout(self) -> None:
+        activity.note("acting")
+        self._stream.begin()
+
+    def advance(self, specs: Sequence[EpisodeSpec], forget: Sequence[int]) -> tuple[list[Outcome], list[Failure]]:
+        for episode in forget:
+            self._stream.forget(episode)
+        return self._stream.advance(specs)
+
+    def end_rollout(self) -> Busy:
+        return self._stream.take_busy_time()
