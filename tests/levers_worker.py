@@ -1,12 +1,10 @@
-"""One FSDP rank of tests/model/test_levers.py, without Ray: `python levers_worker.py FOLDER RANK WORLD`."""
+"""What each rank of tests/model/test_levers.py does."""
 
-import pickle
-import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from ranks_worker import serve
 from torch.distributed.tensor import DTensor
 
 from vla_rl.checkpoint import open_checkpoint
@@ -14,7 +12,7 @@ from vla_rl.config.recipe import config_from, dotted
 from vla_rl.platforms import Observation
 from vla_rl.rollout.records import RecordStore, Spilled
 from vla_rl.rollout.trajectory import Chunk, Trajectory
-from vla_rl.training import offload
+from vla_rl.training import lora, offload  # noqa: F401  (peft, before the ranks fork)
 from vla_rl.training.imitation import Imitation
 from vla_rl.training.probe import probe_micro_batch
 from vla_rl.training.sharding import ShardedPolicy
@@ -102,18 +100,4 @@ def run_case(case, device):
 
 
 if __name__ == "__main__":
-    folder, rank, world = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    device_type, cases = pickle.loads((folder / "cases").read_bytes())
-    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
-    if device_type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False
-    backend = "nccl" if device_type == "cuda" else "gloo"
-    # Together, and then each as a world of its own, which saves starting another process.
-    for name, size, own in (("two", world, list(cases["two"])), ("one", 1, list(cases["one"])[rank::world])):
-        store = dist.FileStore(str(folder / f"store {name} {rank // size}"), size)
-        dist.init_process_group(backend, store=store, rank=rank % size, world_size=size)
-        results = {case: run_case(cases[name][case], device) for case in own}
-        if dist.get_rank() == 0:
-            (folder / f"{name} {rank}.results").write_bytes(pickle.dumps(results))
-        dist.destroy_process_group()
+    serve(run_case)

@@ -1,13 +1,11 @@
-"""One FSDP rank of tests/model/test_update.py, without Ray: `python update_worker.py FOLDER RANK WORLD`."""
+"""What each rank of tests/model/test_update.py does."""
 
 import math
-import pickle
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from ranks_worker import serve
 
 from vla_rl.checkpoint import open_checkpoint
 from vla_rl.config.recipe import config_from
@@ -44,7 +42,8 @@ def spoil(update, sharded, sound, rank):
     return seen
 
 
-def run_case(case, rank, device):
+def run_case(case, device):
+    rank = dist.get_rank()
     config = config_from({"env.suite": "tabletop", "precision": "float32"} | case["settings"])
     sharded = ShardedPolicy(open_checkpoint(config.model).load(), device, config.precision)
     first = config.model.model_copy(update={"path": case.get("first", config.model.path)})
@@ -74,16 +73,4 @@ def run_case(case, rank, device):
 
 
 if __name__ == "__main__":
-    folder, rank, world = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    device_type, cases = pickle.loads((folder / "cases").read_bytes())
-    device = torch.device("cpu")
-    if device_type == "cuda":
-        device = torch.device("cuda", rank)
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False
-    backend = "nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.FileStore(str(folder / "store"), world), rank=rank, world_size=world)
-    results = [run_case(case, rank, device) for case in cases]
-    if rank == 0:
-        (folder / "results").write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    serve(run_case)

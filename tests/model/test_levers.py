@@ -1,20 +1,17 @@
 """The memory levers and LoRA's checkpoints, on real FSDP ranks. One set of processes runs every case."""
 
 import json
-import os
-import pickle
 import shutil
-import subprocess
 import sys
-from collections import ChainMap
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from ranks_worker import on_ranks
 from safetensors.torch import load_file, save_file
 
-from helpers import PLUGINS, ROOT, SHIPPED, devices, published_checkpoint
+from helpers import PLUGINS, SHIPPED, devices, published_checkpoint
 from vla_rl import InputError, load_policy, plugins
 from vla_rl.checkpoint import open_checkpoint, reopen_checkpoint
 from vla_rl.cli import main
@@ -35,21 +32,6 @@ LEVERS = {
 TOGETHER = {key: value for name, lever in LEVERS.items() if name != "all on host" for key, value in lever.items()}
 
 
-def on_ranks(folder, world, device, cases):
-    folder.mkdir()
-    (folder / "cases").write_bytes(pickle.dumps((device, cases)))
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "tests" / "levers_worker.py", folder]
-    ranks = [subprocess.Popen([*command, str(rank), str(world)], env=env) for rank in range(world)]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0] * world
-    finally:
-        for rank in ranks:
-            rank.kill()
-    found = {name: [pickle.loads(file.read_bytes()) for file in folder.glob(f"{name} *.results")] for name in cases}
-    return {name: ChainMap(*parts) for name, parts in found.items()}
-
-
 @pytest.fixture(scope="module", params=devices())
 def runs(request, tmp_path_factory):
     """`two` and `one` hold each case's findings, on that many ranks. With a single GPU, both are on one."""
@@ -62,15 +44,16 @@ def runs(request, tmp_path_factory):
     resumed = {"model.path": str(folder / "halfway"), "train.lr": 1e-3, "train.micro_batch_chunks": 2}
     both = {
         "plain": {"settings": PLAIN},
-        **{name: {"settings": PLAIN | lever} for name, lever in LEVERS.items()},
         "probed": {"settings": PLAIN, "probe": True},
         "frozen": {"settings": PLAIN | {"memory.freeze_vision": True}},
         "lora": {"settings": LORA},
         "resumed": {"settings": resumed | {"memory.offload": "all"}, "steps": [1], "resume": True},
     }
+    levers = {name: {"settings": PLAIN | lever} for name, lever in LEVERS.items()}
     on_two = {
         "halfway": {"settings": LORA, "steps": [0], "save": folder / "halfway"},
         **both,
+        **levers,
         "lora together": {"settings": LORA | TOGETHER, "save": folder / "lora"},
     }
     new_head = {"model.adapt": True, "model.head": "l1", "model.platform": "tabletop"}
@@ -80,9 +63,10 @@ def runs(request, tmp_path_factory):
         "new head": {"settings": LORA | new_head, "sft": True, "save": folder / "new head"},
         "outside": {"settings": LORA | outside | {"train.lr": 0.1}, "save": folder / "outside"},
     }
-    world = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
-    results = on_ranks(folder / "ranks", world, device, {"two": on_two, "one": on_one})
-    return SimpleNamespace(**results, folder=folder, world=world)
+    if request.config.getoption("--long"):  # otherwise one rank tries them only together
+        on_one |= levers
+    results = on_ranks("levers_worker.py", folder / "ranks", device, on_two, on_one)
+    return SimpleNamespace(**vars(results), folder=folder)
 
 
 def assert_same_training(found, expected):
@@ -97,18 +81,22 @@ def logprobs_of(policy, found):
         return policy.evaluate(found["records"], 1.0)[0]
 
 
+@pytest.mark.parametrize("ranks", ["two", pytest.param("one", marks=pytest.mark.long)])
 @pytest.mark.parametrize("lever", [*LEVERS, "probed"])
-def test_a_lever_changes_no_result(runs, lever):
-    for results in (runs.one, runs.two):
-        assert_same_training(results[lever], runs.one["plain"])
+def test_a_lever_changes_no_result(runs, lever, ranks):
+    assert_same_training(getattr(runs, ranks)[lever], runs.one["plain"])
     assert (runs.one["plain"]["logprobs"] - logprobs_of(load_policy(SHIPPED), runs.one["plain"])).abs().max() > 0.02
 
 
+def test_acting_on_gathered_weights_gives_the_log_probs_of_a_sharded_pass(runs):
+    for found in (*runs.one.values(), *runs.two.values()):
+        np.testing.assert_allclose(found["acted"], found["logprobs"], atol=1e-4)
+
+
 def test_the_levers_do_act(runs):
-    for results in (runs.one, runs.two):
-        assert results["recomputed"]["layer passes"] == 2 * results["plain"]["layer passes"] > 0
-        assert results["spilled"]["spilled"] > results["plain"]["spilled"] == 0
-        assert results["probed"]["probed"] == [4, 1]
+    assert runs.two["recomputed"]["layer passes"] == 2 * runs.two["plain"]["layer passes"] > 0
+    assert runs.two["spilled"]["spilled"] > runs.two["plain"]["spilled"] == 0
+    assert runs.one["probed"]["probed"] == runs.two["probed"]["probed"] == [4, 1]
     whole, halved, replicated = (
         sum(found["sharded"].values()) for found in (runs.one["plain"], runs.two["plain"], runs.two["groups of one"])
     )
@@ -179,7 +167,6 @@ def test_the_checkpoint_and_both_exports_give_the_trainers_logprobs(runs, tmp_pa
     assert main(["export", str(source), str(tmp_path / "merged"), *named]) == 0
     assert main(["export", str(source), str(tmp_path / "adapter"), "--adapter", *named]) == 0
     assert (found["without adapter"] - found["logprobs"]).abs().max() > 1e-3
-    np.testing.assert_allclose(found["acted"], found["logprobs"], atol=1e-4)
     for folder in (source, tmp_path / "merged", tmp_path / "adapter"):
         policy = load_policy(folder, kind=kind)
         torch.testing.assert_close(logprobs_of(policy, found), found["logprobs"], atol=1e-4, rtol=0)

@@ -1,5 +1,7 @@
 """The model and its policy, on checkpoints that need no reference data."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -8,7 +10,10 @@ from transformers import GenerationConfig, PreTrainedModel, SuppressTokensLogits
 
 from helpers import SHIPPED, devices, fingerprint, random_checkpoint, save_policy
 from vla_rl import InputError, load_policy
+from vla_rl.models.openvla_oft.configuration import OpenVLAOFTConfig
+from vla_rl.models.openvla_oft.decoder import read_states
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
+from vla_rl.models.openvla_oft.sampling import gumbel_noise
 from vla_rl.platforms import Observation
 
 pytestmark = pytest.mark.parametrize("device", devices())
@@ -21,6 +26,10 @@ def observations(policy, seed=0):
     return [
         Observation(rng.integers(256, size=shape, dtype=np.uint8), rng.uniform(0, 0.03, 4), i) for i in INSTRUCTIONS
     ]
+
+
+def generators(count):
+    return [np.random.default_rng(i) for i in range(count)]
 
 
 def logits(policy, seen):
@@ -64,6 +73,69 @@ def test_the_shortcuts_equal_the_whole_head_and_timms_own_forward(tiny_checkpoin
     torch.testing.assert_close(model.vision_backbone(inputs["pixel_values"]), torch.cat(features, -1))
 
 
+@pytest.mark.parametrize(("attention", "key_heads"), [("bidirectional", 4), ("causal", 2)])
+def test_reading_only_the_chunk_gives_the_states_and_gradient_of_hugging_faces_llama(attention, key_heads, device):
+    torch.manual_seed(0)
+    shipped = load_policy(SHIPPED).module.config
+    sizes = shipped.llama | {"num_key_value_heads": key_heads, "initializer_range": 0.2}
+    towers = {"timm_model_kwargs": shipped.timm_model_kwargs, "image_sizes": shipped.image_sizes}
+    llama = OpenVLAOFT(OpenVLAOFTConfig(sizes, **towers)).language_model.model.to(device)
+    sequence, wanted = torch.randn(2, 12, 64, device=device), slice(7, 11)
+    visible = torch.ones(2, 12, dtype=torch.bool, device=device)
+    visible[1, 3:6] = False
+    mask = visible[:, None, None].expand(-1, 1, 12, -1)
+    mask = mask.tril() if attention == "causal" else mask
+    whole = llama(inputs_embeds=sequence, attention_mask=mask, position_ids=visible.cumsum(1) - 1, use_cache=False)
+    both = read_states(llama, sequence, visible, attention == "causal", wanted), whole.last_hidden_state[:, wanted]
+    torch.testing.assert_close(*both, atol=1e-4, rtol=0)
+    gradients = (torch.autograd.grad(states.sin().sum(), list(llama.layers.parameters())) for states in both)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_acting_gives_the_tokens_of_generate_and_leaves_the_generators_where_it_does(sampled, device):
+    policy = load_policy(SHIPPED, device=device)
+    seen, ours, theirs = observations(policy), generators(3), generators(3)
+    decisions = policy.act(seen, ours if sampled else None, 1.6)
+    options = {"do_sample": True, "temperature": 1.6, "rngs": theirs} if sampled else {}
+    expected = policy.module.generate(**policy.processor(seen, policy.device), **options)[:, -16:].cpu()
+    assert np.array_equal([d.record.tokens.ravel() for d in decisions], expected)
+    assert [rng.random() for rng in ours] == [rng.random() for rng in theirs]
+
+
+def test_the_noise_is_the_gumbel_of_each_generators_next_numbers(device):
+    uniform = np.stack([rng.random((16, 256), np.float32) for rng in generators(2)])
+    noise = gumbel_noise(torch.zeros(2, 16, 256, device=device), generators(2))
+    np.testing.assert_allclose(noise.cpu(), -np.log(-np.log(uniform)), atol=1e-5)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"platform": "tabletop", "head": "l1", "adapt": True}])
+def test_equal_observations_share_a_pass_and_get_what_they_would_alone(settings, frozen, device):
+    policy, sizes = load_policy(SHIPPED, **settings, device=device), []
+    if frozen:
+        policy.freeze_vision()
+    policy.module.projector.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    first, other, _ = observations(policy)
+    nearly = [first._replace(**{field: getattr(other, field)}) for field in Observation._fields]
+    seen = [first, copy.deepcopy(first), *nearly, copy.deepcopy(nearly[0])]
+    together = policy.act(seen, generators(6))
+    records = [decision.record for decision in together]
+    shared = policy.evaluate(records, 1.0)[0]
+    policy.evaluate(records[:1] * 3, 1.0)  # as the probe of the micro-batch's size does
+    assert sizes == [4, 4, 3]
+
+    for one, rng, found in zip(seen, generators(6), together, strict=True):
+        [alone] = policy.act([one], [rng])
+        np.testing.assert_allclose(found.actions, alone.actions, atol=1e-4)
+        torch.testing.assert_close(found.record.features, alone.record.features, atol=1e-3, rtol=0)
+    apart = torch.cat([policy.evaluate([record], 1.0)[0] for record in records])
+    torch.testing.assert_close(shared, apart, atol=2e-3, rtol=0)
+    weight = policy.module.projector["fc1"].weight
+    [found], [expected] = (torch.autograd.grad(logprobs.sum(), weight) for logprobs in (shared, apart))
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bf16", 0.3)])
 def test_evaluate_gives_the_log_probs_of_sampling(precision, tolerance, device):
     policy = load_policy(SHIPPED, device=device, precision=precision)
@@ -88,7 +160,7 @@ def test_samples_follow_the_tempered_distribution_over_all_bins(device):
     policy = load_policy(SHIPPED, device=device)
     seen = observations(policy)[:1]
     expected = (logits(policy, seen)[0] / 8).softmax(-1).mean(0).cpu().numpy()
-    decisions = policy.act(seen * 1000, [np.random.default_rng(i) for i in range(1000)], temperature=8)
+    decisions = policy.act([seen[0]._replace() for _ in range(1000)], generators(1000), temperature=8)
     bins = np.array([d.record.tokens for d in decisions]) - policy.module.config.action_token_ids.start
     drawn = np.bincount(bins.ravel(), minlength=256) / bins.size
     assert np.abs(drawn.cumsum() - expected.cumsum()).max() < 0.015

@@ -1,18 +1,14 @@
 """The sharded update, on real FSDP ranks, against a plain one-process loop and against the original code."""
 
-import functools
-import itertools
-import os
-import pickle
-import subprocess
-import sys
+import copy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from ranks_worker import on_ranks
 
-from helpers import ROOT, SHIPPED, devices, golden, published_checkpoint, save_policy
+from helpers import GOLDENS, ROOT, SHIPPED, devices, golden, published_checkpoint, save_policy
 from vla_rl import load_policy
 from vla_rl.models.openvla_oft.policy import Record
 from vla_rl.platforms import Observation
@@ -20,6 +16,7 @@ from vla_rl.rollout.trajectory import Chunk, Trajectory
 
 TEMPERATURE = 1.6
 HORIZON = 32
+ATTENTIONS = ["bidirectional", "causal"]
 VARIANTS = [
     {"loss_average": "episode", "kl_coef": 0.7, "kl_estimator": "k1"},
     {"loss_average": "token", "kl_coef": 0.7, "kl_estimator": "k2", "entropy_coef": 0.3},
@@ -28,32 +25,17 @@ VARIANTS = [
 ]
 
 
-def on_ranks(folder, world, device, cases):
-    """Each case's (measures, tensors)."""
-    if device == "cuda" and torch.cuda.device_count() < world:
-        pytest.skip(f"needs {world} GPUs")
-    folder.mkdir()
-    (folder / "cases").write_bytes(pickle.dumps((device, cases)))
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "tests" / "update_worker.py", folder]
-    ranks = [subprocess.Popen([*command, str(rank), str(world)], env=env) for rank in range(world)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0] * world
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return pickle.loads((folder / "results").read_bytes())
-
-
 def sample_episodes(policy, seed, noise):
     """Episodes of uneven lengths and prompts, as (trajectory, advantage). `noise` pushes some ratios past the clip."""
     rng = np.random.default_rng(seed)
-    episodes = []
+    episodes, starts = [], {}
     for steps in (3, 16, 9, 1, 22):
         chunks = []
         for start in range(0, steps, 4):
             pictures = rng.integers(256, size=(1, 32, 32, 3), dtype=np.uint8)
             seen = Observation(pictures, rng.uniform(0, 0.03, 4), "pick up the red block" + " and stack" * (steps % 3))
+            if start == 0:  # as in a group, those with one prompt start alike
+                seen = copy.deepcopy(starts.setdefault(seen.instruction, seen))
             [decision] = policy.act([seen], [rng], TEMPERATURE)
             old = decision.logprobs + rng.normal(0, noise, (4, 4)).astype(np.float32)
             chunks.append(Chunk(decision.record, old, 0.0, min(4, steps - start)))
@@ -108,11 +90,20 @@ def relative_error(actual, expected):
     return ((flat[0] - flat[1]).abs().max() / flat[1].abs().max()).item()
 
 
-@functools.cache
-def run_cases(base, world, device):
-    """Each case's result by name, from one set of processes, and what went into them."""
-    folder, policy, reference = base / f"update-{world}-{device}", load_policy(SHIPPED), load_policy(SHIPPED)
-    folder.mkdir()
+def golden_episode(i, attention):
+    expected, pictures = golden("libero_update.npz"), golden("images.npz")["images"]
+    old, tokens = expected[f"old_logprobs_{attention}"][i].reshape(4, 8, 7), expected["tokens"][i].reshape(4, 8, 7)
+    chunks = []
+    for query, start in enumerate(range(0, expected["finish_step"][i], 8)):
+        seen = Observation(pictures[expected["image_index"][i, query]][None], None, str(expected["instructions"][i]))
+        chunks.append(Chunk(Record(seen, tokens[query]), old[query], 0.0, min(8, expected["finish_step"][i] - start)))
+    return Trajectory(None, chunks), expected["advantages"][i]
+
+
+@pytest.fixture(scope="module", params=devices())
+def ranks(request, tmp_path_factory):
+    """`two` and `one` hold each case's result, on that many ranks. The rest is what went into them."""
+    folder, policy, reference = tmp_path_factory.mktemp("update"), load_policy(SHIPPED), load_policy(SHIPPED)
     episodes, later = sample_episodes(policy, 0, noise=0.2), sample_episodes(policy, 1, noise=0.2)
     spread, on_one_rank = list(enumerate(episodes)), [(1, episode) for episode in episodes]
     on_policy = [list(enumerate(sample_episodes(policy, seed, noise=0))) for seed in (2, 3)]
@@ -121,41 +112,39 @@ def run_cases(base, world, device):
         shared = {"model.path": str(SHIPPED), "train.lr": 1e-4, "env.max_steps": HORIZON}
         return {"settings": shared | dict(settings), "batches": batches} | options
 
-    layouts = list(itertools.product((1, 3, 64), (spread, on_one_rank)))
-    cases = {("layout", i): case([rows], {"train.micro_batch_chunks": size}) for i, (size, rows) in enumerate(layouts)}
+    def layouts(name, rows):
+        return {("layout", name, size): case([rows], {"train.micro_batch_chunks": size}) for size in (1, 3, 64)}
+
     bf16, twice = {"precision": "bf16"}, {"algorithm.passes": 2}
-    cases["stepped"] = case([spread, list(enumerate(later))], step=True)
-    cases["bf16"] = case(on_policy, bf16 | {"train.lr": 1e-12}, step=True)
-    if world == most_ranks(device):
-        with torch.no_grad():
-            reference.module.language_model.lm_head.weight.mul_(0.8)
-        save_policy(reference, folder / "first")
-        (folder / "own.py").write_text("def loss(logprobs, advantages): return logprobs / (advantages - 7)")
-        for i, variant in enumerate(VARIANTS):
-            size, rows = [(64, on_one_rank), (3, spread), (64, spread), (5, spread)][i]
-            settings = {f"algorithm.{key}": value for key, value in variant.items()}
-            settings["train.micro_batch_chunks"] = size
-            cases["variant", i] = case([rows], settings, first=str(folder / "first"))
-        warming, short = twice | {"train.lr": 4e-4, "train.warmup_steps": 8}, on_policy[0][::3]
-        cases |= {
-            "warming": case([spread[:2], spread[2:4]], warming, step=True, steps_done=2),
-            "bf16, with KL": case([short], bf16 | {"algorithm.kl_coef": 0.1}),
-            "bf16, two passes": case([short], bf16 | twice, step=True),
-            "bf16, given twice": case([short, short], bf16, step=True),
-            "spoilt": case([spread[::3]], spoil=True),
-            "bad loss": case([[(0, (episodes[0][0], 7.0))]], {"algorithm.loss": f"{folder}/own.py:loss"}, refused=True),
-        }
-    results = dict(zip(cases, on_ranks(folder / "ranks", world, device, list(cases.values())), strict=True))
-    return SimpleNamespace(results=results, policy=policy, reference=reference, episodes=episodes, later=later)
-
-
-def most_ranks(device):
-    return 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
-
-
-@pytest.fixture(params=devices())
-def ranks(request, tmp_path_factory):
-    return run_cases(tmp_path_factory.getbasetemp(), most_ranks(request.param), request.param)
+    both = layouts("spread", spread)
+    both["stepped"] = case([spread, list(enumerate(later))], step=True)
+    both["bf16"] = case(on_policy, bf16 | {"train.lr": 1e-12}, step=True)
+    cases = both | layouts("on one rank", on_one_rank)
+    with torch.no_grad():
+        reference.module.language_model.lm_head.weight.mul_(0.8)
+    save_policy(reference, folder / "first")
+    (folder / "own.py").write_text("def loss(logprobs, advantages): return logprobs / (advantages - 7)")
+    for i, variant in enumerate(VARIANTS):
+        size, rows = [(64, on_one_rank), (3, spread), (64, spread), (5, spread)][i]
+        settings = {f"algorithm.{key}": value for key, value in variant.items()}
+        cases["variant", i] = case([rows], settings | {"train.micro_batch_chunks": size}, first=str(folder / "first"))
+    warming, short = twice | {"train.lr": 4e-4, "train.warmup_steps": 8}, on_policy[0][::3]
+    cases |= {
+        "warming": case([spread[:2], spread[2:4]], warming, step=True, steps_done=2),
+        "bf16, with KL": case([short], bf16 | {"algorithm.kl_coef": 0.1}),
+        "bf16, two passes": case([short], bf16 | twice, step=True),
+        "bf16, given twice": case([short, short], bf16, step=True),
+        "spoilt": case([spread[::3]], spoil=True),
+        "bad loss": case([[(0, (episodes[0][0], 7.0))]], {"algorithm.loss": f"{folder}/own.py:loss"}, refused=True),
+    }
+    if GOLDENS.is_dir():
+        published = {"model.path": str(published_checkpoint(folder / "published", "libero_discrete"))}
+        for attention in ATTENTIONS:
+            settings = published | {"model.attention": attention, "train.micro_batch_chunks": 3}
+            cases[attention] = {"settings": settings, "batches": [[(i, golden_episode(i, attention)) for i in (0, 1)]]}
+    results = on_ranks("update_worker.py", folder / "ranks", request.param, cases, both)
+    made = {"policy": policy, "reference": reference, "episodes": episodes, "later": later}
+    return SimpleNamespace(**vars(results), **made, folder=folder, device=request.param)
 
 
 def assert_plain_gradient(ranks, results, **variant):
@@ -168,24 +157,27 @@ def assert_plain_gradient(ranks, results, **variant):
         assert 0.02 < measures["clip_fraction"] < 0.5
 
 
-@pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize("world", [1, 2])
-def test_any_ranks_and_micro_batch_give_one_processs_gradient_and_weights(tmp_path_factory, world, device):
-    ranks = run_cases(tmp_path_factory.getbasetemp(), world, device)
-    assert_plain_gradient(ranks, [ranks.results["layout", i] for i in range(6)])
-    assert_same_move(ranks.results["stepped"][1], plain_steps([ranks.episodes, ranks.later]))
+@pytest.mark.parametrize("world", ["one", "two"])
+def test_any_ranks_and_micro_batch_give_one_processs_gradient_and_weights(ranks, world):
+    results = getattr(ranks, world)
+    assert_plain_gradient(ranks, [results["layout", "spread", size] for size in (1, 3, 64)])
+    assert_same_move(results["stepped"][1], plain_steps([ranks.episodes, ranks.later]))
 
     # In bf16 the rollout's log-probs are off, and the recomputed ones are not.
-    in_bf16, weights = ranks.results["bf16"]
+    in_bf16, weights = results["bf16"]
     assert in_bf16["logprob_mismatch"] > 1e-4
     assert abs(in_bf16["approx_kl"]) < 1e-5 and in_bf16["clip_fraction"] == 0
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
 
 
+def test_so_does_a_rank_without_episodes(ranks):
+    assert_plain_gradient(ranks, [ranks.two["layout", "on one rank", size] for size in (1, 3, 64)])
+
+
 def test_so_does_each_term_and_average_of_the_loss(ranks):
     for i, variant in enumerate(VARIANTS):
-        assert_plain_gradient(ranks, [ranks.results["variant", i]], **variant)
-    by_token, by_constant = (ranks.results["variant", i][0] for i in (1, 2))
+        assert_plain_gradient(ranks, [ranks.two["variant", i]], **variant)
+    by_token, by_constant = (ranks.two["variant", i][0] for i in (1, 2))
     assert by_constant["entropy"] == pytest.approx(by_token["entropy"], rel=1e-5)
     assert by_token["reference_kl"] > 1e-3
     terms = by_token["policy_loss"] + 0.7 * by_token["reference_kl"] - 0.3 * by_token["entropy"]
@@ -193,59 +185,36 @@ def test_so_does_each_term_and_average_of_the_loss(ranks):
 
 
 def test_passes_and_warm_up(ranks):
-    measures, weights = ranks.results["warming"]
+    measures, weights = ranks.two["warming"]
     assert measures["lr"] == 1e-4
     assert_same_move(weights, plain_steps([ranks.episodes[:2], ranks.episodes[2:4]] * 2))
 
 
 def test_in_bf16_the_kl_starts_at_zero(ranks):
-    assert ranks.results["bf16, with KL"][0]["reference_kl"] < 1e-7
+    assert ranks.two["bf16, with KL"][0]["reference_kl"] < 1e-7
 
 
 def test_in_bf16_old_logprobs_stay_those_from_before_the_first_pass(ranks):
-    (in_passes, weights), (given_twice, expected) = (ranks.results[f"bf16, {n}"] for n in ("two passes", "given twice"))
+    (in_passes, weights), (given_twice, expected) = (ranks.two[f"bf16, {n}"] for n in ("two passes", "given twice"))
     assert in_passes["approx_kl"] == pytest.approx(given_twice["approx_kl"], rel=0.01)
     assert abs(in_passes["approx_kl"]) > 1e-4
     assert_same_move(weights, expected)
 
 
 def test_a_nan_advantage_moves_nothing_on_any_rank_and_five_in_a_row_raise(ranks):
-    for *survived, (error, moved) in ranks.results["spoilt"]:
+    for *survived, (error, moved) in ranks.two["spoilt"]:
         assert survived == [(1, False), (0, True), (4, False)]
         assert "not finite in 5 optimiser steps in a row" in error and not moved
 
 
 def test_a_custom_loss_that_turns_infinite_is_named_on_every_rank(ranks):
-    assert all("own.py:loss returned NaN or infinity" in error for error in ranks.results["bad loss"])
+    assert all("own.py:loss returned NaN or infinity" in error for error in ranks.two["bad loss"])
 
 
-@pytest.mark.parametrize("device", devices())
-def test_the_update_of_the_original_code(tmp_path, device):
-    expected, pictures = golden("libero_update.npz"), golden("images.npz")["images"]
-    folder = published_checkpoint(tmp_path / "checkpoint", "libero_discrete")
-
-    def episode(i, attention):
-        old, tokens = expected[f"old_logprobs_{attention}"][i].reshape(4, 8, 7), expected["tokens"][i].reshape(4, 8, 7)
-        chunks = []
-        for query, start in enumerate(range(0, expected["finish_step"][i], 8)):
-            seen = Observation(
-                pictures[expected["image_index"][i, query]][None], None, str(expected["instructions"][i])
-            )
-            chunks.append(
-                Chunk(Record(seen, tokens[query]), old[query], 0.0, min(8, expected["finish_step"][i] - start))
-            )
-        return Trajectory(None, chunks), expected["advantages"][i]
-
-    attentions = ["bidirectional", "causal"]
-    cases = [
-        {
-            "settings": {"model.path": str(folder), "model.attention": attention, "train.micro_batch_chunks": 3},
-            "batches": [[(i, episode(i, attention)) for i in range(2)]],
-        }
-        for attention in attentions
-    ]
-    results = on_ranks(tmp_path / "ranks", 2 if device == "cpu" else 1, device, cases)
-    for attention, (measures, gradients) in zip(attentions, results, strict=True):
+def test_the_update_of_the_original_code(ranks):
+    expected = golden("libero_update.npz")
+    for attention in ATTENTIONS:
+        measures, gradients = ranks.two[attention]
         for ours, theirs in (("loss", "loss"), ("clip_fraction", "clipfrac"), ("approx_kl", "ppo_kl")):
             assert measures[ours] == pytest.approx(expected[f"{theirs}_{attention}"], abs=1e-4)
         norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm()
@@ -256,9 +225,9 @@ def test_the_update_of_the_original_code(tmp_path, device):
         for name in names:
             assert relative_error(gradients, {name: torch.tensor(expected[f"grad_{attention}.{name}"])}) < 1e-3
 
-        policy = load_policy(folder, attention=attention, device=device)
+        policy = load_policy(ranks.folder / "published", attention=attention, device=ranks.device)
         for i in range(2):
-            trajectory, _ = episode(i, attention)
+            trajectory, _ = golden_episode(i, attention)
             logprobs = policy.evaluate([chunk.record for chunk in trajectory.chunks], TEMPERATURE)[0]
             counted = slice(trajectory.steps * 7)
             actual = logprobs.detach().cpu().flatten()[counted]
