@@ -98,13 +98,16 @@ class Policy(ABC):
         `images` is one upright uint8 RGB frame, a list of them with the main camera first, or an env's
         `observation["images"]`. `preprocess=False` skips the platform's JPEG, Lanczos and crop steps.
         """
-        prepared = self.platform.prepare_images(self._frames(images), preprocess)
-        state = self._checked_proprio(proprio) if self.checkpoint.settings.use_proprio else None
-        return self.act([Observation(prepared, state, instruction)])[0].actions
+        frames, state = self.checked_inputs(images, proprio)
+        return self.act([Observation(self.platform.prepare_images(frames, preprocess), state, instruction)])[0].actions
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Turns what `predict` returns into the simulator's actions. On LIBERO that flips the gripper."""
         return self.platform.to_env(actions)
+
+    def checked_inputs(self, images: Any, proprio: Any) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """The frames and the state that the model reads, of those that `predict` or the server was given."""
+        return self._frames(images), self._checked_proprio(proprio) if self.checkpoint.settings.use_proprio else None
 
     def _frames(self, images: Any) -> list[np.ndarray]:
         if isinstance(images, Mapping):

@@ -1,0 +1,66 @@
+"""Gives the model, in one pass, all the observations that came while it was busy."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import numpy as np
+
+from vla_rl.errors import RunError
+from vla_rl.platforms import Observation
+
+Answer = tuple[np.ndarray, float]  # the chunk, and the seconds that its pass took
+
+
+class Batcher:
+    """It never waits for a batch to fill, so a lone robot loses no time."""
+
+    def __init__(self, act: Callable[[Sequence[Observation]], Sequence[np.ndarray]], max_batch: int) -> None:
+        self._act, self._max_batch = act, max_batch
+        self._waiting: dict[asyncio.Future[Answer | RunError], Observation] = {}
+        self._arrived = asyncio.Event()
+        self.batches = 0
+
+    async def infer(self, observation: Observation) -> Answer:
+        future = asyncio.get_running_loop().create_future()
+        self._waiting[future] = observation
+        self._arrived.set()
+        try:
+            result = await future
+        finally:
+            self._waiting.pop(future, None)  # a client that has left takes no place in a batch
+        if isinstance(result, RunError):
+            raise result
+        return result
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        with ThreadPoolExecutor(1, "model") as thread:
+            while True:
+                if not self._waiting:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+                    continue
+                futures = list(islice(self._waiting, self._max_batch))
+                batch = [self._waiting.pop(future) for future in futures]
+                results = await asyncio.wrap_future(thread.submit(self._answers, batch))
+                self.batches += 1
+                for future, result in zip(futures, results, strict=True):
+                    if not future.done():
+                        future.set_result(result)
+
+    def _answers(self, batch: list[Observation]) -> list[Answer | RunError]:
+        """A pass that fails is tried again in halves, which finds a bad observation and also fits a full GPU."""
+        began = time.perf_counter()
+        try:
+            chunks = self._act(batch)
+            if len(chunks) != len(batch) or not np.isfinite(chunks).all():
+                raise RunError("Its actions are missing, NaN or infinite.")
+            return [(chunk, time.perf_counter() - began) for chunk in chunks]
+        except Exception as error:
+            if len(batch) == 1:
+                return [RunError(f"The policy failed on this request. {type(error).__name__}: {error}")]
+        half = len(batch) // 2  # outside `except`, whose traceback holds the failed pass's tensors
+        return self._answers(batch[:half]) + self._answers(batch[half:])

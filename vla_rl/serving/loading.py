@@ -1,0 +1,38 @@
+"""Puts a checkpoint on its device, as a rank of `vla-rl eval` would."""
+
+import os
+
+import numpy as np
+import torch
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.errors import MachineError
+from vla_rl.platforms import Observation
+from vla_rl.policy import Policy
+
+
+def load_for_serving(checkpoint: Checkpoint, device: str, precision: str | None, deterministic: bool) -> Policy:
+    if deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.set_num_threads(1)  # the number of threads decides the order of sums
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    if device == "auto":
+        device = "cuda" if gpus else "cpu"
+    if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
+        raise MachineError(f"--device {device} is not here: torch sees {gpus} GPUs. Choose one of them, or cpu.")
+    checkpoint.fetch_weights()
+    policy = checkpoint.load()
+    try:
+        policy.place(device, precision or ("float32" if device == "cpu" else "bf16"))
+        _warm_up(policy)
+    except torch.OutOfMemoryError:
+        raise MachineError(f"The model does not fit on {device}. Use --precision bf16, or another --device.") from None
+    return policy
+
+
+def _warm_up(policy: Policy) -> None:
+    """The first pass is slow, and shows broken weights. No robot should be the one to find that out."""
+    size = policy.platform.image_size
+    images = np.zeros((len(policy.cameras), size, size, 3), np.uint8)
+    policy.act([Observation(images, np.zeros(policy.platform.proprio_size), "wait")])
