@@ -65,6 +65,7 @@ class Converted:
         self._turn, self._swap = self._settle("turn_images"), self._settle("swap_colors")
         self._offset, self._drop_noops = int(self._settle("action_offset")), self._settle("drop_noops")
         self._gripper = self._settle_gripper()
+        self.gripper_settled = self._gripper is not None or source.converted_dims is not None
         if source.failed:
             self.notes.append(f"Failed episodes are left out: {source.failed:,}. demos.keep_failed=true reads them.")
 

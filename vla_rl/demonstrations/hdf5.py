@@ -144,7 +144,7 @@ class Libero(Source):
             # robosuite's other convention mirrors top and bottom, and is undone first.
             upwards = -1 if data.attrs.get("macros_image_convention") == "opencv" else 1
             # LIBERO's benchmark takes its instructions from the names too. Those in problem_info can differ.
-            instruction = re.sub(r"^.*SCENE\d+_", "", task).replace("_", " ")
+            instruction = re.sub(r"^[A-Z_]+SCENE\d+_", "", task).replace("_", " ")
             if "problem_info" in data.attrs and "_" not in task:  # a file that was renamed
                 instruction = "".join(json.loads(data.attrs["problem_info"])["language_instruction"]).strip('"')
 

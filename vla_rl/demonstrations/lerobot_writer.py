@@ -26,6 +26,8 @@ _CHUNK_FILES = 1000
 _FILE_BYTES = 100 * MIB
 _GROUP_BYTES = 128 * KIB  # a reader takes a whole row group for one frame, and holds an entry for each group
 _EPISODES_A_FILE = 1000
+# Every other frame is a key frame, as in lerobot, so that any frame is quick to reach. None is held back or reordered.
+_H264 = {"g": "2", "crf": "18", "tune": "zerolatency"}
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 Statistics = dict[str, np.ndarray]
@@ -264,8 +266,7 @@ class _Videos:
             self._number, self._frames, self._bytes = self._number + 1, 0, 0
             file = _new_file(self._folder, _VIDEO_PATH, self._number, video_key=self._key)
             self._container = av.open(str(file), "w")
-            # Every other frame is a key frame, as in lerobot, so that any frame is quick to reach.
-            self._stream = self._container.add_stream("h264", rate=fps, options={"g": "2", "crf": "18", "bf": "0"})
+            self._stream = self._container.add_stream("h264", rate=fps, options=_H264)
             for name in ("width", "height", "pix_fmt"):
                 setattr(self._stream, name, self._info[f"video.{name}"])
         start = self._frames

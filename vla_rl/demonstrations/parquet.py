@@ -1,7 +1,6 @@
 """Rows of Parquet files, read by the row group."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vla_rl.demonstrations.source import OpenFiles, check_bytes
+from vla_rl.limits import KIB, MIB
+
+_KEPT_BYTES = 4 * MIB  # or two reads of any size, since one row group may hold a whole data set
 
 
 class _File:
@@ -27,7 +29,8 @@ class _File:
 class Tables:
     def __init__(self) -> None:
         self._open = OpenFiles(_File)
-        self._kept_group = functools.lru_cache(4)(self._group)  # one group may hold the numbers of a whole data set
+        self._kept: dict[object, list[np.ndarray]] = {}  # the numbers that were read last, and never images
+        self._kept_bytes = 0
 
     def length(self, file: Path) -> int:
         return self._open(file).starts[-1]
@@ -44,8 +47,17 @@ class Tables:
         if not 0 <= start < stop <= starts[-1]:
             raise ValueError(f"it has {starts[-1]} rows, and the metadata asks for {start} to {stop}")
         groups = range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop))
-        rows = self._kept_group(file, groups, columns).slice(start - starts[groups[0]], stop - start)
-        return [_matrix(rows[column], column) for column in columns]
+        key = (file, groups, columns)
+        matrices = self._kept.pop(key, None)
+        if matrices is None:
+            table = self._group(file, groups, columns)
+            matrices = [_matrix(table[column], column) for column in columns]
+            self._kept_bytes += _size(matrices)
+            while self._kept_bytes > _KEPT_BYTES and len(self._kept) > 1:
+                self._kept_bytes -= _size(self._kept.pop(next(iter(self._kept))))
+        self._kept[key] = matrices
+        first = starts[groups[0]]
+        return [matrix[start - first : stop - first] for matrix in matrices]
 
     def cells(self, file: Path, rows: Sequence[int], column: str) -> list[dict]:
         starts = self._open(file).starts
@@ -59,6 +71,10 @@ class Tables:
         return self._open(file).parquet.read_row_groups(list(groups), list(columns), use_threads=False)
 
 
+def _size(matrices: list[np.ndarray]) -> int:
+    return sum(matrix.nbytes + KIB // 4 for matrix in matrices)  # with the array's own overhead
+
+
 def _matrix(column: pa.ChunkedArray, name: str) -> np.ndarray:
     values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if values.null_count:
@@ -67,4 +83,4 @@ def _matrix(column: pa.ChunkedArray, name: str) -> np.ndarray:
         if not pa.types.is_fixed_size_list(values.type) and np.diff(values.offsets.to_numpy(), 2).any():
             raise ValueError(f"the rows of {name} differ in length")
         values = values.flatten()
-    return values.to_numpy(zero_copy_only=False).reshape(len(column), -1)
+    return values.to_numpy(zero_copy_only=False).reshape(len(column), -1).copy()  # frees Arrow's larger buffer

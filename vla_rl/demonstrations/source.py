@@ -19,6 +19,11 @@ T = TypeVar("T")
 OPEN_FILES = 16
 MOST_BYTES = 2048 * limits.MIB  # read at once: a record, an array or a row group
 MOST_SIDE = 8192  # of a frame, in pixels
+_SMALL_PNG = re.compile(  # 8-bit RGB, not interlaced, in one chunk
+    rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(?P<width>.{4})(?P<height>.{4})\x08\x02\0\0\0.{4}"
+    rb"(?P<length>\0\0..)IDAT(?P<pixels>.*).{4}\0\0\0\0IEND.{4}",
+    re.DOTALL,
+)
 
 
 class Known(NamedTuple):
@@ -103,6 +108,11 @@ def open_image(content: bytes, what: object) -> Image.Image:
 
 
 def decode_image(content: bytes, what: object) -> np.ndarray:
+    if small := _SMALL_PNG.fullmatch(content):  # Pillow takes longer to open such a file than to decode it
+        width, height = (int.from_bytes(small[side], "big") for side in ("width", "height"))
+        if int.from_bytes(small["length"], "big") == len(small["pixels"]):
+            check_frame_size(what, height, width)
+            return np.asarray(Image.frombytes("RGB", (width, height), small["pixels"], "zip", "RGB"))
     image = open_image(content, what)
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 

@@ -1,0 +1,129 @@
+"""What `vla-rl data` shows of demonstrations: their figures, and a contact sheet."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from vla_rl.demonstrations.conventions import Converted
+
+_LISTED_TASKS = 12
+_SHEET_ROWS, _SHEET_STEPS = 8, 6  # a row is one camera of one episode
+_TILE, _GAP, _LINE = 192, 6, 22  # pixels
+_INK, _FAINT = "#1b1f24", "#5c6670"
+
+
+class Summary:
+    """Reads the numbers of every episode, and so finds one that training would stop at."""
+
+    def __init__(self, data: Converted, indices: Iterable[int]) -> None:
+        self._data = data
+        self._lengths: dict[int, int] = {}  # of the episodes that have steps
+        self._tasks: dict[str, list[int]] = {}
+        self._ranges: dict[str, np.ndarray] = {}
+        self._open_steps, self._open_starts = 0, 0
+        for index in indices:
+            episode = data[index]
+            if not len(episode.actions):
+                continue
+            self._lengths[index] = len(episode.actions)
+            self._tasks.setdefault(episode.task, []).append(index)
+            for part, values in (("action", episode.actions), ("state", episode.proprio)):
+                if values is not None:
+                    seen = np.vstack([values, self._ranges.get(part, values)])
+                    self._ranges[part] = np.stack([seen.min(axis=0), seen.max(axis=0)])
+            opened = episode.actions[:, data.gripper_dims] > 0.5
+            self._open_steps += int(opened.sum())
+            self._open_starts += bool(opened[0].all())
+
+    def __bool__(self) -> bool:
+        return bool(self._lengths)
+
+    def lines(self) -> Iterator[str]:
+        data, lengths = self._data, list(self._lengths.values())
+        first = data[next(iter(self._lengths))]
+        sizes = {camera: first.frames(camera, [0])[0].shape for camera in data.cameras}
+        empty = len(data) - len(lengths)
+        facts = {
+            "Name": _plain(data.name),
+            "Format": data.source.format,
+            "Platform": data.platform.name if data.platform else "none: --platform checks the data against one",
+            "Episodes": f"{len(lengths):,}" + (f", and {empty:,} that failed or have no step left" if empty else ""),
+            "Frames": f"{sum(lengths):,}, from {min(lengths):,} to {max(lengths):,} an episode",
+            "Cameras": ", ".join(f"{_plain(name)} ({width} x {height})" for name, (height, width, _) in sizes.items()),
+        }
+        if data.gripper_dims and data.gripper_settled:
+            share = self._open_steps / sum(lengths) / len(data.gripper_dims)
+            starts = self._open_starts / len(lengths)
+            facts["Gripper"] = f"open in {share:.0%} of steps, and at the start of {starts:.0%} of episodes"
+            if starts < 0.5:
+                facts["Gripper"] += ". Most robots start open: are open and closed the right way round?"
+        yield from (f"{name:<10}{fact}" for name, fact in facts.items())
+
+        yield f"\nTasks ({len(self._tasks):,}), with their episodes"
+        counts = Counter({task: len(indices) for task, indices in self._tasks.items()})
+        yield from (f"{count:>8,}  {_plain(task)}" for task, count in counts.most_common(_LISTED_TASKS))
+        if len(counts) > _LISTED_TASKS:
+            yield f"{'':>8}  and {len(counts) - _LISTED_TASKS:,} more"
+
+        yield f"\n{'Ranges':<12}{'min':>10}{'max':>10}"
+        for part, bounds in self._ranges.items():
+            for dim, (low, high) in enumerate(bounds.T):
+                remark = "  gripper" if part == "action" and dim in data.gripper_dims else ""
+                yield f"  {f'{part} {dim}':<10}{low:>10.4g}{high:>10.4g}{remark}{'  constant' * bool(low == high)}"
+
+        yield "\nConventions"
+        yield from (f"  {_plain(note)}" for note in data.notes)
+
+    def sheet(self) -> Image.Image:
+        """Episodes of several tasks from start to end, as training would see them before its image steps."""
+        data = self._data
+        cameras = data.cameras[:_SHEET_ROWS]
+        indices = _spread([episodes[0] for episodes in self._tasks.values()], _SHEET_ROWS // len(cameras))
+        others = [index for index in self._lengths if index not in indices]
+        indices = sorted(indices + _spread(others, _SHEET_ROWS // len(cameras) - len(indices)))
+        block = _LINE + len(cameras) * (_TILE + _LINE) + 2 * _GAP
+        top = 2 * _LINE + 2 * _GAP
+        sheet = Image.new("RGB", (_SHEET_STEPS * (_TILE + _GAP) + _GAP, top + len(indices) * block), "white")
+        pen, large, small = ImageDraw.Draw(sheet), ImageFont.load_default(16), ImageFont.load_default(12)
+        pen.text((_GAP, _GAP), f"{_plain(data.name)} ({data.source.format})", _INK, large)
+        hint = "Frames should be upright and true in colour, and the gripper's action should fit the pictures."
+        pen.text(
+            (_GAP, _GAP + _LINE), hint + " What is not settled is as stored." * bool(data.questions), _FAINT, small
+        )
+        for row, index in enumerate(indices):
+            episode, y = data[index], top + row * block
+            pen.text((_GAP, y), f"{index}: {_plain(episode.instructions[0])}", _INK, large)
+            steps = _spread(range(len(episode.actions)), _SHEET_STEPS)
+            for line, camera in enumerate(cameras):
+                for column, (step, frame) in enumerate(zip(steps, episode.frames(camera, steps), strict=True)):
+                    x, below = _GAP + column * (_TILE + _GAP), y + (line + 1) * (_TILE + _LINE)
+                    tile = _tile(frame)
+                    sheet.paste(tile, (x, below - tile.height))
+                    caption = f"step {step}{self._gripper(episode.actions[step])}" if line == 0 else ""
+                    pen.text((x, below + 2), ", ".join(filter(None, [camera * (column == 0), caption])), _FAINT, small)
+        return sheet
+
+    def _gripper(self, action: np.ndarray) -> str:
+        values = action[self._data.gripper_dims]
+        if self._data.gripper_settled:
+            return "".join(", open" if value > 0.5 else ", close" for value in values)
+        return "".join(f", gripper {value:.2g}" for value in values)
+
+
+def _tile(frame: np.ndarray) -> Image.Image:
+    image = Image.fromarray(frame)
+    scale = _TILE / max(image.size)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    return image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BICUBIC)
+
+
+def _spread(items: Sequence[int], count: int) -> list[int]:
+    return [items[place] for place in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
+
+
+def _plain(text: str) -> str:
+    """One line, with nothing that a terminal would obey."""
+    shown = "".join(letter if letter.isprintable() else " " for letter in text[:200])
+    return shown + "..." * (len(text) > 200) or "(no instruction)"
