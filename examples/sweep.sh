@@ -16,4 +16,4 @@ for recipe in "${recipes[@]:?name at least one recipe}"; do
   [ -f "$out/$name/results.json" ] ||
     vla-rl eval --val-only "$recipe" "${settings[@]//\{\}/${name#robotwin2_}}" "output_dir=$out/$name" || true
 done
-python "$(dirname "$0")/sweep_table.py" "${folders[@]}"
+vla-rl table --each -- "${folders[@]}"

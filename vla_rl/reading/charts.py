@@ -26,11 +26,6 @@ class Line:
     points: list[Point]
     style: str = "solid"  # or thin, or faint, or level for a score that has no steps
 
-    @property
-    def marks(self) -> list[Point]:
-        few = len(self.points) <= (_MOST_MARKS if self.style == "solid" else 1)
-        return self.points if few and self.style != "level" else []
-
 
 @dataclass
 class Chart:
@@ -57,6 +52,12 @@ class Chart:
 
     def label(self, value: float) -> str:
         return f"{value:.0%}" if self.is_share else f"{value:.4g}"
+
+    def marks(self, line: Line) -> list[Point]:
+        """Dots for a lone point, and for the main lines while they have room."""
+        has_room = all(len(other.points) <= _MOST_MARKS for other in self.lines if other.style == "solid")
+        is_marked = (line.style == "solid" and has_room) or (line.style != "level" and len(line.points) == 1)
+        return line.points if is_marked else []
 
     def path(self, line: Line) -> str:
         return " ".join(f"{self.x(point.step)},{self.y(point.value)}" for point in self._drawn(line))

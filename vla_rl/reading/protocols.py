@@ -5,7 +5,7 @@ from typing import Any
 
 from vla_rl.config.model import ModelSettings
 from vla_rl.reading.results import Results
-from vla_rl.reading.text import spell
+from vla_rl.reading.text import spell_briefly
 
 Differences = dict[str, tuple[Any, Any]]
 
@@ -58,7 +58,7 @@ def spell_difference(key: str, a: Any, b: Any) -> str:
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b) > 10:
         index = next(i for i in range(len(a)) if a[i] != b[i])
         return spell_difference(f"{key}[{index}]", a[index], b[index])
-    return f"{key}: {spell(a)} against {spell(b)}"
+    return f"{key}: {spell_briefly(a)} against {spell_briefly(b)}"
 
 
 def _differences(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """One HTML page about some runs. It holds all that it shows, has no script, and asks nothing of any host."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -64,24 +65,13 @@ def write_report(runs: Sequence[Path], file: Path) -> None:
 
 
 def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
-    import jinja2
-
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {"counted": text.counted, "duration": text.duration, "points": text.points, "spell": text.spell}
-    pages.filters["percent"] = lambda share, digits=1: f"{share:.{digits}%}"
     summaries = [_summarise(number, run) for number, run in enumerate(runs)]
     suites: dict[str, list[Summary]] = defaultdict(list)
     for summary in summaries:
         suites[summary.run.suite].append(summary)
     curves = [_success_chart(f"Success on {suite}", group) for suite, group in suites.items()]
     diagnostics = [Chart(title, _lines(summaries, key, "", "thin")) for key, title in _DIAGNOSTICS.items()]
-    page = pages.get_template("report.html").render(
+    page = _template().render(
         version=__version__,
         summaries=summaries,
         warnings=_warnings(runs),
@@ -94,6 +84,22 @@ def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
         settings=_settings(runs),
     )
     write_whole(file, page.encode(errors="replace").decode())  # a folder's name need not be Unicode
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2
+
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"counted": text.counted, "duration": text.duration, "points": text.points}
+    pages.filters |= {"spell": text.spell_briefly, "percent": lambda share, digits=1: f"{share:.{digits}%}"}
+    return pages.get_template("report.html")
 
 
 def _summarise(number: int, run: Run) -> Summary:
@@ -126,7 +132,10 @@ def _lines(summaries: Sequence[Summary], key: str, label: str, style: str) -> li
 
 
 def _success_chart(title: str, summaries: Sequence[Summary]) -> Chart:
-    lines = _lines(summaries, "rollout/success_rate", "training scenes, sampled", "faint")
+    # Sampled success is noisy: over several runs it would hide the validations, so it only stands in for them.
+    trained = [summary for summary in summaries if summary.run.command == "train"]
+    sampled = [s for s in trained if len(trained) == 1 or len(series(s.run.metrics, *_VALIDATION)) < 3]
+    lines = _lines(sampled, "rollout/success_rate", "training scenes, sampled", "faint")
     for summary in summaries:
         label, style = ("evaluation alone", "level") if summary.run.command == "eval" else ("validation", "solid")
         lines.append(

@@ -48,13 +48,16 @@ class Run:
         return f"{suite}_{task}" if task else suite
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+def read_runs(paths: Sequence[Path], may_be_absent: bool = False) -> list[Run]:
     """Each of these run folders or results files once, named by as little of its path as tells it from the others."""
-    unique = {os.path.realpath(path): Path(os.path.abspath(path)) for path in paths}.values()  # noqa: PTH100
-    return [read_run(path, name) for path, name in zip(unique, short_names(list(unique)), strict=True)]
+    unique = list({os.path.realpath(path): Path(os.path.abspath(path)) for path in paths}.values())  # noqa: PTH100
+    return [
+        Run(path, name, state="failed") if may_be_absent and _is_absent(path) else read_run(path, name)
+        for path, name in zip(unique, _short_names(unique), strict=True)
+    ]
 
 
-def short_names(paths: Sequence[Path]) -> list[str]:
+def _short_names(paths: Sequence[Path]) -> list[str]:
     def name(path: Path) -> str:
         for length in range(2 if path.name in (RESULTS, INCOMPLETE) else 1, len(path.parts)):
             if all(other == path or other.parts[-length:] != path.parts[-length:] for other in paths):
@@ -120,6 +123,11 @@ def _infer_record(run: Run) -> bool:
     out_of_things_to_learn = bool(run.metrics) and run.metrics[-1].get("rollout/success_rate") == 1
     ended_early = out_of_things_to_learn and run.metrics[-1]["step"] == weights.step
     return weights.step == run.settings.get(f"{run.command}.steps", weights.step) or ended_early
+
+
+def _is_absent(path: Path) -> bool:
+    """As after a job that was refused."""
+    return not (os.path.isfile(path) or _is_run(path))  # noqa: PTH113
 
 
 def _is_run(folder: Path) -> bool:

@@ -9,10 +9,12 @@ _LONGEST_VALUE = 120
 def spell(value: Any) -> str:
     """A setting, as it would be typed."""
     if isinstance(value, list | tuple):
-        text = f"[{','.join(map(spell, value))}]"
-    else:
-        text = "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    half = _LONGEST_VALUE // 2
+        return f"[{','.join(map(spell, value))}]"
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def spell_briefly(value: Any) -> str:
+    text, half = spell(value), _LONGEST_VALUE // 2
     return text if len(text) <= _LONGEST_VALUE else f"{text[:half]}...{text[-half:]}"
 
 

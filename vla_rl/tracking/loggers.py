@@ -2,7 +2,11 @@
 
 import contextlib
 import os
+import re
+import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 from vla_rl.config.schema import Config, LogSettings
@@ -12,13 +16,13 @@ from vla_rl.network import answers
 from vla_rl.tracking import console
 from vla_rl.tracking.run_folder import RunFolder
 
-_FINISH_SECONDS = 30  # without a network, wandb would hold back the exit and its report for ever
+_FINISH_SECONDS = 30  # without a network, a client would hold back the exit and its report for ever
 Logger = Callable[[dict[str, Any]], None]
 
 
 def check_backends(settings: LogSettings) -> None:
-    if "wandb" in settings.backends:
-        require_extra("wandb", "wandb")
+    for backend in settings.backends:
+        require_extra("tensorboardX" if backend == "tensorboard" else backend, backend)
 
 
 @contextlib.contextmanager
@@ -29,9 +33,10 @@ def open_loggers(config: Config, folder: RunFolder, run_id: str) -> Iterator[Log
 
     with contextlib.ExitStack() as stack:
         loggers: dict[str, Logger] = {"metrics.jsonl": to_file, "the console": console.log_metrics}
-        if "wandb" in config.log.backends:
-            with never_fatal("Starting wandb"):
-                loggers["wandb"] = stack.enter_context(_wandb(config, folder, run_id))
+        for name, start in {"wandb": _wandb, "tensorboard": _tensorboard, "swanlab": _swanlab}.items():
+            if name in config.log.backends:
+                with never_fatal(f"Starting {name}"):
+                    loggers[name] = stack.enter_context(start(config, folder, run_id))
 
         def log(metrics: dict[str, Any]) -> None:
             for name, logger in loggers.items():
@@ -87,3 +92,92 @@ def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
     finally:
         with never_fatal("Closing wandb"):
             run.finish(exit_code)
+
+
+@contextlib.contextmanager
+def _tensorboard(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
+    # SummaryWriter's thread dies on a full disk, and its queue then blocks the run for ever.
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+
+    place = folder.path.absolute() / "tensorboard"
+    place.mkdir(exist_ok=True)
+    writer = EventsWriter(str(place / "events"), f".{time.time_ns()}")  # its own name repeats within a second
+    last_step = None
+
+    def log(metrics: dict[str, Any]) -> None:
+        nonlocal last_step
+        when = {"step": metrics["step"], "wall_time": time.time()}
+        if last_step is None or metrics["step"] <= last_step:  # TensorBoard then drops the steps that were lost
+            writer.write_event(Event(**when, session_log=SessionLog(status=SessionLog.START)))
+        last_step = metrics["step"]
+        values = [Summary.Value(tag=key, simple_value=value) for key, value in _scalars(metrics).items()]
+        writer.write_event(Event(**when, summary=Summary(value=values)))
+        writer.flush()
+
+    try:
+        yield log
+    finally:
+        with never_fatal("Closing tensorboard"):
+            writer.close()
+
+
+@contextlib.contextmanager
+def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
+    import swanlab
+
+    def start(mode: Literal["offline"] | None) -> Any:
+        # Capturing the console would hide the terminal from the progress bars, and listing packages runs pip.
+        options: dict[str, Any] = {"terminal": {"proxy_type": "none"}, "probe": {"requirements": False}}
+        if config.log.offline:
+            options["integration"] = {"webhook": {"url": ""}}
+        # On the main thread it would take over SIGINT, and close its run while ours is still saving.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(
+                swanlab.init,
+                project=re.sub(r"[^\w+.-]", "-", config.log.project, flags=re.ASCII)[:100],  # all that it accepts
+                name=config.log.name or folder.path.name,
+                log_dir=str(folder.path / "swanlab"),
+                config=config.model_dump(mode="json"),
+                mode=mode,
+                id=run_id,
+                resume="allow",
+                settings=swanlab.Settings(interactive=False, **options),
+            ).result()
+
+    def start_offline(reason: object) -> Any:
+        upload = f"swanlab sync {folder.path}/swanlab/run-*"
+        console.warn(without_secrets(f"SwanLab is offline ({reason}). Upload later with: {upload}"))
+        return start("offline")
+
+    def finish() -> None:
+        with never_fatal("Closing swanlab"):
+            run.finish(state, None if state == "success" else "The job did not finish.")
+
+    found = swanlab.Settings()  # from its own variables and files
+    if config.log.offline or found.mode != "online":
+        run = start("offline" if config.log.offline else None)
+    elif not found.api_key:
+        run = start_offline("it has no key: run `swanlab login`")
+    elif not answers(found.api_host):
+        run = start_offline(f"{found.api_host} does not answer")
+    else:
+        try:
+            run = start(None)
+        except Exception as error:  # its errors have no common base
+            run = start_offline(error)
+    state = "crashed"
+    try:
+        yield lambda metrics: run.log(_scalars(metrics), step=metrics["step"])
+        state = "success"
+    finally:
+        closing = threading.Thread(target=finish, daemon=True)  # it has no time limit of its own
+        closing.start()
+        closing.join(_FINISH_SECONDS)
+        if closing.is_alive():
+            console.warn(f"SwanLab has not sent everything. Upload the rest with: swanlab sync {run.dir}")
+
+
+def _scalars(metrics: dict[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if key != "step" and isinstance(value, int | float)}

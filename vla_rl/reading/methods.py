@@ -1,0 +1,100 @@
+"""Which runs are seeds of one method, and what to call it."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from vla_rl.config.schema import Config
+from vla_rl.config.validation import keys
+from vla_rl.reading.runs import Run
+from vla_rl.reading.text import spell
+
+_WEIGHTS = "model.path"
+_ALWAYS = ("model.", "precision", "eval.temperature", "checkpoint.step")
+_OF_A_METHOD = {
+    "eval": _ALWAYS,
+    "train": (*_ALWAYS, "algorithm.", "train.", "rollout.temperature", "memory.freeze_vision", "env.train_"),
+    "sft": (*_ALWAYS, "sft.", "demos.", "train.tasks", "train.weight_decay", "train.max_grad", "memory.freeze_vision"),
+}
+_WITHOUT_EFFECT = (
+    *("model.fallback_path", "model.base_path", "model.small_files"),
+    *("train.save_", "train.keep_", "train.micro_batch_chunks"),
+)
+# How a release behaved that lacked a key, where that is not the key's default.
+_FORMERLY = {"model.head": "tokens", "model.stop_token": True}
+
+
+def name_methods(runs: Sequence[Run]) -> dict[Run, str]:
+    """The command, and the settings in which runs of that command on one suite differ.
+
+    What differs only from suite to suite, as the checkpoint and often the recipe do, does not split a method.
+    """
+    settings = method_settings(runs)
+    telling: dict[str, dict[str, None]] = defaultdict(dict)
+    for (command, _), peers in _grouped(runs).items():
+        telling[command] |= dict.fromkeys(_telling_keys([settings[run] for run in peers]))
+    return {
+        run: " ".join([run.command, *(f"{key}={spell(settings[run].get(key))}" for key in telling[run.command])])
+        for run in runs
+    }
+
+
+def method_settings(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
+    """Those that bear on what each run learnt and how it acts. `{}` stands for the suite's name in them."""
+    defaults = {key: to_jsonable_python(field.default) for key, field in keys(Config) if not field.is_required()}
+    weights = _name_weights(runs)
+    return {
+        run: {
+            key: _without_suite(value, run)
+            for key, value in (defaults | _FORMERLY | run.settings | {_WEIGHTS: weights[run]}).items()
+            if key.startswith(_OF_A_METHOD.get(run.command, _ALWAYS)) and not key.startswith(_WITHOUT_EFFECT)
+        }
+        for run in runs
+    }
+
+
+def differing(settings: Iterable[dict[str, Any]]) -> list[str]:
+    first, *others = settings
+    every_key = dict.fromkeys(itertools.chain(first, *others))
+    return [key for key in every_key if any(other.get(key) != first.get(key) for other in others)]
+
+
+def _telling_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """Other weights bring their own `model.*` keys, which would only lengthen the name."""
+    by_weights = defaultdict(list)
+    for values in settings:
+        by_weights[values[_WEIGHTS]].append(values)
+    chosen = {_WEIGHTS, *(key for same in by_weights.values() for key in differing(same))}
+    return [key for key in differing(settings) if key in chosen or not key.startswith("model.")]
+
+
+def _grouped(runs: Sequence[Run]) -> dict[tuple[str, str], list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.command, run.suite].append(run)
+    return groups
+
+
+def _name_weights(runs: Sequence[Run]) -> dict[Run, str]:
+    """Weights are told apart by their hash, and called by the first path at which they were met."""
+    names = {}
+    for peers in _grouped(runs).values():
+        paths: dict[str, str] = {}
+        for run in peers:
+            path = str(run.settings.get(_WEIGHTS))
+            identity = run.start_sha256 or path
+            if identity not in paths:
+                paths[identity] = f"{path}@{identity[:8]}" if path in paths.values() else path
+            names[run] = paths[identity]
+    return names
+
+
+def _without_suite(value: Any, run: Run) -> Any:
+    if not isinstance(value, str):
+        return value
+    words = run.suite.removeprefix("robotwin2_").split("_")
+    return re.sub(rf"(?<![a-z0-9]){'[-_]?'.join(map(re.escape, words))}(?![a-z0-9])", "{}", value, flags=re.IGNORECASE)

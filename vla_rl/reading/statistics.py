@@ -1,0 +1,57 @@
+"""Intervals, all at 95%, and tests."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, stdev
+
+_CONFIDENCE = 0.95
+LEVEL = 0.05  # of the tests
+
+
+def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
+    """For the difference of two rates on the same episodes: Bonett and Price's adjusted Wald interval (2012).
+
+    One imagined flip each way keeps it honest where there are few or none, and the plain one shrinks to a point.
+    """
+    up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
+    half = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2) * math.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
+    return max(up - down - half, -1.0), min(up - down + half, 1.0)
+
+
+def mcnemar(gained: int, lost: int) -> float:
+    """The exact two-sided p: the chance of flips at least so lopsided, if each went either way by a fair coin."""
+    flips = gained + lost
+    if abs(gained - lost) <= 1:
+        return 1.0
+    scale = math.lgamma(flips + 1) - flips * math.log(2)
+    tail = (scale - math.lgamma(k + 1) - math.lgamma(flips - k + 1) for k in range(min(gained, lost) + 1))
+    return min(2 * math.fsum(map(math.exp, tail)), 1.0)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected, so that the chance of any false finding among them all stays at the level."""
+    corrected, highest = [0.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        corrected[index] = highest = max(highest, min(p_values[index] * (len(p_values) - rank), 1.0))
+    return corrected
+
+
+def margin_of_mean(values: Sequence[float]) -> float:
+    """Half of Student's interval, for two values or more."""
+    return _student_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+
+
+def _student_quantile(degrees: int) -> float:
+    """With t = sqrt(degrees) tan(angle), the density is a power of cos(angle), whose integral has a recurrence."""
+
+    def area(angle: float) -> float:
+        total = angle if degrees % 2 else math.sin(angle)
+        for power in range(2 if degrees % 2 else 3, degrees, 2):
+            total = (math.cos(angle) ** (power - 1) * math.sin(angle) + (power - 1) * total) / power
+        return total
+
+    low, high, wanted = 0.0, math.pi / 2, _CONFIDENCE * area(math.pi / 2)
+    while high - low > 1e-12:
+        middle = (low + high) / 2
+        low, high = (middle, high) if area(middle) < wanted else (low, middle)
+    return math.sqrt(degrees) * math.tan(low)
