@@ -9,8 +9,10 @@ from vla_rl import load_policy
 from vla_rl.config.recipe import dotted, load_config
 from vla_rl.evaluation.evaluate import _specs
 from vla_rl.failures import Failure
+from vla_rl.rollout.dealer import Dealer
 from vla_rl.rollout.host import EnvHost
 from vla_rl.rollout.stream import Stream
+from vla_rl.rollout.trajectory import Reaction
 from vla_rl.suite import EpisodeSpec, open_suite
 
 
@@ -91,6 +93,24 @@ def test_scenes_that_always_fault_do_not_hold_up_those_in_their_actor():
         outcomes += stream.advance([])[0]
     assert len(outcomes) == 12 and all(bool(o.fault) == (o.spec.trial == 1) for o in outcomes)
     assert events == ["fault"] * 4 + ["served"] * 2 + ["fault"] * 8
+
+
+def test_queued_episodes_move_to_idle_ranks_and_end_as_they_would_have():
+    def play(rebalance):
+        pools = [UnevenPool(config, suite.platform, 2) for _ in range(3)]
+        streams, dealer, outcomes = [Stream(policy, pool, config) for pool in pools], Dealer(3, 2, rebalance), []
+        dealer.follow(Reaction([EpisodeSpec(3 * i, "validation", i % 4, i) for i in range(10)]))  # all for rank 0
+        while any(dealer.unfinished):
+            for rank in filter(dealer.unfinished.__getitem__, range(3)):
+                news = streams[rank].follow(dealer.errand(rank))
+                dealer.hear(rank, len(news.outcomes), news.given_back)
+                outcomes += [(outcome.spec.id, outcome, rank) for outcome in news.outcomes]
+        return list(zip(*sorted(outcomes), strict=True))[1:]
+
+    config, policy = load_config("tabletop", ["model.num_images=1", "deterministic=true"]), load_policy(SHIPPED)
+    suite = open_suite(config.env)
+    (fixed, on_one), (moved, on_three) = play(rebalance=False), play(rebalance=True)
+    assert moved == fixed and len(fixed) == 10 and set(on_one) == {0} and set(on_three) == {0, 1, 2}
 
 
 def test_the_model_sees_live_chunks_alone():

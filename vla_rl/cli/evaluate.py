@@ -28,4 +28,4 @@ def score(config: Config, arguments: Namespace) -> None:
         evaluate(job, Weights.at_start(job), {"step": 0, "env_steps": 0}, training_scenes=not arguments.val_only)
 
     folder = run_job(config, "eval", work, "--val-only" if arguments.val_only else "")
-    console.say(f"results.json is in {folder.path}")
+    console.say(f"results.json and report.html are in {folder.path}")

@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> None:
     if arguments.dry_run:
         return dry_run(config, "train")
     folder = run_job(config, "train", _train_and_draw)
-    console.say(f"The checkpoints, results.json and learning_curve.png are in {folder.path}")
+    console.say(f"The checkpoints, results.json and report.html are in {folder.path}")
 
 
 def _train_and_draw(job: Job) -> None:

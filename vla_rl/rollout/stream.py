@@ -6,13 +6,14 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from vla_rl.config.schema import Config
 from vla_rl.failures import Failure
 from vla_rl.platforms import Observation
+from vla_rl.rollout.dealer import Errand
 from vla_rl.rollout.host import Order, Reply
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.records import RecordStore
@@ -23,6 +24,15 @@ if TYPE_CHECKING:
     from vla_rl.policy import Decision, Policy
 
 _REPORT_SECONDS = 0.5
+_REPORTS_A_SECOND = 200  # from all ranks; the driver can take about five times as many
+
+
+class News(NamedTuple):
+    """A rank's answer to an errand."""
+
+    outcomes: list[Outcome]
+    faults: list[Failure]
+    given_back: list[EpisodeSpec]
 
 
 @dataclass
@@ -40,6 +50,8 @@ class Stream:
         self._loaded: dict[int, int] = {}  # the task of each slot's simulator
         self._faults: Counter[int] = Counter()  # by episode id
         self._suspects: list[EpisodeSpec] = []  # played last, where another fault takes no sound episode along
+        self._lengths: dict[int, float] = {}  # a running mean of each task's actions an episode
+        self._patience = max(_REPORT_SECONDS, (config.ranks or 1) / _REPORTS_A_SECOND)
         self._inference_seconds = 0.0
         self._records = RecordStore(config.memory.trajectory_gib)
         self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
@@ -49,14 +61,19 @@ class Stream:
         self._records.clear()
         self._faults.clear()
 
-    def forget(self, episode: int) -> None:
-        self.trajectories.pop(episode, None)  # one that was given up has none
-        self._records.forget(episode)
+    def follow(self, errand: Errand) -> News:
+        for episode in errand.forget:
+            self.trajectories.pop(episode, None)  # one that was given up has none
+            self._records.forget(episode)
+        self._enqueue(errand.start)
+        if errand.give_back and (spare := self._give_back(errand.give_back)):
+            return News([], [], spare)  # at once: other ranks are waiting for them
+        return News(*self.advance([]), [])
 
     def advance(self, specs: Iterable[EpisodeSpec]) -> tuple[list[Outcome], list[Failure]]:
         """Queues `specs`, and plays until there is news for the driver. Envs keep working between calls."""
         self._enqueue(specs)
-        deadline = time.monotonic() + _REPORT_SECONDS
+        deadline = time.monotonic() + self._patience
         outcomes: list[Outcome] = []
         faults: dict[int, Failure] = {}
         self._dispatch()
@@ -77,6 +94,28 @@ class Stream:
         for spec in specs:
             self._queues[spec.task].append(spec)
 
+    def _give_back(self, most: int) -> list[EpisodeSpec]:
+        """From the task that would finish last. One that has had a fault stays where its attempts are counted."""
+        self._dispatch()
+        spare: list[EpisodeSpec] = []
+        while self._queues and len(spare) < most:
+            task = max(self._queues, key=self._backlog)
+            if self._faults[self._queues[task][-1].id]:
+                break
+            spare.append(self._take(task, last=True))
+        return spare
+
+    def _take(self, task: int, last: bool = False) -> EpisodeSpec:
+        spec = self._queues[task].pop() if last else self._queues[task].popleft()
+        if not self._queues[task]:
+            del self._queues[task]
+        return spec
+
+    def _backlog(self, task: int) -> float:
+        """The task's queued actions for each simulator, if one more took it on. So long episodes start early."""
+        length = self._lengths.get(task, self._config.env.max_steps or 1)
+        return len(self._queues[task]) * length / (1 + list(self._loaded.values()).count(task))
+
     def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
         episode = self._playing[slot]
         trajectory, learnt_from = episode.trajectory, episode.trajectory.spec.is_learnt_from
@@ -88,6 +127,8 @@ class Stream:
         del self._playing[slot]
         trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
         trajectory.success, trajectory.skipped = reply.success, reply.skipped
+        task, steps = trajectory.spec.task, trajectory.steps
+        self._lengths[task] = 0.8 * self._lengths.get(task, steps) + 0.2 * steps
         if learnt_from:
             self.trajectories[trajectory.spec.id] = trajectory
         return trajectory.outcome()
@@ -153,11 +194,8 @@ class Stream:
             if not self._queues:
                 break
             if self._loaded.get(slot) not in self._queues:
-                serving = Counter(self._loaded.values())
-                self._loaded[slot] = max(self._queues, key=lambda task: len(self._queues[task]) / (1 + serving[task]))
-            spec = starts[slot] = self._queues[self._loaded[slot]].popleft()
-            if not self._queues[spec.task]:
-                del self._queues[spec.task]
+                self._loaded[slot] = max(self._queues, key=self._backlog)
+            spec = starts[slot] = self._take(self._loaded[slot])
             rng = None if spec.sample_seed is None else np.random.default_rng(spec.sample_seed)
             self._playing[slot] = _Episode(Trajectory(spec), rng)
         return starts

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from vla_rl.config.recipe import config_from
 from vla_rl.rollout.pool import EnvPool
-from vla_rl.rollout.stream import Stream
+from vla_rl.rollout.stream import News, Stream
 from vla_rl.runtime import activity
 
 if TYPE_CHECKING:
-    from vla_rl.failures import Failure
     from vla_rl.platforms import RobotPlatform
-    from vla_rl.rollout.trajectory import Busy, Outcome
-    from vla_rl.suite import EpisodeSpec
+    from vla_rl.rollout.dealer import Errand
+    from vla_rl.rollout.trajectory import Busy
 
 
 class Player:
@@ -31,10 +29,8 @@ class Player:
         activity.note("acting")
         self._stream.begin()
 
-    def advance(self, specs: Sequence[EpisodeSpec], forget: Sequence[int]) -> tuple[list[Outcome], list[Failure]]:
-        for episode in forget:
-            self._stream.forget(episode)
-        return self._stream.advance(specs)
+    def advance(self, errand: Errand) -> News:
+        return self._stream.follow(errand)
 
     def end_rollout(self) -> Busy:
         return self._stream.take_busy_time()

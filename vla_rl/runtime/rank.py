@@ -82,7 +82,9 @@ class Rank(Player):
         activity.note("importing and loading the model")
         from_scratch = purpose == "sft" and config.sft.from_scratch and not latest
         origin = reopen_checkpoint(first, config.model, platform, statistics=statistics)
-        policy = (reopen_checkpoint(latest, config.model, platform, origin, statistics) if latest else origin).load(from_scratch)
+        policy = (reopen_checkpoint(latest, config.model, platform, origin, statistics) if latest else origin).load(
+            from_scratch
+        )
         if store_address is None:
             policy.place(device, config.precision)
         else:

@@ -6,7 +6,7 @@ import socket
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +19,7 @@ from vla_rl.errors import MachineError
 from vla_rl.expert import ScriptedExpert
 from vla_rl.failures import Failure, ProcessFailed, RankLost, SimulatorBroken
 from vla_rl.importing import without_collecting
+from vla_rl.rollout.dealer import Dealer
 from vla_rl.rollout.trajectory import Busy, Outcome, Reaction
 from vla_rl.runtime import activity
 from vla_rl.runtime.cluster import Cluster
@@ -94,33 +95,23 @@ class Ranks:
         self.in_call = False
         return [results[rank] for rank in sorted(results)]
 
-    def play(self, specs: Iterable[EpisodeSpec], react: Callable[[Outcome], Reaction | None]) -> Busy:
-        """Plays `specs`, and those that `react` adds, until none is left. An episode's id decides its rank."""
-        count = len(self._workers)
-        to_start: list[list[EpisodeSpec]] = [[] for _ in range(count)]
-        to_forget: list[list[int]] = [[] for _ in range(count)]
-        unfinished = [0] * count
-
-        def follow(reaction: Reaction) -> None:
-            for spec in reaction.start:
-                to_start[spec.id % count].append(spec)
-                unfinished[spec.id % count] += 1
-            for episode in reaction.forget:
-                to_forget[episode % count].append(episode)
-
+    def play(self, specs: Sequence[EpisodeSpec], react: Callable[[Outcome], Reaction | None]) -> Busy:
+        """Plays `specs`, and those that `react` adds, until none is left."""
+        assert self._config.rollout.envs_per_rank
+        fixed = self._config.deterministic or any(spec.is_learnt_from for spec in specs)
+        dealer = Dealer(len(self._workers), self._config.rollout.envs_per_rank, rebalance=not fixed)
         self.call("begin_rollout")
-        follow(Reaction(list(specs)))
-        while any(unfinished):
+        dealer.follow(Reaction(specs))
+        while any(dealer.unfinished):
             self._stop.check()
             for rank, worker in enumerate(self._workers):
-                if unfinished[rank] and worker.pending is None:
-                    worker.send("advance", to_start[rank], to_forget[rank])
-                    to_start[rank], to_forget[rank] = [], []
-            for rank, (outcomes, faults) in self._answers():
-                self._report(faults)
-                for outcome in outcomes:
-                    unfinished[rank] -= 1
-                    follow(react(outcome) or Reaction())
+                if dealer.unfinished[rank] and worker.pending is None:
+                    worker.send("advance", dealer.errand(rank))
+            for rank, news in self._answers():
+                self._report(news.faults)
+                dealer.hear(rank, len(news.outcomes), news.given_back)
+                for outcome in news.outcomes:
+                    dealer.follow(react(outcome) or Reaction())
         return Busy(*map(fmean, zip(*self.call("end_rollout"), strict=True)))
 
     def _place(self) -> Placement:

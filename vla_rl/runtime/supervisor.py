@@ -25,7 +25,7 @@ from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job, simulates
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console, disk
-from vla_rl.tracking.loggers import open_loggers
+from vla_rl.tracking.loggers import never_fatal, open_loggers
 from vla_rl.tracking.run_folder import REPORT, RunFolder
 
 
@@ -60,6 +60,8 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
         for warning in plan.notices + warnings:
             console.warn(warning)
 
+        if purpose != "collect":
+            stack.callback(_write_page, folder, stop)
         stack.enter_context(_reporting(folder, stop))
         logger = stack.enter_context(open_loggers(config, folder, claim.record.id))
         gpus = ranks if config.device == "cuda" else 0
@@ -125,6 +127,14 @@ def _resume_point(folder: RunFolder, config: Config) -> Manifest | None:
     step = manifest.step if manifest else 0
     disk.insist("bring the run's logs up to date", lambda: folder.rewind(step), config.faults.disk_timeout)
     return manifest
+
+
+def _write_page(folder: RunFolder, stop: StopRequest) -> None:
+    if folder.metrics.rows and not stop.forced:
+        with never_fatal("Writing report.html"):
+            from vla_rl.reading.report import write_report
+
+            write_report([folder.path], folder.path / "report.html")
 
 
 def _record(folder: RunFolder, failure: Failure, replaced: str | None) -> None:
