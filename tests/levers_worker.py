@@ -1,6 +1,5 @@
 """What each rank of tests/model/test_levers.py does."""
 
-
 import numpy as np
 import torch
 import torch.distributed as dist

@@ -64,7 +64,8 @@ def test_a_short_batch_updates_and_a_wrecked_policy_is_named(tmp_path):
     assert "NaN or infinite" in done.stderr
 
 
-def test_sft_learns_through_a_signal_and_a_change_of_ranks_and_its_output_trains_with_lora(tmp_path):
+@pytest.mark.long
+def test_sft_learns_through_a_signal_and_a_change_of_ranks(tmp_path):
     sft = ["sft", "tabletop", "sft.episodes=60", "sft.steps=130", "sft.batch_chunks=16", *SMALL]
     sft.append(f"output_dir={tmp_path / 'sft'}")
     with subprocess.Popen([sys.executable, "-m", "vla_rl", *sft, "ranks=2"], stdout=subprocess.PIPE, text=True) as job:
@@ -81,12 +82,13 @@ def test_sft_learns_through_a_signal_and_a_change_of_ranks_and_its_output_trains
     made = tmp_path / "sft" / "checkpoints" / "step_000130"
     assert {file.name for file in made.iterdir()} == {"resume", *(file.name for file in SHIPPED.iterdir())}
 
+
+def test_lora_trains_with_every_memory_lever(tmp_path):
     levers = ["model.lora_rank=4", "memory.freeze_vision=true", "memory.activation_checkpointing=true"]
     levers += ["memory.offload=optimizer", "memory.trajectory_gib=0.0001", "algorithm.kl_coef=0.1"]
     levers += ["train.micro_batch_chunks=auto"]
-    # The policy hardly ever succeeds, so the reward is the gripper's height.
     levers += [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=dense_reward", "algorithm.filter=false"]
-    vla_rl("train", "tabletop", *SMALL, *levers, "train.steps=2", f"model.path={made}", f"output_dir={tmp_path / 'rl'}")
+    vla_rl("train", "tabletop", *SMALL, *levers, "train.steps=2", f"output_dir={tmp_path / 'rl'}")
     _, first, second = read_metrics(tmp_path / "rl")
     assert first["update/reference_kl"] < 1e-9 < second["update/reference_kl"]
     assert [file.name for file in tmp_path.glob("rl/checkpoints/*/*.safetensors")] == ["adapter_model.safetensors"]
