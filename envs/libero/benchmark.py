@@ -9,6 +9,7 @@ import re
 import zipfile
 from importlib.metadata import distributions, version
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -22,6 +23,9 @@ SETTLE_STEPS = 10  # objects start in the air
 MUJOCO_VERSION = "3.3.2"
 _MUJOCO_PARTS = ("mujoco", "mujoco-core", "mujoco-studio", "mujoco-studio-wasm")  # what 4.2 is split into
 CAMERAS = ("agentview", "robot0_eye_in_hand")
+FRAME_SIZE = 256
+SMALLEST_FRAME = 16
+Fidelity = Literal["exact", "fast"]
 
 
 @functools.cache

@@ -1,50 +1,121 @@
 """LIBERO's cameras, with the moment of a picture apart from the cost of drawing it."""
 
 import atexit
+import copy
 import functools
+import threading
 from collections.abc import Sequence
 
 import mujoco
 import numpy as np
 
-from . import gl
+from ..graphics import in_env_actor
+from . import gl, heap
+from .benchmark import FRAME_SIZE as SIZE
+from .meshes import Meshes
+from .models import Looks
+from .opengl import GL
+from .textures import Textures
 
-SIZE = 256
+_EFFECTS = [int(mujoco.mjtRndFlag.mjRND_REFLECTION), int(mujoco.mjtRndFlag.mjRND_SHADOW)]
+_spare = threading.local()  # an actor's last GL context, which belongs to the thread that used it
+
+
+class _Device:
+    """A GL context and its textures."""
+
+    def __init__(self) -> None:
+        self.gl = gl.create_context()
+        self.textures = Textures()
+        self.plain_buffer = _buffer_without_multisampling()
+        self.is_software = b"llvmpipe" in GL.glGetString(GL.GL_RENDERER)
+        atexit.register(self.gl.free)  # before EGL's own exit handler, after which it prints tracebacks
+
+    def release(self) -> None:
+        """An actor goes on to another task. Anyone else wants the memory back."""
+        if in_env_actor() and not hasattr(_spare, "device"):
+            _spare.device = self
+        else:
+            self.textures.keep_only({})
+            atexit.unregister(self.gl.free)
+            self.gl.free()
 
 
 class Cameras:
-    def __init__(self, model: mujoco.MjModel, names: Sequence[str]) -> None:
-        self._model = model
-        self._gl = gl.create_context()
-        self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_150)
+    def __init__(self, model: mujoco.MjModel, names: Sequence[str], looks: Looks | None = None) -> None:
+        """`looks` has what the model has stand-ins for."""
+        looks = looks or Looks({}, {})
+        self._model, self._casts_shadows = model, model.light_castshadow.any()
+        self._device: _Device = vars(_spare).pop("device", None) or _Device()
+        self._device.gl.make_current()
+        self._device.textures.keep_only(looks.textures)
+        heap.trim()
+        frugal = copy.copy(model)
+        frugal.vis.global_.offwidth = frugal.vis.global_.offheight = SIZE
+        frugal.vis.quality.shadowsize *= self._casts_shadows
+        self._context = mujoco.MjrContext(frugal, mujoco.mjtFontScale.mjFONTSCALE_100)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        self._meshes = Meshes(model, looks.meshes, self._context)
+        self._thins_meshes = self._device.is_software and bool(looks.meshes)
+        self._poses = np.zeros((model.ngeom, 3, 4))
         self._options = mujoco.MjvOption()
         self._options.geomgroup[0] = 0  # collision shapes
         self._views = {name: (_fixed_camera(model, name), mujoco.MjvScene(model, maxgeom=1000)) for name in names}
-        # Runs before EGL's own exit handler, after which freeing a context prints tracebacks.
         self._close_at_exit = functools.partial(Cameras.close, self)
         atexit.register(self._close_at_exit)
+        self._device.textures.lend(looks.textures, self._context)
+        heap.trim()
 
     def capture(self, data: mujoco.MjData) -> None:
-        """Notes where everything is. This is thousands of times cheaper than drawing."""
+        """Notes where everything is. This is hundreds of times cheaper than drawing."""
+        self._poses[..., :3], self._poses[..., 3] = data.geom_xmat.reshape(-1, 3, 3), data.geom_xpos
         for camera, scene in self._views.values():
             mujoco.mjv_updateScene(self._model, data, self._options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene)
 
-    def draw(self, name: str) -> np.ndarray:
-        """The last capture, turned by 180 degrees as OpenVLA's training data was."""
-        self._gl.make_current()
-        viewport, pixels = mujoco.MjrRect(0, 0, SIZE, SIZE), np.empty((SIZE, SIZE, 3), np.uint8)
-        mujoco.mjr_render(viewport, self._views[name][1], self._context)
-        mujoco.mjr_readPixels(pixels, None, viewport, self._context)
+    def draw(self, name: str, fast_size: int | None = None) -> np.ndarray:
+        """The last capture, turned by 180 degrees as OpenVLA's training data was.
+
+        With `fast_size` it has that side, one sample a pixel in place of four, and no reflections or shadows.
+        """
+        self._device.gl.make_current()
+        scene, exact, side = self._views[name][1], fast_size is None, fast_size or SIZE
+        scene.flags[_EFFECTS] = exact
+        if not exact:
+            GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)
+        if self._thins_meshes and not (exact and self._casts_shadows):
+            self._meshes.show_covering((name, side, exact), scene, self._poses, side, exact)
+        else:
+            self._meshes.show_all()
+        viewport, pixels = mujoco.MjrRect(0, 0, side, side), np.empty((side, side, 3), np.uint8)
+        mujoco.mjr_render(viewport, scene, self._context)
+        if exact:
+            mujoco.mjr_readPixels(pixels, None, viewport, self._context)
+        else:
+            GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)
+            GL.glReadPixels(0, 0, side, side, GL.GL_RGB, GL.GL_UNSIGNED_BYTE, pixels)
+            mujoco.mjr_restoreBuffer(self._context)
         return pixels[::-1, ::-1].copy()
 
     def close(self) -> None:
         atexit.unregister(self._close_at_exit)
         if self._views:
             self._views = {}
-            self._gl.make_current()
+            self._device.gl.make_current()
+            self._meshes.close()
+            self._device.textures.take_back(self._context)
             self._context.free()
-            self._gl.free()
+            self._device.release()
+
+
+def _buffer_without_multisampling() -> int:
+    buffer = GL.glGenFramebuffers(1)
+    GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, buffer)
+    for role, layout in (GL.GL_COLOR_ATTACHMENT0, GL.GL_RGBA8), (GL.GL_DEPTH_ATTACHMENT, GL.GL_DEPTH_COMPONENT32F):
+        storage = GL.glGenRenderbuffers(1)
+        GL.glBindRenderbuffer(GL.GL_RENDERBUFFER, storage)
+        GL.glRenderbufferStorage(GL.GL_RENDERBUFFER, layout, SIZE, SIZE)
+        GL.glFramebufferRenderbuffer(GL.GL_FRAMEBUFFER, role, GL.GL_RENDERBUFFER, storage)
+    return int(buffer)
 
 
 def _fixed_camera(model: mujoco.MjModel, name: str) -> mujoco.MjvCamera:

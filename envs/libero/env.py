@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import gymnasium
 import numpy as np
@@ -13,17 +13,18 @@ from vla_rl.suite import StepResult, checked_actions, task_index
 
 from . import benchmark, gl
 from .assets import find_assets
-from .cameras import SIZE, Cameras
 from .simulation import Simulation
 from .tasks import find_tasks
 
 _IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
+_FRAME_SIZES = range(benchmark.SMALLEST_FRAME, benchmark.FRAME_SIZE + 1)
 
 
 class LiberoEnv(gymnasium.Env):
     """Actions are LIBERO's: a position step, a rotation step, and the gripper, which opens at -1 and closes at 1."""
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 20}  # type: ignore[misc]
+    _side: int | None = None  # of the frames
 
     def __init__(
         self,
@@ -36,6 +37,8 @@ class LiberoEnv(gymnasium.Env):
         max_steps: int | None = None,
         assets: str | os.PathLike[str] | None = None,
         allow_other_mujoco: bool = False,
+        fidelity: benchmark.Fidelity = "exact",
+        fast_frame_size: int = benchmark.FRAME_SIZE,
         render_mode: str | None = None,
     ) -> None:
         tasks = find_tasks(suite, bddl)
@@ -44,21 +47,28 @@ class LiberoEnv(gymnasium.Env):
         for camera in self.cameras:
             if camera not in benchmark.CAMERAS:
                 raise unknown("LIBERO camera", camera, benchmark.CAMERAS)
+        if not isinstance(fast_frame_size, int | np.integer) or fast_frame_size not in _FRAME_SIZES:
+            raise InputError(
+                f"fast_frame_size is {fast_frame_size!r}. Give a whole number of pixels, from {_FRAME_SIZES[0]} to "
+                f"{_FRAME_SIZES[-1]}."
+            )
+        self._default_fidelity, self._fast_frame_size = fidelity, int(fast_frame_size)
+        self._set_fidelity(fidelity)
         benchmark.check_mujoco(allow_other_mujoco, "allow_other_mujoco=True")
         gl.check_library()
         self.instruction = chosen.instruction
         self.max_steps = max_steps or benchmark.HORIZONS[suite]
         self.render_mode = render_mode
         self.action_space = spaces.Box(-1, 1, (7,), np.float64)
-        self.observation_space = spaces.Dict(
-            images=spaces.Dict({camera: spaces.Box(0, 255, (SIZE, SIZE, 3), np.uint8) for camera in self.cameras}),
-            proprio=spaces.Box(-10, 10, (8,), np.float64),
-        )
         self._starts = chosen.stored_starts()
         self._settle_steps = settle_steps
         self.simulation = Simulation(chosen, find_assets(assets))
         self.model, self.data = self.simulation.model, self.simulation.data
-        self._renderer = Cameras(self.model, benchmark.CAMERAS) if self.cameras or render_mode else None
+        self._renderer = None
+        if self.cameras or render_mode:
+            from .cameras import Cameras  # it loads OpenGL
+
+            self._renderer = Cameras(self.model, benchmark.CAMERAS, self.simulation.looks)
         self._frames: dict[str, np.ndarray] = {}
         self._closed = False
 
@@ -68,8 +78,10 @@ class LiberoEnv(gymnasium.Env):
         """`options={"trial": i}` gives the benchmark's start i; without it the start is drawn afresh.
 
         The seed also places fixtures such as the stove. A trial without a seed gets the benchmark's, 0.
+        `options={"fidelity": ...}` replaces the env's own for this episode.
         """
         super().reset(seed=seed)
+        self._set_fidelity((options or {}).get("fidelity", self._default_fidelity))
         trial = (options or {}).get("trial")
         if trial is None:
             self.simulation.reset(int(self.np_random.integers(2**32)) if seed is None else seed, None)
@@ -81,7 +93,7 @@ class LiberoEnv(gymnasium.Env):
             raise InputError(f"There is no trial {trial!r}. A LIBERO task has trials 0 to {len(self._starts) - 1}.")
         self._sense()
         for _ in range(self._settle_steps):
-            self.simulation.step(_IDLE, self._sense)
+            self.simulation.step(_IDLE, self._sense, self._exact)
         self._steps = 0
         return self._observe(), {"instruction": self.instruction}
 
@@ -92,7 +104,7 @@ class LiberoEnv(gymnasium.Env):
         """Plays the actions until the episode ends, and draws once. `info["steps"]` counts those played."""
         before = self._steps
         for action in checked_actions(actions, 7):
-            self.simulation.step(action, self._sense)
+            self.simulation.step(action, self._sense, self._exact)
             self._steps += 1
             success = self.simulation.succeeded()
             if success or self._steps >= self.max_steps:
@@ -111,6 +123,18 @@ class LiberoEnv(gymnasium.Env):
                 self._renderer.close()
             self.simulation.close()
 
+    def _set_fidelity(self, fidelity: benchmark.Fidelity) -> None:
+        if fidelity not in get_args(benchmark.Fidelity):
+            raise unknown("LIBERO fidelity", fidelity, get_args(benchmark.Fidelity))
+        self._exact = fidelity == "exact"
+        side = benchmark.FRAME_SIZE if self._exact else self._fast_frame_size
+        if side != self._side:
+            self._side = side
+            self.observation_space = spaces.Dict(
+                images=spaces.Dict({camera: spaces.Box(0, 255, (side, side, 3), np.uint8) for camera in self.cameras}),
+                proprio=spaces.Box(-10, 10, (8,), np.float64),
+            )
+
     def _sense(self) -> None:
         self._proprio = self.simulation.proprio()
         self._frames.clear()
@@ -120,7 +144,7 @@ class LiberoEnv(gymnasium.Env):
     def _frame(self, camera: str) -> np.ndarray:
         assert self._renderer
         if camera not in self._frames:
-            self._frames[camera] = self._renderer.draw(camera)
+            self._frames[camera] = self._renderer.draw(camera, None if self._exact else self._fast_frame_size)
         return self._frames[camera].copy()
 
     def _observe(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A GL context without a screen, on the right card."""
 
 import atexit
+import contextlib
 import ctypes
 import ctypes.util
 import functools
@@ -8,7 +9,7 @@ import importlib
 import os
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vla_rl.doctor.check import Check
@@ -45,17 +46,28 @@ def check_library() -> None:
         raise MachineError(f"LIBERO draws with lib{name}, which is not installed. Run: {_CURES[backend()]}.")
 
 
+def import_backend() -> Any:
+    with _cure_named():
+        return importlib.import_module(f"mujoco.{backend()}")
+
+
 def create_context() -> Any:
     make_room_for_a_model()
-    try:
-        module: Any = importlib.import_module(f"mujoco.{backend()}")
+    module = import_backend()
+    with _cure_named():
         if backend() == "egl" and os.environ.get(GPU_UUID_VARIABLE):
             _open_display_of(os.environ[GPU_UUID_VARIABLE])
         context = module.GLContext(640, 480)
         context.make_current()
+    return context
+
+
+@contextlib.contextmanager
+def _cure_named() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # PyOpenGL fails in many ways
         raise MachineError(f"Cannot draw with {backend()} ({error}). Run: {_CURES[backend()]}.") from error
-    return context
 
 
 def match_device(gpu_uuid: str, egl_uuids: Sequence[uuid.UUID | None]) -> int | None:

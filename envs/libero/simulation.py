@@ -8,7 +8,6 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -16,14 +15,19 @@ import numpy as np
 from vla_rl.errors import InputError, RunError
 from vla_rl.limits import refuse_lfs_pointer
 
+from .controller import ArmController
+from .models import load_model
 from .tasks import Task
-from .upstream import import_libero, without_eval
+from .upstream import compiling_with, import_libero, without_eval
 
 _SUBSTEPS = 25
 _SENSED_SUBSTEP = 24  # the stock sensors' clock runs one substep ahead after `set_init_state`
 _JOINT_NOISE = 0.02  # radians; the deviation of the arm's joints in the benchmark's own starts
 _PLACEMENT_TRIES = 100
+_UNPLACED_PASSES = 4  # with which every reset begins: two on new data, and two of the new controller
 _RESET_FIELDS = ("body_pos", "body_quat", "site_rgba")  # episodes write to the model too
+_NO_CONSTRAINTS = int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
+_AFTER_VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
 
 
 class Simulation:
@@ -35,7 +39,7 @@ class Simulation:
             file.write(task.bddl)
             file.flush()
             try:
-                with without_eval(f"{task.name}.bddl"):
+                with without_eval(f"{task.name}.bddl"), compiling_with(self._load):
                     self._stock = upstream.ControlEnv(
                         file.name, use_camera_obs=False, has_offscreen_renderer=False, hard_reset=False
                     )
@@ -52,22 +56,23 @@ class Simulation:
         self.task = self._stock.env
         self.model: mujoco.MjModel = self.task.sim.model._model
         self.data: mujoco.MjData = self.task.sim.data._data
+        self.model.opt.disableflags ^= _NO_CONSTRAINTS
         self._robot = self.task.robots[0]
         self._as_built = {name: getattr(self.model, name).copy() for name in _RESET_FIELDS}
         # The stock env builds its model twice. Each build adds these samplers, which shifts the fixtures' draws.
         self.task.object_property_initializers *= 2
-        self.task.sim.reset = self._clear_data
+        self.task.sim.reset, self.task.sim.forward = self._clear_data, self._forward
+        self._warm_starts: dict[bytes, np.ndarray] = {}
         for observable in self.task._observables.values():
             observable.set_enabled(False)
 
         self._hand = self.model.body(self._robot.robot_model.eef_name).id
-        self._arm_actuators = np.array(self._robot._ref_joint_actuator_indexes)
+        self._arm = ArmController(self._robot, self.model, self.data)
+        self._arm_controls, self._finger_controls = np.split(self.data.ctrl, [len(self._robot.robot_joints)])
         self._torque_limits = self._robot.torque_limits
-        self._finger_actuators = np.array([self.model.actuator(name).id for name in self._robot.gripper.actuators])
-        low, high = self.model.actuator_ctrlrange[self._finger_actuators].T
-        self._finger_middle, self._finger_travel = 0.5 * (high + low), 0.5 * (high - low)
-        self._jacobian = np.empty((6, self.model.nv))
-        self._inertia = np.empty((self.model.nv, self.model.nv))
+        low, high = self.model.actuator_ctrlrange[len(self._arm_controls) :].T
+        self._finger_middle, self._finger_travel = 0.5 * (high + low), 0.5 * (high - low) * [-1, 1]
+        self._grip = 0.0  # from -1, open, to 1
 
     def reset(self, seed: int, state: np.ndarray | None) -> None:
         """`seed` places the fixtures, which a stored state leaves out. Without a state it places everything."""
@@ -80,22 +85,22 @@ class Simulation:
                         return
         raise RunError(f"LIBERO found no valid, unsolved placement in {_PLACEMENT_TRIES} tries. Check the BDDL file.")
 
-    def step(self, action: np.ndarray, sense: Callable[[], None]) -> None:
+    def step(self, action: np.ndarray, sense: Callable[[], None], exact: bool = True) -> None:
         """Plays one action, and calls `sense` at the moment when the stock env reads its sensors."""
-        model, data, controller = self.model, self.data, self._robot.controller
-        for substep in range(1, _SUBSTEPS + 1):
+        model, data, arm = self.model, self.data, self._arm
+        torques, (weakest, strongest) = arm.exact_torques if exact else arm.fast_torques, self._torque_limits
+        for substep, fingers in enumerate(self._move_fingers(action[6]), 1):
+            mujoco.mj_step1(model, data)
             # The stock env runs the whole forward pass three times a substep. Only the solver's part leaves a
             # trace, in its warm start, so only that is repeated. After a reset the controller skips its own pass.
-            mujoco.mj_step1(model, data)
-            for _ in range(2 if controller.new_update else 1):
-                mujoco.mj_forwardSkip(model, data, mujoco.mjtStage.mjSTAGE_VEL, 1)
-            if controller.new_update:
-                self._inform(controller)
+            if exact:
+                mujoco.mj_forwardSkip(model, data, _AFTER_VELOCITIES, 1)
+                if not arm.is_fresh:
+                    mujoco.mj_fwdConstraint(model, data)
             if substep == 1:
-                controller.set_goal(action[:6])
-            data.ctrl[self._arm_actuators] = controller.run_controller().clip(*self._torque_limits)
-            opening = self._robot.gripper.format_action(action[6:])
-            data.ctrl[self._finger_actuators] = self._finger_middle + self._finger_travel * opening
+                arm.aim(action[:6])
+            np.minimum(np.maximum(torques(), weakest), strongest, out=self._arm_controls)
+            self._finger_controls[:] = fingers
             mujoco.mj_step2(model, data)
             if substep == _SENSED_SUBSTEP:
                 sense()
@@ -115,44 +120,52 @@ class Simulation:
         return np.concatenate([self.data.site_xpos[self._robot.eef_site_id], rotation, fingers])
 
     def close(self) -> None:
-        self._stock.close()
+        """The stock env's own would spend a tenth of a second on collecting garbage."""
+        vars(self.task.sim).clear()
+
+    def _load(self, xml: str) -> mujoco.MjModel:
+        model, self.looks = load_model(xml)
+        model.opt.disableflags ^= _NO_CONSTRAINTS  # while the stock env is built, since a reset wipes what they did
+        return model
+
+    def _move_fingers(self, command: float) -> np.ndarray:
+        """Their controls at each substep."""
+        grips, change = [], self._robot.gripper.speed * float(np.sign(command))
+        for _ in range(_SUBSTEPS):
+            self._grip = min(max(self._grip + change, -1.0), 1.0)
+            grips.append([self._grip])
+        return self._finger_middle + self._finger_travel * grips
 
     def _draw_scene(self) -> None:
         for name, values in self._as_built.items():
             getattr(self.model, name)[:] = values
-        self._robot.gripper.current_action = np.zeros(1)
+        self._grip = 0.0
         self.task.reset()  # the wrapper's own reset swallows every exception, for ever
 
     def _clear_data(self) -> None:
         """The stock env runs one pass after compiling the model, and one when it makes its renderer."""
         mujoco.mj_resetData(self.model, self.data)
-        mujoco.mj_forward(self.model, self.data)
-        mujoco.mj_forward(self.model, self.data)
+        self._forward()
+        self._forward()
+
+    def _forward(self) -> None:
+        """Until they are placed, all objects lie in one another. That is slow to solve, and alike at every reset."""
+        model, data = self.model, self.data
+        state = data.qpos.tobytes() + data.qvel.tobytes() + data.qacc_warmstart.tobytes()
+        if state in self._warm_starts:
+            model.opt.disableflags ^= _NO_CONSTRAINTS
+            mujoco.mj_forward(model, data)
+            model.opt.disableflags ^= _NO_CONSTRAINTS
+            data.qacc_warmstart[:] = self._warm_starts[state]
+            return
+        mujoco.mj_forward(model, data)
+        if len(self._warm_starts) < _UNPLACED_PASSES:
+            self._warm_starts[state] = data.qacc_warmstart.copy()
 
     def _fresh_state(self) -> np.ndarray:
         joints = self._robot._ref_joint_pos_indexes
         self.data.qpos[joints] += np.random.normal(0, _JOINT_NOISE, len(joints))
         return self._stock.get_sim_state()
-
-    def _inform(self, controller: Any) -> None:
-        """What `controller.update` reads, without its forward pass."""
-        model, data, site = self.model, self.data, self._robot.eef_site_id
-        arm = slice(len(controller.qvel_index))  # the arm's joints come first
-        linear, angular = self._jacobian[:3], self._jacobian[3:]
-        mujoco.mj_jacSite(model, data, linear, angular, site)
-        mujoco.mj_fullM(model, self._inertia, data.qM)
-        controller.ee_pos = data.site_xpos[site].copy()
-        controller.ee_ori_mat = data.site_xmat[site].reshape(3, 3).copy()
-        controller.ee_pos_vel = np.dot(linear, data.qvel)
-        controller.ee_ori_vel = np.dot(angular, data.qvel)
-        controller.joint_pos = data.qpos[arm].copy()
-        controller.joint_vel = data.qvel[arm].copy()
-        # Column-major like the stock arrays: BLAS rounds differently otherwise.
-        controller.J_pos = linear[:, arm].copy("F")
-        controller.J_ori = angular[:, arm].copy("F")
-        controller.J_full = self._jacobian[:, arm].copy("F")
-        controller.mass_matrix = self._inertia[arm, arm].copy("F")
-        controller.new_update = False
 
 
 @contextlib.contextmanager

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import gymnasium
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import UserPath
@@ -16,7 +16,7 @@ from vla_rl.errors import InputError
 from vla_rl.platforms import LIBERO
 from vla_rl.suite import Scene, Split, Suite
 
-from . import benchmark, gl
+from . import benchmark, gl, heap
 from .assets import find_assets
 from .tasks import find_tasks
 from .upstream import import_environment
@@ -31,6 +31,12 @@ class LiberoSettings(EnvSettings):
     """LIBERO: your own .bddl file, or a folder of them, in place of the suite's tasks. All starts are then fresh."""
     settle_steps: NonNegativeInt = benchmark.SETTLE_STEPS
     """LIBERO: idle actions before an episode, in which objects fall into place. They are outside the horizon."""
+    fidelity: benchmark.Fidelity = "exact"
+    """LIBERO: of training episodes. fast has the same dynamics to solver tolerance, and plainer, cheaper frames."""
+    eval_fidelity: benchmark.Fidelity = "exact"
+    """LIBERO: of evaluation and validation. Scores made in fast are not comparable with published ones."""
+    fast_frame_size: Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)] = benchmark.FRAME_SIZE
+    """LIBERO: side of a frame in the fast fidelity, in pixels. Lower it for a policy that reads small pictures."""
     assets: UserPath | None = None
     """LIBERO: its assets folder. Default: $LIBERO_ASSETS, else lerobot/libero-assets from the Hub."""
     allow_other_mujoco: bool = False
@@ -41,7 +47,7 @@ class LiberoSuite(Suite):
     settings_type = LiberoSettings
     settings: LiberoSettings
     platform = LIBERO
-    actor_memory_gib = 2.0
+    actor_memory_gib = 0.9
     actor_gpu_gib = 0.5  # a guess
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
@@ -85,20 +91,23 @@ class LiberoSuite(Suite):
             max_steps=self.max_steps,
             assets=self.settings.assets,
             allow_other_mujoco=self.settings.allow_other_mujoco,
+            fast_frame_size=self.settings.fast_frame_size,
             render_mode="rgb_array",
         )
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
+        fidelity = self.settings.fidelity if split == "train" else self.settings.eval_fidelity
+        options = {} if fidelity == "exact" else {"fidelity": fidelity}
         if self._is_fresh(split):
-            return Scene(_FIRST_FRESH_SEED + super().scene(split, task, trial).seed)
-        return Scene(0, {"trial": trial})
+            return Scene(_FIRST_FRESH_SEED + super().scene(split, task, trial).seed, options)
+        return Scene(0, {"trial": trial, **options})
 
     def scene_count(self, split: Split) -> int | None:
         count = super().scene_count(split)
         return count if self._is_fresh(split) else min(count or benchmark.TRIALS, benchmark.TRIALS)
 
     def actor_environment(self) -> dict[str, str]:
-        return gl.environment(gl.backend()) | import_environment()
+        return gl.environment(gl.backend()) | import_environment() | heap.environment()
 
     def protocol(self, trials: int) -> dict[str, Any]:
         own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks if t.suite is None}
@@ -106,12 +115,20 @@ class LiberoSuite(Suite):
             **self.settings.model_dump(include={"train_starts", "settle_steps"}),
             "gl": gl.backend(),
             **({"bddl_sha256": own} if own else {}),
+            **({"fidelity": "fast", "frame_size": self.settings.fast_frame_size} if self._scores_fast else {}),
         }
 
     def warnings(self, trials: int) -> list[str]:
-        if (found := version("mujoco")) == benchmark.MUJOCO_VERSION:
-            return []
-        return [f"Not comparable with published scores: MuJoCo is {found}, and not {benchmark.MUJOCO_VERSION}."]
+        causes = []
+        if (found := version("mujoco")) != benchmark.MUJOCO_VERSION:
+            causes.append(f"MuJoCo is {found}, and not {benchmark.MUJOCO_VERSION}")
+        if self._scores_fast:
+            causes.append("env.eval_fidelity=fast draws other frames than LIBERO does")
+        return [f"Not comparable with published scores: {cause}." for cause in causes]
+
+    @property
+    def _scores_fast(self) -> bool:
+        return self.settings.eval_fidelity == "fast"
 
     def _is_fresh(self, split: Split) -> bool:
         return self.settings.bddl is not None or (split == "train" and self.settings.train_starts == "fresh")

@@ -6,7 +6,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +15,7 @@ from unittest import mock
 
 from vla_rl.tracking.plotting import import_matplotlib
 
+from . import cache
 from .angles import read_angle
 
 
@@ -23,10 +24,9 @@ def import_environment() -> dict[str, str]:
 
     Ray's threads read the environment, and adding to it under their feet can be a segmentation fault.
     """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return {
         "LIBERO_CONFIG_PATH": str(Path(__file__).parent),
-        "MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR") or str(cache / "matplotlib"),
+        "MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR") or str(cache.home() / "matplotlib"),
         # OpenCV sets these as it is imported. Replacing a value does not move the table that the threads read.
         **{n: os.environ.get(n, "") for n in ("LD_LIBRARY_PATH", "QT_QPA_FONTDIR", "QT_QPA_PLATFORM_PLUGIN_PATH")},
     }
@@ -47,6 +47,12 @@ def without_eval(file: str) -> contextlib.AbstractContextManager[Any]:
     """Shadows `eval` in LIBERO's parser, so that safety does not rest on our splitting a file exactly as it does."""
     parser = sys.modules["libero.libero.envs.bddl_utils"]
     return mock.patch.object(parser, "eval", lambda text: read_angle(text, file), create=True)
+
+
+def compiling_with(compile_xml: Callable[[str], Any]) -> contextlib.AbstractContextManager[Any]:
+    """robosuite gets its MuJoCo model from this function."""
+    sim = sys.modules["robosuite.utils.binding_utils"].MjSim
+    return mock.patch.object(sim, "from_xml_string", lambda xml: sim(compile_xml(xml)))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,136 @@
+"""The meshes that `mjr_render` draws. A software renderer pays for every triangle, so it gets only those that count."""
+
+from dataclasses import dataclass, field
+
+import mujoco
+import numpy as np
+
+from .models import Mesh
+from .opengl import GL
+
+_FEW_FACES = 100
+_STILL = 1e-6  # the change in a pose that `coverage` allows for
+_NO_MIRROR = np.zeros(4)
+_SQUARE = ((-1, -1), (-1, 1), (1, -1), (1, 1))
+
+
+@dataclass
+class _Choice:
+    """The triangles of one mesh that one camera needs."""
+
+    display_list: int = field(default_factory=lambda: GL.glGenLists(1))
+    poses: np.ndarray | None = None
+
+
+class Meshes:
+    """MuJoCo calls a display list for each mesh, and these are ours to fill."""
+
+    def __init__(self, model: mujoco.MjModel, meshes: dict[int, Mesh], context: mujoco.MjrContext) -> None:
+        self._meshes, self._first_list = meshes, context.baseMesh
+        is_mesh = model.geom_type == mujoco.mjtGeom.mjGEOM_MESH
+        self._geoms = {index: np.flatnonzero(is_mesh & (model.geom_dataid == index)) for index in meshes}
+        self._uploaded: set[int] = set()
+        self._called: dict[int, int] = {}
+        self._choices: dict[tuple[object, int], _Choice] = {}
+        self._settings: dict[object, bytes] = {}
+
+    def show_all(self) -> None:
+        for index in self._meshes:
+            self._call(index, self._whole(index))
+
+    def show_covering(self, view: object, scene: mujoco.MjvScene, poses: np.ndarray, side: int, exact: bool) -> None:
+        """For the framebuffer that is bound. `poses` are those of all geoms, [geoms, 3, 4]."""
+        from .coverage import mark_covering  # the doctor draws without numba
+
+        camera = mujoco.mjv_averageCamera(*scene.camera)
+        axes = np.array([np.cross(camera.forward, camera.up), camera.up, camera.forward], float)
+        poses = axes @ poses
+        poses[..., 3] -= axes @ camera.pos
+        focal = side / 2 * camera.frustum_near / camera.frustum_top
+        grid = 0.5 ** GL.glGetIntegerv(GL.GL_SUBPIXEL_BITS)
+        lens, samples = np.array([focal, side, camera.frustum_near, camera.frustum_far, grid]), _sample_places()
+        passes = [(_NO_MIRROR, np.array([0.0, side, 0, side])), *_reflection(scene, axes, camera.pos, lens)]
+        settings = b"".join(part.tobytes() for part in (lens, samples, np.array(passes)))
+        same_settings, self._settings[view] = self._settings.get(view) == settings, settings
+
+        for index, mesh in self._meshes.items():
+            if len(mesh.faces) <= _FEW_FACES:
+                self._call(index, self._whole(index))
+                continue
+            choice = self._choices.get((view, index)) or self._choices.setdefault((view, index), _Choice())
+            placed = poses[self._geoms[index]]
+            if choice.poses is None or not same_settings or np.abs(placed - choice.poses).max() > _STILL:
+                choice.poses, keep, clipped = placed, np.zeros(len(mesh.faces), bool), False
+                for pose in placed:
+                    for mirror, window in passes:
+                        clipped |= mark_covering(mesh.points, mesh.faces, pose, lens, mirror, window, samples, keep)
+                # Mesa rounds differently in a batch of triangles that needs clipping, so batches must stay as they are.
+                if clipped and exact:
+                    _call_from(choice.display_list, self._whole(index))
+                else:
+                    _compile(choice.display_list, mesh.corners.compress(keep, axis=0))
+            self._call(index, choice.display_list)
+
+    def close(self) -> None:
+        for choice in self._choices.values():
+            GL.glDeleteLists(choice.display_list, 1)
+
+    def _whole(self, index: int) -> int:
+        display_list = self._first_list + 2 * index + 1  # meant for the convex hull, which is never drawn
+        if index not in self._uploaded:
+            _compile(display_list, self._meshes[index].corners)
+            self._uploaded.add(index)
+        return display_list
+
+    def _call(self, index: int, display_list: int) -> None:
+        if self._called.get(index) != display_list:
+            _call_from(self._first_list + 2 * index, display_list)
+            self._called[index] = display_list
+
+
+def _call_from(caller: int, called: int) -> None:
+    GL.glNewList(caller, GL.GL_COMPILE)
+    GL.glCallList(called)
+    GL.glEndList()
+
+
+def _compile(display_list: int, corners: np.ndarray) -> None:
+    GL.glNewList(display_list, GL.GL_COMPILE)
+    if len(corners):
+        GL.glPushClientAttrib(GL.GL_CLIENT_VERTEX_ARRAY_BIT)
+        GL.glInterleavedArrays(GL.GL_T2F_N3F_V3F if corners.shape[-1] == 8 else GL.GL_N3F_V3F, 0, corners)
+        GL.glDrawArrays(GL.GL_TRIANGLES, 0, 3 * len(corners))
+        GL.glPopClientAttrib()
+    GL.glEndList()
+
+
+def _sample_places() -> np.ndarray:
+    count = int(GL.glGetIntegerv(GL.GL_SAMPLES))
+    places = np.full((max(count, 1), 2), 0.5, np.float32)
+    for sample in range(count):
+        GL.glGetMultisamplefv(GL.GL_SAMPLE_POSITION, sample, places[sample])
+    return places
+
+
+def _reflection(
+    scene: mujoco.MjvScene, axes: np.ndarray, eye: np.ndarray, lens: np.ndarray
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The plane and the window of the mirror, in which MuJoCo draws the scene again: the first shiny box or plane."""
+    if not scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION]:
+        return []
+    focal, side, near = lens[:3]
+    for geom in scene.geoms[: scene.ngeom]:
+        is_box = geom.type == mujoco.mjtGeom.mjGEOM_BOX
+        if geom.reflectance <= 0 or geom.rgba[3] < 0.995 or not (is_box or geom.type == mujoco.mjtGeom.mjGEOM_PLANE):
+            continue
+        along, across, normal = (axes @ geom.mat).T
+        middle = axes @ (geom.pos - eye) + is_box * geom.size[2] * normal
+        if not is_box and middle @ normal > 0:
+            continue  # from behind, a plane is glass
+        corners = np.array([middle + i * geom.size[0] * along + j * geom.size[1] * across for i, j in _SQUARE])
+        low, high = np.zeros(2), np.full(2, side)
+        if is_box and corners[:, 2].min() > near:
+            pixels = focal * corners[:, :2] / corners[:, 2:] + side / 2
+            low, high = (pixels.min(0) - 1).clip(0, side), (pixels.max(0) + 1).clip(0, side)
+        return [(np.append(normal, -middle @ normal), np.array([low[0], high[0], low[1], high[1]]))]
+    return []

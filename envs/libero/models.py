@@ -1,0 +1,156 @@
+"""A task's MuJoCo model, in three parts that are cached apart: the physics, the meshes and the textures.
+
+Nearly all of a compiled model is there to be looked at, and is the same in many tasks. So the model that is simulated
+has stand-ins for its textures, and for the meshes that touch nothing. Its numbers are those of the whole model.
+"""
+
+import contextlib
+import copy
+import ctypes
+import functools
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import mujoco
+import numpy as np
+
+from vla_rl.limits import MIB, refuse_lfs_pointer
+
+from .benchmark import MUJOCO_VERSION
+from .cache import Arrays, remembered
+
+_TETRAHEDRON = {"vertex": "0 0 0 1 0 0 0 1 0 0 0 1", "face": "0 2 1 0 1 3 0 3 2 1 2 3", "texcoord": "0 0 " * 4}
+_ONE_PIXEL = {"builtin": "flat", "width": "1", "height": "1"}
+_SET_BY_MESHES = ("geom_pos", "geom_quat", "geom_size", "geom_rbound", "geom_aabb", "geom_sameframe")
+_MUJOCO_CACHE_BYTES = 500 * MIB  # its default
+
+
+class Mesh(NamedTuple):
+    points: np.ndarray  # [points, 3], each place once
+    faces: np.ndarray  # [faces, 3], into the points
+    corners: np.ndarray  # [faces, 3, 8 or 6]: the place in the texture if there is one, the normal, the position
+
+
+@dataclass(frozen=True)
+class Source:
+    """The XML of a model or of one asset, and all else that decides what MuJoCo makes of it."""
+
+    xml: str
+    stamps: tuple[tuple[int, int], ...]  # each file's size and time
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return (mujoco.__version__, platform.machine(), self.xml, *self.stamps)
+
+
+class Looks(NamedTuple):
+    meshes: dict[int, Mesh]  # by their ids, and only those that are drawn
+    textures: dict[int, Source]
+
+
+def load_model(xml: str) -> tuple[mujoco.MjModel, Looks]:
+    root = ElementTree.fromstring(xml)
+    meshes, textures = ([_source(asset) for asset in root.findall(f"asset/{tag}")] for tag in ("mesh", "texture"))
+    for texture in root.findall("asset/texture"):
+        _replace(texture, _ONE_PIXEL)
+    untextured = Source(ElementTree.tostring(root, "unicode"), tuple(s for mesh in meshes for s in mesh.stamps))
+    whole = functools.cache(functools.partial(_compile, untextured.xml))
+    binary = remembered(untextured.key, lambda: _without_looks(root, whole()))["mjb"]
+    model = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": binary.tobytes()})
+
+    drawn = np.isin(model.geom_group, (1, 2))
+    mesh_ids = set(model.geom_dataid[drawn & (model.geom_type == mujoco.mjtGeom.mjGEOM_MESH)].tolist())
+    materials = np.concatenate([model.geom_matid[drawn], model.site_matid])
+    skies = np.flatnonzero(model.tex_type == mujoco.mjtTexture.mjTEXTURE_SKYBOX)
+    texture_ids = {*model.mat_texid[materials[materials >= 0]].ravel().tolist(), *skies.tolist()} - {-1}
+    looks = Looks({i: _load_mesh(meshes[i], whole, i) for i in mesh_ids}, {i: textures[i] for i in texture_ids})
+    return model, looks
+
+
+def texture_faces(texture: Source) -> np.ndarray:
+    """[1 or 6, height, width, channels], as MuJoCo reads the file."""
+    model = _compile(texture.xml)
+    width, height = model.tex_width[0], model.tex_height[0]
+    if model.tex_type[0] == mujoco.mjtTexture.mjTEXTURE_2D:
+        return model.tex_data.reshape(1, height, width, -1)
+    return np.broadcast_to(model.tex_data.reshape(-1, width, width, 3), (6, width, width, 3))
+
+
+def _source(asset: ElementTree.Element) -> Source:
+    """Without its name, so that two bowls share it."""
+    stamps = []
+    for file in (Path(value) for name, value in asset.items() if name.startswith("file")):
+        refuse_lfs_pointer(file)  # MuJoCo would blame the file's format
+        status = file.stat()
+        stamps.append((status.st_size, status.st_mtime_ns))
+    alone = ElementTree.tostring(ElementTree.Element(asset.tag, asset.attrib | {"name": "asset"}), "unicode")
+    return Source(f"<mujoco><asset>{alone}</asset></mujoco>", tuple(stamps))
+
+
+def _replace(asset: ElementTree.Element, stand_in: dict[str, str]) -> None:
+    asset.attrib = {name: value for name, value in asset.items() if name in ("name", "type")} | stand_in
+
+
+def _without_looks(root: ElementTree.Element, whole: mujoco.MjModel) -> Arrays:
+    physical = ((whole.geom_contype | whole.geom_conaffinity) != 0) | (whole.geom_group == 0)  # group 0 has the mass
+    needed = whole.geom_dataid[physical & (whole.geom_type == mujoco.mjtGeom.mjGEOM_MESH)]
+    root = copy.deepcopy(root)
+    for index, mesh in enumerate(root.findall("asset/mesh")):
+        if index not in needed:
+            _replace(mesh, _TETRAHEDRON)
+    model = _compile(ElementTree.tostring(root, "unicode"))
+    for name in _SET_BY_MESHES:
+        getattr(model, name)[:] = getattr(whole, name)
+    for name in ("extent", "center", "meansize"):
+        setattr(model.stat, name, getattr(whole.stat, name))
+    model.mesh_texcoordadr[whole.mesh_texcoordadr < 0] = -1
+    binary = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, binary)
+    return {"mjb": binary}
+
+
+def _load_mesh(source: Source, whole: Callable[[], mujoco.MjModel], index: int) -> Mesh:
+    arrays = remembered(source.key, lambda: _mesh_of(whole(), index)._asdict())
+    return Mesh(**{name: array.copy() for name, array in arrays.items()})
+
+
+def _mesh_of(model: mujoco.MjModel, index: int) -> Mesh:
+    """The numbers that `mjr_uploadMesh` would give to OpenGL."""
+    faces = slice(model.mesh_faceadr[index], model.mesh_faceadr[index] + model.mesh_facenum[index])
+    places = model.mesh_vert[model.mesh_face[faces] + model.mesh_vertadr[index]]
+    normals = model.mesh_normal[model.mesh_facenormal[faces] + model.mesh_normaladr[index]]
+    if (start := model.mesh_texcoordadr[index]) >= 0:
+        columns = [model.mesh_texcoord[model.mesh_facetexcoord[faces] + start], normals, places]
+    else:  # sharp edges stay sharp
+        flat = np.cross(places[:, 1] - places[:, 0], places[:, 2] - places[:, 0])[:, None]
+        length = np.sqrt((flat * flat).sum(-1, keepdims=True))
+        flat = np.where(length < 1e-10, np.float32([0, 0, 1]), flat * (1 / length.clip(1e-10)))
+        columns = [np.where((normals * flat).sum(-1, keepdims=True).astype(float) < 0.8, flat, normals), places]
+    points, order = np.unique(places.reshape(-1, 3).view("V12"), return_inverse=True)
+    return Mesh(points.view(np.float32).reshape(-1, 3), order.reshape(-1, 3).astype(np.uint32), np.dstack(columns))
+
+
+def _compile(xml: str) -> mujoco.MjModel:
+    with _mujocos_cache_off():
+        return mujoco.MjModel.from_xml_string(xml)
+
+
+@contextlib.contextmanager
+def _mujocos_cache_off() -> Iterator[None]:
+    """It would keep the assets in memory for good. Python has no binding for it, and other versions differ."""
+    libraries = list(Path(mujoco.__file__).parent.glob(f"libmujoco.so.{MUJOCO_VERSION}"))
+    if not libraries:
+        yield
+        return
+    library = ctypes.CDLL(str(libraries[0]))
+    library.mj_globalCache.restype = ctypes.c_void_p
+    library.mj_setCacheSize.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    library.mj_setCacheSize(library.mj_globalCache(), 0)
+    try:
+        yield
+    finally:
+        library.mj_setCacheSize(library.mj_globalCache(), _MUJOCO_CACHE_BYTES)

@@ -1,0 +1,9 @@
+"""PyOpenGL's functions. It picks its platform as it is first imported, so MuJoCo's backend must come before."""
+
+from . import gl
+
+gl.import_backend()
+
+from OpenGL import GL  # noqa: E402
+
+__all__ = ["GL"]

@@ -1,0 +1,73 @@
+"""The operational-space control law, compiled. numba compiles plain loops many times sooner than numpy's functions."""
+
+import numba
+import numpy as np
+
+_JOINTS = 7
+_POSTURE_GAIN = 10.0
+
+
+@numba.njit(cache=True, error_model="numpy")
+def arm_torques(jacobian, inertia, bias, angles, speeds, position, orientation, goal, goal_turn, rest, kp, kd):  # type: ignore[no-untyped-def]
+    wanted, posture, drift = np.empty(6), np.empty(_JOINTS), np.empty(6)
+    for i in range(3):
+        j, k, turn = (i + 1) % 3, (i + 2) % 3, 0.0
+        for axis in range(3):
+            turn += orientation[j, axis] * goal_turn[k, axis] - orientation[k, axis] * goal_turn[j, axis]
+        wanted[i], wanted[3 + i] = kp[i] * (goal[i] - position[i]), kp[3 + i] * turn / 2
+    for j in range(_JOINTS):
+        posture[j] = _POSTURE_GAIN * (rest[j] - angles[j]) - 2 * _POSTURE_GAIN**0.5 * speeds[j]
+    response, mobility = np.empty(_JOINTS), np.empty((6, 6))  # J M^-1 J^T, the inverse of the hand's inertia
+    joint_factors = _factorise(inertia, 0, _JOINTS)
+    for i in range(6):
+        wanted[i] -= kd[i] * _dot(jacobian[i], speeds, _JOINTS)
+        drift[i] = _dot(jacobian[i], posture, _JOINTS)
+        for j in range(_JOINTS):
+            response[j] = jacobian[i, j]
+        _solve(joint_factors, response, 0)
+        for k in range(6):
+            mobility[i, k] = _dot(jacobian[k], response, _JOINTS)
+    for start in (0, 3):  # force and torque are found apart
+        _solve(_factorise(mobility, start, 3), wanted, start)
+    _solve(_factorise(mobility, 0, 6), drift, 0)  # the part of the posture's pull that would move the hand
+    torques = np.empty(_JOINTS)
+    for j in range(_JOINTS):
+        torques[j] = bias[j] + _dot(inertia[j], posture, _JOINTS)
+        for i in range(6):
+            torques[j] += jacobian[i, j] * (wanted[i] - drift[i])
+    return torques
+
+
+@numba.njit("f8(f8[::1], f8[::1], i8)", cache=True)
+def _dot(first, second, length):  # type: ignore[no-untyped-def]
+    total = 0.0
+    for i in range(length):
+        total += first[i] * second[i]
+    return total
+
+
+@numba.njit("f8[:, ::1](f8[:, ::1], i8, i8)", cache=True, error_model="numpy")
+def _factorise(matrix, start, size):  # type: ignore[no-untyped-def]
+    """Cholesky's, of a block on the diagonal. Like a pseudo-inverse, it drops a direction that the arm has lost."""
+    lower = np.empty((size, size))
+    for i in range(size):
+        for j in range(i + 1):
+            rest = matrix[start + i, start + j] - _dot(lower[i], lower[j], j)
+            if j < i:
+                lower[i, j] = rest / lower[j, j]
+            else:
+                lower[i, i] = np.sqrt(rest) if rest > 1e-15 * matrix[start + i, start + i] else np.inf
+    return lower
+
+
+@numba.njit("void(f8[:, ::1], f8[::1], i8)", cache=True, error_model="numpy")
+def _solve(lower, vector, start):  # type: ignore[no-untyped-def]
+    """In place, from `start` on."""
+    for i in range(len(lower)):
+        for j in range(i):
+            vector[start + i] -= lower[i, j] * vector[start + j]
+        vector[start + i] /= lower[i, i]
+    for i in range(len(lower) - 1, -1, -1):
+        for j in range(i + 1, len(lower)):
+            vector[start + i] -= lower[j, i] * vector[start + j]
+        vector[start + i] /= lower[i, i]
