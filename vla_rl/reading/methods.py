@@ -23,6 +23,7 @@ _OF_A_METHOD = {
 _WITHOUT_EFFECT = (
     *("model.fallback_path", "model.base_path", "model.small_files"),
     *("train.save_", "train.keep_", "train.micro_batch_chunks"),
+    *("sft.save_", "sft.eval", "sft.loaders"),
 )
 # How a release behaved that lacked a key, where that is not the key's default.
 _FORMERLY = {"model.head": "tokens", "model.stop_token": True}

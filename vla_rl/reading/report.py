@@ -98,7 +98,7 @@ def _template() -> Any:
         lstrip_blocks=True,
     )
     pages.filters |= {"counted": text.counted, "duration": text.duration, "points": text.points}
-    pages.filters |= {"spell": text.spell_briefly, "percent": lambda share, digits=1: f"{share:.{digits}%}"}
+    pages.filters |= {"spell": text.spell_briefly, "percent": text.percent}
     return pages.get_template("report.html")
 
 

@@ -141,7 +141,7 @@ def _rows(file: Path) -> list[Row]:
 
 
 def _settings(file: Path) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in read_yaml(file).items():
         settings |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {str(name): value}
     settings.pop("format_version", None)

@@ -116,6 +116,8 @@ def _why_unscored(run: Run) -> str:
         return " ".join(run.damage)
     if run.incomplete:
         return f"{run.name} could not play {counted(len(run.incomplete.unplayed), 'validation episode')}."
+    if run.state == "finished":
+        return f"{run.name} was not scored. Score it with vla-rl eval."
     why = f"{run.name} {'failed' if run.state == 'failed' else 'has not finished'}."
     return why + (
         f" For its score at step {run.results.checkpoint.step}, name its results.json." if run.results else ""
