@@ -1,10 +1,10 @@
 """The tests that need TensorFlow in their process. test_tensorflow.py runs them."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from data import layouts
 from data.layouts import read
 
@@ -12,6 +12,9 @@ from helpers import SHARED
 from vla_rl import images
 from vla_rl.errors import InputError
 from vla_rl.platforms import BRIDGE, LIBERO
+
+sys.modules["keras"] = None  # it is not needed, and takes a third of the time of the import
+import tensorflow as tf  # noqa: E402
 
 SAMPLE = SHARED / "data/rlds/bridge_dataset"
 TRUTH = layouts.episodes()

@@ -68,10 +68,12 @@ def write_rlds(folder, wordings):
 
     class Demos(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
+        name = "wordings_set" if wordings else "one_wording_set"
+        pkg_dir_path = folder.parent  # where it looks for a description
 
         def _info(self):
             features = kinds.FeaturesDict({"steps": kinds.Dataset(step)})
-            return self.dataset_info_from_configs(features=features, disable_shuffling=True)
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
         def _split_generators(self, _):
             return {"train": self._generate_examples()}
@@ -92,7 +94,7 @@ def write_rlds(folder, wordings):
     Demos(data_dir=folder.parent).download_and_prepare(
         download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2)
     )
-    (folder.parent / "demos").rename(folder)
+    (folder.parent / Demos.name).rename(folder)
 
 
 def read_rlds(folder):

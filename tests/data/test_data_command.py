@@ -5,7 +5,8 @@ from PIL import Image
 
 from helpers import fingerprint
 from vla_rl.cli import main
-from vla_rl.demonstrations import summary
+from vla_rl.demonstrations import lerobot_writer, summary
+from vla_rl.platforms import LIBERO
 
 TRUTH = layouts.episodes()
 
@@ -42,6 +43,15 @@ def test_open_questions_come_with_the_sheet(tmp_path, capsys):
     said = capsys.readouterr().out
     assert "demos.turn_images=true" in said and "episodes start at 1" in said and "wipe [2J it" in said
     assert sheet.exists()
+
+
+def test_a_missing_video_is_found_though_it_is_not_on_the_sheet(tmp_path, refusal, monkeypatch):
+    monkeypatch.setattr(lerobot_writer, "_FILE_BYTES", 1)
+    monkeypatch.setattr(summary, "_SHEET_ROWS", 2)
+    (tmp_path / "own").mkdir()
+    lerobot_writer.write_lerobot(tmp_path / "own", layouts.recordings(TRUTH), LIBERO, 20, video=True)
+    next(tmp_path.glob("own/videos/*hand/*/file-003.mp4")).unlink()
+    assert "file-003.mp4 is missing" in refusal("data", "own")
 
 
 @pytest.mark.parametrize(

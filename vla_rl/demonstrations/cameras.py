@@ -22,7 +22,7 @@ def _view(key: str) -> int:
 
 
 def main_first(stored: Sequence[str]) -> list[str]:
-    return sorted(stored, key=lambda key: (_view(key), key))
+    return sorted(stored, key=_view)
 
 
 def find_camera(name: str, stored: Sequence[str]) -> str:

@@ -87,6 +87,10 @@ class RLDS(Source):
             texts = dict.fromkeys(text for key in keys if key in values for text in values[key].bytes_list.value)
             wordings = [text.decode() for text in texts if text] or [""]
         length = len(actions)
+        if len(wordings) > 1 and any(
+            "text" in self._features.get(key, {}) and _varies(values[key]) for key in _INSTRUCTIONS
+        ):
+            raise InputError(f"The task changes during {where}. Split it into an episode for each.")
         if not self._keep_failed and _SUCCESS in values and list(values[_SUCCESS].int64_list.value) == [0]:
             actions, state = actions[:0], None if state is None else state[:0]  # opening cannot read every record
 
@@ -139,6 +143,10 @@ def _decode(content: bytes, where: str) -> np.ndarray:
     """By TensorFlow, whose JPEG decoder rounds differently from Pillow's."""
     open_image(content, where)  # checks its size first
     return _tensorflow().io.decode_image(content, channels=3, expand_animations=False).numpy()
+
+
+def _varies(texts: Any) -> bool:
+    return len(set(texts.bytes_list.value) - {b""}) > 1
 
 
 def _shards(folder: Path, name: str) -> tuple[list[Path], list[int]]:

@@ -15,18 +15,21 @@ _INK, _FAINT = "#1b1f24", "#5c6670"
 
 
 class Summary:
-    """Reads the numbers of every episode, and so finds one that training would stop at."""
+    """Reads the numbers and the last frames of every episode, and so finds one that training would stop at."""
 
     def __init__(self, data: Converted, indices: Iterable[int]) -> None:
         self._data = data
         self._lengths: dict[int, int] = {}  # of the episodes that have steps
         self._tasks: dict[str, list[int]] = {}
+        self._sizes: dict[str, tuple[int, ...]] = {}
         self._ranges: dict[str, np.ndarray] = {}
         self._open_steps, self._open_starts = 0, 0
         for index in indices:
             episode = data[index]
             if not len(episode.actions):
                 continue
+            for camera in data.cameras:
+                self._sizes.setdefault(camera, episode.frames(camera, [len(episode.actions) - 1])[0].shape)
             self._lengths[index] = len(episode.actions)
             self._tasks.setdefault(episode.task, []).append(index)
             for part, values in (("action", episode.actions), ("state", episode.proprio)):
@@ -42,8 +45,6 @@ class Summary:
 
     def lines(self) -> Iterator[str]:
         data, lengths = self._data, list(self._lengths.values())
-        first = data[next(iter(self._lengths))]
-        sizes = {camera: first.frames(camera, [0])[0].shape for camera in data.cameras}
         empty = len(data) - len(lengths)
         facts = {
             "Name": _plain(data.name),
@@ -51,7 +52,7 @@ class Summary:
             "Platform": data.platform.name if data.platform else "none: --platform checks the data against one",
             "Episodes": f"{len(lengths):,}" + (f", and {empty:,} that failed or have no step left" if empty else ""),
             "Frames": f"{sum(lengths):,}, from {min(lengths):,} to {max(lengths):,} an episode",
-            "Cameras": ", ".join(f"{_plain(name)} ({width} x {height})" for name, (height, width, _) in sizes.items()),
+            "Cameras": ", ".join(f"{_plain(name)} ({size[1]} x {size[0]})" for name, size in self._sizes.items()),
         }
         if data.gripper_dims and data.gripper_settled:
             share = self._open_steps / sum(lengths) / len(data.gripper_dims)
