@@ -35,7 +35,7 @@ _QUESTIONS = {
 }
 _NOTES = {  # for a convention that is off, and on
     "turn_images": ("Frames are not turned", "Frames are turned by 180 degrees"),
-    "swap_colors": ("Colours are as stored", "Red and blue are swapped"),
+    "swap_colors": ("Colours are as stored", "Red and blue are swapped back"),
     "action_offset": ("Each observation goes with the action in its row", "Each observation goes with the next action"),
     "drop_noops": ("No-ops are not looked for", "No-ops are left out"),
 }
@@ -47,7 +47,7 @@ class Converted:
     def __init__(self, source: Source, settings: DemoSettings, platform: RobotPlatform | None) -> None:
         self.source, self._settings = source, settings
         self.name, self.was_jpeg = source.name, source.was_jpeg
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         self.questions: list[str] = []
         first = source.read(0)
         self._sizes = _sizes(first)
@@ -60,14 +60,15 @@ class Converted:
         self._has_proprio = bool(self._sizes[1] and (platform is None or platform.proprio_size))
 
         self._stored_camera = self._settle_cameras()
-        self.cameras = list(self._stored_camera)
+        self.cameras: Sequence[str] = list(self._stored_camera)
         self._known = {**_OF_SIMULATOR.get(platform.cameras[0] if platform else "", {}), **source.known}
         self._turn, self._swap = self._settle("turn_images"), self._settle("swap_colors")
         self._offset, self._drop_noops = int(self._settle("action_offset")), self._settle("drop_noops")
         self._gripper = self._settle_gripper()
         self.gripper_settled = self._gripper is not None or source.converted_dims is not None
         if source.failed:
-            self.notes.append(f"Failed episodes are left out: {source.failed:,}. demos.keep_failed=true reads them.")
+            self._notes.append(f"Failed episodes are left out: {source.failed:,}. demos.keep_failed=true reads them.")
+        self.notes: Sequence[str] = self._notes
 
     def __len__(self) -> int:
         return len(self.source)
@@ -140,10 +141,10 @@ class Converted:
             )
             keys, wanted = main_first(stored), None
         cameras = dict(zip(wanted or keys, keys, strict=False))
-        if wanted:
-            self.notes.append(f"Cameras: {', '.join(f'{name} is {key}' for name, key in cameras.items())}.")
+        if wanted and list(cameras) != keys:
+            self._notes.append(f"Cameras: {', '.join(f'{name} is {key}' for name, key in cameras.items())}.")
         if unused := [key for key in stored if key not in keys]:
-            self.notes.append(f"Not read: {', '.join(unused)}. demos.cameras chooses the cameras.")
+            self._notes.append(f"Not read: {', '.join(unused)}. demos.cameras chooses the cameras.")
         return cameras
 
     def _settle(self, key: str) -> Any:
@@ -154,7 +155,7 @@ class Converted:
         if known.value is None:
             self.questions.append(_QUESTIONS[key].format(why=known.why[0].upper() + known.why[1:]))
             return False
-        self.notes.append(f"{_NOTES[key][known.value]}: {known.why}.")
+        self._notes.append(f"{_NOTES[key][known.value]}: {known.why}.")
         return known.value
 
     def _settle_gripper(self) -> tuple[float, float] | None:
@@ -163,12 +164,12 @@ class Converted:
         if not self.gripper_dims:
             if None not in given:
                 raise InputError("demos.gripper_open needs a platform with gripper_dims. Name one, or drop the key.")
-            self.notes.append("Actions are as stored: no platform gives gripper_dims for them.")
+            self._notes.append("Actions are as stored: no platform gives gripper_dims for them.")
             return None
         if None not in given:
             known = Known(given, "demos.gripper_open and demos.gripper_closed")
         elif self.source.converted_dims is not None:
-            self.notes.append("The gripper is as stored, 1 for open and 0 for closed: vla-rl recorded it so.")
+            self._notes.append("The gripper is as stored, 1 for open and 0 for closed: vla-rl recorded it so.")
             return None
         else:
             known = self._known.get("gripper") or self._measure_gripper()
@@ -178,7 +179,7 @@ class Converted:
             )
         else:
             opened, closed = known.value
-            self.notes.append(f"The gripper's {opened:g} (open) becomes 1, and {closed:g} (closed) 0: {known.why}.")
+            self._notes.append(f"The gripper's {opened:g} (open) becomes 1, and {closed:g} (closed) 0: {known.why}.")
         return known.value
 
     def _measure_gripper(self) -> Known:

@@ -75,10 +75,11 @@ def _features(first: Recording, platform: RobotPlatform, fps: int, video: bool) 
         if "/" in camera:
             raise InputError(f"LeRobot allows no slash in a camera's name. Rename {camera!r}.")
         width, height = open_image(first.frames[camera][0], camera).size
-        feature = {"dtype": "image", "shape": [height, width, 3], "names": ["height", "width", "channels"]}
+        axes = {"height": height, "width": width, "channels": 3}
+        feature: dict[str, Any] = {"dtype": "image", "shape": list(axes.values()), "names": list(axes)}
         if video:
             pixels = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-            info = {"height": height, "width": width, "channels": 3, "codec": "h264", "pix_fmt": pixels, "fps": fps}
+            info = {**axes, "codec": "h264", "pix_fmt": pixels, "fps": fps}
             info = {f"video.{key}": value for key, value in info.items()}
             feature |= {"dtype": "video", "info": info | {"video.is_depth_map": False, "has_audio": False}}
         features[f"observation.images.{camera}"] = feature

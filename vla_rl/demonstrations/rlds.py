@@ -165,7 +165,8 @@ def _shards(folder: Path, name: str) -> tuple[list[Path], list[int]]:
 
 def _offsets(file: Path, records: int) -> list[int]:
     """Where each record starts, found by stepping from one length to the next."""
-    offsets, offset, size = [], 0, file.stat().st_size
+    offsets: list[int] = []
+    offset, size = 0, file.stat().st_size
     with file.open("rb", buffering=0) as stream:
         while offset + _FRAMING <= size and len(offsets) < records:
             (length,) = struct.unpack("<Q", os.pread(stream.fileno(), 8, offset))
