@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import runpy
 import sys
 
@@ -61,6 +62,18 @@ def test_a_run_of_the_first_release_joins_its_method(make_run, command):
     (old / "config.yaml").write_text("".join(line for line in lines if not line.startswith(newer_keys)))
     make_run("new", "11", "seed=1", "model.head=tokens", "model.stop_token=true")
     assert "| train | 75.0 ± 317.7 (n=2) |" in command("table", "old", "new")
+
+
+def test_training_on_fast_frames_is_another_method(make_run, command):
+    exact = {"env.fidelity": "exact", "env.fast_frame_size": 256}
+    for name, more in {"earlier": {}, "exact": exact, "fast": exact | {"env.fidelity": "fast"}}.items():
+        record = json.loads((file := make_run(name, "10") / "run.json").read_text())
+        file.write_text(json.dumps(record | {"settings": record["settings"] | more}))
+    rows = records(command("table", "earlier", "exact", "fast", "--format=csv"))
+    assert [(row["method"].split()[1], row["runs"]) for row in rows] == [
+        ("env.fidelity=exact", "2"),
+        ("env.fidelity=fast", "1"),
+    ]
 
 
 def test_the_user_names_methods_and_hears_what_they_mix(make_run, command, refusal):

@@ -15,9 +15,10 @@ from vla_rl.reading.text import spell
 
 _WEIGHTS = "model.path"
 _ALWAYS = ("model.", "precision", "eval.temperature", "checkpoint.step")
+_TRAINING_SCENES = ("env.train_", "env.fidelity", "env.fast_frame_size")
 _OF_A_METHOD = {
     "eval": _ALWAYS,
-    "train": (*_ALWAYS, "algorithm.", "train.", "rollout.temperature", "memory.freeze_vision", "env.train_"),
+    "train": (*_ALWAYS, "algorithm.", "train.", "rollout.temperature", "memory.freeze_vision", *_TRAINING_SCENES),
     "sft": (*_ALWAYS, "sft.", "demos.", "train.tasks", "train.weight_decay", "train.max_grad", "memory.freeze_vision"),
 }
 _WITHOUT_EFFECT = (
@@ -26,7 +27,7 @@ _WITHOUT_EFFECT = (
     *("sft.save_", "sft.eval", "sft.loaders"),
 )
 # How a release behaved that lacked a key, where that is not the key's default.
-_FORMERLY = {"model.head": "tokens", "model.stop_token": True}
+_FORMERLY = {"model.head": "tokens", "model.stop_token": True, "env.fidelity": "exact"}
 
 
 def name_methods(runs: Sequence[Run]) -> dict[Run, str]:
@@ -48,7 +49,7 @@ def method_settings(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
     """Those that bear on what each run learnt and how it acts. `{}` stands for the suite's name in them."""
     defaults = {key: to_jsonable_python(field.default) for key, field in keys(Config) if not field.is_required()}
     weights = _name_weights(runs)
-    return {
+    settings = {
         run: {
             key: _without_suite(value, run)
             for key, value in (defaults | _FORMERLY | run.settings | {_WEIGHTS: weights[run]}).items()
@@ -56,6 +57,10 @@ def method_settings(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
         }
         for run in runs
     }
+    for values in settings.values():
+        if values.get("env.fidelity") == "exact":
+            values.pop("env.fast_frame_size", None)  # it is not read then, and earlier releases lack it
+    return settings
 
 
 def differing(settings: Iterable[dict[str, Any]]) -> list[str]:
