@@ -33,8 +33,14 @@ def _scaled(hidden: int, layers: int, vision: int, depth: int) -> dict:
     }
 
 
+def _with_real_vocabulary(shape: dict) -> dict:
+    return shape | {"text_config": shape["text_config"] | {"vocab_size": 32064, "pad_token_id": 32000}}
+
+
 SHAPES = {
+    "tiny": _scaled(64, 2, 32, 2),
     "small": _scaled(384, 6, 128, 4),
+    "small-32k": _with_real_vocabulary(_scaled(384, 6, 128, 4)),
     "medium": _scaled(512, 8, 160, 6),
     "large": _scaled(640, 10, 192, 8),
     "7b": {},
