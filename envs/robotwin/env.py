@@ -20,6 +20,7 @@ from . import upstream
 from .checkout import Checkout, arm_joints, parse_embodiment
 from .instructions import choose_instruction, rehearse
 from .settings import ChunkMode, InstructionType, Shader
+from .shortcuts import without_repeats
 from .spline import play_spline
 from .tasks import Horizons, horizon
 from .vulkan import check_vulkan
@@ -105,7 +106,8 @@ class RoboTwinEnv(gymnasium.Env):
         """Plays the actions until the episode ends, and draws once. A spline counts as played whole."""
         chunk = checked_actions(actions, self._action_size)[: max(self.max_steps - self._steps, 1)]
         with self._running():
-            played = self._play(chunk)
+            with without_repeats(self.task):
+                played = self._play(chunk)
             seen = self._observe()
         self._steps += played
         success = bool(self.task.eval_success)

@@ -1,5 +1,6 @@
 """Stands in for cuRobo and mplib. Joint targets need no motion planner, only a timing of the path."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,26 @@ class Timing:
 
     def TOPP(self, path: np.ndarray, step: float, verbose: bool = False) -> tuple[Any, ...]:
         """The quickest run along a spline, within mplib's default limits of 1 rad/s and 1 rad/s² a joint."""
-        import toppra
-
-        ones = np.ones(path.shape[1])
-        trajectory = toppra.algorithm.TOPPRA(
-            [toppra.constraint.JointVelocityConstraint(ones), toppra.constraint.JointAccelerationConstraint(ones)],
-            toppra.SplineInterpolator(np.linspace(0, 1, len(path)), path),
-            parametrizer="ParametrizeConstAccel",
-        ).compute_trajectory()
+        trajectory = _quickest(tuple(map(tuple, path)))
         if trajectory is None:
             raise RuntimeError("This path cannot be timed.")
         times = np.linspace(0, trajectory.duration, int(trajectory.duration / step))
         return times, *(trajectory(times, order) for order in range(3)), trajectory.duration
+
+
+@functools.lru_cache(maxsize=8)
+def _quickest(path: tuple[tuple[float, ...], ...]) -> Any:
+    """An idle arm asks for the same path at every action."""
+    import toppra
+
+    spline = toppra.SplineInterpolator(np.linspace(0, 1, len(path)), np.array(path))
+    algorithm = toppra.algorithm.TOPPRA(list(_limits(len(path[0]))), spline, parametrizer="ParametrizeConstAccel")
+    return algorithm.compute_trajectory()
+
+
+@functools.cache
+def _limits(joints: int) -> tuple[Any, Any]:
+    """Kept, since toppra spends a third of a path's time on describing these in words."""
+    from toppra import constraint
+
+    return constraint.JointVelocityConstraint(np.ones(joints)), constraint.JointAccelerationConstraint(np.ones(joints))

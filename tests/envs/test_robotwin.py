@@ -1,5 +1,6 @@
 """RoboTwin's real code on real SAPIEN. The code is RLinf's fork, and nothing that only the fork has is used."""
 
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -155,6 +156,22 @@ def test_a_seed_fixes_the_episode_and_its_instruction_and_nothing_of_the_callers
     first, other, held_out, again = episode(seen, 7), episode(seen, 8), episode(unseen, 7), episode(seen, 7)
     assert globals_now() == before
     assert data_equivalence(first, again, exact=True) and len({first[0], other[0], held_out[0]}) == 3
+
+
+@pytest.mark.parametrize(("mode", "flickers"), [("per_action", True), ("spline", False)])
+def test_the_shortcuts_change_no_state_and_no_random_number(monkeypatch, mode, flickers):
+    def episode(env):
+        start = env.reset(seed=3)[0]["proprio"]
+        env.task.crazy_random_light = flickers
+        left_arm = np.arange(14) < 7
+        env.step_chunk([start - 0.02 * left_arm, start - 0.04 * left_arm, start - 0.05])
+        arms = env.task.robot.left_entity, env.task.robot.right_entity
+        return [[arm.get_qpos(), arm.get_qvel(), arm.get_qf()] for arm in arms], env._random_state[1:3]
+
+    with RoboTwinEnv("handover_block", embodiment="piper", chunk_mode=mode, cameras=()) as env:
+        found = episode(env)
+        monkeypatch.setattr(sys.modules[RoboTwinEnv.__module__], "without_repeats", contextlib.nullcontext)
+        assert data_equivalence(found, episode(env), exact=True)
 
 
 def test_an_unstable_scene_is_unplayable_and_the_env_goes_on(monkeypatch):
