@@ -1,0 +1,216 @@
+"""The peers' rollouts on stock hf-libero, and our own simulators in bare loops. Every process is a fork of this one."""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.speed.libero_golden import STILL, GoldenEnv, goldens, observation, sighting
+from vla_rl.envs.libero import benchmark
+from vla_rl.envs.libero.assets import find_assets
+from vla_rl.envs.libero.upstream import import_libero
+from vla_rl.platforms import LIBERO
+from vla_rl.runtime.hardware import Hardware
+
+
+class Stock:
+    """Draws both cameras at every step, and compiles its model again at every reset."""
+
+    def __init__(self, task: int, drawn: bool) -> None:
+        self.golden = golden = goldens()[task]
+        if not drawn:
+            _leave_drawing_out()
+        self._build(golden["suite"], golden["task_name"])
+        self._start = benchmark.initial_states(golden["suite"], golden["task_name"])[golden["init_state_index"]]
+
+    def _build(self, suite: str, name: str) -> None:
+        stock, file = import_libero(find_assets()).OffScreenRenderEnv, str(benchmark.bddl_file(suite, name))
+        self.env = stock(bddl_file_name=file, camera_heights=256, camera_widths=256)
+        self._samplers = len(self.env.env.object_property_initializers)
+
+    def reset(self) -> tuple[np.ndarray, np.ndarray]:
+        self._forget_resets()
+        self.env.seed(self.golden["env_seed"])
+        self.env.reset()
+        self.env.set_init_state(self._start)
+        return [self.step(np.array([0, 0, 0, 0, 0, 0, -1.0])) for _ in range(benchmark.SETTLE_STEPS)][-1][:2]
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+        seen, _, done, _ = self.env.step(action)
+        return self.env.sim.data.qpos, seen["agentview_image"], done
+
+    def _forget_resets(self) -> None:
+        """Each reset adds samplers, which would move the fixtures from where a new env has them."""
+        del self.env.env.object_property_initializers[self._samplers :]
+
+
+class LeRobot(Stock):
+    """LeRobot's own env around the stock one. It also resets itself after a success."""
+
+    def _build(self, suite: str, name: str) -> None:
+        from libero.libero.benchmark import get_benchmark_dict
+
+        # Only this file is run: the package would import all that it depends on, for one type's name.
+        sys.modules["lerobot.processor"] = SimpleNamespace(RobotObservation=dict)
+        spec = importlib.util.spec_from_file_location("lerobot_libero", lerobot_file())
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        # In place of a config file of LIBERO's, and of unpickling the starts.
+        module.get_libero_path = lambda _: benchmark.bddl_file(suite, name).parents[1]
+        module.get_task_init_states = lambda *_: benchmark.initial_states(suite, name)
+        self._wrapper = module.LiberoEnv(get_benchmark_dict()[suite](), self.golden["task_id"], suite)
+        self.env, step = self._wrapper._env, self._wrapper._env.step
+        self._samplers = len(self.env.env.object_property_initializers) // 2
+
+        def step_and_note(action):
+            result = step(action)
+            self._states.append(self.env.sim.data.qpos.copy())
+            return result
+
+        self.env.step = step_and_note
+
+    def reset(self) -> tuple[np.ndarray, np.ndarray]:
+        self._forget_resets()
+        self._wrapper.init_state_id, self._states = self.golden["init_state_index"], []
+        seen, _ = self._wrapper.reset(seed=self.golden["env_seed"])
+        return self._states[-1], seen["pixels"]["image"]
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+        self._states = []
+        seen, _, done, _, _ = self._wrapper.step(action)
+        return self._states[0], seen["pixels"]["image"], done
+
+
+def lerobot_file() -> Path | None:
+    found = importlib.util.find_spec("lerobot")
+    return found and Path(found.origin).parent / "envs" / "libero.py"
+
+
+def _leave_drawing_out() -> None:
+    """No GL context and no upload either. A renderer's one effect on the physics is a forward pass as it is made."""
+
+    def no_renderer(sim, **_):
+        sim.forward()
+        sim._render_context_offscreen = mock.MagicMock()
+        sim.render = lambda **_: STILL[::-1, ::-1]
+
+    sys.modules["robosuite.environments.base"].MjRenderContextOffscreen = no_renderer
+
+
+def _serve(pipe: Connection, kind: type[Stock], task: int, drawn: bool, notes: Path) -> None:
+    """Answers None with a new episode, and a chunk by playing it. The images are prepared here, and so in parallel."""
+    simulator = kind(task, drawn)
+    pipe.send("built")
+    while True:
+        chunk, done = pipe.recv(), False
+        if chunk is None:
+            steps, (qpos, frame) = 0, simulator.reset()
+        for action in () if chunk is None else LIBERO.to_env(chunk):
+            qpos, frame, success = simulator.step(action)
+            steps += 1
+            if done := success or steps == len(simulator.golden["actions"]):
+                break
+        pipe.send((observation(sighting(notes, task, steps, qpos, frame[::-1, ::-1])), done))
+
+
+@contextlib.contextmanager
+def _forks(work: Callable[..., None], arguments: Sequence[tuple]) -> Iterator[list[Connection]]:
+    """Each has said that it is ready. They are killed at the end, so no time goes into closing anything."""
+    context, pipes, processes = multiprocessing.get_context("fork"), [], []
+    try:
+        for own in arguments:
+            near, far = context.Pipe()
+            processes.append(context.Process(target=work, args=(far, *own)))
+            processes[-1].start()
+            far.close()
+            pipes.append(near)
+        for pipe in pipes:
+            pipe.recv()
+        yield pipes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _lock_step(policy, pipes: Sequence[Connection]) -> None:
+    """One episode each. A finished simulator waits, and its last observation still goes through the model."""
+    for pipe in pipes:
+        pipe.send(None)
+    replies = [pipe.recv() for pipe in pipes]
+    while playing := [i for i, (_, done) in enumerate(replies) if not done]:
+        decisions = policy.act([seen for seen, _ in replies])
+        for i in playing:
+            pipes[i].send(decisions[i].actions)
+        for i in playing:
+            replies[i] = pipes[i].recv()
+
+
+def new_processes(policy, tasks: Sequence[int], drawn: bool, notes: Path, repeats: int) -> list[float]:
+    """A, as SimpleVLA-RL. Seconds for one episode of each task."""
+
+    def play() -> None:
+        with _forks(_serve, [(Stock, task, drawn, notes) for task in tasks]) as pipes:
+            _lock_step(policy, pipes)
+
+    return [timed(play) for _ in range(repeats)]
+
+
+def kept_processes(policy, tasks: Sequence[int], drawn: bool, notes: Path, repeats: int, kind=Stock) -> list[float]:
+    """B, as RLinf. Building the simulators is outside the timing."""
+    with _forks(_serve, [(kind, task, drawn, notes) for task in tasks]) as pipes:
+        return [timed(lambda: _lock_step(policy, pipes)) for _ in range(repeats)]
+
+
+def bare_loops(policy, tasks: Sequence[int], notes: Path, repeats: int) -> list[float]:
+    """Each core plays every episode with a model of its own, so nothing waits, and there is no tail."""
+
+    def loop(pipe: Connection) -> None:
+        envs = [GoldenEnv(task, notes) for task in tasks]
+
+        def play(chunks: int = sys.maxsize) -> None:
+            for env in envs:
+                seen, _ = env.reset(options={"drawn": True})
+                for _ in range(chunks):
+                    [decision] = policy.act([observation(seen)])
+                    seen, _, terminated, truncated, _ = env.step_chunk(LIBERO.to_env(decision.actions))
+                    if terminated or truncated:
+                        break
+
+        play(chunks=1)
+        pipe.send("warm")
+        while pipe.recv():
+            pipe.send(timed(play))
+
+    seconds = []
+    with _forks(loop, [()] * cores()) as pipes:
+        for _ in range(repeats):
+            for pipe in pipes:
+                pipe.send("play")
+            seconds.append(1 / sum(1 / pipe.recv() for pipe in pipes))
+    return seconds
+
+
+def warm_up(policy) -> None:
+    """Imports LIBERO and has numba compile its controller here, so that no fork pays for either."""
+    import_libero(find_assets())
+    with mock.patch.object(sys.modules["robosuite.environments.base"], "MjRenderContextOffscreen"):
+        _, frame = Stock(0, drawn=False).reset()
+    policy.act([observation({"images": {"agentview": frame}, "proprio": np.zeros(8)})])
+
+
+def cores() -> int:
+    return Hardware.of_this_machine().cores
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
