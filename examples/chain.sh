@@ -13,7 +13,7 @@ fi
 python -c 'import openpi_client, websockets' 2>/dev/null || python -m pip install -q --no-deps openpi-client websockets
 
 vla-rl collect tabletop collect.source=expert collect.episodes=3000 "$@" "output_dir=$out/demos"
-vla-rl sft tabletop "demos.path=$out/demos" sft.steps=1500 "$@" "output_dir=$out/sft"
+vla-rl sft tabletop "demos.path=$out/demos" "$@" "output_dir=$out/sft"
 vla-rl train tabletop "model.path=$out/sft" train.steps=10 eval.videos=1 "$@" "output_dir=$out/rl"
 [ -d "$out/policy" ] || vla-rl export "$out/rl" "$out/policy"
 

@@ -14,6 +14,7 @@ from vla_rl.runtime import supervisor
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and the other worker has the other core
 os.environ.pop("ROBOT_PLATFORM", None)
 
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from vla_rl.cli.common import add_dry_run, dry_run
 from vla_rl.config.recipe import load_config
 from vla_rl.demonstrations.tapes import read_rate, read_tape
-from vla_rl.rollout.recording import forget_tapes, journal_of, record
+from vla_rl.rollout.recording import record
 from vla_rl.runtime.job import Job
 from vla_rl.runtime.supervisor import run_job
 from vla_rl.tracking import console, disk
@@ -33,6 +33,5 @@ def _collect(job: Job) -> None:
             write_lerobot(folder, map(read_tape, tapes), job.checkpoint.platform, read_rate(tapes[0]), settings.video)
 
         disk.insist("write the data set", write, job.config.faults.disk_timeout)
-        successes = [row["success"] for row in journal_of(job).rows]
+        successes = [row["success"] for row in job.folder.recorded.rows]
         job.log({"step": 0, "collect/episodes": len(successes), "collect/successes": sum(successes)})
-    forget_tapes(job)

@@ -61,7 +61,7 @@ class Tapes:
     """The `Demonstrations` in these files."""
 
     was_jpeg = False
-    notes = ()
+    notes: Sequence[str] = ()
 
     def __init__(self, name: str, cameras: Sequence[str], files: Sequence[Path]) -> None:
         self.name, self.cameras, self._files = name, cameras, files

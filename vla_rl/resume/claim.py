@@ -55,6 +55,7 @@ class Claim:
         self.record.finished = True
         self.save()
         self.folder.forget_episodes()
+        self.folder.forget_tapes()
 
 
 @contextlib.contextmanager
@@ -68,6 +69,7 @@ def claim_folder(config: Config, wanted: RunRecord) -> Iterator[Claim]:
                 folder.forget_faults()
             elif claim.record.changes != found.changes:
                 folder.forget_episodes()  # they were played under other settings
+                folder.forget_tapes()
             if not claim.record.finished:
                 claim.save()
                 folder.write_config(config.model_copy(update={"output_dir": folder.path}))

@@ -1,6 +1,5 @@
 """The driver's side of recording episodes on the training scenes, for `collect` and `sft`."""
 
-import shutil
 from pathlib import Path
 
 from vla_rl.errors import RunError
@@ -8,17 +7,14 @@ from vla_rl.rollout.trajectory import Outcome
 from vla_rl.runtime.job import Job
 from vla_rl.suite import EpisodeSpec
 from vla_rl.tracking import console
-from vla_rl.tracking.json_lines import JsonLines
-
-FORMAT_VERSION = 1
 
 
 def record(
     job: Job, count: int, by_expert: bool, temperature: float | None = None, failures_too: bool = False
 ) -> list[Path]:
     """Plays the tasks in turn, and returns the tapes that are kept, in order. A second call plays only the rest."""
-    folder, journal = _folder(job), journal_of(job)
-    folder.mkdir(exist_ok=True)
+    journal = job.folder.recorded
+    job.folder.tapes.mkdir(exist_ok=True)
     specs = _specs(job, count, by_expert, temperature)
     played = {row["id"] for row in journal.rows}
     with console.progress("recording", count, "episode", len(played)) as bar:
@@ -40,19 +36,6 @@ def record(
     return [spec.tape for spec in specs if spec.tape and spec.id in kept]
 
 
-def journal_of(job: Job) -> JsonLines:
-    """A tape counts only once it is listed here, since its actor may die while it writes."""
-    return JsonLines(_folder(job) / "played.jsonl", FORMAT_VERSION)
-
-
-def forget_tapes(job: Job) -> None:
-    shutil.rmtree(_folder(job), ignore_errors=True)
-
-
-def _folder(job: Job) -> Path:
-    return job.folder.path / ".tapes"
-
-
 def _specs(job: Job, count: int, by_expert: bool, temperature: float | None) -> list[EpisodeSpec]:
     tasks, scenes = job.suite.select_tasks(job.config.train.tasks), job.suite.scene_count("train") or count
     return [
@@ -63,7 +46,7 @@ def _specs(job: Job, count: int, by_expert: bool, temperature: float | None) -> 
             i // len(tasks) % scenes,
             (job.config.seed, i) if by_expert or temperature else None,
             eval_temperature=temperature,
-            tape=_folder(job) / f"{i}.tape",
+            tape=job.folder.tapes / f"{i}.tape",
             by_expert=by_expert,
         )
         for i in range(count)

@@ -16,7 +16,6 @@ from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
 from vla_rl.resume.changes import describe_run, describe_small_files
 from vla_rl.resume.claim import Claim, RunRecord, claim_folder
 from vla_rl.resume.manifest import Manifest, read_manifest, verify
-from vla_rl.rollout.recording import journal_of
 from vla_rl.runtime.autopsy import excerpt
 from vla_rl.runtime.cluster import joined_ray, private_ray
 from vla_rl.runtime.hardware import Hardware
@@ -100,7 +99,7 @@ def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], N
             kept = (
                 len(folder.episodes.rows)
                 if purpose == "eval"
-                else (folder.checkpoints()[-1:], len(journal_of(job).rows))
+                else (folder.checkpoints()[-1:], len(folder.recorded.rows))
             )
             in_a_row, reached = (in_a_row + 1 if kept == reached else 1), kept
             # What has never started will not start the next time either, and the user should hear of it now.

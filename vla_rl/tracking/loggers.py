@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -97,7 +98,8 @@ def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
 @contextlib.contextmanager
 def _tensorboard(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
     # SummaryWriter's thread dies on a full disk, and its queue then blocks the run for ever.
-    from tensorboardX.event_file_writer import EventsWriter
+    with _without_torch():
+        from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.summary_pb2 import Summary
 
@@ -177,6 +179,17 @@ def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]
         closing.join(_FINISH_SECONDS)
         if closing.is_alive():
             console.warn(f"SwanLab has not sent everything. Upload the rest with: swanlab sync {run.dir}")
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """tensorboardX imports it if it can, and the driver is to stay free of it."""
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def _scalars(metrics: dict[str, Any]) -> dict[str, float]:

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import shutil
 import socket
 import time
 from functools import cached_property
@@ -20,7 +21,8 @@ LINES_VERSION = 1
 RECORD, REPORT = "run.json", "failure.txt"
 CONFIG, METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
 RESULTS, INCOMPLETE, FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
-_PRODUCTS = (METRICS, _EPISODES, RESULTS, "checkpoints")
+_TAPES, _RECORDED = ".tapes", ".tapes/played.jsonl"
+_PRODUCTS = (METRICS, _EPISODES, _RECORDED, RESULTS, "checkpoints")
 
 
 class RunFolder:
@@ -79,6 +81,15 @@ class RunFolder:
         """Those of the evaluation that is under way."""
         return JsonLines(self.path / _EPISODES, LINES_VERSION)
 
+    @cached_property
+    def recorded(self) -> JsonLines:
+        """The episodes of `collect` or `sft`. A tape counts only once it is listed: its actor may die as it writes."""
+        return JsonLines(self.path / _RECORDED, LINES_VERSION)
+
+    @property
+    def tapes(self) -> Path:
+        return self.path / _TAPES
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06d}"
 
@@ -116,6 +127,9 @@ class RunFolder:
 
     def forget_episodes(self) -> None:
         (self.path / _EPISODES).unlink(missing_ok=True)
+
+    def forget_tapes(self) -> None:
+        shutil.rmtree(self.tapes, ignore_errors=True)
 
     def _present(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]

@@ -14,7 +14,7 @@ from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.survey import survey
 from vla_rl.demonstrations.tapes import Tapes
 from vla_rl.evaluation.evaluate import evaluate
-from vla_rl.rollout.recording import forget_tapes, record
+from vla_rl.rollout.recording import record
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console
 from vla_rl.training.checkpoints import Saver
@@ -52,7 +52,6 @@ def fine_tune(job: Job) -> None:
             saver.step_done(progress.step, progress.model_dump(), last=progress.step == sft.steps)
             bar.update()
         _report(job, progress, saver, validates=True)
-    forget_tapes(job)
 
 
 def _open_demonstrations(job: Job) -> None:
