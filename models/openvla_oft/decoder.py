@@ -19,7 +19,7 @@ class Rows(NamedTuple):
 class ChunkLayer(LlamaDecoderLayer):
     """Without `rows` it is Hugging Face's own layer, so `language_model` still works as any Llama."""
 
-    def forward(self, hidden_states: Tensor, *args: Any, rows: Rows | None = None, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, *args: Any, rows: Rows | None = None, **kwargs: Any) -> Tensor:
         if rows is None:
             return super().forward(hidden_states, *args, **kwargs)
         attention, (mask, cos, sin, wanted) = self.self_attn, rows
