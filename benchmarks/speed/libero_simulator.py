@@ -1,0 +1,227 @@
+"""The LIBERO simulator alone, on the golden episodes: an action, a frame, an actor's memory, and a change of task.
+
+Actions and frames are timed by CPU time, in turn with their references. The actor is a real one, under Ray.
+"""
+
+import json
+import os
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+import ray
+
+from benchmarks.speed.rows import Row
+from vla_rl.envs.libero import benchmark, gl
+from vla_rl.envs.libero.assets import find_assets
+from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
+from vla_rl.envs.libero.upstream import import_libero
+from vla_rl.runtime.cluster import private_ray
+from vla_rl.runtime.remote import runtime_env
+from vla_rl.runtime.worker import Worker
+from vla_rl.suite import GPU_UUID_VARIABLE
+
+GOLDEN = Path(__file__).absolute().parents[3] / "shared" / "libero" / "golden"
+CHUNK, SMALL, FRAMES_AN_EPISODE, GIB = 8, 128, 3, 2**30
+Golden = dict[str, Any]
+
+
+class Clock:
+    """CPU seconds and counts, by name and repeat."""
+
+    def __init__(self, repeats: int) -> None:
+        self.seconds: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(repeats))
+        self.counts: dict[str, int] = defaultdict(int)
+
+    def time(self, name: str, repeat: int, work: Callable[..., Any], *arguments: Any, count: int = 1) -> Any:
+        began = time.process_time()
+        result = work(*arguments)
+        self.seconds[name][repeat] += time.process_time() - began
+        self.counts[name] += count
+        return result
+
+    def ratios(self, above: str, below: str) -> list[float]:
+        return (self.seconds[above] / self.seconds[below]).tolist()
+
+    def against(self, ours: str, reference: str) -> str:
+        return " against ".join(f"{1000 * self.seconds[n].sum() / self.counts[n]:.1f} ms" for n in (ours, reference))
+
+
+def measure(repeats: int) -> list[Row]:
+    if not GOLDEN.is_dir():
+        raise SystemExit(f"This benchmark needs the reference data in {GOLDEN}.")
+    goldens = [json.loads(file.read_text()) for file in sorted(GOLDEN.glob("*.json"))]
+    os.environ.update(gl.environment(gl.backend()))
+    clock, errors = Clock(repeats), defaultdict(list)
+    for golden in goldens:
+        _time_actions(golden, clock, repeats)
+        _time_frames(golden, clock, repeats, errors)
+
+    def frame_row(words: str, ours: str, stock: str, **target: Any) -> Row:
+        error = np.array(errors[ours])
+        off = f"off by {error.mean():.1f} of 255 on average, and {(error.max(-1) > 16).mean():.1%} of pixels by over 16"
+        detail = f"{clock.against(ours, stock)}; {off if error.any() else 'identical'}"
+        return Row(f"A LIBERO frame, {words}: cheaper than stock", clock.ratios(stock, ours), detail=detail, **target)
+
+    def action_row(fidelity: str, note: str, **target: Any) -> Row:
+        measure, detail = f"A LIBERO action, {fidelity}, against bare `mj_step`", clock.against(fidelity, "bare")
+        return Row(measure, clock.ratios(fidelity, "bare"), detail=f"{detail}; {note}", **target)
+
+    return [
+        action_row("fast", f"all {len(goldens)} goldens keep their outcome", at_most=1.5),
+        action_row("exact", "it repeats the solver as robosuite does"),
+        frame_row(f"fast, at {SMALL} pixels", "fast small", "stock small", at_least=8),
+        frame_row("fast, at 256 pixels", "fast frame", "stock frame"),
+        frame_row("exact", "exact frame", "stock frame"),
+        *_actor_rows(goldens, repeats),
+    ]
+
+
+def _start(env: Any, golden: Golden, fidelity: str = "exact") -> Any:
+    return env.reset(seed=golden["env_seed"], options={"trial": golden["init_state_index"], "fidelity": fidelity})[0]
+
+
+def _time_actions(golden: Golden, clock: Clock, repeats: int) -> None:
+    """The reference replays the controls that the controller chose, from the same state."""
+    import mujoco
+
+    from vla_rl.envs.libero.env import LiberoEnv
+
+    actions, controls, integrate = golden["actions"], [], mujoco.mj_step2
+
+    def play() -> Any:
+        return [env.step_chunk(actions[i : i + CHUNK]) for i in range(0, len(actions), CHUNK)][-1][2]
+
+    def replay() -> None:
+        model, data, ctrl = env.model, env.data, env.data.ctrl
+        for control in controls:
+            ctrl[:] = control
+            mujoco.mj_step(model, data)
+
+    with LiberoEnv(golden["suite"], golden["task_id"], cameras=[], max_steps=len(actions)) as env:
+        _start(env, golden, "fast")
+        with mock.patch.object(mujoco, "mj_step2", lambda m, d: (controls.append(d.ctrl.copy()), integrate(m, d))):
+            play()
+        for repeat in range(repeats):
+            for fidelity in ("exact", "fast"):
+                _start(env, golden, fidelity)
+                if clock.time(fidelity, repeat, play, count=len(actions)) != bool(golden["success_step"]):
+                    raise SystemExit(f"{golden['task_name']} changed its outcome in the {fidelity} fidelity.")
+            end = env.data.qpos.copy()
+            _start(env, golden, "fast")
+            clock.time("bare", repeat, replay, count=len(actions))
+            assert np.array_equal(env.data.qpos, end), "the reference went another way"
+
+
+def _time_frames(golden: Golden, clock: Clock, repeats: int, errors: dict[str, list[np.ndarray]]) -> None:
+    """The stock env is put in our state, at moments that are spread over the episode."""
+    import mujoco
+
+    from vla_rl.envs.libero.cameras import Cameras
+    from vla_rl.envs.libero.env import LiberoEnv
+
+    env = LiberoEnv(golden["suite"], golden["task_id"], cameras=[], max_steps=len(golden["actions"]))
+    cameras = Cameras(env.model, ["agentview"], env.simulation.looks)
+    bddl = str(benchmark.bddl_file(golden["suite"], golden["task_name"]))
+    stock = import_libero(find_assets()).OffScreenRenderEnv(bddl_file_name=bddl, hard_reset=False)
+    stock.env.reset()
+    states = []
+    _start(env, golden)
+    for part in [[], *np.array_split(golden["actions"], FRAMES_AN_EPISODE)]:
+        if len(part):
+            env.step_chunk(part)
+        states.append(env.data.qpos.copy())
+    for name in ("body_pos", "body_quat", "site_rgba"):
+        getattr(stock.sim.model, name)[:] = getattr(env.model, name)
+
+    def draw_stock(side: int) -> np.ndarray:
+        stock.sim._render_context_offscreen.gl_ctx.make_current()
+        return stock.sim.render(side, side, camera_name="agentview")[::-1, ::-1]
+
+    def draw_ours(side: int | None) -> np.ndarray:
+        cameras.capture(env.data)
+        return cameras.draw("agentview", side)
+
+    def draw_all(state: np.ndarray, clock: Clock, repeat: int) -> dict[str, np.ndarray]:
+        env.data.qpos[:] = stock.sim.data.qpos[:] = state
+        mujoco.mj_forward(env.model, env.data)
+        stock.sim.forward()
+        small, large = (clock.time(f"stock {n}", repeat, draw_stock, s) for n, s in (("small", SMALL), ("frame", 256)))
+        ways = (("fast small", SMALL, small), ("fast frame", 256, large), ("exact frame", None, large))
+        return {n: np.abs(clock.time(n, repeat, draw_ours, side) - true.astype(np.int16)) for n, side, true in ways}
+
+    draw_all(states[0], Clock(1), 0)  # Mesa compiles its shaders
+    for repeat in range(repeats):
+        for state in states[1:]:
+            for name, error in draw_all(state, clock, repeat).items():
+                errors[name].append(error)
+    stock.close()
+    cameras.close()
+    env.close()
+
+
+class Mover:
+    """What an env actor does when it is given an episode of another task, up to the policy's first picture."""
+
+    def __init__(self) -> None:
+        import vla_rl.rollout.host  # noqa: F401  (for its memory)
+
+        self._env: Any = None
+
+    def move(self, golden: Golden) -> None:
+        suite = LiberoSuite(LiberoSettings(suite=golden["suite"]))
+        if self._env:
+            self._env.close()
+            del self._env
+        self._env = suite.make_env(golden["task_id"], ["agentview"])
+        suite.platform.prepare_images([_start(self._env, golden)["images"]["agentview"]])
+
+    def play(self, golden: Golden) -> tuple[int, int, int]:
+        """Then its resident memory now and at its peak, and its proportional share."""
+        for start in range(0, 3 * CHUNK, CHUNK):
+            self._env.step_chunk(golden["actions"][start : start + CHUNK])
+        memory = psutil.Process().memory_full_info()
+        return memory.rss, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, memory.pss
+
+    def cpu_seconds(self) -> float:
+        return time.process_time()
+
+
+def _actor_rows(goldens: list[Golden], repeats: int) -> list[Row]:
+    """The goldens are of four suites, so most moves replace nearly all textures. A real run stays in one suite."""
+    variables = LiberoSuite(LiberoSettings(suite="libero_10")).actor_environment() | {GPU_UUID_VARIABLE: ""}
+    variables["PYTHONPATH"] = str(Path(__file__).absolute().parents[2])
+    wall, cpu, memory = (np.zeros((repeats, len(goldens), *shape)) for shape in ((), (), (3,)))
+    with private_ray(cpus=1, gpus=0):
+        actor = Worker("env actor", Mover, (), 600, num_cpus=0, runtime_env=runtime_env(variables))
+
+        def call(*order: Any) -> Any:
+            actor.send(*order)
+            ray.wait([actor.pending])
+            return actor.take()
+
+        call("move", goldens[-1])
+        for at in np.ndindex(wall.shape):
+            used, began = call("cpu_seconds"), time.perf_counter()
+            call("move", goldens[at[1]])
+            wall[at], cpu[at] = time.perf_counter() - began, call("cpu_seconds") - used
+            memory[at] = np.array(call("play", goldens[at[1]])) / GIB
+    resident, peak, share = memory.T
+    sizes = f"the most after any task; {peak.max():.2f} GiB at the peak; PSS {share.max():.2f} GiB"
+    times = f"the slowest of {len(goldens)}, with the reset and the first frame; {cpu.max(1).mean():.2f} s of CPU, and "
+    return [
+        Row("Memory of a LIBERO actor (RSS)", resident.max(0).tolist(), "GiB", at_most=0.9, detail=sizes),
+        Row(
+            "Moving an actor to a task that the machine has loaded before",
+            wall.max(1).tolist(),
+            "s",
+            at_most=1,
+            detail=f"{times}{cpu.min(1).mean():.2f} s for the quickest",
+        ),
+    ]
