@@ -3,6 +3,7 @@
 Actions and frames are timed by CPU time, in turn with their references. The actor is a real one, under Ray.
 """
 
+import itertools
 import json
 import os
 import resource
@@ -11,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -39,11 +39,11 @@ class Clock:
         self.seconds: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(repeats))
         self.counts: dict[str, int] = defaultdict(int)
 
-    def time(self, name: str, repeat: int, work: Callable[..., Any], *arguments: Any, count: int = 1) -> Any:
+    def time(self, name: str, repeat: int, work: Callable[..., Any], *arguments: Any) -> Any:
         began = time.process_time()
         result = work(*arguments)
         self.seconds[name][repeat] += time.process_time() - began
-        self.counts[name] += count
+        self.counts[name] += 1
         return result
 
     def ratios(self, above: str, below: str) -> list[float]:
@@ -70,8 +70,8 @@ def measure(repeats: int) -> list[Row]:
         return Row(f"A LIBERO frame, {words}: cheaper than stock", clock.ratios(stock, ours), detail=detail, **target)
 
     def action_row(fidelity: str, note: str, **target: Any) -> Row:
-        measure, detail = f"A LIBERO action, {fidelity}, against bare `mj_step`", clock.against(fidelity, "bare")
-        return Row(measure, clock.ratios(fidelity, "bare"), detail=f"{detail}; {note}", **target)
+        pair, measure = (fidelity, f"bare {fidelity}"), f"A LIBERO action, {fidelity}, against bare `mj_step`"
+        return Row(measure, clock.ratios(*pair), detail=f"{clock.against(*pair)}; {note}", **target)
 
     return [
         action_row("fast", f"all {len(goldens)} goldens keep their outcome", at_most=1.5),
@@ -88,35 +88,29 @@ def _start(env: Any, golden: Golden, fidelity: str = "exact") -> Any:
 
 
 def _time_actions(golden: Golden, clock: Clock, repeats: int) -> None:
-    """The reference replays the controls that the controller chose, from the same state."""
+    """After each action, the reference replays the controls that the controller chose, from the same state."""
     import mujoco
 
     from vla_rl.envs.libero.env import LiberoEnv
 
-    actions, controls, integrate = golden["actions"], [], mujoco.mj_step2
-
-    def play() -> Any:
-        return [env.step_chunk(actions[i : i + CHUNK]) for i in range(0, len(actions), CHUNK)][-1][2]
-
     def replay() -> None:
-        model, data, ctrl = env.model, env.data, env.data.ctrl
-        for control in controls:
+        for control in env.simulation.controls:
             ctrl[:] = control
-            mujoco.mj_step(model, data)
+            mujoco.mj_step(model, bare)
 
-    with LiberoEnv(golden["suite"], golden["task_id"], cameras=[], max_steps=len(actions)) as env:
-        _start(env, golden, "fast")
-        with mock.patch.object(mujoco, "mj_step2", lambda m, d: (controls.append(d.ctrl.copy()), integrate(m, d))):
-            play()
-        for repeat in range(repeats):
-            for fidelity in ("exact", "fast"):
-                _start(env, golden, fidelity)
-                if clock.time(fidelity, repeat, play, count=len(actions)) != bool(golden["success_step"]):
-                    raise SystemExit(f"{golden['task_name']} changed its outcome in the {fidelity} fidelity.")
-            end = env.data.qpos.copy()
-            _start(env, golden, "fast")
-            clock.time("bare", repeat, replay, count=len(actions))
-            assert np.array_equal(env.data.qpos, end), "the reference went another way"
+    with LiberoEnv(golden["suite"], golden["task_id"], cameras=[], max_steps=len(golden["actions"])) as env:
+        model, bare, whole = env.model, mujoco.MjData(env.model), mujoco.mjtState.mjSTATE_INTEGRATION
+        ctrl, state = bare.ctrl, np.empty(mujoco.mj_stateSize(model, whole))
+        for repeat, fidelity in itertools.product(range(repeats), ("exact", "fast")):
+            _start(env, golden, fidelity)
+            for action in golden["actions"]:
+                mujoco.mj_getState(model, env.data, state, whole)
+                mujoco.mj_setState(model, bare, state, whole)
+                succeeded = clock.time(fidelity, repeat, env.step, action)[2]
+                clock.time(f"bare {fidelity}", repeat, replay)
+                assert fidelity == "exact" or np.array_equal(bare.qpos, env.data.qpos), "the reference went another way"
+            if succeeded != bool(golden["success_step"]):
+                raise SystemExit(f"{golden['task_name']} changed its outcome in the {fidelity} fidelity.")
 
 
 def _time_frames(golden: Golden, clock: Clock, repeats: int, errors: dict[str, list[np.ndarray]]) -> None:

@@ -48,6 +48,13 @@ def check_mujoco(allow_other: bool, switch: str) -> None:
         raise MachineError(f"MuJoCo {found} was installed over parts of a newer one, and cannot load. Run: {cure}")
 
 
+def mujoco_library() -> str:
+    """For the C functions that Python has no binding for, or too slow a one."""
+    import mujoco
+
+    return str(next(Path(mujoco.__file__).parent.glob("libmujoco*")))
+
+
 @functools.cache
 def task_names(suite: str) -> tuple[str, ...]:
     if suite not in HORIZONS:

@@ -23,6 +23,7 @@ class ArmController:
         self._all_speeds, self._packed_inertia = data.qvel, data.qM
         self._jacobian, self._inertia = np.empty((6, model.nv)), np.empty((model.nv, model.nv))
         self._linear, self._angular = self._jacobian[:3], self._jacobian[3:]
+        self._limits = np.array(robot.torque_limits)
 
     @property
     def is_fresh(self) -> bool:
@@ -37,12 +38,23 @@ class ArmController:
         stock.set_goal(action)
         stock.new_update = with_own_pass
 
-    def exact_torques(self) -> np.ndarray:
+    def steer(self, control: np.ndarray) -> None:
+        """Puts this substep's torques at the start of `control`."""
+        np.minimum(np.maximum(self.torques(), self._limits[0]), self._limits[1], out=control[:_JOINTS])
+
+    def play_fast(self, controls: np.ndarray) -> None:
+        """Whole substeps towards the goal, one for each row, with `steer` to rounding."""
+        addresses = self._model._address, self._data._address
+        arrays = self._packed_inertia, self._data.ctrl, self._limits, controls
+        _compiled().play(*addresses, self._site, *arrays, *self._inputs())
+
+    def torques(self) -> np.ndarray:
         """Each product goes to the same BLAS as in robosuite, in the same layout. It rounds differently otherwise."""
         stock, maths = self._robot.controller, self._stock_maths
         if not stock.new_update:
             return stock.run_controller()
-        self._measure()
+        mujoco.mj_jacSite(self._model, self._data, self._linear, self._angular, self._site)
+        mujoco.mj_fullM(self._model, self._inertia, self._packed_inertia)
         full, inertia = self._jacobian[:, :_JOINTS].copy("F"), self._inertia[:_JOINTS, :_JOINTS].copy("F")
         turn = maths.orientation_error(stock.goal_ori, self._orientation)
         velocity = np.concatenate([self._linear.dot(self._all_speeds), self._angular.dot(self._all_speeds)])
@@ -55,24 +67,16 @@ class ArmController:
         posture = maths.nullspace_torques(inertia, nullspace, stock.initial_joint, self._angles, self._speeds, 10)
         return full.T.dot(wrench) + self._bias + posture
 
-    def fast_torques(self) -> np.ndarray:
-        """The same to rounding."""
+    def _inputs(self) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
         stock = self._robot.controller
-        if not stock.new_update:
-            return stock.run_controller()
-        self._measure()
-        return _compiled_law()(
-            *(self._jacobian, self._inertia, self._bias, self._angles, self._speeds, self._position, self._orientation),
-            *(stock.goal_pos, stock.goal_ori, stock.initial_joint, stock.kp, stock.kd),
+        return (
+            (self._jacobian, self._inertia, self._bias, self._angles, self._speeds, self._position, self._orientation),
+            (stock.goal_pos, stock.goal_ori, stock.initial_joint, stock.kp, stock.kd),
         )
-
-    def _measure(self) -> None:
-        mujoco.mj_jacSite(self._model, self._data, self._linear, self._angular, self._site)
-        mujoco.mj_fullM(self._model, self._inertia, self._packed_inertia)
 
 
 @functools.cache
-def _compiled_law() -> Any:
-    from .torques import arm_torques  # only the fast fidelity waits for the compiler
+def _compiled() -> Any:
+    from . import fast_substeps  # only the fast fidelity waits for the compiler
 
-    return arm_torques
+    return fast_substeps

@@ -11,7 +11,8 @@ from gymnasium import spaces
 from vla_rl.errors import InputError, unknown
 from vla_rl.suite import StepResult, checked_actions, task_index
 
-from . import benchmark, gl
+from ..graphics import in_env_actor
+from . import benchmark, gl, heap
 from .assets import find_assets
 from .simulation import Simulation
 from .tasks import find_tasks
@@ -95,6 +96,8 @@ class LiberoEnv(gymnasium.Env):
         for _ in range(self._settle_steps):
             self.simulation.step(_IDLE, self._sense, self._exact)
         self._steps = 0
+        if in_env_actor():
+            heap.settle()
         return self._observe(), {"instruction": self.instruction}
 
     def step(self, action: np.ndarray) -> StepResult:

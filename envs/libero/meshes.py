@@ -1,14 +1,14 @@
 """The meshes that `mjr_render` draws. A software renderer pays for every triangle, so it gets only those that count."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import mujoco
 import numpy as np
 
 from .models import Mesh
-from .opengl import GL
+from .opengl import GL, raw_interleaved_arrays
 
-_FEW_FACES = 100
+_FEW_FACES = 350  # which cost less to draw than to choose from
 _STILL = 1e-6  # the change in a pose that `coverage` allows for
 _NO_MIRROR = np.zeros(4)
 _SQUARE = ((-1, -1), (-1, 1), (1, -1), (1, 1))
@@ -16,10 +16,11 @@ _SQUARE = ((-1, -1), (-1, 1), (1, -1), (1, 1))
 
 @dataclass
 class _Choice:
-    """The triangles of one mesh that one camera needs."""
+    """The triangles that one camera needs: a display list for each mesh, and the poses that they were chosen for."""
 
-    display_list: int = field(default_factory=lambda: GL.glGenLists(1))
-    poses: np.ndarray | None = None
+    settings: bytes
+    poses: np.ndarray
+    first_list: int
 
 
 class Meshes:
@@ -27,12 +28,12 @@ class Meshes:
 
     def __init__(self, model: mujoco.MjModel, meshes: dict[int, Mesh], context: mujoco.MjrContext) -> None:
         self._meshes, self._first_list = meshes, context.baseMesh
-        is_mesh = model.geom_type == mujoco.mjtGeom.mjGEOM_MESH
-        self._geoms = {index: np.flatnonzero(is_mesh & (model.geom_dataid == index)) for index in meshes}
+        self._mesh_count = model.nmesh
+        self._mesh_of_geom = np.where(model.geom_type == mujoco.mjtGeom.mjGEOM_MESH, model.geom_dataid, -1)
+        self._geoms = {index: np.flatnonzero(self._mesh_of_geom == index).tolist() for index in meshes}
         self._uploaded: set[int] = set()
         self._called: dict[int, int] = {}
-        self._choices: dict[tuple[object, int], _Choice] = {}
-        self._settings: dict[object, bytes] = {}
+        self._choices: dict[object, _Choice] = {}
 
     def show_all(self) -> None:
         for index in self._meshes:
@@ -51,29 +52,32 @@ class Meshes:
         lens, samples = np.array([focal, side, camera.frustum_near, camera.frustum_far, grid]), _sample_places()
         passes = [(_NO_MIRROR, np.array([0.0, side, 0, side])), *_reflection(scene, axes, camera.pos, lens)]
         settings = b"".join(part.tobytes() for part in (lens, samples, np.array(passes)))
-        same_settings, self._settings[view] = self._settings.get(view) == settings, settings
+        if view not in self._choices:
+            self._choices[view] = _Choice(b"", poses.copy(), GL.glGenLists(self._mesh_count))
+        choice = self._choices[view]
+        moved = (np.abs(poses - choice.poses).max((1, 2)) > _STILL) | (settings != choice.settings)
+        stale, choice.settings = set(self._mesh_of_geom[moved].tolist()), settings
 
         for index, mesh in self._meshes.items():
             if len(mesh.faces) <= _FEW_FACES:
                 self._call(index, self._whole(index))
                 continue
-            choice = self._choices.get((view, index)) or self._choices.setdefault((view, index), _Choice())
-            placed = poses[self._geoms[index]]
-            if choice.poses is None or not same_settings or np.abs(placed - choice.poses).max() > _STILL:
-                choice.poses, keep, clipped = placed, np.zeros(len(mesh.faces), bool), False
-                for pose in placed:
+            if index in stale:
+                keep, clipped = np.zeros(len(mesh.faces), bool), False
+                for geom in self._geoms[index]:
+                    pose = choice.poses[geom] = poses[geom]
                     for mirror, window in passes:
                         clipped |= mark_covering(mesh.points, mesh.faces, pose, lens, mirror, window, samples, keep)
-                # Mesa rounds differently in a batch of triangles that needs clipping, so batches must stay as they are.
+                # Mesa culls differently in a batch of triangles that needs clipping, so batches must stay as they are.
                 if clipped and exact:
-                    _call_from(choice.display_list, self._whole(index))
+                    _call_from(choice.first_list + index, self._whole(index))
                 else:
-                    _compile(choice.display_list, mesh.corners.compress(keep, axis=0))
-            self._call(index, choice.display_list)
+                    _compile(choice.first_list + index, mesh.corners.compress(keep, axis=0))
+            self._call(index, choice.first_list + index)
 
     def close(self) -> None:
         for choice in self._choices.values():
-            GL.glDeleteLists(choice.display_list, 1)
+            GL.glDeleteLists(choice.first_list, self._mesh_count)
 
     def _whole(self, index: int) -> int:
         display_list = self._first_list + 2 * index + 1  # meant for the convex hull, which is never drawn
@@ -95,12 +99,11 @@ def _call_from(caller: int, called: int) -> None:
 
 
 def _compile(display_list: int, corners: np.ndarray) -> None:
+    """The vertices are copied into the list, and nothing else draws from client arrays."""
     GL.glNewList(display_list, GL.GL_COMPILE)
     if len(corners):
-        GL.glPushClientAttrib(GL.GL_CLIENT_VERTEX_ARRAY_BIT)
-        GL.glInterleavedArrays(GL.GL_T2F_N3F_V3F if corners.shape[-1] == 8 else GL.GL_N3F_V3F, 0, corners)
+        raw_interleaved_arrays(GL.GL_T2F_N3F_V3F if corners.shape[-1] == 8 else GL.GL_N3F_V3F, 0, corners)
         GL.glDrawArrays(GL.GL_TRIANGLES, 0, 3 * len(corners))
-        GL.glPopClientAttrib()
     GL.glEndList()
 
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from vla_rl.limits import MIB, refuse_lfs_pointer
 
-from .benchmark import MUJOCO_VERSION
+from .benchmark import MUJOCO_VERSION, mujoco_library
 from .cache import Arrays, remembered
 
 _TETRAHEDRON = {"vertex": "0 0 0 1 0 0 0 1 0 0 0 1", "face": "0 2 1 0 1 3 0 3 2 1 2 3", "texcoord": "0 0 " * 4}
@@ -142,11 +142,10 @@ def _compile(xml: str) -> mujoco.MjModel:
 @contextlib.contextmanager
 def _mujocos_cache_off() -> Iterator[None]:
     """It would keep the assets in memory for good. Python has no binding for it, and other versions differ."""
-    libraries = list(Path(mujoco.__file__).parent.glob(f"libmujoco.so.{MUJOCO_VERSION}"))
-    if not libraries:
+    if mujoco.__version__ != MUJOCO_VERSION:
         yield
         return
-    library = ctypes.CDLL(str(libraries[0]))
+    library = ctypes.CDLL(mujoco_library())
     library.mj_globalCache.restype = ctypes.c_void_p
     library.mj_setCacheSize.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
     library.mj_setCacheSize(library.mj_globalCache(), 0)

@@ -8,6 +8,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -63,14 +64,16 @@ class Simulation:
         self.task.object_property_initializers *= 2
         self.task.sim.reset, self.task.sim.forward = self._clear_data, self._forward
         self._warm_starts: dict[bytes, np.ndarray] = {}
+        self.task.check_contact = self._in_contact
+        self._geom_masks: dict[Any, np.ndarray] = {}
         for observable in self.task._observables.values():
             observable.set_enabled(False)
 
         self._hand = self.model.body(self._robot.robot_model.eef_name).id
         self._arm = ArmController(self._robot, self.model, self.data)
-        self._arm_controls, self._finger_controls = np.split(self.data.ctrl, [len(self._robot.robot_joints)])
-        self._torque_limits = self._robot.torque_limits
-        low, high = self.model.actuator_ctrlrange[len(self._arm_controls) :].T
+        self.controls = np.zeros((_SUBSTEPS, self.model.nu))  # of the last action
+        self._finger_controls = self.controls[:, -len(self._robot.gripper.actuators) :]
+        low, high = self.model.actuator_ctrlrange[-len(self._robot.gripper.actuators) :].T
         self._finger_middle, self._finger_travel = 0.5 * (high + low), 0.5 * (high - low) * [-1, 1]
         self._grip = 0.0  # from -1, open, to 1
 
@@ -87,23 +90,15 @@ class Simulation:
 
     def step(self, action: np.ndarray, sense: Callable[[], None], exact: bool = True) -> None:
         """Plays one action, and calls `sense` at the moment when the stock env reads its sensors."""
-        model, data, arm = self.model, self.data, self._arm
-        torques, (weakest, strongest) = arm.exact_torques if exact else arm.fast_torques, self._torque_limits
-        for substep, fingers in enumerate(self._move_fingers(action[6]), 1):
-            mujoco.mj_step1(model, data)
-            # The stock env runs the whole forward pass three times a substep. Only the solver's part leaves a
-            # trace, in its warm start, so only that is repeated. After a reset the controller skips its own pass.
-            if exact:
-                mujoco.mj_forwardSkip(model, data, _AFTER_VELOCITIES, 1)
-                if not arm.is_fresh:
-                    mujoco.mj_fwdConstraint(model, data)
-            if substep == 1:
-                arm.aim(action[:6])
-            np.minimum(np.maximum(torques(), weakest), strongest, out=self._arm_controls)
-            self._finger_controls[:] = fingers
-            mujoco.mj_step2(model, data)
-            if substep == _SENSED_SUBSTEP:
-                sense()
+        self._move_fingers(action[6])
+        if exact or self._arm.is_fresh:
+            self._play_exactly(action[:6], sense)
+        else:
+            mujoco.mj_kinematics(self.model, self.data)
+            self._arm.aim(action[:6])
+            self._arm.play_fast(self.controls[:_SENSED_SUBSTEP])
+            sense()
+            self._arm.play_fast(self.controls[_SENSED_SUBSTEP:])
         self.task._post_process()
 
     def succeeded(self) -> bool:
@@ -121,20 +116,50 @@ class Simulation:
 
     def close(self) -> None:
         """The stock env's own would spend a tenth of a second on collecting garbage."""
-        vars(self.task.sim).clear()
+        for holder in (self.task.sim, self):
+            vars(holder).clear()
 
     def _load(self, xml: str) -> mujoco.MjModel:
         model, self.looks = load_model(xml)
         model.opt.disableflags ^= _NO_CONSTRAINTS  # while the stock env is built, since a reset wipes what they did
         return model
 
-    def _move_fingers(self, command: float) -> np.ndarray:
-        """Their controls at each substep."""
+    def _play_exactly(self, move: np.ndarray, sense: Callable[[], None]) -> None:
+        model, data, arm, ctrl = self.model, self.data, self._arm, self.data.ctrl
+        for substep, control in enumerate(self.controls, 1):
+            # The stock env runs the whole forward pass three times a substep. Only the solver's part leaves a
+            # trace, in its warm start, so only that is repeated. After a reset the controller skips its own pass.
+            mujoco.mj_step1(model, data)
+            mujoco.mj_forwardSkip(model, data, _AFTER_VELOCITIES, 1)
+            if not arm.is_fresh:
+                mujoco.mj_fwdConstraint(model, data)
+            if substep == 1:
+                arm.aim(move)
+            arm.steer(control)
+            ctrl[:] = control
+            mujoco.mj_step2(model, data)
+            if substep == _SENSED_SUBSTEP:
+                sense()
+
+    def _in_contact(self, first: Any, second: Any) -> bool:
+        """Whether two objects touch. The stock env looks up two names for each of a hundred contacts."""
+        ends = self.data.contact.geom
+        of_first, of_second = self._geoms_of(first)[ends], self._geoms_of(second)[ends]
+        return bool((of_first & of_second[:, ::-1]).any())
+
+    def _geoms_of(self, thing: Any) -> np.ndarray:
+        if thing not in self._geom_masks:
+            self._geom_masks[thing] = np.isin(
+                [self.model.geom(i).name for i in range(self.model.ngeom)], thing.contact_geoms
+            )
+        return self._geom_masks[thing]
+
+    def _move_fingers(self, command: float) -> None:
         grips, change = [], self._robot.gripper.speed * float(np.sign(command))
         for _ in range(_SUBSTEPS):
             self._grip = min(max(self._grip + change, -1.0), 1.0)
             grips.append([self._grip])
-        return self._finger_middle + self._finger_travel * grips
+        self._finger_controls[:] = self._finger_middle + self._finger_travel * grips
 
     def _draw_scene(self) -> None:
         for name, values in self._as_built.items():

@@ -160,7 +160,7 @@ def test_thinning_changes_no_pixel(stove, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "chosen", [pytest.param(slice(3, 6), id="three"), pytest.param(slice(6), marks=pytest.mark.long)]
+    "chosen", [pytest.param(slice(3, 6, 2), id="two"), pytest.param(slice(6), id="all", marks=pytest.mark.long)]
 )
 def test_an_actor_that_moves_between_tasks_and_fidelities_stays_exact(chosen, monkeypatch):
     from vla_rl.envs.libero import cameras
@@ -187,14 +187,26 @@ def test_an_actor_that_moves_between_tasks_and_fidelities_stays_exact(chosen, mo
 @settings(max_examples=20, deadline=None)
 @given(st.integers(0, 2**32))
 def test_the_compiled_control_law_gives_robosuites_torques(stove, seed):
+    from vla_rl.envs.libero.fast_substeps import arm_torques
+
     simulation, rng = stove.simulation, np.random.default_rng(seed)
     stock = simulation.task.robots[0].controller
     stove.data.qpos[:7], stove.data.qvel[:7] = rng.uniform(*stove.model.jnt_range[:7].T), rng.normal(size=7)
     stock.new_update = True
     stock.set_goal(rng.uniform(-1, 1, 6))
     expected = stock.run_controller()
-    assert_array_equal(simulation._arm.exact_torques(), expected)
-    assert_allclose(simulation._arm.fast_torques(), expected, atol=1e-6 * np.abs(expected).max())
+    assert_array_equal(simulation._arm.torques(), expected)
+    assert_allclose(arm_torques(*simulation._arm._inputs()), expected, atol=1e-6 * np.abs(expected).max())
+
+
+def test_contacts_are_found_as_robosuite_finds_them(stove):
+    task = stove.simulation.task
+    things, bowl, plate = task.objects + task.fixtures, *(f"{n}_1_joint0" for n in ("akita_black_bowl", "plate"))
+    stove.simulation.reset(0, None)
+    stove.data.joint(bowl).qpos = stove.data.joint(plate).qpos
+    mujoco.mj_forward(stove.model, stove.data)
+    found = [task.check_contact(a, b) for a in things for b in things]
+    assert any(found) and found == [type(task).check_contact(task, a, b) for a in things for b in things]
 
 
 def test_fast_is_repeatable_and_close_to_exact(stove):

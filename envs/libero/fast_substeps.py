@@ -1,20 +1,48 @@
-"""The operational-space control law, compiled. numba compiles plain loops many times sooner than numpy's functions."""
+"""The fast fidelity's substeps, compiled. numba compiles plain loops many times sooner than numpy's functions."""
 
+import llvmlite.binding
 import numba
 import numpy as np
+from numba.types import ExternalFunction, int32, uintp, void
+
+from .benchmark import mujoco_library
+
+# By name, since code that holds their addresses cannot be cached.
+llvmlite.binding.load_library_permanently(mujoco_library())
+_step1, _step2 = (ExternalFunction(name, void(uintp, uintp)) for name in ("mj_step1", "mj_step2"))
+_jac_site = ExternalFunction("mj_jacSite", void(uintp, uintp, uintp, uintp, int32))
+_full_inertia = ExternalFunction("mj_fullM", void(uintp, uintp, uintp))
 
 _JOINTS = 7
 _POSTURE_GAIN = 10.0
 
 
+@numba.njit(cache=True)
+def play(model, data, site, packed_inertia, ctrl, limits, controls, state, goal):  # type: ignore[no-untyped-def]
+    """A substep for each row of `controls`, which comes with the fingers' and gets the arm's."""
+    jacobian, inertia = state[0], state[1]
+    for control in controls:
+        _step1(model, data)
+        _jac_site(model, data, jacobian.ctypes.data, jacobian[3].ctypes.data, site)
+        _full_inertia(model, inertia.ctypes.data, packed_inertia.ctypes.data)
+        for j, torque in enumerate(arm_torques(state, goal)):
+            control[j] = min(max(torque, limits[0, j]), limits[1, j])
+        for j in range(len(ctrl)):
+            ctrl[j] = control[j]
+        _step2(model, data)
+
+
 @numba.njit(cache=True, error_model="numpy")
-def arm_torques(jacobian, inertia, bias, angles, speeds, position, orientation, goal, goal_turn, rest, kp, kd):  # type: ignore[no-untyped-def]
+def arm_torques(state, goal):  # type: ignore[no-untyped-def]
+    """robosuite's control law, to rounding."""
+    jacobian, inertia, bias, angles, speeds, position, orientation = state
+    goal_place, goal_turn, rest, kp, kd = goal
     wanted, posture, drift = np.empty(6), np.empty(_JOINTS), np.empty(6)
     for i in range(3):
         j, k, turn = (i + 1) % 3, (i + 2) % 3, 0.0
         for axis in range(3):
             turn += orientation[j, axis] * goal_turn[k, axis] - orientation[k, axis] * goal_turn[j, axis]
-        wanted[i], wanted[3 + i] = kp[i] * (goal[i] - position[i]), kp[3 + i] * turn / 2
+        wanted[i], wanted[3 + i] = kp[i] * (goal_place[i] - position[i]), kp[3 + i] * turn / 2
     for j in range(_JOINTS):
         posture[j] = _POSTURE_GAIN * (rest[j] - angles[j]) - 2 * _POSTURE_GAIN**0.5 * speeds[j]
     response, mobility = np.empty(_JOINTS), np.empty((6, 6))  # J M^-1 J^T, the inverse of the hand's inertia
