@@ -4,12 +4,11 @@ Nearly all of a compiled model is there to be looked at, and is the same in many
 has stand-ins for its textures, and for the meshes that touch nothing. Its numbers are those of the whole model.
 """
 
-import contextlib
 import copy
 import ctypes
 import functools
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -135,21 +134,22 @@ def _mesh_of(model: mujoco.MjModel, index: int) -> Mesh:
 
 
 def _compile(xml: str) -> mujoco.MjModel:
-    with _mujocos_cache_off():
-        return mujoco.MjModel.from_xml_string(xml)
-
-
-@contextlib.contextmanager
-def _mujocos_cache_off() -> Iterator[None]:
-    """It would keep the assets in memory for good. Python has no binding for it, and other versions differ."""
-    if mujoco.__version__ != MUJOCO_VERSION:
-        yield
-        return
-    library = ctypes.CDLL(mujoco_library())
-    library.mj_globalCache.restype = ctypes.c_void_p
-    library.mj_setCacheSize.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    library.mj_setCacheSize(library.mj_globalCache(), 0)
+    """With MuJoCo's own cache off if it can be, since that would keep the assets in memory for good."""
+    resize = _empty_caches_resizer()
+    resize(0)
     try:
-        yield
+        return mujoco.MjModel.from_xml_string(xml)
     finally:
-        library.mj_setCacheSize(library.mj_globalCache(), _MUJOCO_CACHE_BYTES)
+        resize(_MUJOCO_CACHE_BYTES)
+
+
+def _empty_caches_resizer() -> Callable[[int], None]:
+    """Python has no binding for it. MuJoCo crashes if it has to evict, and only its fields say that it will not."""
+    if mujoco.__version__ == MUJOCO_VERSION:
+        library = ctypes.CDLL(mujoco_library())
+        library.mj_globalCache.restype = ctypes.POINTER(ctypes.c_size_t)
+        cache = library.mj_globalCache()
+        words = cache[:10]  # a mutex, the count of insertions, the size, the limit
+        if (0, 0, _MUJOCO_CACHE_BYTES) in zip(words, words[1:], words[2:], strict=False):
+            return lambda size: library.mj_setCacheSize(cache, ctypes.c_size_t(size))
+    return lambda size: None
