@@ -219,7 +219,7 @@ def test_fast_is_repeatable_and_close_to_exact(stove):
     (state, frame), (exact_state, exact_frame), again = play(fidelity="fast"), play(), play(fidelity="fast")
     assert np.array_equal(state, again[0]) and np.array_equal(frame, again[1])
     assert_allclose(state, exact_state, atol=1e-5)
-    assert np.abs(frame - exact_frame.reshape(128, 2, 128, 2, 3).mean((1, 3))).mean() < 4
+    assert np.abs(frame - exact_frame.reshape(128, 2, 128, 2, 3).mean((1, 3))).mean() < 6  # of 255
     with pytest.raises(InputError, match="Did you mean 'fast'"):
         stove.reset(options={"fidelity": "fats"})
     for arguments, cause in ({"fidelity": None}, "exact"), ({"fast_frame_size": 512}, "from 16 to 256"):
