@@ -137,8 +137,9 @@ class OpenVLAOFT(VisionLanguageModel):
         pixel_values: Tensor | None = None,
         proprio: Tensor | None = None,
         features: Tensor | None = None,
+        rows: Tensor | None = None,
     ) -> ChunkOutput:
-        """After the prompt come zeroed action slots, and STOP."""
+        """After the prompt come zeroed action slots, and STOP. With `rows`, output i is that of input rows[i]."""
         prompt, stop = self._embed_prompt(input_ids, attention_mask, pixel_values, proprio, features)
         (batch, length, hidden), slots = prompt.shape, self.config.chunk_tokens
         parts = [prompt, prompt.new_zeros(batch, slots, hidden), stop[:, : int(self.config.stop_token)]]
@@ -148,6 +149,7 @@ class OpenVLAOFT(VisionLanguageModel):
         # As in next-token prediction, each action token is read one position before its slot.
         wanted = slice(length - 1, length - 1 + slots)
         states = read_states(self.language_model.model, sequence, visible, self.config.attention == "causal", wanted)
+        states = states if rows is None else states[rows]
         if self.action_head is not None:
             return ChunkOutput(actions=self.action_head(states).to(torch.float32, copy=True), hidden_states=states)
         logits = nn.functional.linear(states, self.language_model.lm_head.weight[self.config.action_token_ids])
@@ -163,6 +165,7 @@ class OpenVLAOFT(VisionLanguageModel):
         generation_config: GenerationConfig | None = None,
         logits_processor: LogitsProcessorList | None = None,
         rngs: Sequence[np.random.Generator] | None = None,
+        rows: Tensor | None = None,
         **options: Any,
     ) -> Tensor | GeneratedChunk:
         """Decodes a chunk in one pass, so ranks need not keep in step. Processors see only the action bins.
@@ -174,13 +177,14 @@ class OpenVLAOFT(VisionLanguageModel):
         config = merged_config(generation_config, options)
         if not attention_mask[:, -1].all():
             raise ValueError("Pad the prompts on the left.")
-        logits = self(input_ids, attention_mask, pixel_values, proprio).logits
+        logits = self(input_ids, attention_mask, pixel_values, proprio, rows=rows).logits
+        input_ids = input_ids if rows is None else input_ids[rows]
 
         scores = logits.flatten(0, 1)
         prompts = input_ids.repeat_interleave(logits.shape[1], dim=0)
         for processor in [*(logits_processor or ()), *warpers(config)]:
             scores = processor(prompts, scores)
         scores = scores.view_as(logits)
-        ranking = scores + gumbel_noise(scores, rngs) if config.do_sample else scores
+        ranking = gumbel_noise(scores, rngs).add_(scores) if config.do_sample else scores
         sequences = torch.cat([input_ids, ranking.argmax(-1) + self.config.action_token_ids.start], dim=1)
         return GeneratedChunk(sequences=sequences, scores=scores) if config.return_dict_in_generate else sequences

@@ -1,5 +1,6 @@
 """Each kind of OpenVLA as the core sees it."""
 
+import functools
 import math
 import zlib
 from abc import abstractmethod
@@ -72,25 +73,24 @@ class VLAPolicy(Policy):
             (folder / name).write_bytes(content)
         self.checkpoint.write_record(folder)
 
-    def _chunk_outputs(self, observations: Sequence[Observation], features: Tensor | None = None) -> Tensor:
-        """The logits or actions of a model that gives a chunk in one pass. Equal observations share theirs."""
+    def _shared(self, observations: Sequence[Observation], features: Tensor | None = None) -> dict[str, Tensor]:
+        """The inputs of a model that gives a chunk in one pass. Equal observations share theirs."""
         kept, rows = distinct(observations)
-        shared = len(kept) < len(rows)
-        if shared and features is not None:
-            features = features[kept]
-        self._features = []
-        output = self.module(**self.processor([observations[i] for i in kept], self.device, features))
-        values = output.actions if output.logits is None else output.logits
-        if self._features:
-            self._features = [self._features[row] for row in rows]
-        return values[to_device(np.array(rows), self.device)] if shared else values
+        if len(kept) == len(rows):
+            return self.processor(observations, self.device, features)
+        inputs = self.processor(
+            [observations[i] for i in kept], self.device, None if features is None else features[kept]
+        )
+        return inputs | {"rows": to_device(np.array(rows), self.device)}
 
     def _decisions(self, normalized: np.ndarray, records: Sequence[Any], logprobs: Tensor) -> list[Decision]:
         values = logprobs.cpu().numpy()
         if not np.isfinite(values).all():
             raise RunError("The policy's logits are NaN or infinite. Check its weights, or lower the learning rate.")
         if self._features:
-            records = [record._replace(features=row) for record, row in zip(records, self._features, strict=True)]
+            shared = len(self._features) < len(records)
+            rows = distinct([record.observation for record in records])[1] if shared else range(len(records))
+            records = [record._replace(features=self._features[row]) for record, row in zip(records, rows, strict=True)]
         return list(map(Decision, self._bounds.unnormalize(normalized), records, values))
 
 
@@ -150,6 +150,11 @@ class TokenPolicy(VLAPolicy):
         logits = self._logits(observations, features, tokens.flatten(1))
         return (logits / temperature).log_softmax(-1).unflatten(1, self._chunk_shape)
 
+    def _generate(self, inputs: dict[str, Tensor], rngs: Rngs, temperature: float) -> tuple[Tensor, Any]:
+        config = _generation_config(None if rngs is None else temperature)
+        output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[operator]
+        return output.sequences[:, inputs["input_ids"].shape[1] :], output
+
     def _pick(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
         return logprobs.gather(-1, tokens[..., None] - self._first_id).squeeze(-1)
 
@@ -158,13 +163,11 @@ class OFTPolicy(TokenPolicy):
     """Independent tokens, each among the action bins."""
 
     def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
-        return self._chunk_outputs(observations, features)
+        return self.module(**self._shared(observations, features)).logits
 
     def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
-        """As `generate` does, without its settings and checks."""
-        scores = self._chunk_outputs(observations) / temperature
-        ranking = scores if rngs is None else gumbel_noise(scores, rngs).add_(scores)
-        return ranking.argmax(-1) + self._first_id, scores
+        tokens, output = self._generate(self._shared(observations), rngs, temperature)
+        return tokens, output.scores
 
 
 class AutoregressivePolicy(TokenPolicy):
@@ -174,11 +177,8 @@ class AutoregressivePolicy(TokenPolicy):
         return self.module(**self.processor(observations, self.device, features), action_ids=tokens).logits
 
     def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
-        sampling = {} if rngs is None else {"do_sample": True, "temperature": temperature}
-        config = GenerationConfig(return_dict_in_generate=True, **sampling)
-        inputs = self.processor(observations, self.device)
-        output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[operator]
-        return output.sequences[:, inputs["input_ids"].shape[1] :], torch.stack(output.logits, dim=1) / temperature
+        tokens, output = self._generate(self.processor(observations, self.device), rngs, temperature)
+        return tokens, torch.stack(output.logits, dim=1) / temperature
 
 
 class GaussianPolicy(VLAPolicy):
@@ -186,7 +186,7 @@ class GaussianPolicy(VLAPolicy):
 
     @torch.no_grad()
     def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
-        sample = mean = self._chunk_outputs(observations)
+        sample = mean = self._mean(observations)
         std = self._std(1.0 if rngs is None else temperature)
         if rngs is not None:
             noise = np.stack([rng.standard_normal(self._chunk_shape, np.float32) for rng in rngs])
@@ -196,19 +196,28 @@ class GaussianPolicy(VLAPolicy):
         return self._decisions(samples, records, _gaussian_logprobs(sample, mean, std))
 
     def evaluate(self, records: Sequence[GaussianRecord], temperature: float) -> tuple[Tensor, Tensor]:
-        mean, std = self._chunk_outputs(*_inputs(records)), self._std(temperature)
+        mean, std = self._mean(*_inputs(records)), self._std(temperature)
         logprobs = _gaussian_logprobs(to_device(np.stack([r.sample for r in records]), mean.device).float(), mean, std)
         return logprobs, torch.full_like(logprobs, math.log(std * math.sqrt(math.tau * math.e)))
 
     def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
         """There are no bins to smooth over."""
-        mean = self._chunk_outputs(observations)
+        mean = self._mean(observations)
         return (mean - mean.new_tensor(self._bounds.normalize(actions))).abs().mean((1, 2))
+
+    def _mean(self, observations: Sequence[Observation], features: Tensor | None = None) -> Tensor:
+        return self.module(**self._shared(observations, features)).actions
 
     def _std(self, temperature: float) -> float:
         """As with tokens, the temperature divides the log-density, which multiplies a Gaussian's variance."""
         assert self.checkpoint.settings.action_std
         return self.checkpoint.settings.action_std * math.sqrt(temperature)
+
+
+@functools.lru_cache(maxsize=8)
+def _generation_config(temperature: float | None) -> GenerationConfig:
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+    return GenerationConfig(return_dict_in_generate=True, **sampling)
 
 
 def _inputs(records: Sequence[Record] | Sequence[GaussianRecord]) -> tuple[list[Observation], Tensor | None]:

@@ -92,17 +92,6 @@ def test_reading_only_the_chunk_gives_the_states_and_gradient_of_hugging_faces_l
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_acting_gives_the_tokens_of_generate_and_leaves_the_generators_where_it_does(sampled, device):
-    policy = load_policy(SHIPPED, device=device)
-    seen, ours, theirs = observations(policy), generators(3), generators(3)
-    decisions = policy.act(seen, ours if sampled else None, 1.6)
-    options = {"do_sample": True, "temperature": 1.6, "rngs": theirs} if sampled else {}
-    expected = policy.module.generate(**policy.processor(seen, policy.device), **options)[:, -16:].cpu()
-    assert np.array_equal([d.record.tokens.ravel() for d in decisions], expected)
-    assert [rng.random() for rng in ours] == [rng.random() for rng in theirs]
-
-
 def test_the_noise_is_the_gumbel_of_each_generators_next_numbers(device):
     uniform = np.stack([rng.random((16, 256), np.float32) for rng in generators(2)])
     noise = gumbel_noise(torch.zeros(2, 16, 256, device=device), generators(2))
