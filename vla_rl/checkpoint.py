@@ -96,6 +96,10 @@ class Checkpoint(ABC):
         on_hub = self.settings.path != str(self.folder)
         return {"path": self.settings.path, "revision": self.folder.name if on_hub else None}
 
+    @property
+    def is_under_adapter(self) -> bool:
+        return isinstance(self.settings, _UnderAdapter)
+
     def file(self, name: str) -> Path:
         """A small file of this checkpoint, or of `model.fallback_path` if only that has it."""
         if isinstance(self.settings, _UnderAdapter) and (self.settings.adapter / name).exists():

@@ -168,7 +168,7 @@ class OFTCheckpoint(Checkpoint):
     def _read_statistics(self) -> tuple[str, dict[str, Any]]:
         if self.new_statistics:
             return str(self.settings.unnorm_key), {str(self.settings.unnorm_key): self.new_statistics}
-        if self.settings.adapt and self.platform.action_low is not None:
+        if self.settings.adapt and self.platform.action_low is not None and not self.is_under_adapter:
             return self.platform.name, {self.platform.name: statistics_of(self.platform)}
         has_file = self.file(_STATISTICS).exists()
         statistics = read_json(self.file(_STATISTICS)) if has_file else self.config.get("norm_stats") or {}

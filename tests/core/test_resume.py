@@ -73,6 +73,14 @@ def test_a_record_without_a_later_releases_keys_continues(tmp_path):
     assert begin("output_dir=run").continued
 
 
+def test_such_a_record_is_found_without_its_folders_name():
+    first = begin(command="sft").folder.path
+    record = json.loads((first / "run.json").read_text())
+    record["settings"] = {k: v for k, v in record["settings"].items() if not k.startswith(("demos.", "sft.augment"))}
+    (first / "run.json").write_text(json.dumps(record))
+    assert begin(command="sft").folder.path == first
+
+
 def test_a_finished_run_goes_on_only_if_it_is_made_longer():
     begin("output_dir=run", finish=True)
     assert begin("output_dir=run", "ranks=2").record.finished

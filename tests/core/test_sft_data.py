@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 
 from helpers import SHIPPED
 from vla_rl import InputError, images
+from vla_rl.checkpoint import open_checkpoint
+from vla_rl.cli import main
+from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import dotted, load_config
 from vla_rl.demonstrations import survey as surveying
 from vla_rl.demonstrations.augment import prepare_augmented, recolour
@@ -148,3 +151,22 @@ def test_the_demonstrations_give_the_checkpoint_its_statistics(tapes, tmp_path, 
     checkpoint, found = open_policy_and_demos(config, open_suite(config.env), download=False)
     assert checkpoint.folder == SHIPPED and [index for index, _ in found.training] == [0, 1, 2, 3]
     assert checkpoint.statistics == {"mine": found.statistics} and checkpoint.settings.unnorm_key == "mine"
+
+
+def test_a_checkpoint_without_the_recipes_statistics_can_be_planned_for_sft(capsys):
+    settings = ["tabletop", "model.unnorm_key=not_there_yet", "demos.path=anywhere"]
+    assert main(["plan", *settings, "--job", "sft"]) == main(["download", *settings]) == 0
+    assert main(["plan", *settings]) == 2 and "no unnorm_key 'not_there_yet'" in capsys.readouterr().err
+
+
+def test_an_adapter_keeps_its_statistics_on_a_platform_with_ranges_of_its_own(tmp_path):
+    platform = PLATFORM.model_copy(update={"action_low": [-5] * 4, "action_high": [5] * 4})
+    (tmp_path / "robot.yaml").write_text(platform.to_yaml())
+    given = ModelSettings(path=str(SHIPPED), platform=str(tmp_path / "robot.yaml"), adapt=True, lora_rank=2)
+    statistics = {part: {"min": [-0.1] * 4, "max": [0.1] * 4} for part in ("action", "proprio")}
+    trained = open_checkpoint(given, statistics_for=lambda _: ("demos", statistics))
+    (saved := tmp_path / "saved").mkdir()
+    for name, content in trained.small_files().items():
+        (saved / name).write_bytes(content)
+    trained.write_record(saved, base=trained.as_base(trained.sha256()))
+    assert open_checkpoint(ModelSettings(path=str(saved))).base.statistics == {"demos": statistics}

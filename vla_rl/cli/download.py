@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from vla_rl.cli.common import read_config
-from vla_rl.runtime.choosing import open_policy_for
+from vla_rl.runtime.choosing import open_policy_before_sft
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console
 
@@ -13,6 +13,6 @@ def run(arguments: Namespace) -> None:
     suite = open_suite(config.env)
     if assets := suite.download():
         console.say(f"Assets: {assets}")
-    checkpoint = open_policy_for(config, suite)
+    checkpoint = open_policy_before_sft(config, suite)
     checkpoint.fetch_weights()
     console.say(f"Checkpoint: {checkpoint.folder}")

@@ -7,7 +7,7 @@ from vla_rl.cli.common import read_config
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, RunError
-from vla_rl.runtime.choosing import open_policy_for
+from vla_rl.runtime.choosing import open_policy_before_sft, open_policy_for
 from vla_rl.runtime.fitting import settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
         hardware = Hardware(_CORES_A_GPU * (gpus or config.ranks or 1), gpus)
         config = config_from(dotted(config) | ({"device": "cuda", "ranks": gpus} if gpus else {"device": "cpu"}))
     suite = open_suite(config.env)
-    checkpoint = open_policy_for(config, suite)
+    checkpoint = (open_policy_before_sft if purpose == "sft" else open_policy_for)(config, suite)
     model = {f"model.{key}": value for key, value in checkpoint.settings}
     job = config_from(dotted(config) | machine_settings(config, hardware, suite) | model)
     check_levers(job, purpose)

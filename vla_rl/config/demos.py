@@ -1,12 +1,21 @@
 """The `demos.*` keys."""
 
-from pydantic import Field, model_validator
+from pathlib import Path
+from typing import Annotated
 
-from vla_rl.config.validation import CommaList, Settings, UserPath
+from pydantic import AfterValidator, Field, model_validator
+
+from vla_rl.config.validation import CommaList, Settings, expand_home
+
+
+def _absolute(path: Path) -> Path:
+    """A file keeps its name, which tells its format and task. In the Hub's cache it is a link to a hash."""
+    path = expand_home(path)
+    return path.parent.resolve() / path.name if path.suffix in (".hdf5", ".h5") else path.resolve()
 
 
 class DemoSettings(Settings):
-    path: UserPath | None = None
+    path: Annotated[Path, AfterValidator(_absolute)] | None = None
     """Demonstrations for `vla-rl sft`: a file or a folder. Default: record the suite's scripted expert."""
     split: str = "train"
     """The part of an RLDS data set to read."""

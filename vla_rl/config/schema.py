@@ -121,7 +121,7 @@ class SftSettings(Settings):
     eval_every: NonNegativeInt = 0
     """Steps between validations in the simulator. The last step is always validated; 0 adds no other."""
     evaluate: bool = True
-    """Validate in the simulator at all. With false, it need not be installed."""
+    """Validate in the simulator at all. With false, no env is started, and no assets or renderer are needed."""
 
 
 class CollectSettings(Settings):

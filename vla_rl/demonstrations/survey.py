@@ -73,7 +73,13 @@ def survey(data: Demonstrations, sft: SftSettings, platform: RobotPlatform) -> S
     statistics = _statistics(data, training, sum(starts[index] + tail for index in training), platform)
     parts = ([(index, starts[index]) for index in part] for part in (training, held_out))
     count = len({tasks[index] for index in training})
-    return Survey(data.name, data.notes, data.cameras, count, next(parts), next(parts), statistics, digest.hexdigest())
+    notes = list(data.notes)
+    if count > max(len(tasks) / 2, 1):
+        notes.append(
+            f"Its {len(tasks)} episodes have {count} different tasks or wordings. sft.demos_per_task keeps some of "
+            "each, and only a task's later episodes can be held out."
+        )
+    return Survey(data.name, notes, data.cameras, count, next(parts), next(parts), statistics, digest.hexdigest())
 
 
 def choose_episodes(tasks: dict[int, str], per_task: int | None, share: float) -> tuple[list[int], list[int]]:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.demonstrations.base import Episode, Recording
-from vla_rl.errors import unknown_version
+from vla_rl.errors import InputError, unknown_version
 
 FORMAT_VERSION = 1
 
@@ -35,7 +35,11 @@ class Tape:
 
     def save(self, file: Path, success: bool) -> None:
         steps = {"actions": self._actions, "proprio": self._proprio, "frames": self._frames}
-        file.write_bytes(msgpack.packb({"format_version": FORMAT_VERSION, **self._about, **steps, "success": success}))
+        content = msgpack.packb({"format_version": FORMAT_VERSION, **self._about, **steps, "success": success})
+        try:
+            file.write_bytes(content)
+        except OSError as error:  # no fault of the simulator's, so playing it again would not help
+            raise InputError(f"Cannot write {file}: {error.strerror}. Make room, and run the same command.") from None
 
 
 def read_tape(file: Path) -> Recording:

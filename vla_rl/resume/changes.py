@@ -21,7 +21,15 @@ _FREE = (
     *("train.steps", "train.epochs", "train.patience", "train.save_", "train.keep_", "train.micro_batch_chunks"),
     *("model.base_path", "memory.activation_", "memory.offload", "memory.shard_", "memory.trajectory_", "memory.check"),
     *("eval.every", "eval.at_start", "eval.videos"),
-    *("demos.path", "sft.loaders", "sft.save_every", "sft.eval_every", "sft.evaluate"),
+    *(
+        "demos.path",
+        "sft.loaders",
+        "sft.save_every",
+        "sft.eval_every",
+        "sft.evaluate",
+        "collect.episodes",
+        "collect.video",
+    ),
 )
 _UNREAD = {
     "train": ("sft.", "demos.", "collect."),

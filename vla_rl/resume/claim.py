@@ -89,7 +89,7 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
     for earlier in RunFolder.named_like(config):
         with contextlib.suppress(InputError, OSError):
             found = _read_record(earlier)
-            if not found.finished and earlier.has_results() and _same_command(found, wanted):
+            if not found.finished and earlier.has_results() and _same_command(found, wanted, config):
                 stack.enter_context(lock_folder(earlier.path))
                 return earlier
     for number in itertools.count(1):
@@ -101,10 +101,12 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
     return RunFolder(path)
 
 
-def _same_command(found: RunRecord, wanted: RunRecord) -> bool:
+def _same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
     """Stricter than for a named folder: a short trial must not take over a long run."""
-    keys = [key for key in wanted.settings if not key.startswith(_BY_THE_MACHINE)]
-    same = all(found.settings.get(key) == wanted.settings[key] for key in keys)
+    keys = [key for key in wanted.settings if key in found.settings and not key.startswith(_BY_THE_MACHINE)]
+    same = all(found.settings[key] == wanted.settings[key] for key in keys)
+    # Keys that an earlier release lacked count only if they change the run.
+    same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.command.split()[0])
     return same and (found.command, found.start_sha256) == (wanted.command, wanted.start_sha256)
 
 

@@ -17,7 +17,7 @@ def record(
     job.folder.tapes.mkdir(exist_ok=True)
     specs = _specs(job, count, by_expert, temperature)
     played = {row["id"] for row in journal.rows}
-    with console.progress("recording", count, "episode", len(played)) as bar:
+    with console.progress("recording", len(specs), "episode", len(played)) as bar:
 
         def note(outcome: Outcome) -> None:
             bar.update()
@@ -32,12 +32,17 @@ def record(
     kept = {row["id"] for row in journal.rows if row["success"] or failures_too}
     if not kept:
         who = "The expert" if by_expert else "The policy"
-        raise RunError(f"{who} succeeded in none of {count} episodes. Record more of them, or raise env.max_steps.")
+        raise RunError(
+            f"{who} succeeded in none of {count} episodes. Record more, or raise env.max_steps in a new output_dir."
+        )
     return [spec.tape for spec in specs if spec.tape and spec.id in kept]
 
 
 def _specs(job: Job, count: int, by_expert: bool, temperature: float | None) -> list[EpisodeSpec]:
     tasks, scenes = job.suite.select_tasks(job.config.train.tasks), job.suite.scene_count("train") or count
+    if not (by_expert or temperature) and count > len(tasks) * scenes:
+        count = len(tasks) * scenes
+        console.warn(f"Only {count} episodes are played: one a scene. Set collect.temperature to get others there.")
     return [
         EpisodeSpec(
             i,

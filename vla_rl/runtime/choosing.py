@@ -29,6 +29,18 @@ def open_policy_for(config: Config, suite: Suite, download: bool = True) -> Chec
     return open_checkpoint(_model_for(config, suite), suite.platform, download)
 
 
+def open_policy_before_sft(config: Config, suite: Suite) -> Checkpoint:
+    """For its sizes and files alone: the statistics stand in for those of demonstrations that are not read."""
+    if config.demos.path is None or config.sft.statistics != "demos":
+        return open_policy_for(config, suite)
+
+    def statistics_for(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
+        sizes = {"action": platform.action_size, "proprio": platform.proprio_size}
+        return "demos", {part: dict.fromkeys(("min", "max", "q01", "q99"), [0] * size) for part, size in sizes.items()}
+
+    return open_checkpoint(_model_for(config, suite), suite.platform, statistics_for=statistics_for)
+
+
 def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple[Checkpoint, Survey]:
     """The checkpoint's platform says how to read the demonstrations, and they give the checkpoint its statistics."""
     surveys: list[Survey] = []
@@ -48,8 +60,8 @@ def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple
         raise InputError(NO_STATE)
     if len(survey.cameras) < (checkpoint.settings.num_images or 1):
         raise InputError(
-            f"model.num_images={checkpoint.settings.num_images}, and {config.demos.path} has only these cameras: "
-            f"{', '.join(survey.cameras)}. Lower it."
+            f"model.num_images={checkpoint.settings.num_images}, and {config.demos.path} gives only "
+            f"{', '.join(survey.cameras)}. Name its cameras as demos.cameras, or lower that key.\n{survey.describe()}"
         )
     return checkpoint, survey
 

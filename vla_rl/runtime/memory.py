@@ -16,6 +16,8 @@ from vla_rl.suite import Suite
 Purpose = Literal["train", "eval", "sft", "collect"]
 LEARNING = ("train", "sft")
 GIB = 1 << 30
+MOST_LOADERS = 4  # of a rank, by default
+_LOADER = 0.125 * GIB  # TensorFlow adds to that, for RLDS
 _FIXED = 1.15 * GIB  # the driver, Ray's own processes, and the libraries that all ranks share
 _RANK = {"cpu": 1 * GIB, "cuda": 3 * GIB}  # without weights; CUDA's and NCCL's part is a guess
 _CUDA = 1.5 * GIB  # of a card, for the context, NCCL's buffers and workspaces: a guess
@@ -44,6 +46,10 @@ class Estimate:
         return _peak(self.host)
 
 
+def simulates(config: Config, purpose: Purpose) -> bool:
+    return purpose != "sft" or config.sft.evaluate or config.demos.path is None
+
+
 def estimate(
     config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint, ranks: int | None = None
 ) -> Estimate:
@@ -58,12 +64,13 @@ def estimate(
         simulators = _drawing_bytes(config, suite)
         for phase, parts in on_device.items():
             gpu[phase] = parts | {"simulators": simulators, "CUDA and fragments": _CUDA + _FRAGMENTS * total(parts)}
+    loaders = (config.sft.loaders or MOST_LOADERS) if purpose == "sft" else 0
     host = {
         phase: {name: ranks * size for name, size in parts.items()}
         | {
             "episodes": ranks * kept,
-            "simulators": ranks * _actors(config, suite) * suite.actor_memory_gib * GIB,
-            "Python, torch and Ray": _FIXED + ranks * _RANK[config.device],
+            "simulators": ranks * _actors(config, suite) * suite.actor_memory_gib * GIB * simulates(config, purpose),
+            "Python, torch and Ray": _FIXED + ranks * (_RANK[config.device] + loaders * _LOADER),
         }
         for phase, parts in on_host.items()
     }

@@ -20,7 +20,7 @@ from vla_rl.runtime.fitting import settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.memory import GIB, LEARNING, Estimate, actors_per_rank, estimate
+from vla_rl.runtime.memory import GIB, LEARNING, Estimate, actors_per_rank, estimate, simulates
 from vla_rl.runtime.memory import Purpose as Purpose
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.tracking.loggers import check_backends
@@ -148,10 +148,6 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
             notices += check_graphics(suite, job.device) if prepared is not None else []
     # A dry run's config is a recipe, perhaps for another machine.
     return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
-
-
-def simulates(config: Config, purpose: Purpose) -> bool:
-    return purpose != "sft" or config.sft.evaluate or config.demos.path is None
 
 
 def check_data_folder(folder: RunFolder) -> None:

@@ -19,7 +19,7 @@ from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.stream import Stream
 from vla_rl.runtime import activity
-from vla_rl.runtime.memory import LEARNING, still_to_come
+from vla_rl.runtime.memory import LEARNING, MOST_LOADERS, simulates, still_to_come
 from vla_rl.runtime.player import Player
 from vla_rl.suite import open_suite
 from vla_rl.tracking.run_folder import RunFolder
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from vla_rl.runtime.preflight import Purpose
 
 _COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can tell whose they are
-_MOST_LOADERS = 4  # by default
 
 
 class Rank(Player):
@@ -76,15 +75,15 @@ class Rank(Player):
         activity.note("opening its device")
         device = self._claim_device()
         gpu_uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-        self._pool = EnvPool(config, platform, self._index, gpu_uuid)
+        pool = EnvPool(config, platform, self._index, gpu_uuid) if simulates(config, purpose) else None
         torch.use_deterministic_algorithms(config.deterministic)
         torch.manual_seed(config.seed)
         activity.note("importing and loading the model")
         from_scratch = purpose == "sft" and config.sft.from_scratch and not latest
         origin = reopen_checkpoint(first, config.model, platform, statistics=statistics)
-        policy = (reopen_checkpoint(latest, config.model, platform, origin, statistics) if latest else origin).load(
-            from_scratch
-        )
+        # What the run saved has been adapted already, and keeps its statistics whatever became of the data.
+        adapted = config.model.model_copy(update={"adapt": False})
+        policy = (reopen_checkpoint(latest, adapted, platform, origin) if latest else origin).load(from_scratch)
         if store_address is None:
             policy.place(device, config.precision)
         else:
@@ -114,7 +113,8 @@ class Rank(Player):
                 activity.note("loading the optimiser's state")
                 on_host = config.memory.offload != "none"
                 restore_optimizer(self._learner.optimizer, policy.module, latest / RESUME, on_host)
-        self._stream = Stream(policy, self._pool, config)
+        if pool:
+            self._stream = Stream(policy, pool, config)
 
     def begin_rollout(self) -> None:
         super().begin_rollout()
@@ -139,7 +139,7 @@ class Rank(Player):
         assert self._sharded
         activity.note("opening the demonstrations")
         torch.set_num_threads(max(self._cores - 1, 1))  # the loaders need the rest
-        loaders = self._config.sft.loaders or min(max(self._cores - 1, 1), _MOST_LOADERS)
+        loaders = self._config.sft.loaders or min(max(self._cores - 1, 1), MOST_LOADERS)
         self._feed = Feed(open_data, survey, self._config, self._sharded.policy.platform, self._index, loaders)
 
     def imitate(self, step: int) -> tuple[float | None, float]:

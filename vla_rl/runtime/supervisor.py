@@ -20,7 +20,8 @@ from vla_rl.runtime.autopsy import excerpt
 from vla_rl.runtime.cluster import joined_ray, private_ray
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.job import Job
-from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job, simulates
+from vla_rl.runtime.memory import GIB, simulates
+from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console, disk
@@ -196,6 +197,6 @@ def _describe(config: Config, claim: Claim, resumed: Manifest | None, memory: in
     return (
         f"Suite: {config.env.suite}, at most {config.env.max_steps} actions an episode\n"
         f"Workers: ranks={config.ranks} device={config.device} precision={config.precision} "
-        f"envs_per_rank={config.rollout.envs_per_rank}, in at most about {memory / (1 << 30):.1f} GiB of memory\n"
+        f"envs_per_rank={config.rollout.envs_per_rank}, in at most about {memory / GIB:.1f} GiB of memory\n"
         f"Output: {config.output_dir}{continued}"
     )

@@ -24,7 +24,7 @@ _SPARE_BYTES = 8 << 20  # for the small files and the logs
 class Saver:
     """The loop tells it of each finished step. Between two of those, the ranks hold that step's weights."""
 
-    def __init__(self, job: Job, every: int) -> None:
+    def __init__(self, job: Job, every: int, steps: int) -> None:
         self._job, self._every = job, every
         self._step = self._saved_step = job.resumed.step if job.resumed else 0
         self._saved_at = time.monotonic()
@@ -37,7 +37,7 @@ class Saver:
             self._prune()
         elif not job.restarts:
             try:
-                self._check_room(2 if 0 < every < job.config.train.steps else 1)  # one is pruned only after the next
+                self._check_room(2 if 0 < every < steps else 1)  # one is pruned only after the next
             except OSError as error:
                 raise MachineError(
                     f"The run could not be saved: {error.strerror}. Choose another output_dir."

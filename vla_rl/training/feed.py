@@ -34,7 +34,7 @@ class Feed:
         arguments = (open_data, platform, config.model.num_images)
         options = {"num_cpus": 0, "runtime_env": runtime_env({}), **on_node()}
         self._loaders = [
-            Worker(f"loader {number} of rank {rank}", Loader, arguments, config.faults.env_timeout, **options)
+            Worker(f"loader {number} of rank {rank}", Loader, arguments, config.faults.rank_timeout, **options)
             for number in range(len(self._places))
         ]
         self._order, self._number = Order(survey.training, config.seed), -1

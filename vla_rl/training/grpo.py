@@ -58,7 +58,7 @@ def train(job: Job) -> None:
         out_of_scenes = most_groups and progress.groups >= most_groups
         return "length" if progress.step >= config.train.steps or out_of_scenes else None
 
-    saver = Saver(job, config.train.save_every)
+    saver = Saver(job, config.train.save_every, config.train.steps)
     if end := ending(progress):
         saver.keep_as_last()
     with saver.saving_on_the_way_out(), console.progress("training", config.train.steps, "step", progress.step) as bar:

@@ -33,7 +33,7 @@ class Progress(BaseModel):
 def fine_tune(job: Job) -> None:
     sft = job.config.sft
     progress = Progress.model_validate(job.resumed.progress) if job.resumed else Progress()
-    saver = Saver(job, sft.save_every)
+    saver = Saver(job, sft.save_every, sft.steps)
     if progress.step < sft.steps:
         _open_demonstrations(job)
     with saver.saving_on_the_way_out(), console.progress("fine-tuning", sft.steps, "step", progress.step) as bar:
