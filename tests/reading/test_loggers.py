@@ -24,7 +24,7 @@ def job(tmp_path, monkeypatch, closed_port):
     monkeypatch.setenv("SWANLAB_API_HOST", f"http://127.0.0.1:{closed_port}")
     for name in ("SWANLAB_API_KEY", "SWANLAB_MODE", "SWANLAB_ROOT", "SWANLAB_WEBHOOK"):
         monkeypatch.delenv(name, raising=False)
-    (folder := tmp_path / "run").mkdir()
+    (folder := tmp_path / "my run").mkdir()
 
     def log_all(backend, losses, *settings):
         need(importlib.util.find_spec(backend.replace("board", "boardX")), f"the {backend} extra is not installed")
@@ -91,7 +91,7 @@ def test_swanlab_offline_contacts_no_host_and_continues_under_one_id(job, monkey
 def test_swanlab_goes_offline_when_its_server_does_not_answer(job, monkeypatch, capsys):
     monkeypatch.setenv("SWANLAB_API_KEY", "a-secret-key")
     assert list(swanlab_journals(job("swanlab", [(0, 8.0)]))) == [("0123456789ab", [(0, 8)])]
-    assert "does not answer" in capsys.readouterr().err
+    assert "does not answer" in (warned := capsys.readouterr().err) and "/my run/swanlab'/run-*" in warned
 
 
 @pytest.mark.parametrize("status", [200, 401])

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import re
+import shlex
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal
 
 from vla_rl.config.schema import Config, LogSettings
@@ -73,7 +75,7 @@ def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
         )
 
     def start_offline(reason: object) -> Any:
-        console.warn(f"wandb is offline ({reason}). Upload later with: wandb sync {folder.path}/wandb/offline-run-*")
+        _warn_offline("wandb", reason, folder.path / "wandb", "offline-run-*")
         return start("offline")
 
     server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
@@ -149,8 +151,7 @@ def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]
             ).result()
 
     def start_offline(reason: object) -> Any:
-        upload = f"swanlab sync {folder.path}/swanlab/run-*"
-        console.warn(without_secrets(f"SwanLab is offline ({reason}). Upload later with: {upload}"))
+        _warn_offline("SwanLab", reason, folder.path / "swanlab", "run-*")
         return start("offline")
 
     def finish() -> None:
@@ -178,7 +179,13 @@ def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]
         closing.start()
         closing.join(_FINISH_SECONDS)
         if closing.is_alive():
-            console.warn(f"SwanLab has not sent everything. Upload the rest with: swanlab sync {run.dir}")
+            upload = f"swanlab sync {shlex.quote(str(run.dir))}"
+            console.warn(f"SwanLab has not sent everything. Upload the rest with: {upload}")
+
+
+def _warn_offline(name: str, reason: object, place: Path, pattern: str) -> None:
+    upload = f"{name.lower()} sync {shlex.quote(str(place))}/{pattern}"
+    console.warn(without_secrets(f"{name} is offline ({reason}). Upload later with: {upload}"))
 
 
 @contextlib.contextmanager
