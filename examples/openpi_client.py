@@ -97,8 +97,9 @@ def run(arguments):
         if not (results.get("episodes") and results.get("protocol")):
             raise InputError(f"{arguments.results} lists no episodes. Name a results.json of `vla-rl eval`.")
         ours = {"suite": config.env.suite, "max_steps": suite.max_steps, "decoding": "greedy", "deterministic": True}
-        for key, value in (ours | suite.protocol(results["protocol"]["trials"])).items():
-            if (theirs := results["protocol"].get(key)) != value:
+        ours |= json.loads(json.dumps(suite.protocol(results["protocol"]["trials"])))  # its tuples were saved as lists
+        for key, value in ours.items():
+            if (theirs := results["protocol"].get(key)) != value and not key.startswith("train_"):
                 print(f"Warning: the evaluation had {key}={theirs}, not {value}, so episodes may differ.")
         expected = {(episode["task"], episode["trial"]): episode for episode in results["episodes"]}
         scenes = list(expected)

@@ -21,6 +21,7 @@ from vla_rl.checkpoint import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import dotted, load_config
+from vla_rl.envs.tabletop.suite import TabletopSuite
 from vla_rl.rollout.host import EnvHost
 from vla_rl.serving import access
 from vla_rl.suite import EpisodeSpec
@@ -148,11 +149,13 @@ def test_the_example_client_gets_the_outcomes_of_evals_env_actor(serve, tabletop
     example, address = runpy.run_path(str(CLIENT))["main"], ["--address", serve(tabletop, max_batch=1).address]
     assert example(["tabletop", "eval.trials=3", *address, "--output", str(tmp_path / "served.json")]) == 0
     assert json.loads((tmp_path / "served.json").read_text())["episodes"] == episodes
+    monkeypatch.setattr(TabletopSuite, "protocol", lambda *_: {"arms": ("a",), "train_starts": "b"})
     for change, code in (({}, 0), ({"steps": 0}, 1)):
-        results = {"protocol": {"trials": 1}, "episodes": [episodes[0], episodes[-1] | change]}
+        results = {"protocol": {"trials": 1, "arms": ["a"]}, "episodes": [episodes[0], episodes[-1] | change]}
         (tmp_path / "results.json").write_text(json.dumps(results))
         assert example([*address, "--results", str(tmp_path)]) == code
-        assert f"{2 - code} of 2 episodes equal" in capsys.readouterr().out
+        assert f"{2 - code} of 2 episodes equal" in (printed := capsys.readouterr().out)
+        assert "had max_steps=" in printed and "had arms=" not in printed and "had train_starts=" not in printed
     assert (
         "No server answered" in run(sys.executable, CLIENT, "--server-log", tmp_path / "log", "--wait=0", code=2).stderr
     )
