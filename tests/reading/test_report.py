@@ -59,6 +59,7 @@ def test_an_evaluation_and_a_fine_tuning(make_run):
     rows = [{"step": 100 * i, "sft/loss": 1 / i, "sft/held_out_loss": 2 / i, "time/loading": 1} for i in (1, 2)]
     shown = words(make_run("sft", "11 10", command="sft", rows=[rows[0], rows[1] | validation(200, 3)]))
     assert "Loss on the demonstrations" in shown and "step 100: 2 " in shown and "loading 17%" in shown
+    assert "on tabletop, from random weights" in words(make_run("new", "10", "sft.from_scratch=true", command="sft"))
 
 
 def test_a_run_that_failed_as_it_wrote(make_run):
@@ -103,6 +104,8 @@ def test_videos_keep_to_their_room_and_show_both_outcomes_of_every_task(make_run
     taken = [base64.b64decode(content)[8:].strip() for content in re.findall(r'video/mp4;base64,([^"]*)', page)]
     assert taken == [b"0 success", b"1 success", b"0 failure", b"1 failure"]
     assert "Left out: 17 of 21 videos" in page and len(page) < 1.5 * 2**20
+    command("report", run / "results.json", "--video-mib=0", "-o", run)
+    assert "Left out: 21 of 21 videos" in (run / "report.html").read_text()
 
 
 def test_the_command_writes_over_nothing_but_a_report(make_run, command, refusal, tmp_path):

@@ -64,6 +64,13 @@ def test_a_run_of_the_first_release_joins_its_method(make_run, command):
     assert "| train | 75.0 ± 317.7 (n=2) |" in command("table", "old", "new")
 
 
+def test_fine_tuning_held_nothing_out_before_that_was_a_setting(make_run, command):
+    record = json.loads((file := make_run("old", "10", command="sft") / "run.json").read_text())
+    del record["settings"]["sft.held_out"]
+    file.write_text(json.dumps(record))
+    assert "(n=2)" in command("table", "old", make_run("new", "11", "sft.held_out=0", command="sft"))
+
+
 def test_training_on_fast_frames_is_another_method(make_run, command):
     exact = {"env.fidelity": "exact", "env.fast_frame_size": 256}
     for name, more in {"earlier": {}, "exact": exact, "fast": exact | {"env.fidelity": "fast"}}.items():
@@ -93,6 +100,8 @@ def test_protocols_never_share_a_column(make_run, command):
     make_run("b", "11", "env.max_steps=9")
     shown = command("table", "a", "b")
     assert "| Method | tabletop (max_steps=32) | tabletop (max_steps=9) |\n" in shown and "kept apart" in shown
+    make_run("going", "11", "env.max_steps=9", command="sft", finished=False)
+    assert "| sft |  | failed |" in command("table", "a", "b", "going", code=1)
 
 
 def test_runs_without_a_final_score_are_named_and_fail_the_command(make_run, command):
@@ -102,7 +111,41 @@ def test_runs_without_a_final_score_are_named_and_fail_the_command(make_run, com
     shown = command("table", "whole", "going", "holed", code=1)
     assert "| 50.0 [9.5, 90.5] |" in shown and "| train train.lr=1.0 | failed |" in shown
     assert "going has not finished" in shown and "holed could not play 1 validation episode." in shown
-    assert "(n=2)" in command("table", "whole", "going/results.json")
+    shown = command("table", "whole", "going/results.json")
+    assert "(n=2)" in shown and "going/results.json: The run has not finished. These are its results at step 2" in shown
+
+
+def test_collected_episodes_are_no_failed_method(make_run, command, refusal):
+    make_run("demos", "", command="collect")
+    make_run("run", "10")
+    shown = command("table", "demos", "run")
+    assert "failed" not in shown and "Left out: demos holds collected episodes." in shown
+    assert "collected episodes" in refusal("table", "demos") and "collected" in refusal("compare", "run", "demos")
+
+
+def test_demonstrations_count_by_their_content_and_join_across_suites(make_run, command):
+    runs = []
+    for suite in ("goal", "long"):
+        for place, content in (("few", "few"), ("moved", "few"), ("many", "many")):
+            runs.append(make_run(suite + place, "10", command="sft", protocol={"suite": suite}))
+            record = json.loads((file := runs[-1] / "run.json").read_text())
+            record["settings"] |= {"demos.path": f"/{suite}/{place}", "demos.content": suite[0] + content}
+            file.write_text(json.dumps(record))
+    rows = [(row["method"], row["runs"]) for row in records(command("table", *runs, "--format=csv"))]
+    assert rows == [("sft demos.path=/{}/few", "2")] * 2 + [("sft demos.path=/{}/many", "1")] * 2
+
+
+def test_results_without_their_folder_are_given_no_settings_that_they_may_not_have_had(make_run, command, tmp_path):
+    (make_run("a", "10", command="eval") / "results.json").rename("greedy.json")
+    (make_run("b", "11", "eval.temperature=1", command="eval") / "results.json").rename("sampled.json")
+    shown = command("table", "greedy.json", "sampled.json")
+    assert "| eval eval.temperature=unset | 50.0" in shown and "| eval eval.temperature=1.0 | 100.0" in shown
+
+    (tmp_path / "copied").mkdir()
+    (make_run("c", "10", "train.lr=1") / "results.json").rename("copied/results.json")
+    (make_run("d", "11", "train.lr=2") / "results.json").rename("d.json")
+    shown = command("table", make_run("whole", "00", "train.lr=1"), "copied", "d.json")
+    assert "| train | 0.0 [" in shown and "| trained | 75.0 ±" in shown and "trained differently" in shown
 
 
 def test_the_sweeps_table(make_run, command, monkeypatch, capsys):

@@ -55,10 +55,14 @@ def _build(arguments: Namespace) -> Table:
         if named:
             raise InputError("--each names each row after its run. Leave out either --each or --method.")
         return run_by_run(read_runs(arguments.runs, may_be_absent=True))
-    runs = read_runs([*arguments.runs, *named])
+    found = read_runs([*arguments.runs, *named])
+    if not (runs := [run for run in found if run.command != "collect"]):
+        raise InputError("These folders hold collected episodes, and no score. Name runs of eval, train or sft.")
     methods = {os.path.realpath(path): name for path, name in named.items()}
     given = {run: methods[path] for run in runs if (path := os.path.realpath(run.path)) in methods}
-    return methods_by_suites(runs, given, arguments.transpose)
+    table = methods_by_suites(runs, given, arguments.transpose)
+    table.notes.extend(f"Left out: {run.name} holds collected episodes." for run in found if run not in runs)
+    return table
 
 
 def _named(methods: list[list[str]]) -> dict[Path, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from vla_rl.errors import InputError
 from vla_rl.reading.protocols import policy_differences, protocol_differences, spell_difference
 from vla_rl.reading.results import Results
-from vla_rl.reading.runs import Run
+from vla_rl.reading.runs import Run, unfinished
 from vla_rl.reading.statistics import LEVEL, holm, mcnemar, paired_interval
 from vla_rl.reading.text import counted, one_line, points
 
@@ -55,6 +55,8 @@ def compare(run_a: Run, run_b: Run) -> dict[str, Any]:
 def _scored(run: Run) -> Results:
     if results := run.results or run.incomplete:
         return results
+    if run.command == "collect":
+        raise InputError(f"{run.path} holds collected episodes, and no score. Name a run of eval, train or sft.")
     raise InputError(
         " ".join(run.damage) or f"{run.path} has no results yet. Finish it, or score it with `vla-rl eval`."
     )
@@ -82,7 +84,7 @@ def _absences(results: Results) -> dict[tuple[int, int], str]:
 def _warnings(side: str, run: Run, results: Results) -> list[str]:
     found = [*run.damage, *results.warnings]
     if run.state != "finished":
-        found.append(f"The run has not finished. These are its results at step {results.checkpoint.step}.")
+        found.append(unfinished(results))
     return [f"{side}: {warning}" for warning in found]
 
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -13,7 +13,7 @@ from vla_rl.config.validation import keys
 from vla_rl.reading.runs import Run
 from vla_rl.reading.text import spell
 
-_WEIGHTS = "model.path"
+_WEIGHTS, _DEMOS = "model.path", "demos.path"
 _ALWAYS = ("model.", "precision", "eval.temperature", "checkpoint.step")
 _TRAINING_SCENES = ("env.train_", "env.fidelity", "env.fast_frame_size")
 _OF_A_METHOD = {
@@ -24,10 +24,10 @@ _OF_A_METHOD = {
 _WITHOUT_EFFECT = (
     *("model.fallback_path", "model.base_path", "model.small_files"),
     *("train.save_", "train.keep_", "train.micro_batch_chunks"),
-    *("sft.save_", "sft.eval", "sft.loaders"),
+    *("sft.save_", "sft.eval", "sft.loaders", "demos.content"),
 )
 # How a release behaved that lacked a key, where that is not the key's default.
-_FORMERLY = {"model.head": "tokens", "model.stop_token": True, "env.fidelity": "exact"}
+_FORMERLY = {"model.head": "tokens", "model.stop_token": True, "env.fidelity": "exact", "sft.held_out": 0.0}
 
 
 def name_methods(runs: Sequence[Run]) -> dict[Run, str]:
@@ -48,11 +48,14 @@ def name_methods(runs: Sequence[Run]) -> dict[Run, str]:
 def method_settings(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
     """Those that bear on what each run learnt and how it acts. `{}` stands for the suite's name in them."""
     defaults = {key: to_jsonable_python(field.default) for key, field in keys(Config) if not field.is_required()}
-    weights = _name_weights(runs)
+    weights = _name_by_hash(runs, _WEIGHTS, lambda run: run.start_sha256)
+    demos = _name_by_hash(runs, _DEMOS, lambda run: run.settings.get("demos.content"))
     settings = {
         run: {
             key: _without_suite(value, run)
-            for key, value in (defaults | _FORMERLY | run.settings | {_WEIGHTS: weights[run]}).items()
+            for key, value in (
+                defaults | _FORMERLY | run.settings | {_WEIGHTS: weights[run], _DEMOS: demos[run]}
+            ).items()
             if key.startswith(_OF_A_METHOD.get(run.command, _ALWAYS)) and not key.startswith(_WITHOUT_EFFECT)
         }
         for run in runs
@@ -85,14 +88,14 @@ def _grouped(runs: Sequence[Run]) -> dict[tuple[str, str], list[Run]]:
     return groups
 
 
-def _name_weights(runs: Sequence[Run]) -> dict[Run, str]:
-    """Weights are told apart by their hash, and called by the first path at which they were met."""
+def _name_by_hash(runs: Sequence[Run], key: str, digest: Callable[[Run], str | None]) -> dict[Run, str]:
+    """Weights and data are told apart by their hash, and called by the first path at which they were met."""
     names = {}
     for peers in _grouped(runs).values():
         paths: dict[str, str] = {}
         for run in peers:
-            path = str(run.settings.get(_WEIGHTS))
-            identity = run.start_sha256 or path
+            path = spell(run.settings.get(key))
+            identity = str(digest(run) or path)
             if identity not in paths:
                 paths[identity] = f"{path}@{identity[:8]}" if path in paths.values() else path
             names[run] = paths[identity]

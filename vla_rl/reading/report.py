@@ -14,7 +14,7 @@ from vla_rl.reading import text
 from vla_rl.reading.charts import Chart, Line, Point, is_number, series
 from vla_rl.reading.protocols import protocol_differences, spell_difference
 from vla_rl.reading.results import Task
-from vla_rl.reading.runs import Run, read_runs
+from vla_rl.reading.runs import TRAINED, Run, read_runs
 from vla_rl.reading.videos import MOST_VIDEOS, gather_videos
 
 VIDEO_MIB = 12  # mail adds a third, and is commonly refused at 20 MB
@@ -73,6 +73,7 @@ def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
     diagnostics = [Chart(title, _lines(summaries, key, "", "thin")) for key, title in _DIAGNOSTICS.items()]
     page = _template().render(
         version=__version__,
+        trained=TRAINED,
         summaries=summaries,
         warnings=_warnings(runs),
         curves=[chart for chart in (*curves, _loss_chart(summaries)) if _shows_change(chart)],

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from vla_rl import limits
 from vla_rl.config.files import read_record, read_yaml
+from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.reading.results import Results, read_results
 from vla_rl.resume import claim
@@ -16,6 +17,7 @@ from vla_rl.tracking.json_lines import JsonLines, Row
 from vla_rl.tracking.run_folder import CONFIG, FAULTS, INCOMPLETE, METRICS, RECORD, REPORT, RESULTS
 
 T = TypeVar("T")
+TRAINED = "trained"  # in place of the command, where results came without the settings of their training
 _LINES_BYTES, _FAILURE_BYTES = 256 * limits.MIB, limits.MIB
 
 
@@ -23,7 +25,8 @@ _LINES_BYTES, _FAILURE_BYTES = 256 * limits.MIB, limits.MIB
 class Run:
     path: Path
     name: str
-    command: str = "eval"  # or train, or sft
+    command: str = "eval"  # or train, sft, collect or TRAINED
+    folder: Path | None = None  # a results file may have been taken out of it
     state: Literal["finished", "unfinished", "failed"] = "finished"
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
     start_sha256: str | None = None
@@ -75,13 +78,29 @@ def read_run(path: Path, name: str) -> Run:
     results = read_results(path)
     if path.name in (RESULTS, INCOMPLETE) and (path.parent / CONFIG).is_file():
         run = _read_folder(path.parent, name)
+        if run.state != "finished":
+            results.warnings.append(unfinished(results))
         run.path, run.state = path, "finished"  # this evaluation is, whatever became of its run
     else:
-        start = results.trained_from or results.checkpoint
-        settings = {"model.path": start.path, "checkpoint.step": results.checkpoint.step}
-        run = Run(path, name, "train" if results.trained_from else "eval", settings=settings, start_sha256=start.sha256)
+        run = Run(path, name)
+        _describe_by_results(run, results)
     run.results, run.incomplete = (None, results) if results.unplayed else (results, None)
     return run
+
+
+def unfinished(results: Results) -> str:
+    return f"The run has not finished. These are its results at step {results.checkpoint.step}."
+
+
+def _describe_by_results(run: Run, results: Results) -> None:
+    start, protocol = results.trained_from or results.checkpoint, results.protocol
+    run.command, run.start_sha256 = TRAINED if results.trained_from else "eval", start.sha256
+    of_the_model = ModelSettings.model_fields.keys() - {"platform"}  # results spell that out, and settings name it
+    run.settings = {f"model.{key}": value for key, value in protocol.items() if key in of_the_model}
+    run.settings |= {"model.path": start.path, "precision": protocol.get("precision")}
+    run.settings["eval.temperature"] = protocol.get("temperature")
+    if results.trained_from:
+        run.settings["checkpoint.step"] = results.checkpoint.step
 
 
 def _read_folder(folder: Path, name: str) -> Run:
@@ -89,7 +108,7 @@ def _read_folder(folder: Path, name: str) -> Run:
         inner = min(filter(_is_run, folder.glob("*")), default=None)
         hint = f"Name the runs in it, such as {inner}." if inner else "Name the output_dir of a job."
         raise InputError(f"{folder} is no run folder: it has no {CONFIG}, {METRICS} or {RESULTS}. {hint}")
-    run = Run(folder, name)
+    run = Run(folder, name, folder=folder)
 
     def read(file_name: str, reader: Callable[[Path], T]) -> T | None:
         try:
@@ -107,6 +126,8 @@ def _read_folder(folder: Path, name: str) -> Run:
     else:
         run.settings = read(CONFIG, _settings) or {}
         finished = _infer_record(run)
+        if run.latest and not run.settings:
+            _describe_by_results(run, run.latest)
     run.state = "failed" if run.failure is not None else "finished" if finished else "unfinished"
     return run
 

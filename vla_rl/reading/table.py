@@ -9,7 +9,7 @@ from vla_rl.reading.markup import Figure, Table
 from vla_rl.reading.methods import differing, method_settings, name_methods
 from vla_rl.reading.protocols import protocol_differences
 from vla_rl.reading.results import Results
-from vla_rl.reading.runs import Run
+from vla_rl.reading.runs import TRAINED, Run
 from vla_rl.reading.statistics import margin_of_mean
 from vla_rl.reading.text import counted, spell_briefly
 
@@ -131,11 +131,14 @@ def _repeats(a: Results, b: Results) -> bool:
 def _columns(runs: Sequence[Run], scores: Mapping[Run, Results]) -> dict[Run, str]:
     """A column holds one protocol. Where a suite has several, each is titled by what sets it apart."""
     protocols: dict[str, list[Results]] = defaultdict(list)  # one example of each, by suite
-    number = {}
+
+    def place(run: Run) -> int | None:
+        known = enumerate(protocols[run.suite])
+        return next((i for i, other in known if run.latest and not protocol_differences(run.latest, other)), None)
+
     for run, results in scores.items():
-        known = protocols[run.suite]
-        number[run] = next((i for i, other in enumerate(known) if not protocol_differences(results, other)), len(known))
-        known += [results] * (number[run] == len(known))
+        if place(run) is None:
+            protocols[run.suite].append(results)
 
     def titles(suite: str) -> list[str]:
         known = protocols[suite]
@@ -147,7 +150,7 @@ def _columns(runs: Sequence[Run], scores: Mapping[Run, Results]) -> dict[Run, st
         return [f"{suite} ({text if fit else f'protocol {number}'})" for number, text in enumerate(spelt, 1)]
 
     by_suite = {suite: titles(suite) for suite in {run.suite for run in runs}}
-    return {run: by_suite[run.suite][number.get(run, 0)] for run in runs}
+    return {run: by_suite[run.suite][place(run) or 0] for run in runs}
 
 
 def _legend(cells: Mapping[str, Mapping[str, Cell]]) -> list[str]:
@@ -166,6 +169,8 @@ def _mixtures(cells: Mapping[str, Mapping[str, Cell]]) -> Iterator[str]:
             values["command"] = run.command
         scored = [cell for cell in row.values() if cell.scores]
         within = dict.fromkeys(key for cell in scored for key in differing(settings[run] for run in cell.scores))
+        if any(len(cell.scores) > 1 and run.command == TRAINED for cell in scored for run in cell.scores):
+            yield f"{method}: results without their run folders are averaged, and may have been trained differently."
         if within:
             yield f"{method}: runs that are averaged differ in {', '.join(within)}."
         # Each suite has its own weights and robot.

@@ -48,7 +48,7 @@ def gather_videos(runs: Sequence[Run], most_bytes: int) -> list[Video]:
 def _find(run: Run) -> list[Video]:
     names = run.latest.task_names if run.latest else {}
     videos = []
-    for file in run.path.glob("videos/step_*/*.mp4"):
+    for file in run.folder.glob("videos/step_*/*.mp4") if run.folder else ():
         if match := _NAME.fullmatch(f"{file.parent.name}/{file.name}"):
             step, task, trial = (int(match[group]) for group in (1, 2, 4))
             name = names.get(task, match[3].replace("_", " "))
