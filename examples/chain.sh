@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From demonstrations to a served policy, on the tabletop suite: ./examples/chain.sh [FOLDER] [key=value ...]
-# It takes about ten minutes on two cores. If it is stopped, the same command goes on from there.
+# It takes a quarter of an hour on two cores. If it is stopped, the same command goes on from there.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=runs/chain
