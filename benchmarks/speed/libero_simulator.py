@@ -4,7 +4,6 @@ Actions and frames are timed by CPU time, in turn with their references. The act
 """
 
 import itertools
-import json
 import os
 import resource
 import time
@@ -17,6 +16,7 @@ import numpy as np
 import psutil
 import ray
 
+from benchmarks.speed import libero_golden
 from benchmarks.speed.rows import Row
 from vla_rl.envs.libero import benchmark, gl
 from vla_rl.envs.libero.assets import find_assets
@@ -27,7 +27,6 @@ from vla_rl.runtime.remote import runtime_env
 from vla_rl.runtime.worker import Worker
 from vla_rl.suite import GPU_UUID_VARIABLE
 
-GOLDEN = Path(__file__).absolute().parents[3] / "shared" / "libero" / "golden"
 CHUNK, SMALL, FRAMES_AN_EPISODE, GIB = 8, 128, 3, 2**30
 Golden = dict[str, Any]
 
@@ -54,9 +53,7 @@ class Clock:
 
 
 def measure(repeats: int) -> list[Row]:
-    if not GOLDEN.is_dir():
-        raise SystemExit(f"This benchmark needs the reference data in {GOLDEN}.")
-    goldens = [json.loads(file.read_text()) for file in sorted(GOLDEN.glob("*.json"))]
+    goldens = sorted(libero_golden.goldens(), key=lambda golden: golden["suite"])
     os.environ.update(gl.environment(gl.backend()))
     clock, errors = Clock(repeats), defaultdict(list)
     for golden in goldens:

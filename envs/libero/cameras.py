@@ -64,7 +64,6 @@ class Cameras:
         self._close_at_exit = functools.partial(Cameras.close, self)
         atexit.register(self._close_at_exit)
         self._device.textures.lend(looks.textures, self._context)
-        heap.trim()
 
     def capture(self, data: mujoco.MjData) -> None:
         """Notes where everything is. This is hundreds of times cheaper than drawing."""
@@ -92,7 +91,7 @@ class Cameras:
             mujoco.mjr_readPixels(pixels, None, viewport, self._context)
         else:
             GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)
-            GL.glReadPixels(0, 0, side, side, GL.GL_RGB, GL.GL_UNSIGNED_BYTE, pixels)
+            GL.glReadPixels(0, 0, side, side, GL.GL_RGB, GL.GL_UNSIGNED_BYTE, pixels)  # type: ignore[arg-type]
             mujoco.mjr_restoreBuffer(self._context)
         return pixels[::-1, ::-1].copy()
 

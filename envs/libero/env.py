@@ -71,7 +71,7 @@ class LiberoEnv(gymnasium.Env):
 
             self._renderer = Cameras(self.model, benchmark.CAMERAS, self.simulation.looks)
         self._frames: dict[str, np.ndarray] = {}
-        self._closed = False
+        self._has_started = self._closed = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -95,10 +95,13 @@ class LiberoEnv(gymnasium.Env):
         self._sense()
         for _ in range(self._settle_steps):
             self.simulation.step(_IDLE, self._sense, self._exact)
-        self._steps = 0
-        if in_env_actor():
-            heap.settle()
-        return self._observe(), {"instruction": self.instruction}
+        self._steps, seen = 0, self._observe()
+        if not self._has_started:  # loading ends with the first frame
+            self._has_started = True
+            heap.trim()
+            if in_env_actor():
+                heap.settle()
+        return seen, {"instruction": self.instruction}
 
     def step(self, action: np.ndarray) -> StepResult:
         return self.step_chunk([action])

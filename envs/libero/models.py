@@ -70,6 +70,12 @@ def load_model(xml: str) -> tuple[mujoco.MjModel, Looks]:
     return model, looks
 
 
+def to_binary(model: mujoco.MjModel) -> np.ndarray:
+    binary = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, binary)
+    return binary
+
+
 def texture_faces(texture: Source) -> np.ndarray:
     """[1 or 6, height, width, channels], as MuJoCo reads the file."""
     model = _compile(texture.xml)
@@ -107,9 +113,7 @@ def _without_looks(root: ElementTree.Element, whole: mujoco.MjModel) -> Arrays:
     for name in ("extent", "center", "meansize"):
         setattr(model.stat, name, getattr(whole.stat, name))
     model.mesh_texcoordadr[whole.mesh_texcoordadr < 0] = -1
-    binary = np.empty(mujoco.mj_sizeModel(model), np.uint8)
-    mujoco.mj_saveModel(model, None, binary)
-    return {"mjb": binary}
+    return {"mjb": to_binary(model)}
 
 
 def _load_mesh(source: Source, whole: Callable[[], mujoco.MjModel], index: int) -> Mesh:
@@ -127,7 +131,7 @@ def _mesh_of(model: mujoco.MjModel, index: int) -> Mesh:
     else:  # sharp edges stay sharp
         flat = np.cross(places[:, 1] - places[:, 0], places[:, 2] - places[:, 0])[:, None]
         length = np.sqrt((flat * flat).sum(-1, keepdims=True))
-        flat = np.where(length < 1e-10, np.float32([0, 0, 1]), flat * (1 / length.clip(1e-10)))
+        flat = np.where(length < 1e-10, np.array([0, 0, 1], np.float32), flat * (1 / length.clip(1e-10)))
         columns = [np.where((normals * flat).sum(-1, keepdims=True).astype(float) < 0.8, flat, normals), places]
     points, order = np.unique(places.reshape(-1, 3).view("V12"), return_inverse=True)
     return Mesh(points.view(np.float32).reshape(-1, 3), order.reshape(-1, 3).astype(np.uint32), np.dstack(columns))

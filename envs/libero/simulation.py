@@ -5,6 +5,7 @@ comments say which of the stock env's accidents each line reproduces.
 """
 
 import contextlib
+import hashlib
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,8 +17,9 @@ import numpy as np
 from vla_rl.errors import InputError, RunError
 from vla_rl.limits import refuse_lfs_pointer
 
+from .cache import Arrays, remembered
 from .controller import ArmController
-from .models import load_model
+from .models import load_model, to_binary
 from .tasks import Task
 from .upstream import compiling_with, import_libero, without_eval
 
@@ -63,7 +65,7 @@ class Simulation:
         # The stock env builds its model twice. Each build adds these samplers, which shifts the fixtures' draws.
         self.task.object_property_initializers *= 2
         self.task.sim.reset, self.task.sim.forward = self._clear_data, self._forward
-        self._warm_starts: dict[bytes, np.ndarray] = {}
+        self._identity, self._passes = hashlib.sha256(to_binary(self.model).data).hexdigest(), 0
         self.task.check_contact = self._in_contact
         self._geom_masks: dict[Any, np.ndarray] = {}
         for observable in self.task._observables.values():
@@ -170,22 +172,28 @@ class Simulation:
     def _clear_data(self) -> None:
         """The stock env runs one pass after compiling the model, and one when it makes its renderer."""
         mujoco.mj_resetData(self.model, self.data)
+        self._passes = 0
         self._forward()
         self._forward()
 
     def _forward(self) -> None:
         """Until they are placed, all objects lie in one another. That is slow to solve, and alike at every reset."""
         model, data = self.model, self.data
-        state = data.qpos.tobytes() + data.qvel.tobytes() + data.qacc_warmstart.tobytes()
-        if state in self._warm_starts:
-            model.opt.disableflags ^= _NO_CONSTRAINTS
+
+        def solve() -> Arrays:
             mujoco.mj_forward(model, data)
-            model.opt.disableflags ^= _NO_CONSTRAINTS
-            data.qacc_warmstart[:] = self._warm_starts[state]
+            return {"warm_start": data.qacc_warmstart.copy()}
+
+        self._passes += 1
+        if self._passes > _UNPLACED_PASSES:
+            solve()
             return
+        state = np.concatenate([data.qpos, data.qvel, data.qacc_warmstart])
+        trace = remembered([mujoco.__version__, self._identity, state.tolist()], solve)
+        model.opt.disableflags ^= _NO_CONSTRAINTS
         mujoco.mj_forward(model, data)
-        if len(self._warm_starts) < _UNPLACED_PASSES:
-            self._warm_starts[state] = data.qacc_warmstart.copy()
+        model.opt.disableflags ^= _NO_CONSTRAINTS
+        data.qacc_warmstart[:] = trace["warm_start"]
 
     def _fresh_state(self) -> np.ndarray:
         joints = self._robot._ref_joint_pos_indexes
