@@ -11,7 +11,6 @@ from gymnasium import spaces
 from vla_rl.errors import InputError, unknown
 from vla_rl.suite import StepResult, checked_actions, task_index
 
-from ..graphics import in_env_actor
 from . import benchmark, gl, heap
 from .assets import find_assets
 from .simulation import Simulation
@@ -63,6 +62,7 @@ class LiberoEnv(gymnasium.Env):
         self.action_space = spaces.Box(-1, 1, (7,), np.float64)
         self._starts = chosen.stored_starts()
         self._settle_steps = settle_steps
+        heap.allow_huge_pages(False)
         self.simulation = Simulation(chosen, find_assets(assets))
         self.model, self.data = self.simulation.model, self.simulation.data
         self._renderer = None
@@ -99,8 +99,7 @@ class LiberoEnv(gymnasium.Env):
         if not self._has_started:  # loading ends with the first frame
             self._has_started = True
             heap.trim()
-            if in_env_actor():
-                heap.settle()
+            heap.settle()
         return seen, {"instruction": self.instruction}
 
     def step(self, action: np.ndarray) -> StepResult:

@@ -3,6 +3,7 @@
 import mujoco
 import numpy as np
 
+from . import heap
 from .cache import Arrays, remembered
 from .models import Source, texture_faces
 from .opengl import GL
@@ -41,8 +42,10 @@ def _fill(name: int, source: Source, flat: bool) -> None:
     driver = [GL.glGetString(part).decode() for part in (GL.GL_RENDERER, GL.GL_VERSION)]
     levels = remembered([source.key, driver], lambda: _mipmaps(source, kind, targets))
     GL.glBindTexture(kind, name)
+    heap.allow_huge_pages(True)
     for level, faces in enumerate(levels.values()):
         _upload(targets, level, faces)
+    heap.allow_huge_pages(False)
 
 
 def _mipmaps(source: Source, kind: int, targets: list[int]) -> Arrays:
