@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import sys
 
 import numpy as np
 
@@ -33,6 +34,6 @@ def frame_drawn(frame: np.ndarray, device: str, can_use_gpu: bool = True) -> Fin
 
 def make_room_for_a_model() -> None:
     """Outside an env actor a model may follow, and importing triton after Mesa is a segmentation fault."""
-    if not in_env_actor():
+    if not in_env_actor() and "OpenGL.osmesa" not in sys.modules:  # with OSMesa loaded, it is too late
         with contextlib.suppress(ImportError):
             importlib.import_module("triton")

@@ -11,9 +11,9 @@ from gymnasium import spaces
 from vla_rl.errors import InputError, unknown
 from vla_rl.suite import StepResult, checked_actions, task_index
 
+from ..graphics import make_room_for_a_model
 from . import benchmark, gl, heap
 from .assets import find_assets
-from .simulation import Simulation
 from .tasks import find_tasks
 
 _IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
@@ -62,6 +62,10 @@ class LiberoEnv(gymnasium.Env):
         self.action_space = spaces.Box(-1, 1, (7,), np.float64)
         self._starts = chosen.stored_starts()
         self._settle_steps = settle_steps
+        if gl.backend() == "osmesa":  # then importing MuJoCo loads Mesa
+            make_room_for_a_model()
+        from .simulation import Simulation
+
         heap.allow_huge_pages(False)
         self.simulation = Simulation(chosen, find_assets(assets))
         self.model, self.data = self.simulation.model, self.simulation.data
