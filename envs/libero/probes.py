@@ -22,7 +22,7 @@ _RED_BALL = """
 def draw_frame() -> Finding:
     """With the envs' own context and camera."""
     gl.check_library()
-    gl.create_context()  # first, since importing mujoco would hide a failure behind another
+    gl.create_context().free()  # first, since importing mujoco would hide a failure behind another
     import mujoco
     from OpenGL import GL
 
