@@ -51,7 +51,7 @@ def _transposed(pixels: np.ndarray) -> np.ndarray:
     return swapped
 
 
-@functools.cache
+@functools.lru_cache(maxsize=16)  # a server's clients choose the sizes
 def _lanczos_taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Source indices and weights, each [taps, size]."""
     step = _F32(1) / (_F32(size) / _F32(length))

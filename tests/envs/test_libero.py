@@ -77,8 +77,8 @@ def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
 
 
 def test_states_and_pixels_equal_the_stock_envs():
-    """The benchmark's short form. This task has a drawer that starts open, which shifts the fixtures' draws."""
-    done = run(sys.executable, ROOT / "benchmarks" / "libero_episode.py", "--task", 4, "--steps", 8, "--repeats", 1)
+    """This task has a drawer that starts open, which shifts the fixtures' draws."""
+    done = run(sys.executable, ROOT / "tests" / "libero_stock_worker.py")
     assert "states and pixels are identical" in done.stdout
 
 
