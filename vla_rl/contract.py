@@ -42,7 +42,7 @@ class TaskCheck:
                     return
             if plays_chunks(self._env) and not self._suite.chunk_is_one_motion:
                 others["step_chunk"] = self._chunks
-            if self._suite.has_expert:
+            if self._task in self._suite.expert_tasks:
                 others["expert"] = self._expert
             for name, check in others.items():
                 yield name, _problem_of(check)

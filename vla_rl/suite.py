@@ -44,6 +44,9 @@ class EpisodeSpec:
     eval_temperature: float | None = None  # of a sampled evaluation; the same for all episodes of a rollout
     tape: Path | None = None  # where to record its frames and actions
     by_expert: bool = False  # the suite's scripted expert plays, and not the policy
+    cutoff: int | None = None  # actions after which it ends, if that is before the horizon
+    save_at: int = 0
+    saved: Any = None
 
     @property
     def is_learnt_from(self) -> bool:
@@ -140,8 +143,8 @@ class Suite(ABC):
         raise InputError(f"{self.settings.suite} has no seeds to screen. `vla-rl seeds` is for the robotwin2 recipes.")
 
     @property
-    def has_expert(self) -> bool:
-        return type(self).expert is not Suite.expert
+    def expert_tasks(self) -> Sequence[int]:
+        return () if type(self).expert is Suite.expert else range(len(self.tasks))
 
     @property
     def max_steps(self) -> int:

@@ -1,12 +1,13 @@
 """The LIBERO suites, as the core sees them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import gymnasium
+import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from vla_rl.config.schema import Config, EnvSettings
@@ -18,6 +19,7 @@ from vla_rl.suite import Scene, Split, Suite
 
 from . import benchmark, gl, heap
 from .assets import find_assets
+from .expert import SCRIPTS, Expert
 from .tasks import find_tasks
 from .upstream import import_environment
 
@@ -27,6 +29,8 @@ _FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark
 class LiberoSettings(EnvSettings):
     train_starts: Literal["fresh", "benchmark"] = "fresh"
     """LIBERO: train on fresh starts, or on the benchmark's 50 validation starts as SimpleVLA-RL and RLinf do."""
+    eval_starts: Literal["benchmark", "fresh"] = "benchmark"
+    """LIBERO: validate on the benchmark's 50 starts, or on fresh ones, to choose a checkpoint without seeing those."""
     bddl: UserPath | None = None
     """LIBERO: your own .bddl file, or a folder of them, in place of the suite's tasks. All starts are then fresh."""
     settle_steps: NonNegativeInt = benchmark.SETTLE_STEPS
@@ -106,6 +110,13 @@ class LiberoSuite(Suite):
         count = super().scene_count(split)
         return count if self._is_fresh(split) else min(count or benchmark.TRIALS, benchmark.TRIALS)
 
+    def expert(self, env: Any, rng: np.random.Generator) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
+        return Expert(env.unwrapped.simulation, env.unwrapped.instruction, rng)
+
+    @property
+    def expert_tasks(self) -> Sequence[int]:
+        return [i for i, task in enumerate(self._tasks) if task.suite == "libero_goal" and task.instruction in SCRIPTS]
+
     def actor_environment(self) -> dict[str, str]:
         return gl.environment(gl.backend()) | import_environment() | heap.environment()
 
@@ -114,6 +125,7 @@ class LiberoSuite(Suite):
         return {
             **self.settings.model_dump(include={"train_starts", "settle_steps"}),
             "gl": gl.backend(),
+            **({"eval_starts": "fresh"} if self.settings.eval_starts == "fresh" else {}),
             **({"bddl_sha256": own} if own else {}),
             **({"fidelity": "fast", "frame_size": self.settings.fast_frame_size} if self._scores_fast else {}),
         }
@@ -124,6 +136,8 @@ class LiberoSuite(Suite):
             causes.append(f"MuJoCo is {found}, and not {benchmark.MUJOCO_VERSION}")
         if self._scores_fast:
             causes.append("env.eval_fidelity=fast draws other frames than LIBERO does")
+        if self.settings.eval_starts == "fresh":
+            causes.append("env.eval_starts=fresh plays other starts than the benchmark's")
         return [f"Not comparable with published scores: {cause}." for cause in causes]
 
     @property
@@ -131,4 +145,5 @@ class LiberoSuite(Suite):
         return self.settings.eval_fidelity == "fast"
 
     def _is_fresh(self, split: Split) -> bool:
-        return self.settings.bddl is not None or (split == "train" and self.settings.train_starts == "fresh")
+        starts = self.settings.train_starts if split == "train" else self.settings.eval_starts
+        return self.settings.bddl is not None or starts == "fresh"

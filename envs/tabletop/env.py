@@ -1,4 +1,4 @@
-"""`vla_rl/Tabletop-v0`: pick up the block of a given colour."""
+"""`vla_rl/Tabletop-v0`, in which a block of a given colour is picked up, and the env in which it is stacked."""
 
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from vla_rl.suite import StepResult, checked_actions, task_index
 
 from . import camera, world
-from .tasks import CAMERA_OFFSET, COLOURS, IMAGE_SIZE, MAX_STEPS, TASKS
+from .tasks import CAMERA_OFFSET, COLOURS, IMAGE_SIZE, MAX_STEPS, STACK_TASKS, TASKS
 
 STRIDE = 0.02  # metres that an action of 1 asks for
 _SUBSTEPS = 6
@@ -22,9 +22,12 @@ class TabletopEnv(gymnasium.Env):
     """An action is a move in x, y and z, and the gripper, which closes above 0. Proprio is the same four, in metres."""
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 16}  # type: ignore[misc]
+    _tasks = TASKS
+    _camera_height = 0.07  # above the gripper
+    _spread = 0.12
 
     def __init__(self, task: int | str = 0, max_steps: int = MAX_STEPS, render_mode: str | None = None) -> None:
-        self.task = task_index(TASKS, task)
+        self.task = task_index(self._tasks, task)
         self.max_steps = max_steps
         self.render_mode = render_mode
         self.model = world.model()
@@ -35,6 +38,7 @@ class TabletopEnv(gymnasium.Env):
             proprio=spaces.Box(-1, 1, (4,), np.float64),
         )
         self._blocks = self.data.qpos[5:].reshape(len(COLOURS), 7)
+        self._named = [self._blocks[list(COLOURS).index(colour)] for colour in self.colours]
 
     @property
     def gripper(self) -> np.ndarray:
@@ -43,8 +47,14 @@ class TabletopEnv(gymnasium.Env):
         return np.array([qpos[0], qpos[1], qpos[2], (qpos[3] + qpos[4]) / 2])
 
     @property
+    def colours(self) -> list[str]:
+        """Those that the task names."""
+        return [word for word in self._tasks[self.task].split("_") if word in COLOURS]
+
+    @property
     def target(self) -> np.ndarray:
-        return self._blocks[self.task, :3].copy()
+        """Where the block to pick up is."""
+        return self._named[0][:3].copy()
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -52,12 +62,12 @@ class TabletopEnv(gymnasium.Env):
         """`options={"camera_offset": metres}` moves the camera in x and y from where the demonstrations had it."""
         super().reset(seed=seed)
         offset = (options or {}).get("camera_offset", CAMERA_OFFSET)
-        self._camera_mount = np.array([offset, offset, 0.07])
+        self._camera_mount = np.array([offset, offset, self._camera_height])
         self._steps = 0
         mujoco.mj_resetData(self.model, self.data)
         self.data.qpos[:5] = 0, 0, world.HOME_HEIGHT, world.FINGER_OPEN, world.FINGER_OPEN
         self._blocks[:, :2] = self._scatter()
-        return self._observe(), {"instruction": f"pick up the {list(COLOURS)[self.task]} block"}
+        return self._observe(), {"instruction": self._instruction()}
 
     def step(self, action: np.ndarray) -> StepResult:
         return self.step_chunk([action])
@@ -70,7 +80,7 @@ class TabletopEnv(gymnasium.Env):
             self.data.ctrl[3:] = 0 if action[3] > 0 else world.FINGER_OPEN
             mujoco.mj_step(self.model, self.data, _SUBSTEPS)
             self._steps += 1
-            success = bool(self._blocks[self.task, 2] > _LIFTED)
+            success = self._succeeded()
             if success or self._steps >= self.max_steps:
                 break
         truncated = not success and self._steps >= self.max_steps
@@ -85,11 +95,27 @@ class TabletopEnv(gymnasium.Env):
         frame[8 : 8 + len(inset), 8 : 8 + len(inset)] = inset
         return frame
 
+    def save_state(self) -> Any:
+        state = np.empty(mujoco.mj_stateSize(self.model, mujoco.mjtState.mjSTATE_INTEGRATION))
+        mujoco.mj_getState(self.model, self.data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
+        return state, self._steps
+
+    def restore_state(self, saved: Any) -> dict[str, Any]:
+        mujoco.mj_setState(self.model, self.data, saved[0].copy(), mujoco.mjtState.mjSTATE_INTEGRATION)
+        self._steps = saved[1]
+        return self._observe()
+
+    def _instruction(self) -> str:
+        return "pick up the {} block".format(*self.colours)
+
+    def _succeeded(self) -> bool:
+        return bool(self.target[2] > _LIFTED)
+
     def _scatter(self) -> np.ndarray:
         """Far enough apart for a finger to pass between any two."""
         places: list[np.ndarray] = []
         while len(places) < len(COLOURS):
-            place = self.np_random.uniform(-0.12, 0.12, 2)
+            place = self.np_random.uniform(-self._spread, self._spread, 2)
             if all(np.abs(place - other).max() > 0.07 for other in places):
                 places.append(place)
         return self.np_random.permutation(places)
@@ -98,3 +124,22 @@ class TabletopEnv(gymnasium.Env):
         mujoco.mj_kinematics(self.model, self.data)
         image = camera.wrist_view(self.model, self.data, self.data.qpos[:3] + self._camera_mount, IMAGE_SIZE)
         return {"images": {"wrist": image}, "proprio": self.gripper}
+
+
+class StackEnv(TabletopEnv):
+    _tasks = STACK_TASKS
+    _camera_height = 0.13  # from any lower, the block that is held would hide the one below
+    _spread = 0.1
+
+    @property
+    def base(self) -> np.ndarray:
+        """Where the block to build on is."""
+        return self._named[1][:3].copy()
+
+    def _instruction(self) -> str:
+        return "stack the {} block on the {} block".format(*self.colours)
+
+    def _succeeded(self) -> bool:
+        *aside, above = self.target - self.base
+        rests = max(map(abs, aside)) < 0.9 * world.BLOCK_HALF and abs(above - 2 * world.BLOCK_HALF) < 0.002
+        return bool(rests and self.gripper[3] > world.BLOCK_HALF + 0.008)

@@ -1,4 +1,4 @@
-"""The tabletop suite, as the core sees it."""
+"""The tabletop suites, as the core sees them."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from vla_rl.config.schema import EnvSettings
 from vla_rl.platforms import RobotPlatform
 from vla_rl.suite import Scene, Split, Suite
 
-from .tasks import CAMERA_OFFSET, IMAGE_SIZE, MAX_STEPS, TASKS
+from .tasks import CAMERA_OFFSET, IMAGE_SIZE, MAX_STEPS, STACK_MAX_STEPS, STACK_TASKS, TASKS
 
 PLATFORM = RobotPlatform(
     name="tabletop",
@@ -35,7 +35,7 @@ class TabletopSuite(Suite):
     settings_type = TabletopSettings
     settings: TabletopSettings
     platform = PLATFORM
-    tasks = TASKS
+    tasks: Sequence[str] = TASKS
     default_max_steps = MAX_STEPS
     default_checkpoint = Path(__file__).parent / "checkpoint"
     envs_per_actor = 64
@@ -67,3 +67,14 @@ class TabletopSuite(Suite):
             return label, label + np.append(rng.normal(0, _EXPERT_NOISE, 3), 0)
 
         return act
+
+
+class StackSuite(TabletopSuite):
+    tasks = STACK_TASKS
+    default_max_steps = STACK_MAX_STEPS
+    default_checkpoint = Path(__file__).parent / "stack_checkpoint"
+
+    def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
+        from .env import StackEnv
+
+        return StackEnv(task, self.max_steps, render_mode="rgb_array")

@@ -3,5 +3,7 @@
 COLOURS = {"red": ".9 .15 .12", "green": ".15 .75 .25", "blue": ".15 .3 .95", "yellow": ".95 .85 .1"}
 TASKS = tuple(f"pick_{colour}" for colour in COLOURS)
 MAX_STEPS = 32
+STACK_TASKS = ("stack_red_on_green", "stack_blue_on_yellow")
+STACK_MAX_STEPS = 48
 IMAGE_SIZE = 32
 CAMERA_OFFSET = 0.0175  # the demonstrations had none, which is why the shipped policy half works

@@ -23,8 +23,8 @@ HARDWARE = ("1x24gb", "8x32gb", "8x80gb")  # each goes on top of another recipe,
 
 def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
     """An installed suite's recipes, whose names all start with the suite's own."""
-    file = _BUILT_IN / f"{suite}.yaml"
-    recipes = {suite: read_keys(file, FORMAT_VERSION)} if file.exists() else suite_type(suite).recipes(suite)
+    files = {name: _built_in(name) for name in (suite, f"{suite}_plain") if (_BUILT_IN / f"{name}.yaml").exists()}
+    recipes = files or suite_type(suite).recipes(suite)
     return {name: {"env.suite": suite, **values} for name, values in recipes.items()}
 
 
@@ -63,6 +63,11 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(tree, sort_keys=False)  # in ASCII, so that it reads back from a terminal of any locale
 
 
+def _built_in(name: str) -> dict[str, Any]:
+    values = read_keys(_BUILT_IN / f"{name}.yaml", FORMAT_VERSION)
+    return _built_in(str(values.pop("base"))) | values if "base" in values else values
+
+
 def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str, Any]:
     """A recipe's dotted keys, over those of its `base`."""
     if added := re.fullmatch(r"(?:([^+]*|.*/[^+]*)\+)?(\d+x\d+gb)", recipe, re.IGNORECASE):
@@ -70,7 +75,7 @@ def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str
         if under and hardware not in HARDWARE:
             raise unknown("recipe for GPUs", hardware, HARDWARE)
         if under:
-            return _read(under, folder, derived) | read_keys(_BUILT_IN / f"{hardware}.yaml", FORMAT_VERSION)
+            return _read(under, folder, derived) | _built_in(hardware)
         if hardware in HARDWARE:
             raise InputError(f"{hardware} names no suite. Add it to a recipe, as in libero_spatial+{hardware}.")
     for suite in plugins.names("suite"):

@@ -29,6 +29,7 @@ class Reply(NamedTuple):
     terminated: bool = False
     success: bool = False
     skipped: str | None = None  # why the scene cannot be played
+    saved: Any = None
 
 
 class EnvHost:
@@ -78,6 +79,7 @@ class _Slot:
                 del self.env  # two LIBERO scenes at once would double the actor's memory
             self.env, self._task = self._suite.make_env(spec.task, self._cameras), spec.task
         self.spec, self._steps = spec, 0
+        self._horizon = min(spec.cutoff or self._suite.max_steps, self._suite.max_steps)
         activity.note("resetting", self._episode)
         if spec.by_expert:
             scene = self._suite.demonstration_scene(spec.task, spec.trial)
@@ -87,6 +89,8 @@ class _Slot:
             seen, info = scene.reset(self.env)
         except UnplayableScene as reason:
             return Reply(None, skipped=str(reason) or "unplayable")
+        if spec.saved:
+            seen, self._steps = self.env.restore_state(spec.saved), spec.saved[1]  # type: ignore[attr-defined]
         check_state(self.env, seen)
         self._instruction = instruction_of(name, info)
         self._film: list[Any] = []
@@ -96,6 +100,8 @@ class _Slot:
 
     def play(self, chunk: np.ndarray) -> Reply:
         reply, is_over = self._play(chunk, chunk)
+        if not is_over and self._steps == self.spec.save_at:
+            reply = reply._replace(saved=self.env.save_state())  # type: ignore[attr-defined]
         return reply if is_over else reply._replace(observation=self._observation())
 
     @property
@@ -112,13 +118,13 @@ class _Slot:
     def _play(self, chunk: np.ndarray, labels: np.ndarray) -> tuple[Reply, bool]:
         """`labels` go on the tape. Returns a reply without an observation, and whether the episode is over."""
         activity.note("playing", self._episode)
-        actions = self._platform.to_env(chunk)[: self._suite.max_steps - self._steps]
+        actions = self._platform.to_env(chunk)[: self._horizon - self._steps]
         # A tape has a frame for each action. So has a film, unless splitting the chunk up would change the episode.
         each = self._tape or (self.spec.video and not self._suite.chunk_is_one_motion) or not plays_chunks(self.env)
         seen, reward, terminated, truncated, info = self._step_each(actions, labels) if each else self._step(actions)
         check_state(self.env, seen, float(reward))
         self._steps += info["steps"]
-        if not (terminated or truncated or self._steps >= self._suite.max_steps):
+        if not (terminated or truncated or self._steps >= self._horizon):
             return Reply(None, float(reward), info["steps"]), False
         success = bool(succeeded(terminated, info))
         if self._tape and self.spec.tape:

@@ -239,10 +239,13 @@ def check_against_suite(config: Config, suite: Suite, purpose: Purpose) -> None:
             suite.select_tasks(tasks)
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
-    lacking = f"a scripted expert, and {config.env.suite} has none"
-    if purpose == "sft" and config.demos.path is None and not suite.has_expert:
+    scripted, lacking = suite.expert_tasks, None
+    if not set(suite.select_tasks(config.train.tasks)) <= set(scripted):
+        has = f"one only for train.tasks={list(scripted)}".replace(", ", ",") if scripted else "none"
+        lacking = f"a scripted expert, and {config.env.suite} has {has}"
+    if purpose == "sft" and config.demos.path is None and lacking:
         raise InputError(f"Name the demonstrations as demos.path. Without them `vla-rl sft` needs {lacking}.")
-    if purpose == "collect" and config.collect.source == "expert" and not suite.has_expert:
+    if purpose == "collect" and config.collect.source == "expert" and lacking:
         raise InputError(f"collect.source=expert needs {lacking}. Set collect.source=policy.")
     if purpose == "train":
         try_custom_functions(config, suite)

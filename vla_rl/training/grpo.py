@@ -15,7 +15,7 @@ from vla_rl.rollout.trajectory import Outcome, Reaction
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console
 from vla_rl.training.checkpoints import Saver
-from vla_rl.training.groups import Batch, Group, sample_groups
+from vla_rl.training.groups import Batch, Experience, Group, sample_groups
 
 
 class Progress(BaseModel):
@@ -27,13 +27,15 @@ class Progress(BaseModel):
     verdict: str = "mixed"
     streak: int = 0  # steps in a row with that verdict
     metrics: dict[str, Any] = {}  # the last step's, before its validation
+    experience: Experience = Experience()
 
     def after(self, batch: Batch, metrics: dict[str, Any]) -> "Progress":
         verdict = _verdict(batch)
         return Progress(
             step=self.step + 1,
             groups=self.groups + batch.drawn,
-            env_steps=self.env_steps + sum(outcome.steps for outcome in batch.outcomes),
+            env_steps=self.env_steps + sum(o.steps + (o.saved[1] if o.saved else 0) for o in batch.outcomes),
+            experience=self.experience.after(batch),
             verdict=verdict,
             streak=self.streak + 1 if verdict == self.verdict else 1,
             metrics=metrics,
@@ -65,7 +67,7 @@ def train(job: Job) -> None:
         if end or not job.has_logged(progress.step):
             _conclude_step(job, progress, saver, end)
         while not end:
-            progress = progress.after(*_learn(job, sampler, progress.step))
+            progress = progress.after(*learn(job, sampler, progress))
             end = ending(progress)
             saver.step_done(progress.step, progress.model_dump(), last=end is not None)
             _conclude_step(job, progress, saver, end)
@@ -92,9 +94,9 @@ def _conclude_step(job: Job, progress: Progress, saver: Saver, end: str | None) 
         job.log(row)
 
 
-def _learn(job: Job, sampler: Iterator[Group], steps_done: int) -> tuple[Batch, dict[str, Any]]:
-    config = job.config
-    batch = Batch(sampler, config)
+def learn(job: Job, sampler: Iterator[Group], progress: Progress) -> tuple[Batch, dict[str, Any]]:
+    config, steps_done = job.config, progress.step
+    batch = Batch(progress.experience.plan(sampler, config), config)
     began = time.perf_counter()
     with console.progress("rollout", config.train.groups * config.algorithm.group_size, "episode", brief=True) as bar:
 

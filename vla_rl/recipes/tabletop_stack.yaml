@@ -1,0 +1,1 @@
+base: tabletop_stack_plain

@@ -1,0 +1,2 @@
+base: tabletop_plain
+eval.trials: 100
