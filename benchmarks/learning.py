@@ -23,7 +23,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from vla_rl.config.recipe import config_from, dotted, load_config
+from vla_rl.config.recipe import changed, dotted, load_config
 from vla_rl.rollout.host import EnvHost
 from vla_rl.rollout.stream import Stream
 from vla_rl.rollout.trajectory import Busy, Reaction
@@ -101,7 +101,7 @@ def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
     suite = open_suite(config.env)
     checkpoint, tasks = open_policy_for(config, suite), suite.select_tasks(None)
     filled = {"env.max_steps": suite.max_steps, "precision": "float32", "model.num_images": 1}
-    config = config_from(dotted(config) | filled)
+    config = changed(config, filled)
     job = SimpleNamespace(config=config, ranks=LocalRank(config, checkpoint))
     scenes = [(task, trial) for trial in range(config.eval.trials) for task in tasks]
     specs = [EpisodeSpec(i, "validation", *scene) for i, scene in enumerate(scenes)]

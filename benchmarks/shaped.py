@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from vla_rl.checkpoint import open_checkpoint
-from vla_rl.config.recipe import config_from, dotted, load_config
+from vla_rl.config.recipe import changed, load_config
 from vla_rl.models.openvla_oft.configuration import OpenVLAOFTConfig
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.platforms import Observation
@@ -77,7 +77,7 @@ def open_job(folder: Path, recipe: str, settings: list[str]):
     """The config, filled in as the driver would, and the checkpoint."""
     config = load_config(recipe, [f"model.path={folder}", "rollout.envs_per_actor=1", *settings])
     checkpoint = open_checkpoint(config.model)
-    return config_from(dotted(config) | {f"model.{key}": value for key, value in checkpoint.settings}), checkpoint
+    return changed(config, {f"model.{key}": value for key, value in checkpoint.settings}), checkpoint
 
 
 def play(policy, envs: int, chunks: int, keep=lambda episode, record: record) -> list[tuple[Trajectory, float]]:

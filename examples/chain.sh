@@ -5,7 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=runs/chain
 if [[ $# -gt 0 && $1 != *=* ]]; then out=$1 && shift; fi
-if ! command -v vla-rl >/dev/null; then
+if ! { command -v vla-rl && python -c 'import aiohttp, pyarrow'; } >/dev/null 2>&1; then
   "$root/examples/install.sh" data,serve
   PATH=$root/.venv/bin:$PATH
 fi

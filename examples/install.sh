@@ -10,8 +10,8 @@ stamp=".venv/installed-$extras"
 cmp -s pyproject.toml "$stamp" && exit
 
 if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
-  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
-    echo "vla-rl needs Python 3.10 or newer. Name one with PYTHON=/path/to/python." >&2
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "vla-rl needs Python 3.11 or newer. Name one with PYTHON=/path/to/python." >&2
     exit 2
   fi
   # Debian and Ubuntu leave pip's installer out of their Python, so any other pip, or uv, stands in for it.

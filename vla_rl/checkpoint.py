@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -14,12 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import BaseModel, Field, ValidationError
 
 from vla_rl import plugins
-from vla_rl.config.files import read_json
+from vla_rl.config.files import read_json, sha256_of
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.validation import expand_home, validate
 from vla_rl.errors import InputError, MachineError, unknown_version
 from vla_rl.network import from_hub
 from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platform, read_platform
+from vla_rl.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
@@ -146,12 +146,7 @@ class Checkpoint(ABC):
 
 
 def hash_files(folder: Path, names: list[str]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(names):
-        with (folder / name).open("rb") as file:
-            while block := file.read(1 << 24):
-                digest.update(block)
-    return digest.hexdigest()
+    return sha256_of(*(folder / name for name in sorted(names)))
 
 
 def open_checkpoint(
@@ -275,7 +270,7 @@ def _locate(path: str, download: bool, revision: str | None = None) -> tuple[Pat
     """The folder, and the name under which to record it."""
     folder = expand_home(path)
     if folder.is_dir():
-        folder = max(folder.glob("checkpoints/step_*"), default=folder).resolve()
+        folder = [folder, *RunFolder(folder).checkpoints()][-1].resolve()
         return folder, str(folder)
     if folder.exists():
         raise InputError(f"model.path={path} is a file. Name the folder that holds config.json.")

@@ -1,8 +1,11 @@
-"""Importing large libraries in less time."""
+"""Importing large libraries in less time, and without leaving files about."""
 
 import contextlib
 import gc
+import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 
 @contextlib.contextmanager
@@ -18,3 +21,22 @@ def without_collecting() -> Iterator[None]:
             gc.freeze()
             gc.unfreeze()
             gc.enable()
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def import_matplotlib() -> None:
+    """Imports it without letting it make a settings folder in the user's home."""
+    settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "matplotlib"
+    if "matplotlib" in sys.modules or "MPLCONFIGDIR" in os.environ or settings.exists():
+        return
+    os.environ["MPLCONFIGDIR"] = str(cache_home() / "matplotlib")
+    try:
+        import matplotlib
+
+        matplotlib.get_configdir()  # it remembers both answers
+        matplotlib.get_cachedir()
+    finally:
+        del os.environ["MPLCONFIGDIR"]

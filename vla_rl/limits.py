@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vla_rl.errors import InputError
 
-KIB, MIB = 2**10, 2**20
+KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 YAML_BYTES = 256 * KIB  # also with every alias written out
 JSON_BYTES = 32 * MIB

@@ -1,6 +1,7 @@
 """What a policy and a simulator must agree on about a robot. A platform is plain data, and is passed as a value."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -135,6 +136,11 @@ def default_platform() -> RobotPlatform | None:
         return find_platform(name.lower() if name.lower() in plugins.names("platform") else name) if name else None
     except InputError as error:
         raise InputError(f"ROBOT_PLATFORM={name}: {error}") from None
+
+
+def libero_instruction(task_name: str) -> str:
+    """Policies were trained on the file's name. The text inside the file differs in 29 tasks."""
+    return re.sub(r"^[A-Z_]+SCENE\d+_", "", task_name).replace("_", " ")
 
 
 LIBERO = RobotPlatform(

@@ -65,6 +65,11 @@ class Policy(ABC):
     def save_small_files(self, folder: Path) -> None:
         """All that a checkpoint needs beside `module.state_dict()`, which the core writes as Hugging Face shards."""
 
+    def blank_observation(self, instruction: str = "") -> Observation:
+        size = self.platform.image_size
+        images = np.zeros((len(self.cameras), size, size, 3), np.uint8)
+        return Observation(images, np.zeros(self.platform.proprio_size), instruction)
+
     def lora_layers(self) -> list[str]:
         """Names of the layers that LoRA adapts. A pass must call them, and not merely read their weights."""
         modules = self.module.named_modules()

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import io
 import pickletools
-import re
 import zipfile
 from importlib.metadata import distributions, version
 from pathlib import Path
@@ -61,11 +60,6 @@ def task_names(suite: str) -> tuple[str, ...]:
         raise unknown("LIBERO suite", suite, HORIZONS)
     source = (package_folder() / "benchmark" / "libero_suite_task_map.py").read_text()
     return tuple(ast.literal_eval(source.partition("=")[2].strip())[suite])
-
-
-def instruction(task_name: str) -> str:
-    """Policies were trained on the file's name. The text inside the file differs in 29 tasks."""
-    return re.sub(r"^[A-Z_]+SCENE\d+_", "", task_name).replace("_", " ")
 
 
 def bddl_file(suite: str, task_name: str) -> Path:

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl.importing import cache_home
+
 FORMAT_VERSION = 1  # also of what the callers store
 MOST_BYTES = 4 * 2**30
 _START = struct.Struct("<QQ")  # the checksum of all that follows, and the length of the index
@@ -21,12 +23,8 @@ _START = struct.Struct("<QQ")  # the checksum of all that follows, and the lengt
 Arrays = dict[str, np.ndarray]
 
 
-def home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-
-
 def folder() -> Path:
-    return home() / "vla-rl" / "libero"
+    return cache_home() / "vla-rl" / "libero"
 
 
 def remembered(key: Any, make: Callable[[], Arrays]) -> Arrays:

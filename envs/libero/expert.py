@@ -51,7 +51,9 @@ SCRIPTS = {
 class Expert:
     def __init__(self, simulation: Simulation, instruction: str, rng: np.random.Generator) -> None:
         self._simulation, self._rng, self._spent = simulation, rng, 0
-        self._ahead = deque((point, simulation.data.body(point.body).xpos + point.offset) for point in SCRIPTS[instruction])
+        self._ahead = deque(
+            (point, simulation.data.body(point.body).xpos + point.offset) for point in SCRIPTS[instruction]
+        )
 
     def __call__(self) -> tuple[np.ndarray, np.ndarray]:
         """The label and the action, in the policy's convention: a gripper of 1 is open."""

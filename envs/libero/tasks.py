@@ -12,6 +12,7 @@ import numpy as np
 from vla_rl import limits
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
+from vla_rl.platforms import libero_instruction
 
 from . import benchmark
 from .angles import read_angle
@@ -31,7 +32,7 @@ class Task:
 def find_tasks(suite: str, bddl: str | os.PathLike[str] | None) -> list[Task]:
     names = benchmark.task_names(suite)
     if bddl is None:
-        return [Task(n, benchmark.instruction(n), _text(benchmark.bddl_file(suite, n)), suite) for n in names]
+        return [Task(n, libero_instruction(n), _text(benchmark.bddl_file(suite, n)), suite) for n in names]
     path = expand_home(bddl)
     files = _files_in(path) if path.is_dir() else [path]
     if not files or not files[0].exists():

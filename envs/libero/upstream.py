@@ -13,9 +13,8 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from vla_rl.tracking.plotting import import_matplotlib
+from vla_rl.importing import cache_home, import_matplotlib
 
-from . import cache
 from .angles import read_angle
 
 
@@ -26,7 +25,7 @@ def import_environment() -> dict[str, str]:
     """
     return {
         "LIBERO_CONFIG_PATH": str(Path(__file__).parent),
-        "MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR") or str(cache.home() / "matplotlib"),
+        "MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR") or str(cache_home() / "matplotlib"),
         # OpenCV sets these as it is imported. Replacing a value does not move the table that the threads read.
         **{n: os.environ.get(n, "") for n in ("LD_LIBRARY_PATH", "QT_QPA_FONTDIR", "QT_QPA_PLATFORM_PLUGIN_PATH")},
     }

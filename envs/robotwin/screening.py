@@ -13,7 +13,7 @@ from typing import Any
 
 from vla_rl.config.files import read_json, write_whole
 from vla_rl.errors import InputError, RunError, UnplayableScene
-from vla_rl.runtime.children import die_with_parent
+from vla_rl.runtime.lifetime import die_with_parent
 from vla_rl.tracking import console
 
 from .checkout import parse_embodiment

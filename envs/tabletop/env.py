@@ -84,7 +84,8 @@ class TabletopEnv(gymnasium.Env):
             if success or self._steps >= self.max_steps:
                 break
         truncated = not success and self._steps >= self.max_steps
-        return self._observe(), float(success), success, truncated, {"success": success, "steps": self._steps - before}
+        info = {"instruction": self._instruction(), "success": success, "steps": self._steps - before}
+        return self._observe(), float(success), success, truncated, info
 
     def render(self) -> Any:
         """The room, with what the policy sees in the corner."""

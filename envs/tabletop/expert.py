@@ -23,7 +23,8 @@ def expert_action(env: TabletopEnv) -> np.ndarray:
 
 
 def _place(env: StackEnv) -> np.ndarray:
-    gap, height = env.base + [0, 0, 2 * world.BLOCK_HALF] - env.target, env.target[2]
+    gap, height = env.base - env.target, env.target[2]
+    gap[2] += 2 * world.BLOCK_HALF
     if np.abs(gap[:2]).max() < 0.01:
         return _move(gap, _OPEN if gap[2] > -0.008 else _CLOSE)
     gap[2] = _CARRY - height

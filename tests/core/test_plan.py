@@ -17,10 +17,11 @@ from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import HARDWARE, config_from, dotted, load_config
 from vla_rl.errors import MachineError, RunError
+from vla_rl.limits import GIB
 from vla_rl.rollout.records import RecordStore, Spilled, recall
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Allowance, Machine
-from vla_rl.runtime.memory import GIB, tensors_of
+from vla_rl.runtime.memory import tensors_of
 from vla_rl.runtime.preflight import plan_job
 
 METADATA = SHARED / "model" / "published_metadata"

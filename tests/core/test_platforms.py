@@ -9,7 +9,7 @@ from vla_rl.cli import main
 from vla_rl.config.recipe import load_config
 from vla_rl.platforms import LIBERO, find_platform
 from vla_rl.runtime.choosing import open_policy_for
-from vla_rl.runtime.preflight import find_warnings
+from vla_rl.runtime.preflight import find_versions_and_warnings
 from vla_rl.suite import open_suite
 
 ARM = """action_size: 3
@@ -129,5 +129,5 @@ def test_a_gripper_convention_other_than_the_suites_is_warned_of(arm):
     arm.write_text("base: tabletop\ngripper_dims: [3]")
     config = load_config("tabletop", [f"model.platform={arm}"])
     suite = open_suite(config.env)
-    [warning] = find_warnings(config, suite, open_policy_for(config, suite))
+    _, [warning] = find_versions_and_warnings(config, "eval", suite, open_policy_for(config, suite))
     assert warning == "The platform 'arm' has gripper_dims=[3], and the suite's own has []."

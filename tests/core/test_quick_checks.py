@@ -14,9 +14,10 @@ from vla_rl.checkpoint import open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import load_config
 from vla_rl.errors import MachineError
+from vla_rl.limits import GIB
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Allowance, Machine
-from vla_rl.runtime.memory import GIB, parameter_count
+from vla_rl.runtime.memory import parameter_count
 from vla_rl.runtime.preflight import plan_job
 
 ROOMY = Machine(Allowance(8, "the mask"), Allowance(64 * GIB, "here"), None, 8192, 8 * GIB)

@@ -15,6 +15,7 @@ from vla_rl.evaluation.results import Weights, build_results
 from vla_rl.resume.changes import describe_run
 from vla_rl.resume.claim import RunRecord, claim_folder
 from vla_rl.rollout.trajectory import Outcome
+from vla_rl.runtime import simulator
 from vla_rl.suite import EpisodeSpec, open_suite
 
 _version = functools.cache(version)  # most of the time that a folder would take
@@ -43,7 +44,7 @@ def write_run(path, played, *settings, command="train", rows=(), finished=True, 
     with claim_folder(config, record) as claim:
         if words:
             job = SimpleNamespace(config=config, suite=suite, checkpoint=_shipped(), checkpoint_sha256=start)
-            job.warnings, job.count_faults = [], dict
+            job.warnings, job.count_faults, job.simulator_versions = [], dict, simulator.describe(config).versions
             step = rows[-1]["step"] if rows else config.train.steps
             weights = Weights(0, start, start) if command == "eval" else Weights(step, f"{path}/weights", str(path))
             outcomes = [_outcome(task, *trial) for task, word in enumerate(words) for trial in enumerate(word)]

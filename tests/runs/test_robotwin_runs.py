@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from helpers import PLUGINS, example, published_checkpoint, read_metrics, read_results, simplevla_line, vla_rl
 from vla_rl.config.recipe import load_config
 from vla_rl.runtime.choosing import open_policy_for
-from vla_rl.runtime.preflight import find_warnings
+from vla_rl.runtime.preflight import find_versions_and_warnings
 from vla_rl.suite import open_suite
 
 pytestmark = pytest.mark.usefixtures("robotwin")
@@ -63,7 +63,7 @@ def test_a_training_step_with_14_by_25_actions_and_proprio(tmp_path, checkpoint)
     config = load_config("robotwin2_stack_blocks_two", [f"model.path={tmp_path / 'out'}", "env.shader=default"])
     suite = open_suite(config.env)
     warning = "The checkpoint was trained with env.chunk_mode=spline, and this run has per_action."
-    assert warning in find_warnings(config, suite, open_policy_for(config, suite))
+    assert warning in find_versions_and_warnings(config, "eval", suite, open_policy_for(config, suite))[1]
     assert 0 < (after - before).abs().max() < 1e-4
 
 

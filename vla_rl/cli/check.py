@@ -11,8 +11,8 @@ from vla_rl.cli.common import read_config
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.contract import TaskCheck
 from vla_rl.errors import InputError, MachineError, RunError
-from vla_rl.runtime.children import die_with_parent
 from vla_rl.runtime.choosing import choose_platform, open_policy_for
+from vla_rl.runtime.lifetime import die_with_parent
 from vla_rl.runtime.preflight import check_graphics
 from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
 

@@ -6,7 +6,8 @@ from vla_rl import simplevla
 from vla_rl.config.recipe import config_from, load_config, parse_overrides, to_yaml
 from vla_rl.config.schema import Config
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.preflight import Purpose, plan_job
+from vla_rl.runtime.memory import Purpose
+from vla_rl.runtime.preflight import plan_job
 from vla_rl.tracking import console
 
 

@@ -4,15 +4,16 @@ import functools
 from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.common import read_config
-from vla_rl.config.recipe import config_from, dotted
+from vla_rl.config.recipe import changed
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, RunError
+from vla_rl.limits import GIB
 from vla_rl.runtime.choosing import open_policy_before_sft, open_policy_for
-from vla_rl.runtime.fitting import settings_that_fit, spell
+from vla_rl.runtime.fitting import fit_envs, settings_that_fit, spell
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import GIB, estimate, tensors_of
-from vla_rl.runtime.preflight import check_levers, fit_envs, machine_settings
+from vla_rl.runtime.memory import estimate, tensors_of
+from vla_rl.runtime.preflight import check_levers, machine_settings
 from vla_rl.runtime.tensors import Parts, total
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console
@@ -33,11 +34,11 @@ def run(arguments: Namespace) -> None:
     config, purpose, hardware = read_config(arguments), arguments.job, Hardware.of_this_machine()
     if (gpus := arguments.gpus) is not None:
         hardware = Hardware(_CORES_A_GPU * (gpus or config.ranks or 1), gpus)
-        config = config_from(dotted(config) | ({"device": "cuda", "ranks": gpus} if gpus else {"device": "cpu"}))
+        config = changed(config, ({"device": "cuda", "ranks": gpus} if gpus else {"device": "cpu"}))
     suite = open_suite(config.env)
     checkpoint = (open_policy_before_sft if purpose == "sft" else open_policy_for)(config, suite)
     model = {f"model.{key}": value for key, value in checkpoint.settings}
-    job = config_from(dotted(config) | machine_settings(config, hardware, suite) | model)
+    job = changed(config, machine_settings(config, hardware, suite) | model)
     check_levers(job, purpose)
     assert job.ranks
     if job.device == "cpu" and arguments.gpu_memory:

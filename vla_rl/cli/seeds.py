@@ -6,8 +6,8 @@ from pathlib import Path
 from vla_rl.config.recipe import load_config
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
+from vla_rl.limits import GIB
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import GIB
 from vla_rl.suite import open_suite
 
 

@@ -1,5 +1,6 @@
 """The one place where users' YAML and JSON files are read, however an editor saved them."""
 
+import hashlib
 import io
 import json
 import os
@@ -146,3 +147,13 @@ def _value(node: yaml.Node) -> Any:
         return [item.value for item in node.value]
     mark = node.start_mark
     raise InputError(f"{mark.name}, line {mark.line + 1}: expected a value or a list of values. Check the indentation.")
+
+
+def sha256_of(*files: Path) -> str:
+    """Of their contents, end to end."""
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 24):
+                digest.update(block)
+    return digest.hexdigest()

@@ -58,6 +58,10 @@ def dotted(config: Config) -> dict[str, Any]:
     return values
 
 
+def changed(config: Config, values: dict[str, Any]) -> Config:
+    return config_from(dotted(config) | values)
+
+
 def to_yaml(config: Config) -> str:
     tree = {"format_version": FORMAT_VERSION, **config.model_dump(mode="json")}
     return yaml.safe_dump(tree, sort_keys=False)  # in ASCII, so that it reads back from a terminal of any locale

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from vla_rl.errors import InputError
 
@@ -44,6 +45,11 @@ def keys(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, Fiel
             yield from keys(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def defaults(settings: type[Settings]) -> dict[str, Any]:
+    """By dotted key, as they come back from JSON."""
+    return {key: to_jsonable_python(field.default) for key, field in keys(settings) if not field.is_required()}
 
 
 def validate(settings: type[S], values: Mapping[str, Any], reference: str = "`vla-rl train --help`") -> S:

@@ -1,7 +1,6 @@
 """The HDF5 files of LIBERO and of RoboTwin."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from vla_rl.demonstrations.source import (
     reading,
 )
 from vla_rl.errors import InputError
-from vla_rl.platforms import ALOHA, LIBERO
+from vla_rl.platforms import ALOHA, LIBERO, libero_instruction
 
 _ORIGINAL_SIDE = 128  # of the frames that LIBERO published
 
@@ -143,8 +142,7 @@ class Libero(Source):
             state = np.hstack([_matrix(rows, part) for part in parts]) if self._with_state else None
             # robosuite's other convention mirrors top and bottom, and is undone first.
             upwards = -1 if data.attrs.get("macros_image_convention") == "opencv" else 1
-            # LIBERO's benchmark takes its instructions from the names too. Those in problem_info can differ.
-            instruction = re.sub(r"^[A-Z_]+SCENE\d+_", "", task).replace("_", " ")
+            instruction = libero_instruction(task)
             if "problem_info" in data.attrs and "_" not in task:  # a file that was renamed
                 instruction = "".join(json.loads(data.attrs["problem_info"])["language_instruction"]).strip('"')
 

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.demonstrations.base import Episode, Recording
+from vla_rl.demonstrations.source import decode_image
 from vla_rl.errors import InputError, unknown_version
 
 FORMAT_VERSION = 1
@@ -77,6 +78,6 @@ class Tapes:
         tape = read_tape(self._files[index])
 
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
-            return [np.asarray(Image.open(io.BytesIO(tape.frames[camera][step]), formats=["PNG"])) for step in steps]
+            return [decode_image(tape.frames[camera][step], self._files[index]) for step in steps]
 
         return Episode(tape.task, [tape.instruction], tape.actions, tape.proprio, frames)

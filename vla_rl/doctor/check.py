@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, Literal, NamedTuple
 
 from vla_rl.errors import InputError, MachineError, RunError
-from vla_rl.runtime.children import die_with_parent
+from vla_rl.runtime.lifetime import die_with_parent
 
 Status = Literal["ok", "warning", "failed", "absent"]
 _LOG_LINES = 20

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from vla_rl.config.recipe import config_from, dotted
+from vla_rl.config.recipe import changed, config_from
 from vla_rl.config.schema import Config
 from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
 from vla_rl.runtime import simulator
 from vla_rl.runtime.choosing import open_policy_for
+from vla_rl.runtime.fitting import Room, fit_envs
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.preflight import Room, check_against_suite, fit_envs, machine_settings
+from vla_rl.runtime.preflight import check_against_suite, machine_settings
 from vla_rl.suite import open_suite
 from vla_rl.tracking.loggers import check_backends
 
@@ -41,9 +42,7 @@ def check_simulator(settings: Settings) -> Finding:
     found = [f"env.{key}={value}" for key, value in simulator.prepare(config, download=False).items()]
     defaults = {f"env.{key}": value for key, value in suite.defaults(Hardware.of_this_machine().device(config)).items()}
     config = config_from(settings | {key: value for key, value in defaults.items() if settings[key] is None})
-    versions, warnings = simulator.describe(
-        config_from(dotted(config) | {"eval.trials": suite.fit_trials(config.eval.trials)})
-    )
+    versions, warnings = simulator.describe(changed(config, {"eval.trials": suite.fit_trials(config.eval.trials)}))
     found = [*map(" ".join, versions.items()), *found]
     if warnings:
         return Finding("warning", "\n".join(warnings), "This matters only for comparing scores.")
@@ -76,12 +75,12 @@ def count_cores() -> Finding:
 
 def _planned(config: Config) -> tuple[Config, resources.Needs]:
     hardware, suite = Hardware.of_this_machine(), open_suite(config.env)
-    sized = config_from(dotted(config) | machine_settings(config, hardware, suite))
+    sized = changed(config, machine_settings(config, hardware, suite))
     try:
         checkpoint = open_policy_for(config, suite, download=False)
     except InputError:  # its own check reports it
         return sized, resources.Needs()
-    sized = config_from(dotted(sized) | {"model.lora_rank": checkpoint.settings.lora_rank})
+    sized = changed(sized, {"model.lora_rank": checkpoint.settings.lora_rank})
     if hardware.machine and config.rollout.envs_per_rank is None:
         sized = fit_envs(sized, Room.of(hardware.machine, sized, "train", suite, checkpoint).holds)
     return sized, resources.Needs.of(sized, "train", suite, checkpoint)

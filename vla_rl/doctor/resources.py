@@ -12,9 +12,10 @@ import psutil
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
 from vla_rl.doctor.check import Finding
+from vla_rl.limits import GIB
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.machine import OBJECT_STORE_BYTES, Machine, object_store_bytes
-from vla_rl.runtime.memory import GIB, Purpose, actors_per_rank, host_memory, tensors_of
+from vla_rl.runtime.memory import Purpose, actors_per_rank, estimate, tensors_of
 from vla_rl.suite import Suite
 
 _COMFORT = 3  # the counts are from a host with two cores, and thread pools grow with the host
@@ -39,7 +40,7 @@ class Needs:
             "the job",
             config.ranks,
             config.ranks * actors_per_rank(config),
-            host_memory(config, purpose, suite, checkpoint),
+            estimate(config, purpose, suite, checkpoint).host_peak,
             _SPARE_DISK + tensors_of(config, purpose, checkpoint).sharded * _SAVED_BYTES_A_PARAMETER.get(purpose, 0),
             config.output_dir or Path("runs").resolve(),
         )

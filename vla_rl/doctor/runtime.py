@@ -12,8 +12,8 @@ from typing import Any
 from vla_rl.doctor.check import Finding
 from vla_rl.doctor.resources import check_cards
 from vla_rl.errors import MachineError
-from vla_rl.runtime.children import die_with_parent
 from vla_rl.runtime.gpus import count_gpus
+from vla_rl.runtime.lifetime import die_with_parent
 from vla_rl.suite import GPU_UUID_VARIABLE
 
 

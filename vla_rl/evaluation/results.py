@@ -8,12 +8,9 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from vla_rl.errors import RunError
+from vla_rl.reading.results import FORMAT_VERSION, PACKAGES
 from vla_rl.rollout.trajectory import Outcome
-from vla_rl.runtime import simulator
 from vla_rl.runtime.job import Job
-
-FORMAT_VERSION = 1
-_PACKAGES = ("vla-rl", "torch", "transformers", "timm", "gymnasium", "ray", "numpy")
 
 
 class Weights(NamedTuple):
@@ -65,8 +62,7 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
             "precision": config.precision,
             "deterministic": config.deterministic,
         },
-        "versions": {"python": python_version(), **{name: version(name) for name in _PACKAGES}}
-        | simulator.describe(config).versions,
+        "versions": {"python": python_version(), **{name: version(name) for name in PACKAGES}} | job.simulator_versions,
         "checkpoint": weights._asdict(),
         **({"trained_from": {"path": config.model.path, "sha256": job.checkpoint_sha256}} if weights.step else {}),
     }

@@ -6,10 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from vla_rl.config.schema import Config
-from vla_rl.config.validation import keys
+from vla_rl.config.validation import defaults
 from vla_rl.reading.runs import Run
 from vla_rl.reading.text import spell
 
@@ -47,15 +45,13 @@ def name_methods(runs: Sequence[Run]) -> dict[Run, str]:
 
 def method_settings(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
     """Those that bear on what each run learnt and how it acts. `{}` stands for the suite's name in them."""
-    defaults = {key: to_jsonable_python(field.default) for key, field in keys(Config) if not field.is_required()}
+    unless_set = defaults(Config) | _FORMERLY
     weights = _name_by_hash(runs, _WEIGHTS, lambda run: run.start_sha256)
     demos = _name_by_hash(runs, _DEMOS, lambda run: run.settings.get("demos.content"))
     settings = {
         run: {
             key: _without_suite(value, run)
-            for key, value in (
-                defaults | _FORMERLY | run.settings | {_WEIGHTS: weights[run], _DEMOS: demos[run]}
-            ).items()
+            for key, value in (unless_set | run.settings | {_WEIGHTS: weights[run], _DEMOS: demos[run]}).items()
             if key.startswith(_OF_A_METHOD.get(run.command, _ALWAYS)) and not key.startswith(_WITHOUT_EFFECT)
         }
         for run in runs

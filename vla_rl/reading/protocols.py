@@ -4,7 +4,7 @@ from pathlib import PurePath
 from typing import Any
 
 from vla_rl.config.model import ModelSettings
-from vla_rl.reading.results import Results
+from vla_rl.reading.results import PACKAGES, Results
 from vla_rl.reading.text import spell_briefly
 
 Differences = dict[str, tuple[Any, Any]]
@@ -14,7 +14,7 @@ _OF_THE_POLICY = {
     *ModelSettings.model_fields,
     *("chunk_length", "image_steps", "decoding", "temperature", "device", "precision", "deterministic"),
 }
-_NOT_SIMULATORS = {"python", "vla-rl", "torch", "transformers", "timm", "gymnasium", "ray", "numpy"}
+_NOT_SIMULATORS = {"python", *PACKAGES}
 _LIBERO_SETTLE_STEPS = 10  # before it was a setting, and so recorded
 
 

@@ -9,6 +9,7 @@ from vla_rl.config.files import read_json, read_record
 from vla_rl.errors import InputError
 
 FORMAT_VERSION = 1
+PACKAGES = ("vla-rl", "torch", "transformers", "timm", "gymnasium", "ray", "numpy")  # any other is a simulator
 Share = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -5,13 +5,11 @@ import json
 import os
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from vla_rl.algorithms.custom import custom_names, digest, file_of
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
-from vla_rl.config.validation import keys
+from vla_rl.config.validation import defaults
 from vla_rl.suite import Suite
 
 # They change where, how fast or for how long a run goes, and beyond rounding not what it computes.
@@ -72,12 +70,10 @@ def describe_small_files(checkpoint: Checkpoint) -> dict[str, str]:
 
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:
     # A key that an earlier release did not have behaved as its default does.
-    defaults = {key: to_jsonable_python(f.default) for key, f in keys(type(config)) if not f.is_required()}
+    before = defaults(type(config)) | before
     unread = _FREE + _UNREAD[purpose] + (() if config.demos.path or before.get("demos.path") else _FOR_DEMOS)
     changes = {
-        key: (old, new)
-        for key, new in now.items()
-        if not key.startswith(unread) and (old := before.get(key, defaults.get(key))) != new
+        key: (old, new) for key, new in now.items() if not key.startswith(unread) and (old := before.get(key)) != new
     }
     if any(key.startswith(("env.", "eval.")) for key in changes):
         changes.pop(PROTOCOL, None)  # it follows from those

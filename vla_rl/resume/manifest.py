@@ -1,6 +1,5 @@
 """resume/manifest.json: a checkpoint's files with their hashes, and where the run stood."""
 
-import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from vla_rl.config.files import read_record, write_whole
+from vla_rl.config.files import read_record, sha256_of, write_whole
 from vla_rl.errors import InputError
 
 FORMAT_VERSION = 1
@@ -40,7 +39,7 @@ class Manifest(BaseModel):
 def seal_file(file: Path) -> Seal:
     """Puts the file on the disk for good."""
     sync(file)
-    return Seal(bytes=file.stat().st_size, sha256=_sha256(file))
+    return Seal(bytes=file.stat().st_size, sha256=sha256_of(file))
 
 
 def sync(path: Path) -> None:
@@ -73,18 +72,10 @@ def verify(checkpoint: Path, manifest: Manifest) -> None:
             problem = "is truncated" if size < seal.bytes else "has changed"
             raise _damaged(checkpoint, f"{name} {problem}: it has {size} bytes, and was saved with {seal.bytes}")
     with ThreadPoolExecutor(4) as threads:
-        hashes = threads.map(_sha256, (present[name] for name in manifest.files))
+        hashes = threads.map(sha256_of, (present[name] for name in manifest.files))
         for (name, seal), found in zip(manifest.files.items(), hashes, strict=True):
             if found != seal.sha256:
                 raise _damaged(checkpoint, f"{name} has changed since it was saved")
-
-
-def _sha256(file: Path) -> str:
-    digest = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 24):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _damaged(checkpoint: Path, problem: str) -> InputError:

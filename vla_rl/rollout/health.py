@@ -9,8 +9,7 @@ import numpy as np
 import psutil
 
 from vla_rl.failures import SimulatorFault
-
-_GIB = 1 << 30
+from vla_rl.limits import GIB
 
 
 def check_state(env: gymnasium.Env, seen: dict[str, Any], reward: float = 0.0) -> None:
@@ -38,5 +37,5 @@ class MemoryWatch:
         self._baseline = self._baseline or self._process.memory_info().rss
 
     def check(self) -> None:
-        if self._baseline and (grown := (self._process.memory_info().rss - self._baseline) / _GIB) > self._most_gib:
+        if self._baseline and (grown := (self._process.memory_info().rss - self._baseline) / GIB) > self._most_gib:
             raise SimulatorFault("leak", f"had grown by {grown:.1f} GiB since its first episode")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from vla_rl.errors import RunError
+from vla_rl.limits import GIB
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def recall(records: Sequence[Any]) -> list[Any]:
 
 class RecordStore:
     def __init__(self, budget_gib: float | None) -> None:
-        self._budget = None if budget_gib is None else budget_gib * (1 << 30)
+        self._budget = None if budget_gib is None else budget_gib * GIB
         self._held: Counter[int] = Counter()  # bytes in memory, by episode id
         self._total = 0
         self._file: IO[bytes] | None = None

@@ -41,7 +41,15 @@ class Trajectory:
         return sum(chunk.steps for chunk in self.chunks)
 
     def outcome(self) -> Outcome:
-        return Outcome(self.spec, self.success, sum(chunk.reward for chunk in self.chunks), self.steps, self.skipped, None, self.saved)
+        return Outcome(
+            self.spec,
+            self.success,
+            sum(chunk.reward for chunk in self.chunks),
+            self.steps,
+            self.skipped,
+            None,
+            self.saved,
+        )
 
 
 class Reaction(NamedTuple):

@@ -1,13 +1,67 @@
-"""The settings that make a job fit."""
+"""Whether a job fits into this machine's memory, and the settings that make it."""
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
-from vla_rl.runtime.memory import LEARNING, Purpose, actors_per_rank
+from vla_rl.errors import MachineError
+from vla_rl.limits import GIB
+from vla_rl.runtime.gpus import read_cards
+from vla_rl.runtime.machine import Machine
+from vla_rl.runtime.memory import LEARNING, Estimate, Purpose, actors_per_rank, estimate
+from vla_rl.suite import Suite
 
 Changes = dict[str, Any]  # dotted keys
+_SURE = 1.15  # the estimate of tensors was measured to be within this
+
+
+@dataclass(frozen=True)
+class Room:
+    """This machine's free bytes, against a job's needs."""
+
+    host: int
+    card: int | None  # the least of the ranks' cards, if that is known
+    needs: Callable[[Config], Estimate]
+
+    @classmethod
+    def of(cls, machine: Machine, config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> "Room":
+        cards = read_cards(config.ranks) if config.device == "cuda" else []
+        card = min((card.free for card in cards), default=None)
+        return cls(machine.free_memory.amount, card, lambda config: estimate(config, purpose, suite, checkpoint))
+
+    def holds(self, config: Config) -> bool:
+        needs = self.needs(config)
+        return needs.host_peak <= self.host and (self.card is None or needs.gpu_peak <= self.card)
+
+    def check(self, config: Config, purpose: Purpose) -> list[str]:
+        """Refuses a job whose tensors alone are well past the limit. Returns a warning for a closer case."""
+        needs = self.needs(config)
+        on_card = self.card is not None and needs.gpu_peak > self.card
+        hopeless_on_host = needs.surely_on_host > _SURE * self.host + GIB
+        if not (on_card or hopeless_on_host):
+            return []  # `resources.check_memory` warns of the host
+        need, free, where = (
+            (needs.host_peak, self.host, "this host") if hopeless_on_host else (needs.gpu_peak, self.card or 0, "a GPU")
+        )
+        changes = settings_that_fit(config, purpose, self.holds)
+        cure = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit."
+        message = f"The job needs about {need / GIB:.1f} GiB on {where}, which has {free / GIB:.1f} GiB free. {cure}"
+        if config.memory.check and (hopeless_on_host or needs.surely_on_gpu > _SURE * free):
+            raise MachineError(
+                f"{message}\n`vla-rl plan` shows the parts. To try all the same, set memory.check=false."
+            )
+        return [message]
+
+
+def fit_envs(config: Config, fits: Callable[[Config], bool]) -> Config:
+    """Takes env actors from each rank until the job fits, or one is left."""
+    while (actors := actors_per_rank(config)) > 1 and not fits(config):
+        assert config.rollout.envs_per_actor
+        config = with_changes(config, {"rollout.envs_per_rank": (actors - 1) * config.rollout.envs_per_actor})
+    return config
 
 
 def settings_that_fit(config: Config, purpose: Purpose, fits: Callable[[Config], bool]) -> Changes | None:

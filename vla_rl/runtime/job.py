@@ -28,6 +28,7 @@ class Job:
     ranks: Ranks
     logger: Logger
     warnings: list[str]  # why a score may mislead
+    simulator_versions: dict[str, str]
     stop: StopRequest
     survey: Survey | None = None  # of demos.path
     resumed: Manifest | None = None  # of the checkpoint that the ranks have loaded, if it is the run's own

@@ -1,15 +1,30 @@
 """No process outlives its parent, and only the driver decides when a job stops."""
 
 import contextlib
+import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
 from collections.abc import Iterator
 
-from vla_rl.runtime.children import die_with_parent
-
+_PR_SET_PDEATHSIG = 1
 # SLURM and `timeout` signal every process of a job, and the ranks have to live on until they have saved.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+
+
+def die_with_parent(parent: int | None = None) -> None:
+    """Call it first in a child. The kernel then kills the child when the thread that started it ends.
+
+    `parent` is the pid that started it, which a child of `multiprocessing` knows by itself.
+    """
+    if parent is None:
+        starter = multiprocessing.parent_process()
+        parent = starter.pid if starter else os.getppid()
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+    if os.getppid() != parent:  # it died while this process was starting
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def after_this_process(command: str, *arguments: str) -> subprocess.Popen[bytes]:

@@ -9,13 +9,13 @@ from typing import Literal
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
 from vla_rl.config.schema import Config
+from vla_rl.limits import GIB
 from vla_rl.runtime.tensors import Parts, Tensors, total
 from vla_rl.sizes import Block, Sizes
 from vla_rl.suite import Suite
 
 Purpose = Literal["train", "eval", "sft", "collect"]
 LEARNING = ("train", "sft")
-GIB = 1 << 30
 MOST_LOADERS = 4  # of a rank, by default
 _LOADER = 0.125 * GIB  # TensorFlow adds to that, for RLDS
 _FIXED = 1.15 * GIB  # the driver, Ray's own processes, and the libraries that all ranks share
@@ -61,7 +61,7 @@ def estimate(
     kept, spilled = episode_bytes(config, purpose, suite.max_steps, checkpoint)
     gpu: dict[str, Parts] = {}
     if config.device == "cuda":
-        simulators = _drawing_bytes(config, suite)
+        simulators = _drawing_bytes(config, purpose, suite)
         for phase, parts in on_device.items():
             gpu[phase] = parts | {"simulators": simulators, "CUDA and fragments": _CUDA + _FRAGMENTS * total(parts)}
     loaders = (config.sft.loaders or MOST_LOADERS) if purpose == "sft" else 0
@@ -69,7 +69,7 @@ def estimate(
         phase: {name: ranks * size for name, size in parts.items()}
         | {
             "episodes": ranks * kept,
-            "simulators": ranks * _actors(config, suite) * suite.actor_memory_gib * GIB * simulates(config, purpose),
+            "simulators": ranks * _actors(config, purpose, suite) * suite.actor_memory_gib * GIB,
             "Python, torch and Ray": _FIXED + ranks * (_RANK[config.device] + loaders * _LOADER),
         }
         for phase, parts in on_host.items()
@@ -77,19 +77,14 @@ def estimate(
     return Estimate(gpu, host, ranks * spilled, _peak(on_device) if gpu else 0, ranks * _peak(on_host))
 
 
-def host_memory(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> int:
-    """Peak bytes over all processes."""
-    return estimate(config, purpose, suite, checkpoint).host_peak
-
-
 def still_to_come(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> int:
     """The bytes of a rank's device that are free when it probes its micro-batch, and will not stay so."""
     update = tensors_of(config, purpose, checkpoint).on_device()["update"]
     later = update.get("Adam", 0) + update.get("reference", 0)
     if config.device == "cuda":
-        return int(later + _drawing_bytes(config, suite))
+        return int(later + _drawing_bytes(config, purpose, suite))
     kept, _ = episode_bytes(config, purpose, suite.max_steps, checkpoint)
-    return int(later + kept + _actors(config, suite) * suite.actor_memory_gib * GIB)
+    return int(later + kept + _actors(config, purpose, suite) * suite.actor_memory_gib * GIB)
 
 
 def tensors_of(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> Tensors:
@@ -140,16 +135,18 @@ def _sizes(precision: str | None, checkpoint: Checkpoint) -> Sizes:
     return given or Sizes([Block(100, parameter_count(checkpoint) // 100)])
 
 
-def _actors(config: Config, suite: Suite) -> float:
+def _actors(config: Config, purpose: Purpose, suite: Suite) -> float:
     """A rank's, counting one with more envs than the suite puts in an actor as so many more."""
+    if not simulates(config, purpose):
+        return 0
     assert config.rollout.envs_per_rank
     actors = actors_per_rank(config)
     return actors * max(math.ceil(config.rollout.envs_per_rank / actors) / suite.envs_per_actor, 1)
 
 
-def _drawing_bytes(config: Config, suite: Suite) -> float:
+def _drawing_bytes(config: Config, purpose: Purpose, suite: Suite) -> float:
     """What a rank's simulators take of its card."""
-    return 0 if config.ray.env_nodes == "cpu" else _actors(config, suite) * suite.actor_gpu_gib * GIB
+    return 0 if config.ray.env_nodes == "cpu" else _actors(config, purpose, suite) * suite.actor_gpu_gib * GIB
 
 
 def _peak(phases: dict[str, Parts]) -> int:

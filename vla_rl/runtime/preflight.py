@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vla_rl.checkpoint import Checkpoint, check_kind
-from vla_rl.config.recipe import config_from, dotted
+from vla_rl.config.recipe import changed, dotted
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.survey import Survey
 from vla_rl.doctor import resources
@@ -16,18 +16,14 @@ from vla_rl.expert import ScriptedExpert
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
 from vla_rl.runtime.choosing import choose_platform, open_policy_and_demos, open_policy_for
-from vla_rl.runtime.fitting import settings_that_fit, spell
+from vla_rl.runtime.fitting import Room, fit_envs
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.memory import GIB, LEARNING, Estimate, actors_per_rank, estimate, simulates
-from vla_rl.runtime.memory import Purpose as Purpose
+from vla_rl.runtime.memory import LEARNING, Purpose, simulates
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.tracking.loggers import check_backends
 from vla_rl.tracking.run_folder import RECORD, RunFolder
 from vla_rl.training.scoring import try_custom_functions
-
-_SURE = 1.15  # the estimate of tensors was measured to be within this
 
 
 @dataclass(frozen=True)
@@ -37,44 +33,6 @@ class Plan:
     host_memory: int = 0  # bytes over all nodes, roughly; 0 in a dry run that lacks the checkpoint or the devices
     notices: list[str] = field(default_factory=list)  # warnings about this machine, which do not belong in results
     survey: Survey | None = None  # of demos.path, for `sft`
-
-
-@dataclass(frozen=True)
-class Room:
-    """This machine's free bytes, against a job's needs."""
-
-    host: int
-    card: int | None  # the least of the ranks' cards, if that is known
-    needs: Callable[[Config], Estimate]
-
-    @classmethod
-    def of(cls, machine: Machine, config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> "Room":
-        cards = read_cards(config.ranks) if config.device == "cuda" else []
-        card = min((card.free for card in cards), default=None)
-        return cls(machine.free_memory.amount, card, lambda config: estimate(config, purpose, suite, checkpoint))
-
-    def holds(self, config: Config) -> bool:
-        needs = self.needs(config)
-        return needs.host_peak <= self.host and (self.card is None or needs.gpu_peak <= self.card)
-
-    def check(self, config: Config, purpose: Purpose) -> list[str]:
-        """Refuses a job whose tensors alone are well past the limit. Returns a warning for a closer case."""
-        needs = self.needs(config)
-        on_card = self.card is not None and needs.gpu_peak > self.card
-        hopeless_on_host = needs.surely_on_host > _SURE * self.host + GIB
-        if not (on_card or hopeless_on_host):
-            return []  # `resources.check_memory` warns of the host
-        need, free, where = (
-            (needs.host_peak, self.host, "this host") if hopeless_on_host else (needs.gpu_peak, self.card or 0, "a GPU")
-        )
-        changes = settings_that_fit(config, purpose, self.holds)
-        cure = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit."
-        message = f"The job needs about {need / GIB:.1f} GiB on {where}, which has {free / GIB:.1f} GiB free. {cure}"
-        if config.memory.check and (hopeless_on_host or needs.surely_on_gpu > _SURE * free):
-            raise MachineError(
-                f"{message}\n`vla-rl plan` shows the parts. To try all the same, set memory.check=false."
-            )
-        return [message]
 
 
 def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callable[[str], None] | None = None) -> Plan:
@@ -90,7 +48,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
             warn(str(error))
 
     def fill(section: str, values: dict[str, Any]) -> Config:
-        return config_from(dotted(config) | {section + key: value for key, value in values.items()})
+        return changed(config, {section + key: value for key, value in values.items()})
 
     suite = checkpoint = machine = prepared = survey = None
     check_kind(config.model.kind)
@@ -99,7 +57,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     with on_this_machine():
         folder = RunFolder.choose(config)
         if purpose == "collect":
-            check_data_folder(folder)
+            check_data_folder(folder, config.collect.video)
     with on_this_machine():
         suite = open_suite(config.env)
         check_against_suite(config, suite, purpose)
@@ -150,8 +108,10 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
 
 
-def check_data_folder(folder: RunFolder) -> None:
+def check_data_folder(folder: RunFolder, video: bool) -> None:
     require_extra("pyarrow", "data")
+    if video:
+        require_extra("av", "data")
     if not (folder.path / RECORD).exists() and any((folder.path / name).exists() for name in ("meta", "data")):
         raise MachineError(f"output_dir={folder.path} already holds a data set. Choose a new output_dir.")
 
@@ -161,14 +121,6 @@ def machine_settings(config: Config, hardware: Hardware, suite: Suite) -> dict[s
     machine = hardware.plan(config, suite.envs_per_actor)
     defaults = suite.defaults(machine["device"])
     return machine | {f"env.{key}": value for key, value in defaults.items() if getattr(config.env, key) is None}
-
-
-def fit_envs(config: Config, fits: Callable[[Config], bool]) -> Config:
-    """Takes env actors from each rank until the job fits, or one is left."""
-    while (actors := actors_per_rank(config)) > 1 and not fits(config):
-        assert config.rollout.envs_per_actor
-        config = config_from(dotted(config) | {"rollout.envs_per_rank": (actors - 1) * config.rollout.envs_per_actor})
-    return config
 
 
 def check_levers(config: Config, purpose: Purpose) -> None:
@@ -215,11 +167,16 @@ def _notices(findings: list[Finding]) -> list[str]:
     return [str(finding) for finding in findings if finding.status == "warning"]
 
 
-def find_warnings(config: Config, suite: Suite, checkpoint: Checkpoint) -> list[str]:
-    """Settings that are allowed, and more often a mistake than not."""
+def find_versions_and_warnings(
+    config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint
+) -> tuple[dict[str, str], list[str]]:
+    """The simulator's versions, and settings that are allowed but more often a mistake than not."""
+    if not simulates(config, purpose):
+        return {}, []
+    versions, warnings = simulator.describe(config)
     now, ours, theirs = dotted(config), dict(checkpoint.platform), dict(suite.platform)
-    return [
-        *simulator.describe(config).warnings,
+    return versions, [
+        *warnings,
         *(
             f"The checkpoint was trained with {key}={value}, and this run has {now[key]}."
             for key, value in checkpoint.trained_with().items()

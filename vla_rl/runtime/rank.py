@@ -19,7 +19,7 @@ from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.stream import Stream
 from vla_rl.runtime import activity
-from vla_rl.runtime.memory import LEARNING, MOST_LOADERS, simulates, still_to_come
+from vla_rl.runtime.memory import LEARNING, MOST_LOADERS, Purpose, simulates, still_to_come
 from vla_rl.runtime.player import Player
 from vla_rl.suite import open_suite
 from vla_rl.tracking.run_folder import RunFolder
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from vla_rl.demonstrations.survey import Survey
     from vla_rl.platforms import RobotPlatform
     from vla_rl.rollout.trajectory import Busy
-    from vla_rl.runtime.preflight import Purpose
 
 _COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can tell whose they are
 

@@ -13,6 +13,7 @@ from vla_rl.config.files import write_whole
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError, RunError, Stopped
 from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
+from vla_rl.limits import GIB
 from vla_rl.resume.changes import describe_run, describe_small_files
 from vla_rl.resume.claim import Claim, RunRecord, claim_folder
 from vla_rl.resume.manifest import Manifest, read_manifest, verify
@@ -20,8 +21,8 @@ from vla_rl.runtime.autopsy import excerpt
 from vla_rl.runtime.cluster import joined_ray, private_ray
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.job import Job
-from vla_rl.runtime.memory import GIB, simulates
-from vla_rl.runtime.preflight import Purpose, find_warnings, plan_job
+from vla_rl.runtime.memory import Purpose
+from vla_rl.runtime.preflight import find_versions_and_warnings, plan_job
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console, disk
@@ -56,7 +57,7 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
             return folder
         resumed = _resume_point(folder, config)
         console.say(_describe(config, claim, resumed, plan.host_memory))
-        warnings = find_warnings(config, suite, checkpoint) if simulates(config, purpose) else []
+        versions, warnings = find_versions_and_warnings(config, purpose, suite, checkpoint)
         for warning in plan.notices + warnings:
             console.warn(warning)
 
@@ -77,7 +78,9 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
             logger(metrics)
 
         handle = Ranks(config, cluster, hardware.cores_per_rank(ranks), stop, on_env_fault)
-        job = Job(config, suite, checkpoint, sha256, folder, handle, log, warnings, stop, plan.survey, resumed)
+        job = Job(
+            config, suite, checkpoint, sha256, folder, handle, log, warnings, versions, stop, plan.survey, resumed
+        )
         _work_through_lost_ranks(job, purpose, work)
         disk.insist("finish the run's files", claim.finish, config.faults.disk_timeout)
     return folder

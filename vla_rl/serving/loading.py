@@ -2,12 +2,10 @@
 
 import os
 
-import numpy as np
 import torch
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.errors import MachineError
-from vla_rl.platforms import Observation
 from vla_rl.policy import Policy
 
 
@@ -25,14 +23,8 @@ def load_for_serving(checkpoint: Checkpoint, device: str, precision: str | None,
     policy = checkpoint.load()
     try:
         policy.place(device, precision or ("float32" if device == "cpu" else "bf16"))
-        _warm_up(policy)
+        # The first pass is slow, and shows broken weights. No robot should be the one to find that out.
+        policy.act([policy.blank_observation("wait")])
     except torch.OutOfMemoryError:
         raise MachineError(f"The model does not fit on {device}. Use --precision bf16, or another --device.") from None
     return policy
-
-
-def _warm_up(policy: Policy) -> None:
-    """The first pass is slow, and shows broken weights. No robot should be the one to find that out."""
-    size = policy.platform.image_size
-    images = np.zeros((len(policy.cameras), size, size, 3), np.uint8)
-    policy.act([Observation(images, np.zeros(policy.platform.proprio_size), "wait")])

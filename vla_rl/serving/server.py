@@ -111,7 +111,7 @@ class Server:
                 body = await asyncio.wait_for(request.read(), _UPLOAD_SECONDS)
             except web.HTTPRequestEntityTooLarge:
                 raise self._too_large() from None
-            except asyncio.TimeoutError:
+            except TimeoutError:
                 raise _Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took over {_UPLOAD_SECONDS} s to come.") from None
             reply = await self._answer(self._protocols.read_openvla, body)
             return web.Response(body=reply, content_type="application/json")

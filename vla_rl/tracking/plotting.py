@@ -1,27 +1,12 @@
 """The learning curve."""
 
-import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vla_rl.importing import import_matplotlib
+
 _BLUE, _GREY = "#1f6fd1", "#9aa1a9"
-
-
-def import_matplotlib() -> None:
-    """Imports it without letting it make a settings folder in the user's home."""
-    settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "matplotlib"
-    if "matplotlib" in sys.modules or "MPLCONFIGDIR" in os.environ or settings.exists():
-        return
-    os.environ["MPLCONFIGDIR"] = str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "matplotlib")
-    try:
-        import matplotlib
-
-        matplotlib.get_configdir()  # it remembers both answers
-        matplotlib.get_cachedir()
-    finally:
-        del os.environ["MPLCONFIGDIR"]
 
 
 def draw_learning_curve(metrics: Sequence[dict[str, Any]], title: str, file: Path) -> None:

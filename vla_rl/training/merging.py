@@ -1,17 +1,16 @@
 """From a policy with a LoRA adapter to a plain checkpoint, one file's worth of weights at a time."""
 
-import json
 import shutil
 from pathlib import Path
 
 import torch
-from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 
 from vla_rl.errors import MachineError
 from vla_rl.policy import DTYPES, Policy
-from vla_rl.training.shards import FILE_BYTES
+from vla_rl.runtime.tensors import FILE_BYTES
+from vla_rl.training.shards import split_into_files, write_index
 
 
 def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
@@ -23,12 +22,7 @@ def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
     for name, parameter in policy.module.named_parameters():
         if ".lora_" not in name:
             parameter.data = parameter.new_empty(0)  # so that a weight is unmapped once it is written
-    split = split_state_dict_into_shards_factory(
-        weights,
-        get_storage_size=lambda weight: weight.numel() * dtype.itemsize,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=FILE_BYTES,
-    )
+    split = split_into_files(weights, "model", lambda weight: weight.numel() * dtype.itemsize, FILE_BYTES)
     if (needed := split.metadata["total_size"]) > (free := shutil.disk_usage(folder).free):
         raise MachineError(f"Merging needs {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free.")
 
@@ -41,6 +35,4 @@ def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
 
     for file, names in split.filename_to_tensors.items():
         save_file({name: merged(name) for name in names}, folder / file, {"format": "pt"})
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    write_index(split, folder, "model")

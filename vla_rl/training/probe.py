@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from vla_rl.runtime import activity
 from vla_rl.runtime.machine import Machine
-from vla_rl.training.sharding import ShardedPolicy, blank_observation
+from vla_rl.training.sharding import ShardedPolicy
 
 MOST_CHUNKS = 256
 _USABLE = 0.85  # of free memory; the rest is for fragments
@@ -22,7 +22,7 @@ def probe_micro_batch(sharded: ShardedPolicy, reserved: int, most: int = MOST_CH
     of half that size fits, which is more than it can take.
     """
     meter = _CudaMeter() if sharded.device.type == "cuda" else _HostMeter()
-    record = sharded.policy.act([blank_observation(sharded.policy, _LONG_INSTRUCTION)])[0].record
+    record = sharded.policy.act([sharded.policy.blank_observation(_LONG_INSTRUCTION)])[0].record
 
     def run(size: int) -> None:
         sharded.reshard()

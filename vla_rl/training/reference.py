@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
 from vla_rl.policy import DTYPES, Policy
+from vla_rl.rollout.records import recall
 from vla_rl.runtime import activity
 from vla_rl.training.sharding import ShardedPolicy, shard
 
@@ -32,7 +33,7 @@ class Reference:
                 logprobs = [self._evaluate(self._sharded, records) for records in micro_batches]
                 self._sharded.reshard()
             return logprobs
-        logprobs = [self._evaluate(self._copy, self._sharded.recall(records)) for records in micro_batches]
+        logprobs = [self._evaluate(self._copy, recall(records)) for records in micro_batches]
         root: Any = self._copy.module
         root.reshard()
         root.reset_iter_state()

@@ -18,13 +18,13 @@ from torch.utils.checkpoint import checkpoint
 from vla_rl.adapter import STEM
 from vla_rl.config.memory import MemorySettings
 from vla_rl.errors import RunError
-from vla_rl.platforms import Observation
 from vla_rl.policy import DTYPES, Policy, cast
 from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.records import recall
 from vla_rl.runtime import activity
+from vla_rl.runtime.tensors import FILE_BYTES
 from vla_rl.training.offload import return_freed_memory, step_from_host
-from vla_rl.training.shards import FILE_BYTES, optimizer_tensors, size_of, write_shards
+from vla_rl.training.shards import optimizer_tensors, size_of, write_shards
 
 _MOST_SKIPS = 5  # optimiser steps in a row
 _LARGE_MODEL = 10_000_000  # parameters; a smaller one would be slowed for little
@@ -54,7 +54,7 @@ class ShardedPolicy:
         self._shard(DTYPES[precision])
         self.parameters = [parameter for parameter in self._root.parameters() if parameter.requires_grad]
         # FSDP sets itself up in its first pass, which every rank must make. Its result fills idle passes.
-        self.filler = policy.act([blank_observation(policy)])[0]
+        self.filler = policy.act([policy.blank_observation()])[0]
         self._skips = 0
         self.reshard()
 
@@ -106,11 +106,7 @@ class ShardedPolicy:
         self._gathered = False
 
     def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[Tensor, Tensor]:
-        return self.policy.evaluate(self.recall(records), temperature)
-
-    def recall(self, records: Sequence[Any]) -> list[Any]:
-        """Reads back those that went to disk. No collective."""
-        return recall(records)
+        return self.policy.evaluate(recall(records), temperature)
 
     @contextlib.contextmanager
     def without_adapter(self) -> Iterator[None]:
@@ -204,9 +200,3 @@ def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-def blank_observation(policy: Policy, instruction: str = "") -> Observation:
-    size = policy.platform.image_size
-    images = np.zeros((len(policy.cameras), size, size, 3), np.uint8)
-    return Observation(images, np.zeros(policy.platform.proprio_size), instruction)

@@ -1,7 +1,7 @@
 """Sharded tensors to safetensors files and back. A file holds whole tensors, so any number of ranks can read it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,25 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from vla_rl.resume.manifest import Written, seal_file
 from vla_rl.runtime import activity
-from vla_rl.runtime.tensors import FILE_BYTES
 
 
-def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_bytes: int = FILE_BYTES) -> Written:
+def split_into_files(tensors: Mapping[str, Tensor], stem: str, size: Callable[[Tensor], int], file_bytes: int) -> Any:
+    pattern = f"{stem}{{suffix}}.safetensors"
+    return split_state_dict_into_shards_factory(
+        dict(tensors), get_storage_size=size, filename_pattern=pattern, max_shard_size=file_bytes
+    )
+
+
+def write_index(split: Any, folder: Path, stem: str) -> None:
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_bytes: int) -> Written:
     """A collective: the ranks gather one file each, and then write side by side, in Hugging Face's layout."""
     rank, world = dist.get_rank(), dist.get_world_size()
-    split = split_state_dict_into_shards_factory(
-        dict(tensors),
-        get_storage_size=size_of,
-        filename_pattern=f"{stem}{{suffix}}.safetensors",
-        max_shard_size=file_bytes,
-    )
+    split = split_into_files(tensors, stem, size_of, file_bytes)
     files, written = list(split.filename_to_tensors.items()), Written({})
     for first in range(0, len(files), world):
         own = {}
@@ -43,10 +50,9 @@ def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_by
             except (OSError, SafetensorError) as error:  # raising would leave the others in the next gather
                 written = Written({}, f"{file}: {error}")
         activity.beat()
-    if rank == 0 and split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+    if rank == 0:
         try:
-            (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            write_index(split, folder, stem)
         except OSError as error:
             return Written({}, str(error))
     return written
