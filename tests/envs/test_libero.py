@@ -97,7 +97,7 @@ from vla_rl.envs.libero import benchmark as ours
 count = 0
 for suite in ours.HORIZONS:
     for name, task in zip(ours.task_names(suite), get_benchmark(suite)().tasks, strict=True):
-        assert (name, ours.instruction(name)) == (task.name, task.language)
+        assert (name, libero_instruction(name)) == (task.name, task.language)
         states = torch.load(ours.package_folder() / "init_files" / suite / task.init_states_file, weights_only=False)
         assert np.array_equal(ours.initial_states(suite, name), states)
         count += 1

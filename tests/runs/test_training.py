@@ -23,7 +23,7 @@ def checkpoints(folder):
 @pytest.mark.parametrize("device", devices())
 @pytest.mark.parametrize(("precision", "cpu_ranks"), [("float32", 1), pytest.param("bf16", 2, marks=pytest.mark.long)])
 def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_ranks):
-    """The short form of benchmarks/learning.sh."""
+    """The short form of benchmarks/quickstart.sh."""
     run, again, before = tmp_path / "run", tmp_path / "again", fingerprint(SHIPPED)
     hardware = [f"device={device}", f"ranks={cpu_ranks if device == 'cpu' else 1}", f"precision={precision}"]
     schedule = ["train.steps=3", "train.groups=12", "train.save_every=2", "eval.every=0", "eval.trials=30"]
