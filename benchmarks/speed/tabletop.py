@@ -20,7 +20,7 @@ from vla_rl.config.recipe import load_config
 
 STEPS = 3  # the first is not timed, on either side
 LIBRARIES = "import timm, torch; from transformers import LlamaForCausalLM"
-EPISODES, ENVS = 512, 128
+EPISODES, ENVS = 256, 64  # each episode is one chunk, so that what it costs to manage them shows
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -36,7 +36,7 @@ def trained_through_ray(seed: int) -> float:
     """Actions a second."""
     with tempfile.TemporaryDirectory() as out:
         settings = [f"train.steps={STEPS}", "eval.at_start=false", "eval.every=0", "eval.trials=1", f"seed={seed}"]
-        command("-m", "vla_rl", "train", "tabletop", *settings, f"output_dir={out}")
+        command("-m", "vla_rl", "train", "tabletop_plain", "train.groups=32", *settings, f"output_dir={out}")
         first, *rows = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
     return (rows[-1]["env_steps"] - first["env_steps"]) / sum(row["time/rollout"] + row["time/update"] for row in rows)
 
@@ -52,7 +52,7 @@ def trained_in_a_plain_loop(seed: int) -> float:
     from vla_rl.suite import open_suite
     from vla_rl.training.groups import Batch, sample_groups
 
-    config = load_config("tabletop")
+    config = load_config("tabletop_plain", ["train.groups=32"])
     suite = open_suite(config.env)
     policy = load_policy(suite.default_checkpoint)
     optimizer = torch.optim.AdamW(policy.module.parameters(), config.train.lr, fused=True)
@@ -132,7 +132,8 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
             found.append((1000 * (time.perf_counter() - began) / size, peak))
 
     with tempfile.TemporaryDirectory() as out:
-        run_job(load_config("tabletop", [f"rollout.envs_per_rank={envs}", f"output_dir={out}"]), "eval", work)
+        settings = [f"rollout.envs_per_rank={envs}", "env.max_steps=4", f"output_dir={out}"]
+        run_job(load_config("tabletop", settings), "eval", work)
     return found[1:]
 
 

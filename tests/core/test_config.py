@@ -37,11 +37,11 @@ def test_every_shipped_recipe_loads_and_fits_its_checkpoint(name, request, tmp_p
             statistics = {f"{name}_no_noops": json.loads(published.read_text())["libero_10_no_noops"]}
             (tmp_path / published.name).write_text(json.dumps(statistics))
             config = load_config(recipe, [f"model.path={tmp_path}"])
-        elif name != "tabletop":
+        elif not name.startswith("tabletop"):
             continue  # it names no checkpoint
         suite = open_suite(config.env)
         checkpoint = open_policy_for(config, suite)
-        assert checkpoint.settings.unnorm_key.startswith(name) and checkpoint.platform == suite.platform
+        assert checkpoint.settings.unnorm_key.startswith(name.removesuffix("_stack")) and checkpoint.platform == suite.platform
 
 
 @given(st.text(min_size=1).filter(lambda text: text not in ("null", "Null", "NULL", "None")))

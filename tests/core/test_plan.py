@@ -21,8 +21,9 @@ from vla_rl.limits import GIB
 from vla_rl.rollout.records import RecordStore, Spilled, recall
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Allowance, Machine
-from vla_rl.runtime.memory import tensors_of
+from vla_rl.runtime.memory import estimate, tensors_of
 from vla_rl.runtime.preflight import plan_job
+from vla_rl.suite import open_suite
 
 METADATA = SHARED / "model" / "published_metadata"
 
@@ -124,6 +125,18 @@ def test_a_job_that_cannot_fit_is_refused_unless_told(seven_b, tmp_path, monkeyp
             notices("tabletop", f"device={device}")
         assert where in notices("tabletop", f"device={device}", "memory.check=false")
     assert "needs about" not in notices("tabletop+1x24gb", "device=cuda")
+
+
+def test_fine_tuning_without_validation_needs_no_memory_for_simulators(seven_b):
+    machine = ["ranks=8", "device=cuda", "precision=bf16", "rollout.envs_per_rank=8", "rollout.envs_per_actor=1"]
+    checkpoint = open_checkpoint(ModelSettings(path=str(seven_b)))
+    for validates in (True, False):
+        config = load_config("tabletop", [*machine, "demos.path=any", f"sft.evaluate={validates}"])
+        suite = open_suite(config.env)
+        suite.actor_gpu_gib = 1
+        needs = estimate(config, "sft", suite, checkpoint)
+        assert needs.gpu["update"]["simulators"] == 8 * GIB * validates
+        assert bool(needs.host["update"]["simulators"]) == validates
 
 
 def test_a_recipe_for_gpus_goes_on_a_name_a_file_or_a_base(tmp_path):

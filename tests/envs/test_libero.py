@@ -14,7 +14,7 @@ from gymnasium.utils.passive_env_checker import env_render_passive_checker
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from helpers import PLUGINS, ROOT, SHARED, need, python, run
+from helpers import PLUGINS, ROOT, SHARED, need, python, refusal, run
 from vla_rl import InputError
 from vla_rl.envs.libero import assets, benchmark, gl
 from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
@@ -175,6 +175,29 @@ def test_the_training_protocols():
     assert fresh.scene("train", 2, 7).options == {} and fresh.scene_count("train") == 1000
     assert peers.scene("train", 2, 7) == fresh.scene("validation", 2, 7) and peers.scene_count("train") == 50
     assert fresh.max_steps == 520
+
+
+def test_validation_on_fresh_starts_sees_neither_the_benchmarks_nor_trainings_and_says_so():
+    suite = LiberoSuite(LiberoSettings(suite="libero_goal", eval_starts="fresh"))
+    scenes = [suite.scene(split, 7, trial) for split in ("train", "validation") for trial in range(60)]
+    assert len({scene.seed for scene in scenes}) == 120 and not any(scene.options for scene in scenes)
+    assert suite.fit_trials(60) == 60 and suite.protocol(60)["eval_starts"] == "fresh"
+    assert "env.eval_starts=fresh" in suite.warnings(60)[0]
+
+
+@pytest.mark.parametrize("task", [7, 8])
+def test_the_expert_solves_its_tasks(task):
+    suite = LiberoSuite(LiberoSettings(suite="libero_goal", fidelity="fast", max_steps=120))
+    with suite.make_env(task, []) as env:
+        suite.demonstration_scene(task, 0).reset(env)
+        expert, terminated, truncated = suite.expert(env, np.random.default_rng(0)), False, False
+        while not (terminated or truncated):
+            _, _, terminated, truncated, _ = env.step(suite.platform.to_env(expert()[1]))
+    assert terminated
+
+
+def test_tasks_without_an_expert_are_refused():
+    assert "only for train.tasks=[7,8]" in refusal("collect", "libero_goal", "collect.source=expert", "train.tasks=6,7")
 
 
 def test_a_users_own_task_has_its_own_words_and_seeded_starts_apart_from_training(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from vla_rl import InputError
 from vla_rl.envs.tabletop import camera
-from vla_rl.envs.tabletop.env import TabletopEnv
+from vla_rl.envs.tabletop.env import StackEnv, TabletopEnv
 from vla_rl.envs.tabletop.expert import expert_action
 from vla_rl.envs.tabletop.suite import TabletopSettings, TabletopSuite
 
@@ -30,6 +30,30 @@ def test_the_expert_lifts_the_block_that_was_asked_for(seed, task):
     assert terminated and reward == 1
     mujoco.mj_kinematics(env.model, env.data)
     assert env.data.body(info["instruction"].split()[-2]).xpos[2] > 0.07
+
+
+@given(seeds, st.integers(0, 1))
+def test_the_expert_stacks_and_the_stack_stands(seed, task):
+    env = StackEnv(task, 48)
+    _, info = env.reset(seed=seed)
+    terminated = truncated = False
+    while not (terminated or truncated):
+        _, _, terminated, truncated, info = env.step(expert_action(env))
+    assert terminated
+    for _ in range(10):
+        env.step([0, 0, 1, -1])
+    _, _, top, _, _, _, base, _ = info["instruction"].split()
+    assert env.data.body(top).xpos - env.data.body(base).xpos == pytest.approx([0, 0, 0.04], abs=0.015)
+
+
+def test_a_block_that_is_still_held_is_not_stacked():
+    env = StackEnv(0, 48)
+    env.reset(seed=0)
+    while (action := expert_action(env))[3] > 0 or env.target[2] < 0.05:
+        env.step(action)
+    assert not any(env.step([0, 0, -0.2, 1])[2] for _ in range(5))
+    assert env.target - env.base == pytest.approx([0, 0, 0.04], abs=0.01)
+    assert any(env.step([0, 0, 0, -1])[2] for _ in range(3))
 
 
 @given(seeds, st.integers(1, 12))

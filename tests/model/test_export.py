@@ -43,6 +43,7 @@ def test_a_runs_export_gives_the_same_logits_in_a_new_process(tmp_path, monkeypa
         (step / "resume").mkdir(parents=True)
         save_policy(policy, step)
         policy.checkpoint.write_record(step, {"env.max_steps": 9})
+        (step.parent / "step_best").mkdir()  # a user's own, which is not the latest
         before = fingerprint(tmp_path / "run")
         assert export(tmp_path / "run", tmp_path / name) == 0
         assert fingerprint(tmp_path / "run") == before

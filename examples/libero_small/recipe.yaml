@@ -1,0 +1,31 @@
+# A policy of 0.3M parameters on two tasks of libero_goal, for examples/libero_cpu.sh.
+base: libero_goal
+device: cpu
+env:
+  fidelity: fast
+  fast_frame_size: 64
+  max_steps: 160
+  # Validation must not look at the benchmark's starts, which give the final score.
+  eval_starts: fresh
+  eval_fidelity: fast
+collect:
+  source: expert
+  episodes: 60
+sft:
+  steps: 600
+  batch_chunks: 32
+  lr: 1e-3
+  augment: false
+  pad_chunks: true
+rollout:
+  temperature: 1.0
+train:
+  tasks: [7, 8]
+  groups: 8
+  top_up: 0.5
+  minibatch_episodes: 16
+  micro_batch_chunks: 128
+  lr: 1e-4
+eval:
+  tasks: [7, 8]
+  trials: 20
