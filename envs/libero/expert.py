@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 _GAIN = 20  # of the action, for each metre that is left
 _NOISE = 0.15  # on the moves that are executed: shaky demonstrations also show how to recover
-_BOWL, _KNOB = "akita_black_bowl_1_main", "flat_stove_1_button"
-_RIM = 0.045  # from the bowl's centre
+_BOWL, _PLATE, _KNOB = "akita_black_bowl_1_main", "plate_1_main", "flat_stove_1_button"
+_RIM = 0.04  # from the bowl's centre
 
 
 class Waypoint(NamedTuple):
@@ -25,25 +25,21 @@ class Waypoint(NamedTuple):
     twist: float = 0.0  # the action about the vertical
 
 
-def _carry_the_bowl(body: str, x: float, height: float) -> list[Waypoint]:
-    return [
-        Waypoint(_BOWL, (0, _RIM, 0.11), 0.025),
-        Waypoint(_BOWL, (0, _RIM, 0.03), 0.008, 25),
-        Waypoint(_BOWL, (0, _RIM, 0.03), patience=7, closed=True),
-        Waypoint(_BOWL, (0, _RIM, height + 0.08), 0.03, closed=True),
-        Waypoint(body, (x, _RIM, height + 0.07), 0.015, closed=True),
-        Waypoint(body, (x, _RIM, height), 0.008, 20, closed=True),
-        Waypoint(body, (x, _RIM, height)),
-    ]
-
-
 SCRIPTS = {
-    "put the bowl on the plate": _carry_the_bowl("plate_1_main", 0, 0.03),
+    "put the bowl on the plate": [
+        Waypoint(_BOWL, (0, _RIM, 0.09), 0.025),
+        Waypoint(_BOWL, (0, _RIM, 0.02), 0.012, 20),
+        Waypoint(_BOWL, (0, _RIM, 0.02), patience=9, closed=True),
+        Waypoint(_BOWL, (0, _RIM, 0.09), 0.035, closed=True),
+        Waypoint(_PLATE, (0, _RIM, 0.08), 0.025, closed=True),
+        Waypoint(_PLATE, (0, _RIM, 0.025), 0.012, 15, closed=True),
+        Waypoint(_PLATE, (0, _RIM, 0.025)),
+    ],
     "turn on the stove": [
-        Waypoint(_KNOB, (0, 0, 0.11), 0.025),
-        Waypoint(_KNOB, (0, 0, 0.03), 0.008, 25),
-        Waypoint(_KNOB, (0, 0, 0.03), patience=7, closed=True),
-        Waypoint(_KNOB, (0, 0, 0.03), closed=True, twist=0.3),
+        Waypoint(_KNOB, (0, 0, 0.11), 0.012),
+        Waypoint(_KNOB, (0, 0, 0.04), 0.012, 15),
+        Waypoint(_KNOB, (0, 0, 0.04), patience=7, closed=True),
+        Waypoint(_KNOB, (0, 0, 0.04), closed=True, twist=0.6),
     ],
 }
 

@@ -4,7 +4,7 @@ device: cpu
 env:
   fidelity: fast
   fast_frame_size: 64
-  max_steps: 160
+  max_steps: 104
   # Validation must not look at the benchmark's starts, which give the final score.
   eval_starts: fresh
   eval_fidelity: fast
@@ -12,7 +12,7 @@ collect:
   source: expert
   episodes: 60
 sft:
-  steps: 600
+  steps: 1300
   batch_chunks: 32
   lr: 1e-3
   augment: false

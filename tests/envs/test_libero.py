@@ -14,7 +14,7 @@ from gymnasium.utils.passive_env_checker import env_render_passive_checker
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from helpers import PLUGINS, ROOT, SHARED, need, python, refusal, run
+from helpers import PLUGINS, ROOT, SHARED, need, python, run
 from vla_rl import InputError
 from vla_rl.envs.libero import assets, benchmark, gl
 from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
@@ -94,6 +94,7 @@ def test_tasks_prompts_and_starts_equal_hf_liberos_own(tmp_path):
 import numpy as np, torch
 from libero.libero.benchmark import get_benchmark
 from vla_rl.envs.libero import benchmark as ours
+from vla_rl.platforms import libero_instruction
 count = 0
 for suite in ours.HORIZONS:
     for name, task in zip(ours.task_names(suite), get_benchmark(suite)().tasks, strict=True):
@@ -196,7 +197,7 @@ def test_the_expert_solves_its_tasks(task):
     assert terminated
 
 
-def test_tasks_without_an_expert_are_refused():
+def test_tasks_without_an_expert_are_refused(refusal):
     assert "only for train.tasks=[7,8]" in refusal("collect", "libero_goal", "collect.source=expert", "train.tasks=6,7")
 
 
