@@ -4,7 +4,7 @@ A METHOD is `plain` or `ours`, and any settings, as in "plain train.lr=1e-4". Ea
 
 Training is the product's own, from the sampler to FSDP, but in this process and on one thread, without Ray. So a run
 repeats exactly, and costs no start-up. Success is greedy, on the 200 validation scenes, and is looked at whenever the
-steps have grown by a tenth. Validation counts towards neither the steps nor the seconds.
+steps have grown by a twentieth. Validation counts towards neither the steps nor the seconds.
 """
 
 import argparse
@@ -34,7 +34,7 @@ from vla_rl.training.grpo import Progress, learn
 from vla_rl.training.sharding import ShardedPolicy
 from vla_rl.training.update import Update
 
-STARTS = {"shipped": ["tabletop"], "weak": ["tabletop", "env.camera_offset=0.025"], "stack": ["tabletop_stack"]}
+STARTS = {"shipped": ["tabletop"], "weak": ["tabletop", "env.camera_offset=0.0195"], "stack": ["tabletop_stack"]}
 GOAL = 0.9
 _BLOCK = 40  # validation episodes
 
@@ -114,7 +114,7 @@ def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
         with contextlib.redirect_stderr(io.StringIO()):
             progress = progress.after(*learn(job, sampler, progress))
         seconds, steps = seconds + time.process_time() - began, progress.env_steps
-        if result["steps"] == math.inf and steps >= 1.1 * looked_at:
+        if result["steps"] == math.inf and steps >= 1.05 * looked_at:
             looked_at, rate = steps, success_rate(job.ranks, specs, GOAL)
             result["curve"].append((steps, round(rate, 3)))
             if rate >= GOAL:

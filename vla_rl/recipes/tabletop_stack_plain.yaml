@@ -1,2 +1,3 @@
 base: tabletop_plain
+env.camera_offset: 0.011
 eval.trials: 100
