@@ -20,6 +20,7 @@ sft:
 rollout:
   temperature: 1.0
 train:
+  steps: 12
   tasks: [7, 8]
   groups: 8
   top_up: 0.5
@@ -29,3 +30,4 @@ train:
 eval:
   tasks: [7, 8]
   trials: 20
+  every: 2
