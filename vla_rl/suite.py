@@ -45,8 +45,6 @@ class EpisodeSpec:
     tape: Path | None = None  # where to record its frames and actions
     by_expert: bool = False  # the suite's scripted expert plays, and not the policy
     cutoff: int | None = None  # actions after which it ends, if that is before the horizon
-    save_at: int = 0
-    saved: Any = None
 
     @property
     def is_learnt_from(self) -> bool:

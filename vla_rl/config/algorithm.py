@@ -28,20 +28,8 @@ class AlgorithmSettings(Settings):
     """Lowest success rate of a kept group, 0 to 1."""
     filter_high: Share = 0.9
     """Highest success rate of a kept group, 0 to 1."""
-    revisit: Share = 0.0
-    """Most of a step's groups that go to the known scenes most likely to have a mixed outcome."""
-    probe: Annotated[int, Field(ge=2)] | None = None
-    """Play this many episodes of a group first, and the rest only if they promise a signal."""
-    branch: bool = False
-    """Start a group's other episodes from the middle of its first."""
-    rank_by_length: bool = False
-    """Keep the groups in which every episode succeeds, and favour their shorter episodes."""
-    rank_everywhere: float = 0.0
-    """Rank the successes of mixed groups too."""
     cutoff: Annotated[float, Field(ge=1, le=1000)] | None = None
-    """End a training episode, as a failure, at this multiple of the length of its task's recent successes."""
-    chunk_share: Share = 1.0
-    """Back-propagate through this share of each trajectory's chunks."""
+    """End a training episode, as a failure, at this multiple of the median length of its task's latest successes."""
     clip_low: Share = 0.2
     """The probability ratio of a token is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28

@@ -1,3 +1,3 @@
 base: tabletop_plain
-env.camera_offset: 0.011
+env.camera_offset: 0.01
 eval.trials: 100

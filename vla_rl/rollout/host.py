@@ -29,7 +29,6 @@ class Reply(NamedTuple):
     terminated: bool = False
     success: bool = False
     skipped: str | None = None  # why the scene cannot be played
-    saved: Any = None
 
 
 class EnvHost:
@@ -89,8 +88,6 @@ class _Slot:
             seen, info = scene.reset(self.env)
         except UnplayableScene as reason:
             return Reply(None, skipped=str(reason) or "unplayable")
-        if spec.saved:
-            seen, self._steps = self.env.restore_state(spec.saved), spec.saved[1]  # type: ignore[attr-defined]
         check_state(self.env, seen)
         self._instruction = instruction_of(name, info)
         self._film: list[Any] = []
@@ -100,8 +97,6 @@ class _Slot:
 
     def play(self, chunk: np.ndarray) -> Reply:
         reply, is_over = self._play(chunk, chunk)
-        if not is_over and self._steps == self.spec.save_at:
-            reply = reply._replace(saved=self.env.save_state())  # type: ignore[attr-defined]
         return reply if is_over else reply._replace(observation=self._observation())
 
     @property

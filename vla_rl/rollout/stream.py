@@ -122,8 +122,6 @@ class Stream:
         if episode.decision is not None:
             record = self._records.keep(trajectory.spec.id, episode.decision.record) if learnt_from else None
             trajectory.chunks.append(Chunk(record, episode.decision.logprobs, reply.reward, reply.steps))
-        if reply.saved:
-            trajectory.saved, trajectory.chunks = reply.saved, []
         if reply.observation is not None:
             return None
         del self._playing[slot]

@@ -23,7 +23,6 @@ class Outcome(NamedTuple):
     steps: int
     skipped: str | None = None  # why the scene could not be played; such an episode is never scored
     fault: str | None = None  # the last of the faults for which it was given up; nor is this one scored
-    saved: Any = None
 
 
 @dataclass
@@ -34,22 +33,13 @@ class Trajectory:
     truncated: bool = False
     success: bool = False
     skipped: str | None = None
-    saved: Any = None
 
     @property
     def steps(self) -> int:
         return sum(chunk.steps for chunk in self.chunks)
 
     def outcome(self) -> Outcome:
-        return Outcome(
-            self.spec,
-            self.success,
-            sum(chunk.reward for chunk in self.chunks),
-            self.steps,
-            self.skipped,
-            None,
-            self.saved,
-        )
+        return Outcome(self.spec, self.success, sum(chunk.reward for chunk in self.chunks), self.steps, self.skipped)
 
 
 class Reaction(NamedTuple):

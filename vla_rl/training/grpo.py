@@ -15,7 +15,8 @@ from vla_rl.rollout.trajectory import Outcome, Reaction
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console
 from vla_rl.training.checkpoints import Saver
-from vla_rl.training.groups import Batch, Experience, Group, sample_groups
+from vla_rl.training.cutoff import Lengths, cut_off, remembered
+from vla_rl.training.groups import Batch, Group, sample_groups
 
 
 class Progress(BaseModel):
@@ -27,15 +28,15 @@ class Progress(BaseModel):
     verdict: str = "mixed"
     streak: int = 0  # steps in a row with that verdict
     metrics: dict[str, Any] = {}  # the last step's, before its validation
-    experience: Experience = Experience()
+    lengths: Lengths = {}
 
     def after(self, batch: Batch, metrics: dict[str, Any]) -> "Progress":
         verdict = _verdict(batch)
         return Progress(
             step=self.step + 1,
             groups=self.groups + batch.drawn,
-            env_steps=self.env_steps + sum(o.steps + (o.saved[1] if o.saved else 0) for o in batch.outcomes),
-            experience=self.experience.after(batch),
+            env_steps=self.env_steps + sum(outcome.steps for outcome in batch.outcomes),
+            lengths=remembered(self.lengths, batch.outcomes),
             verdict=verdict,
             streak=self.streak + 1 if verdict == self.verdict else 1,
             metrics=metrics,
@@ -96,7 +97,7 @@ def _conclude_step(job: Job, progress: Progress, saver: Saver, end: str | None) 
 
 def learn(job: Job, sampler: Iterator[Group], progress: Progress) -> tuple[Batch, dict[str, Any]]:
     config, steps_done = job.config, progress.step
-    batch = Batch(progress.experience.plan(sampler, config), config)
+    batch = Batch(cut_off(sampler, progress.lengths, config.algorithm.cutoff), config)
     began = time.perf_counter()
     with console.progress("rollout", config.train.groups * config.algorithm.group_size, "episode", brief=True) as bar:
 

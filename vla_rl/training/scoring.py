@@ -25,7 +25,7 @@ class Scorer:
 
     def reward(self, outcome: Outcome) -> float:
         if self._reward is None:
-            return outcome.reward * (1 - self._algorithm.rank_everywhere * outcome.steps / (outcome.spec.cutoff or self._max_steps or 1))
+            return outcome.reward
         episode = {"success": outcome.success, "reward": outcome.reward, "steps": outcome.steps}
         return float(self._reward.numbers((), **episode, **self._scene(outcome)))
 

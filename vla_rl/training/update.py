@@ -83,9 +83,8 @@ class Update:
         episodes, steps = self._sharded.reduce([len(minibatch), sum(trajectory.steps for trajectory, _ in minibatch)])
         average, horizon = self._config.algorithm.loss_average, self._config.env.max_steps
         episode_rows = [
-            [(chunk, advantage, weight * len(trajectory.chunks) / len(chunks)) for chunk in chunks]
+            [(chunk, advantage, weight) for chunk in trajectory.chunks]
             for trajectory, advantage in minibatch
-            for chunks in [self._sample(trajectory)]
             for weight in [losses.action_weight(average, trajectory.steps, episodes, steps, horizon)]
         ]
         # A group's first observations are equal, and a policy can share their pass if they are in the same one.
@@ -95,13 +94,6 @@ class Update:
         # A rank that has run out still joins the others' passes, with real data: zero times NaN is not zero.
         filler = [(Chunk(self._sharded.filler.record, self._sharded.filler.logprobs, 0.0, 1), 0.0, 0.0)]
         return [self._micro_batch(rows[start : start + size] or filler) for start in range(0, int(most), size)]
-
-    def _sample(self, trajectory: Trajectory) -> list[Chunk]:
-        share, chunks = self._config.algorithm.chunk_share, trajectory.chunks
-        if share == 1:
-            return chunks
-        order = np.random.default_rng(trajectory.spec.id).permutation(len(chunks))
-        return [chunks[i] for i in order[: math.ceil(share * len(chunks))]]
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
         """Leaves the minibatch's gradient on the parameters."""

@@ -1,0 +1,73 @@
+import itertools
+import json
+import random
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import ROOT, run
+from vla_rl.config.recipe import dotted, load_config
+from vla_rl.envs.tabletop.suite import PLATFORM
+from vla_rl.rollout.host import EnvHost
+from vla_rl.rollout.trajectory import Outcome
+from vla_rl.suite import EpisodeSpec
+from vla_rl.training.cutoff import cut_off, remembered
+from vla_rl.training.groups import sample_groups
+from vla_rl.training.grpo import Progress
+
+EPISODES = st.lists(st.tuples(st.integers(0, 2), st.booleans(), st.integers(1, 50)), max_size=150)
+
+
+def outcomes(episodes):
+    return [
+        Outcome(EpisodeSpec(i, "train", task, 0), success, float(success), steps)
+        for i, (task, success, steps) in enumerate(episodes)
+    ]
+
+
+def cutoffs(lengths, multiple=1.25):
+    groups = itertools.islice(cut_off(sample_groups(range(3), 1, 4, 0), lengths, multiple), 3)
+    return sorted({(spec.task, spec.cutoff) for group in groups for spec in group})
+
+
+def test_a_task_is_cut_off_by_its_own_successes_once_it_has_a_few():
+    played = [(0, True, steps) for steps in (8, 10, 10, 30)] + [(0, False, 32)] * 9 + [(1, True, 5)] * 3
+    lengths = remembered({}, outcomes(played))
+    assert cutoffs(lengths) == [(0, 13), (1, None), (2, None)]
+    assert cutoffs(lengths, None) == [(0, None), (1, None), (2, None)]
+
+
+def test_a_task_whose_episodes_all_fail_gets_its_horizon_back_and_one_not_played_is_left():
+    lengths = remembered({0: [8] * 32, 1: [8] * 32, 2: [8] * 32}, outcomes([(0, False, 10)] + [(2, True, 4)] * 17))
+    assert cutoffs(lengths) == [(0, None), (1, 10), (2, 5)]
+
+
+@given(st.lists(EPISODES, max_size=4), st.integers(0, 1000))
+def test_cutoffs_depend_neither_on_which_episode_finished_first_nor_on_a_resume(steps, seed):
+    straight = disturbed = {}
+    for played in map(outcomes, steps):
+        straight = remembered(straight, played)
+        disturbed = remembered(disturbed, random.Random(seed).sample(played, len(played)))
+        disturbed = Progress.model_validate(json.loads(json.dumps(Progress(lengths=disturbed).model_dump()))).lengths
+        assert disturbed == straight and all(len(lengths) <= 32 for lengths in straight.values())
+
+
+@pytest.mark.parametrize(("cutoff", "length"), [(6, 6), (99, 32), (None, 32)])
+def test_an_episode_ends_as_a_failure_at_its_cutoff_or_the_horizon(cutoff, length):
+    host = EnvHost(dotted(load_config("tabletop", ["model.num_images=1"])), PLATFORM)
+    replies = [host.serve({0: EpisodeSpec(0, "train", 0, 0, cutoff=cutoff)})[0][0]]
+    while replies[-1].observation is not None:
+        replies.append(host.serve({0: np.zeros((4, 4))})[0][0])
+    assert sum(reply.steps for reply in replies) == length and not (replies[-1].success or replies[-1].terminated)
+
+
+def test_the_learning_benchmark_finds_that_the_recipes_differ_as_documented(tmp_path):
+    """Its short form: a seed's first steps."""
+    command = ["-m", "benchmarks.learning", "shipped", "plain", "ours", "--seeds", 0, "--most", 6000]
+    run(sys.executable, *command, "--log", tmp_path / "log", cwd=ROOT)
+    plain, ours = (json.loads(line)["curve"] for line in (tmp_path / "log").read_text().splitlines())
+    assert ours[0][0] == plain[0][0]  # no lengths are known yet
+    assert ours[1][0] - ours[0][0] < 0.7 * (plain[1][0] - plain[0][0]) and ours[-1][1] > 0.5

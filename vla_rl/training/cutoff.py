@@ -1,0 +1,27 @@
+"""Ends a training episode once it has taken longer than its task's successes do."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from statistics import median
+
+from vla_rl.rollout.trajectory import Outcome
+from vla_rl.training.groups import Group
+
+Lengths = dict[int, list[int]]  # of each task's latest successes
+_FEWEST, _MOST = 4, 32
+
+
+def remembered(lengths: Lengths, outcomes: Iterable[Outcome]) -> Lengths:
+    """After a step with these outcomes. A task that had no success gets its whole horizon back."""
+    new: Lengths = {}
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.spec.id):  # and not as they finished
+        new.setdefault(outcome.spec.task, []).extend([outcome.steps] * outcome.success)
+    return lengths | {task: (lengths.get(task, []) + found)[-_MOST:] if found else [] for task, found in new.items()}
+
+
+def cut_off(groups: Iterator[Group], lengths: Lengths, multiple: float | None) -> Iterator[Group]:
+    for group in groups:
+        known = lengths.get(group[0].task, [])
+        cutoff = math.ceil(multiple * median(known)) if multiple and len(known) >= _FEWEST else None
+        yield [replace(spec, cutoff=cutoff) for spec in group]
