@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ROOT, run
+from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.config.recipe import dotted, load_config
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.rollout.host import EnvHost
@@ -28,8 +29,9 @@ def outcomes(episodes):
     ]
 
 
-def cutoffs(lengths, multiple=1.25):
-    groups = itertools.islice(cut_off(sample_groups(range(3), 1, 4, 0), lengths, multiple), 3)
+def cutoffs(lengths, cutoff=1.25, first=None):
+    algorithm = AlgorithmSettings(cutoff=cutoff, first_cutoff=first)
+    groups = itertools.islice(cut_off(sample_groups(range(3), 1, 4, 0), lengths, algorithm), 3)
     return sorted({(spec.task, spec.cutoff) for group in groups for spec in group})
 
 
@@ -37,12 +39,13 @@ def test_a_task_is_cut_off_by_its_own_successes_once_it_has_a_few():
     played = [(0, True, steps) for steps in (8, 10, 10, 30)] + [(0, False, 32)] * 9 + [(1, True, 5)] * 3
     lengths = remembered({}, outcomes(played))
     assert cutoffs(lengths) == [(0, 13), (1, None), (2, None)]
-    assert cutoffs(lengths, None) == [(0, None), (1, None), (2, None)]
+    assert cutoffs(lengths, first=7) == [(0, 13), (1, None), (2, 7)]
+    assert cutoffs(lengths, None, first=7) == [(0, None), (1, None), (2, None)]
 
 
 def test_a_task_whose_episodes_all_fail_gets_its_horizon_back_and_one_not_played_is_left():
     lengths = remembered({0: [8] * 32, 1: [8] * 32, 2: [8] * 32}, outcomes([(0, False, 10)] + [(2, True, 4)] * 17))
-    assert cutoffs(lengths) == [(0, None), (1, 10), (2, 5)]
+    assert cutoffs(lengths, first=7) == [(0, None), (1, 10), (2, 5)]
 
 
 @given(st.lists(EPISODES, max_size=4), st.integers(0, 1000))
@@ -64,10 +67,9 @@ def test_an_episode_ends_as_a_failure_at_its_cutoff_or_the_horizon(cutoff, lengt
     assert sum(reply.steps for reply in replies) == length and not (replies[-1].success or replies[-1].terminated)
 
 
-def test_the_learning_benchmark_finds_that_the_recipes_differ_as_documented(tmp_path):
+def test_the_learning_benchmark_finds_that_steps_with_a_cutoff_cost_less_and_teach(tmp_path):
     """Its short form: a seed's first steps."""
     command = ["-m", "benchmarks.learning", "shipped", "plain", "ours", "--seeds", 0, "--most", 6000]
     run(sys.executable, *command, "--log", tmp_path / "log", cwd=ROOT)
     plain, ours = (json.loads(line)["curve"] for line in (tmp_path / "log").read_text().splitlines())
-    assert ours[0][0] == plain[0][0]  # no lengths are known yet
-    assert ours[1][0] - ours[0][0] < 0.7 * (plain[1][0] - plain[0][0]) and ours[-1][1] > 0.5
+    assert ours[1][0] < 0.7 * plain[1][0] and ours[-1][1] > 0.5

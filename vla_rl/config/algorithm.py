@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
 from vla_rl import plugins
 from vla_rl.config.validation import Settings
@@ -30,6 +30,8 @@ class AlgorithmSettings(Settings):
     """Highest success rate of a kept group, 0 to 1."""
     cutoff: Annotated[float, Field(ge=1, le=1000)] | None = None
     """End a training episode, as a failure, at this multiple of the median length of its task's latest successes."""
+    first_cutoff: PositiveInt | None = None
+    """With algorithm.cutoff, the cutoff in actions for the first step that plays a task. Default: none."""
     clip_low: Share = 0.2
     """The probability ratio of a token is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28

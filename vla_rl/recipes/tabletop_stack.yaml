@@ -1,1 +1,4 @@
 base: tabletop_stack_plain
+algorithm:
+  cutoff: 1.5
+  first_cutoff: 28  # a stack takes about 19 actions

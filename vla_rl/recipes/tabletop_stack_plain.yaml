@@ -1,3 +1,7 @@
+# Plain GRPO on the shipped stacking policy.
 base: tabletop_plain
-env.camera_offset: 0.01
+env.camera_offset: 0.01  # stacking forgives less than picking does
+train:
+  steps: 40
+  lr: 2e-4
 eval.trials: 100

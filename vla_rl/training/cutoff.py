@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from statistics import median
 
+from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.training.groups import Group
 
@@ -20,8 +21,15 @@ def remembered(lengths: Lengths, outcomes: Iterable[Outcome]) -> Lengths:
     return lengths | {task: (lengths.get(task, []) + found)[-_MOST:] if found else [] for task, found in new.items()}
 
 
-def cut_off(groups: Iterator[Group], lengths: Lengths, multiple: float | None) -> Iterator[Group]:
+def cut_off(groups: Iterator[Group], lengths: Lengths, algorithm: AlgorithmSettings) -> Iterator[Group]:
     for group in groups:
-        known = lengths.get(group[0].task, [])
-        cutoff = math.ceil(multiple * median(known)) if multiple and len(known) >= _FEWEST else None
+        cutoff = _cutoff(lengths.get(group[0].task), algorithm)
         yield [replace(spec, cutoff=cutoff) for spec in group]
+
+
+def _cutoff(known: list[int] | None, algorithm: AlgorithmSettings) -> int | None:
+    if algorithm.cutoff is None:
+        return None
+    if known is None:
+        return algorithm.first_cutoff
+    return math.ceil(algorithm.cutoff * median(known)) if len(known) >= _FEWEST else None

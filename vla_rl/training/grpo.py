@@ -97,7 +97,7 @@ def _conclude_step(job: Job, progress: Progress, saver: Saver, end: str | None) 
 
 def learn(job: Job, sampler: Iterator[Group], progress: Progress) -> tuple[Batch, dict[str, Any]]:
     config, steps_done = job.config, progress.step
-    batch = Batch(cut_off(sampler, progress.lengths, config.algorithm.cutoff), config)
+    batch = Batch(cut_off(sampler, progress.lengths, config.algorithm), config)
     began = time.perf_counter()
     with console.progress("rollout", config.train.groups * config.algorithm.group_size, "episode", brief=True) as bar:
 
