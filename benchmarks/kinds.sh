@@ -10,7 +10,7 @@ out=$(mktemp -d)
 run() {
   local command=$1 name=$2
   shift 2
-  "$root/.venv/bin/vla-rl" "$command" tabletop "output_dir=$out/$name" "$@" >"$out/$name.log" 2>&1
+  "$root/.venv/bin/vla-rl" "$command" tabletop_plain "output_dir=$out/$name" "$@" >"$out/$name.log" 2>&1
 }
 
 fine_tune() {
@@ -20,7 +20,7 @@ fine_tune() {
 improve() {
   local name=$1 seed=$2
   shift 2
-  run train "$name-seed$seed" "seed=$seed" train.steps=6 "$@"
+  run train "$name-seed$seed" "seed=$seed" train.steps=6 train.groups=32 train.lr=1.5e-4 "$@"
   "$root/.venv/bin/python" - "$out/$name-seed$seed" <<'PYTHON'
 import json, pathlib, sys
 

@@ -41,7 +41,10 @@ def test_every_shipped_recipe_loads_and_fits_its_checkpoint(name, request, tmp_p
             continue  # it names no checkpoint
         suite = open_suite(config.env)
         checkpoint = open_policy_for(config, suite)
-        assert checkpoint.settings.unnorm_key.startswith(name.removesuffix("_stack")) and checkpoint.platform == suite.platform
+        assert (
+            checkpoint.settings.unnorm_key.startswith(name.removesuffix("_stack"))
+            and checkpoint.platform == suite.platform
+        )
 
 
 @given(st.text(min_size=1).filter(lambda text: text not in ("null", "Null", "NULL", "None")))

@@ -71,3 +71,15 @@ def test_simplevla_rls_training_line_runs(tmp_path):
     assert [(row["step"], row["env_steps"]) for row in read_metrics(out)] == [(0, 0), (1, 16)]
     assert read_results(out)["protocol"]["train_starts"] == "benchmark"
     assert done.stderr.count("warmup_style") == 1 and list(out.glob("wandb/offline-run-*"))
+
+
+@pytest.mark.long
+def test_from_a_scripted_expert_to_a_comparison(tmp_path):
+    """The short form of examples/libero_cpu.sh."""
+    sizes = ["collect.episodes=4", "sft.steps=4", "train.steps=1", "train.groups=1", "algorithm.group_size=2"]
+    shown = example("libero_cpu.sh", tmp_path, *sizes, "eval.trials=1", "env.max_steps=80").stdout
+    assert read_metrics(tmp_path / "demos")[0]["collect/successes"] >= 3
+    assert read_results(tmp_path / "rl")["protocol"]["eval_starts"] == "fresh"
+    scored = read_results(tmp_path / "after")
+    assert scored["checkpoint"]["sha256"] == read_results(tmp_path / "rl")["checkpoint"]["sha256"]
+    assert not {"eval_starts", "fidelity"} & set(scored["protocol"]) and "2 paired episodes" in shown
