@@ -96,16 +96,6 @@ class TabletopEnv(gymnasium.Env):
         frame[8 : 8 + len(inset), 8 : 8 + len(inset)] = inset
         return frame
 
-    def save_state(self) -> Any:
-        state = np.empty(mujoco.mj_stateSize(self.model, mujoco.mjtState.mjSTATE_INTEGRATION))
-        mujoco.mj_getState(self.model, self.data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
-        return state, self._steps
-
-    def restore_state(self, saved: Any) -> dict[str, Any]:
-        mujoco.mj_setState(self.model, self.data, saved[0].copy(), mujoco.mjtState.mjSTATE_INTEGRATION)
-        self._steps = saved[1]
-        return self._observe()
-
     def _instruction(self) -> str:
         return "pick up the {} block".format(*self.colours)
 

@@ -9,7 +9,7 @@ train:
   top_up: 1
   minibatch_episodes: 32
   micro_batch_chunks: 256
-  lr: 3e-4
+  lr: 4.5e-4
   save_every: 10
 eval:
   every: 2

@@ -3,5 +3,5 @@ base: tabletop_plain
 env.camera_offset: 0.01  # stacking forgives less than picking does
 train:
   steps: 40
-  lr: 2e-4
+  lr: 3e-4
 eval.trials: 100
