@@ -148,6 +148,6 @@ def test_a_write_is_on_the_disk_before_it_is_renamed_and_a_failed_one_leaves_not
 def test_the_docs_state_every_limit():
     page = (ROOT / "docs" / "limits.md").read_text()
     for name, most in vars(limits).items():
-        if name.isupper() and isinstance(most, int) and name not in ("KIB", "MIB"):
+        if name.isupper() and isinstance(most, int) and name not in ("KIB", "MIB", "GIB"):
             spellings = (f"{most:,}", f"{most / limits.KIB:g} KiB", f"{most / limits.MIB:g} MiB")
             assert any(f"| {spelling} " in page for spelling in spellings), name

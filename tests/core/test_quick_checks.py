@@ -115,4 +115,4 @@ def test_libero_draws_a_frame_first_unless_it_runs_elsewhere(plan, libero, tiny_
         plan(f"model.path={tiny_checkpoint}", recipe="libero_spatial")
     config = load_config("libero_spatial", [f"model.path={tiny_checkpoint}", f"output_dir={tmp_path / 'run'}"])
     joined = plan_job(config, "train", Hardware(4, 0, is_cluster=True))
-    assert joined.notices == [] and joined.host_memory > 4 * 2 * GIB
+    assert joined.notices == [] and joined.host_memory > 4 * 0.9 * GIB

@@ -20,7 +20,7 @@ def start(folder, image_size, max_steps):
     (folder / "robot.yaml").write_text(PLATFORM.model_copy(update={"image_size": image_size}).to_yaml())
     settings = [f"model.path={model}", f"model.platform={folder / 'robot.yaml'}", f"env.max_steps={max_steps}"]
     settings += ["train.groups=2", "train.top_up=2", "eval.trials=1", "rollout.envs_per_rank=16"]
-    arguments = ["train", "tabletop", *settings, f"output_dir={folder / 'out'}"]
+    arguments = ["train", "tabletop_plain", *settings, f"output_dir={folder / 'out'}"]
     with (folder / "log").open("w") as log:
         return psutil.Popen(
             [sys.executable, "-m", "vla_rl", *arguments], stdout=log, stderr=subprocess.STDOUT
