@@ -13,7 +13,7 @@ from vla_rl.checkpoint import NO_STATE, Checkpoint
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
-from vla_rl.importing import without_collecting
+from vla_rl.importing import hidden, without_collecting
 from vla_rl.limits import JSON_BYTES, read_limited
 from vla_rl.platforms import RobotPlatform
 from vla_rl.sizes import Sizes
@@ -85,7 +85,7 @@ class OFTCheckpoint(Checkpoint):
         self.settings = settings.model_copy(update={"unnorm_key": key, "use_proprio": use_proprio} | self._decoding())
 
     def load(self, random_weights: bool = False) -> Policy:
-        with without_collecting():
+        with without_collecting(), hidden("wandb"):  # timm would spend most of a second on it
             from .policy import AutoregressivePolicy, GaussianPolicy, OFTPolicy
 
         if self.autoregressive:
