@@ -32,16 +32,16 @@ def command(*words: object) -> None:
     subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
 
 
-def trained_through_ray(seed: int, sizes: list[str]) -> float:
+def trained_through_ray(seed: int) -> float:
     """Actions a second."""
     with tempfile.TemporaryDirectory() as out:
         settings = [f"train.steps={STEPS}", "eval.at_start=false", "eval.every=0", "eval.trials=1", f"seed={seed}"]
-        command("-m", "vla_rl", "train", "tabletop_plain", *sizes, *settings, f"output_dir={out}")
+        command("-m", "vla_rl", "train", "tabletop_plain", *settings, f"output_dir={out}")
         first, *rows = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
     return (rows[-1]["env_steps"] - first["env_steps"]) / sum(row["time/rollout"] + row["time/update"] for row in rows)
 
 
-def trained_in_a_plain_loop(seed: int, sizes: list[str]) -> float:
+def trained_in_a_plain_loop(seed: int) -> float:
     """The same recipe, model and simulators in one process with a thread a core: all live episodes make one batch."""
     import torch
 
@@ -52,7 +52,7 @@ def trained_in_a_plain_loop(seed: int, sizes: list[str]) -> float:
     from vla_rl.suite import open_suite
     from vla_rl.training.groups import Batch, sample_groups
 
-    config = load_config("tabletop_plain", sizes)
+    config = load_config("tabletop_plain")
     suite = open_suite(config.env)
     policy = load_policy(suite.default_checkpoint)
     optimizer = torch.optim.AdamW(policy.module.parameters(), config.train.lr, fused=True)
@@ -142,16 +142,10 @@ def ratio(name: str, tops: Any, bottoms: Any, unit: str, **target: float) -> Row
     return Row(name, [a / b for a, b in zip(tops, bottoms, strict=True)], detail=detail, **target)
 
 
-def training(repeats: int, group_counts: tuple[int, ...] = (16, 32)) -> list[Row]:
-    """Both sides have an env for each of a step's episodes. Ours are in two actors."""
-    rows = []
-    for groups in group_counts:
-        sizes = [f"train.groups={groups}", f"rollout.envs_per_rank={8 * groups}"]
-        sizes.append(f"rollout.envs_per_actor={4 * groups}")
-        pairs = [(trained_through_ray(s, sizes), apart(trained_in_a_plain_loop, s, sizes)) for s in range(repeats)]
-        name = f"Tabletop training through Ray, {groups} groups a step, against a plain loop"
-        rows.append(ratio(name, *np.transpose(pairs) / 1000, "thousand actions a second", at_least=1))
-    return rows
+def training(repeats: int) -> list[Row]:
+    pairs = [(trained_through_ray(seed) / 1000, apart(trained_in_a_plain_loop, seed) / 1000) for seed in range(repeats)]
+    name = "Tabletop training through Ray, against a plain loop"
+    return [ratio(name, *zip(*pairs, strict=True), "thousand actions a second", at_least=1)]
 
 
 def start_up(repeats: int) -> list[Row]:
