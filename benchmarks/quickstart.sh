@@ -23,4 +23,4 @@ PYTHON
 
 echo "Runs and logs are in $out"
 for seed in 0 1 2; do measure "seed$seed" 360 "seed=$seed"; done
-measure bf16-two-ranks inf precision=bf16 ranks=2 train.steps=8
+measure bf16-two-ranks inf precision=bf16 ranks=2

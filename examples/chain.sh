@@ -14,7 +14,8 @@ python -c 'import openpi_client, websockets' 2>/dev/null || python -m pip instal
 
 vla-rl collect tabletop collect.source=expert collect.episodes=3000 "$@" "output_dir=$out/demos"
 vla-rl sft tabletop "demos.path=$out/demos" "$@" "output_dir=$out/sft"
-vla-rl train tabletop "model.path=$out/sft" train.steps=10 eval.videos=1 "$@" "output_dir=$out/rl"
+vla-rl train tabletop_plain "model.path=$out/sft" train.steps=10 train.groups=32 train.lr=1.5e-4 eval.videos=1 \
+  "$@" "output_dir=$out/rl"
 [ -d "$out/policy" ] || vla-rl export "$out/rl" "$out/policy"
 
 # The robot's client must see what an evaluation sees.
