@@ -12,7 +12,7 @@ SETTINGS = ["train.steps=3", "train.groups=16", "eval.at_start=false", "eval.tri
 
 def seconds_an_episode(deterministic: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        command = ["train", "tabletop", *SETTINGS, f"deterministic={deterministic}", f"output_dir={folder}"]
+        command = ["train", "tabletop_plain", *SETTINGS, f"deterministic={deterministic}", f"output_dir={folder}"]
         subprocess.run([sys.executable, "-m", "vla_rl", *command], check=True, capture_output=True)
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     parts = {part: [row[f"time/{part}"] / row["rollout/episodes"] for row in rows] for part in ("rollout", "update")}

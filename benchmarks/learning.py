@@ -84,14 +84,15 @@ class LocalRank:
         return [self._update([[(kept[i], gain) for i, gain in batch.items()] for batch in minibatches], steps_done)]
 
 
-def success_rate(rank: LocalRank, specs: list[EpisodeSpec], at_least: float = 0.0) -> float:
-    """Stops playing once it is sure to be under `at_least`."""
-    outcomes = []
+def failures(rank: LocalRank, specs: list[EpisodeSpec], most: float = math.inf) -> set[int]:
+    """The ids of the episodes that fail. Stops playing once there are more than `most`."""
+    outcomes, failed = [], set()
     for start in range(0, len(specs), _BLOCK):
         rank.play(specs[start : start + _BLOCK], outcomes.append)
-        if sum(not outcome.success for outcome in outcomes) > round((1 - at_least) * len(specs)):
+        failed = {outcome.spec.id for outcome in outcomes if not outcome.success}
+        if len(failed) > most:
             break
-    return sum(outcome.success for outcome in outcomes) / len(outcomes)
+    return failed
 
 
 def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
@@ -107,20 +108,20 @@ def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
     specs = [EpisodeSpec(i, "validation", *scene) for i, scene in enumerate(scenes)]
     sampler = sample_groups(tasks, config.env.train_scenes, config.algorithm.group_size, seed)
 
-    result = {"steps": math.inf, "seconds": math.inf, "final": None, "curve": []}
-    progress, seconds, looked_at = Progress(), 0.0, 0
+    result = {"steps": math.inf, "seconds": math.inf, "final": None}
+    progress, seconds, looked_at, allowed = Progress(), 0.0, 0, round((1 - GOAL) * len(specs))
     while progress.env_steps < (most if result["steps"] == math.inf else final_at):
         began, before = time.process_time(), progress.env_steps
         with contextlib.redirect_stderr(io.StringIO()):
             progress = progress.after(*learn(job, sampler, progress))
         seconds, steps = seconds + time.process_time() - began, progress.env_steps
         if result["steps"] == math.inf and steps >= 1.05 * looked_at:
-            looked_at, rate = steps, success_rate(job.ranks, specs, GOAL)
-            result["curve"].append((steps, round(rate, 3)))
-            if rate >= GOAL:
+            looked_at, failed = steps, failures(job.ranks, specs, allowed)
+            specs = sorted(specs, key=lambda spec: spec.id not in failed)  # so that the next look can stop sooner
+            if len(failed) <= allowed:
                 result |= {"steps": steps, "seconds": round(seconds, 1)}
         if before < final_at <= steps:
-            result["final"] = success_rate(job.ranks, specs)
+            result["final"] = 1 - len(failures(job.ranks, specs)) / len(specs)
     return result
 
 

@@ -53,6 +53,7 @@ class Checkpoint(ABC):
 
     # A platform's keys that this kind's published checkpoints have on every robot.
     platform_as_published: ClassVar[dict[str, Any]] = {}
+    correlates_noise: ClassVar[bool] = False  # its policy has an `explore` of its own
 
     def __init__(
         self,

@@ -49,6 +49,16 @@ class Policy(ABC):
     ) -> list[Decision]:
         """Samples each chunk with its own generator, or is greedy if there are none."""
 
+    def explore(
+        self,
+        observations: Sequence[Observation],
+        rngs: Sequence[np.random.Generator],
+        temperature: float,
+        correlation: float,
+    ) -> list[Decision]:
+        """Samples as `act` does, with correlated noise along a chunk where its checkpoint `correlates_noise`."""
+        return self.act(observations, rngs, temperature)
+
     @abstractmethod
     def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[Tensor, Tensor]:
         """Log-probabilities of recorded decisions, with gradients, and entropies: both [batch, chunk_length, ...]."""

@@ -103,7 +103,7 @@ def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: b
 
 def configure(count: int, *settings: str) -> Config:
     sizes = [f"ranks={count}", f"train.groups={GROUPS_A_RANK * count}", f"env.max_steps={8 * HORIZON}"]
-    return load_config("tabletop", [*sizes, "train.top_up=3", *settings])
+    return load_config("tabletop_plain", [*sizes, "train.top_up=3", *settings])
 
 
 def training_step(count: int, seed: int, *settings: str) -> SimpleNamespace:

@@ -42,6 +42,7 @@ _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_
 
 class OFTCheckpoint(Checkpoint):
     autoregressive = False
+    correlates_noise = True
 
     def __init__(
         self,
@@ -226,6 +227,7 @@ class OpenVLACheckpoint(OFTCheckpoint):
     """The same files, decoded one token after another."""
 
     autoregressive = True
+    correlates_noise = False
     platform_as_published: ClassVar[dict[str, Any]] = {"chunk_length": 1, "bounds": "quantiles"}
 
     def _decoding(self) -> dict[str, Any]:

@@ -21,10 +21,11 @@ from vla_rl.policy import Decision, Policy
 from .checkpoint import OFTCheckpoint
 from .modeling import VisionLanguageModel
 from .processing import ActionTokens, Processor, distinct
-from .sampling import gumbel_noise
+from .sampling import correlated_normals, gumbel_noise, quantile_bins
 from .weights import load_model
 
-Rngs = Sequence[np.random.Generator] | None
+Generators = Sequence[np.random.Generator]
+Rngs = Generators | None
 
 
 class Record(NamedTuple):
@@ -113,8 +114,10 @@ class TokenPolicy(VLAPolicy):
 
     @torch.no_grad()
     def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
-        drawn = self._draw(observations, rngs, 1.0 if rngs is None else float(temperature))
-        chosen, scores = (values.unflatten(1, self._chunk_shape) for values in drawn)
+        return self._chosen(observations, *self._draw(observations, rngs, 1.0 if rngs is None else float(temperature)))
+
+    def _chosen(self, observations: Sequence[Observation], ids: Tensor, scores: Tensor) -> list[Decision]:
+        chosen, scores = ids.unflatten(1, self._chunk_shape), scores.unflatten(1, self._chunk_shape)
         logprobs = self._pick(scores.log_softmax(-1), chosen)
         tokens = chosen.cpu().numpy()
         return self._decisions(self.tokens.decode(tokens), list(map(Record, observations, tokens)), logprobs)
@@ -162,6 +165,14 @@ class TokenPolicy(VLAPolicy):
 class OFTPolicy(TokenPolicy):
     """Independent tokens, each among the action bins."""
 
+    @torch.no_grad()
+    def explore(
+        self, observations: Sequence[Observation], rngs: Generators, temperature: float, correlation: float
+    ) -> list[Decision]:
+        scores = self.module(**self._shared(observations)).logits / temperature
+        normals = to_device(correlated_normals(rngs, self._chunk_shape, correlation), self.device)
+        return self._chosen(observations, self._first_id + quantile_bins(scores, normals.flatten(1)), scores)
+
     def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
         return self.module(**self._shared(observations, features)).logits
 
@@ -184,13 +195,23 @@ class AutoregressivePolicy(TokenPolicy):
 class GaussianPolicy(VLAPolicy):
     """A Gaussian of fixed deviation around the L1 head's output."""
 
-    @torch.no_grad()
     def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
-        sample = mean = self._mean(observations)
-        std = self._std(1.0 if rngs is None else temperature)
-        if rngs is not None:
-            noise = np.stack([rng.standard_normal(self._chunk_shape, np.float32) for rng in rngs])
-            sample = mean + std * to_device(noise, mean.device)
+        if rngs is None:
+            return self._around_mean(observations, np.zeros(self._chunk_shape, np.float32), 1.0)
+        noise = np.stack([rng.standard_normal(self._chunk_shape, np.float32) for rng in rngs])
+        return self._around_mean(observations, noise, temperature)
+
+    def explore(
+        self, observations: Sequence[Observation], rngs: Generators, temperature: float, correlation: float
+    ) -> list[Decision]:
+        return self._around_mean(observations, correlated_normals(rngs, self._chunk_shape, correlation), temperature)
+
+    @torch.no_grad()
+    def _around_mean(
+        self, observations: Sequence[Observation], noise: np.ndarray, temperature: float
+    ) -> list[Decision]:
+        mean, std = self._mean(observations), self._std(temperature)
+        sample = mean + std * to_device(noise, mean.device)
         samples = sample.cpu().numpy()
         records = list(map(GaussianRecord, observations, samples))
         return self._decisions(samples, records, _gaussian_logprobs(sample, mean, std))

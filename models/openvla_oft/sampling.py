@@ -1,6 +1,7 @@
-"""Sampling tokens, so that a row's draw does not depend on its batch."""
+"""Sampling chunks, so that a row's draw does not depend on its batch."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,3 +43,16 @@ def gumbel_noise(scores: Tensor, rngs: Sequence[np.random.Generator] | None) -> 
             rng.random(dtype=np.float32, out=row)
         uniform = to_device(rows, scores.device)
     return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_()
+
+
+def correlated_normals(rngs: Sequence[np.random.Generator], shape: tuple[int, int], correlation: float) -> np.ndarray:
+    """[batch, chunk_length, action_size]. Each is standard normal, and correlated with its dimension's other steps."""
+    draws = np.stack([rng.standard_normal((shape[0] + 1, shape[1]), np.float32) for rng in rngs])
+    return math.sqrt(correlation) * draws[:, :1] + math.sqrt(1 - correlation) * draws[:, 1:]
+
+
+def quantile_bins(scores: Tensor, normals: Tensor) -> Tensor:
+    """The bin at each normal's quantile, which is thus a fair sample of softmax(scores)."""
+    below = scores.softmax(-1).cumsum(-1)
+    level = torch.special.ndtr(normals).clamp_min(1e-7)[..., None] * below[..., -1:]  # the sum is not quite 1
+    return (below < level).sum(-1)

@@ -75,7 +75,7 @@ def test_a_recipe_builds_on_its_base_however_it_was_saved(tmp_path, encoding):
     text = "base: lab.yaml\r\ntrain.lr: 5e-6\r\neval:\r\n  tasks: [0, pick_blue]  # é\r\n"
     (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
     config = load_config(str(tmp_path / "mine.yaml"), ["seed=5"])
-    assert (config.seed, config.train.steps, config.train.lr, config.train.groups) == (5, 9, 5e-6, 16)
+    assert (config.seed, config.train.steps, config.train.lr, config.train.groups) == (5, 9, 5e-6, 4)
     assert config.eval.tasks == ["0", "pick_blue"]
 
 

@@ -25,7 +25,7 @@ from vla_rl.training.scoring import try_custom_functions
         ("reward", "def mine(success): pass", "must return one number. It returned None"),
         ("reward", "def mine(success): return '1'", "must return one number"),
         ("reward", "def mine(success):\n return 1 / success", "ZeroDivisionError: division by zero (line 2)"),
-        ("advantage", "def mine(rewards): return rewards[1:]", "must return 8 numbers"),
+        ("advantage", "def mine(rewards): return rewards[1:]", "must return 4 numbers"),
         ("advantage", "def mine(rewards): return rewards + float('inf')", "must return finite numbers"),
         ("loss", "import torch\ndef mine(logprobs): return logprobs.mean()", "a loss for each token"),
         ("loss", "import torch\ndef mine(old_logprobs): return old_logprobs", "without a gradient"),

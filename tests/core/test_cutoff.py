@@ -37,14 +37,15 @@ def cutoffs(lengths, cutoff=1.25, first=None):
 
 def test_a_task_is_cut_off_by_its_own_successes_once_it_has_a_few():
     played = [(0, True, steps) for steps in (8, 10, 10, 30)] + [(0, False, 32)] * 9 + [(1, True, 5)] * 3
-    lengths = remembered({}, outcomes(played))
+    lengths = remembered({}, outcomes(played + [(2, False, 7)] * 32))
     assert cutoffs(lengths) == [(0, 13), (1, None), (2, None)]
-    assert cutoffs(lengths, first=7) == [(0, 13), (1, None), (2, 7)]
+    assert cutoffs(lengths, first=7) == [(0, 13), (1, 7), (2, None)]
     assert cutoffs(lengths, None, first=7) == [(0, None), (1, None), (2, None)]
 
 
-def test_a_task_whose_episodes_all_fail_gets_its_horizon_back_and_one_not_played_is_left():
-    lengths = remembered({0: [8] * 32, 1: [8] * 32, 2: [8] * 32}, outcomes([(0, False, 10)] + [(2, True, 4)] * 17))
+def test_a_task_gets_its_horizon_back_after_many_failures_and_not_after_a_few():
+    played = [(0, False, 10)] * 61 + [(1, False, 10)] * 8 + [(2, True, 4)] * 33
+    lengths = remembered({0: [8] * 32, 1: [8] * 32, 2: [8] * 32}, outcomes(played))
     assert cutoffs(lengths, first=7) == [(0, None), (1, 10), (2, 5)]
 
 
@@ -55,7 +56,7 @@ def test_cutoffs_depend_neither_on_which_episode_finished_first_nor_on_a_resume(
         straight = remembered(straight, played)
         disturbed = remembered(disturbed, random.Random(seed).sample(played, len(played)))
         disturbed = Progress.model_validate(json.loads(json.dumps(Progress(lengths=disturbed).model_dump()))).lengths
-        assert disturbed == straight and all(len(lengths) <= 32 for lengths in straight.values())
+        assert disturbed == straight and all(len(lengths) <= 64 for lengths in straight.values())
 
 
 @pytest.mark.parametrize(("cutoff", "length"), [(6, 6), (99, 32), (None, 32)])
@@ -67,9 +68,9 @@ def test_an_episode_ends_as_a_failure_at_its_cutoff_or_the_horizon(cutoff, lengt
     assert sum(reply.steps for reply in replies) == length and not (replies[-1].success or replies[-1].terminated)
 
 
-def test_the_learning_benchmark_finds_that_steps_with_a_cutoff_cost_less_and_teach(tmp_path):
+def test_the_learning_benchmark_finds_that_the_recipe_learns_more_from_as_many_steps(tmp_path):
     """Its short form: a seed's first steps."""
-    command = ["-m", "benchmarks.learning", "shipped", "plain", "ours", "--seeds", 0, "--most", 6000]
-    run(sys.executable, *command, "--log", tmp_path / "log", cwd=ROOT)
-    plain, ours = (json.loads(line)["curve"] for line in (tmp_path / "log").read_text().splitlines())
-    assert ours[1][0] < 0.7 * plain[1][0] and ours[-1][1] > 0.5
+    command = ["-m", "benchmarks.learning", "shipped", "plain", "ours", "--seeds", 0, "--most", 5000]
+    run(sys.executable, *command, "--final-at", 5000, "--log", tmp_path / "log", cwd=ROOT)
+    plain, ours = (json.loads(line)["final"] for line in (tmp_path / "log").read_text().splitlines())
+    assert ours > max(plain, 0.6)

@@ -48,7 +48,7 @@ def test_a_change_that_matters_is_named_and_can_be_allowed(tmp_path):
     assert again.continued and again.record.id == first.record.id
 
     before = fingerprint(tmp_path)
-    with pytest.raises(InputError, match=r"seed was 0, and is now 1\n.*train.lr was 0.0003.*\n.*\[seed,train.lr\]"):
+    with pytest.raises(InputError, match=r"seed was 0, and is now 1\n.*train.lr was 0.0002.*\n.*\[seed,train.lr\]"):
         begin("output_dir=run", "train.lr=1e-3", "seed=1", "allow_changes=seed")
     with pytest.raises(InputError, match="started from other weights"):
         begin("output_dir=run", sha256="b")
@@ -59,7 +59,7 @@ def test_a_change_that_matters_is_named_and_can_be_allowed(tmp_path):
     assert fingerprint(tmp_path) == before
 
     changed = begin("output_dir=run", "train.lr=1e-3", "allow_changes=train.lr")
-    assert changed.record.changes == [{"key": "train.lr", "before": 0.0003, "now": 0.001}]
+    assert changed.record.changes == [{"key": "train.lr", "before": 0.0002, "now": 0.001}]
     assert begin("output_dir=run", "train.lr=1e-3").continued
 
 

@@ -67,7 +67,8 @@ def test_a_sampled_evaluation_follows_from_its_scenes_and_temperature_alone(monk
         pool.waiting[actor] = orders
 
     sampled = first_chunks("eval.temperature=1", "eval.tasks=[1,2]")
-    assert set() < first_chunks("eval.temperature=1", "eval.tasks=[2]", "seed=5", "rollout.temperature=9") < sampled
+    training = ["seed=5", "rollout.temperature=9", "rollout.noise_correlation=0.1"]
+    assert set() < first_chunks("eval.temperature=1", "eval.tasks=[2]", *training) < sampled
     assert not first_chunks("eval.temperature=9", "eval.tasks=[2]") & sampled
 
 

@@ -26,7 +26,7 @@ def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_r
     """The short form of benchmarks/quickstart.sh."""
     run, again, before = tmp_path / "run", tmp_path / "again", fingerprint(SHIPPED)
     hardware = [f"device={device}", f"ranks={cpu_ranks if device == 'cpu' else 1}", f"precision={precision}"]
-    schedule = ["train.steps=3", "train.groups=12", "train.save_every=2", "eval.every=0", "eval.trials=30"]
+    schedule = ["train.steps=3", "train.groups=24", "train.save_every=2", "eval.every=0", "eval.trials=30"]
     vla_rl("train", "tabletop", *hardware, *schedule, f"output_dir={run}")
 
     metrics, results = read_metrics(run), read_results(run)
@@ -35,7 +35,7 @@ def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_r
     assert scores[0] < 0.5 and scores[3] > scores[0] + 0.1 and scores[3] == results["success_rate"]
     assert [row["step"] for row in metrics] == list(range(4))
     for previous, row in itertools.pairwise(metrics):
-        assert row["rollout/episodes"] == 8 * (row["groups/kept"] + row["groups/dropped"])
+        assert row["rollout/episodes"] == 4 * (row["groups/kept"] + row["groups/dropped"])
         assert 5 * row["rollout/episodes"] < row["env_steps"] - previous["env_steps"] <= 32 * row["rollout/episodes"]
         assert min(row["time/simulator"], row["time/inference"], row["time/update"]) > 0
     assert Image.open(run / "learning_curve.png").size[0] > 500

@@ -31,7 +31,7 @@ class AlgorithmSettings(Settings):
     cutoff: Annotated[float, Field(ge=1, le=1000)] | None = None
     """End a training episode, as a failure, at this multiple of the median length of its task's latest successes."""
     first_cutoff: PositiveInt | None = None
-    """With algorithm.cutoff, the cutoff in actions for the first step that plays a task. Default: none."""
+    """With algorithm.cutoff, the cutoff in actions while a task has yet to show its length. Default: none."""
     clip_low: Share = 0.2
     """The probability ratio of a token is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28

@@ -35,6 +35,8 @@ class EnvSettings(Settings):
 class RolloutSettings(Settings):
     temperature: PositiveFloat = 1.6
     """Divides the logits in sampling and in the loss. Evaluation has eval.temperature."""
+    noise_correlation: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """How far the actions of a sampled chunk stray the same way, from 0 (independently) to 1. In training alone."""
     envs_per_rank: Annotated[int, Field(gt=0, le=65_536)] | None = None
     """Simulators that feed each rank. Default: an actor's worth a core, up to 8 actors, as memory allows."""
     envs_per_actor: PositiveInt | None = None

@@ -1,5 +1,9 @@
-base: tabletop_stack_plain
-train.lr: 2e-4
+# The shipped stacking policy, trained as `tabletop` is.
+base: tabletop
+env.camera_offset: 0.01
+train:
+  steps: 200
+  lr: 1e-4
 algorithm:
-  cutoff: 1.5
-  first_cutoff: 28  # a stack takes about 19 actions
+  first_cutoff: 22  # a stack takes about 18 actions
+eval.trials: 100

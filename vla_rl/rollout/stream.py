@@ -165,8 +165,11 @@ class Stream:
             episodes = [self._playing[slot] for slot in slots]
             rngs = [episode.rng for episode in episodes if episode.rng is not None]
             batch = [observations[slot] for slot in slots]
-            temperature = episodes[0].trajectory.spec.eval_temperature or self._config.rollout.temperature
-            decisions = self._policy.act(batch, rngs or None, temperature)
+            spec, rollout = episodes[0].trajectory.spec, self._config.rollout
+            if spec.is_learnt_from and rollout.noise_correlation:
+                decisions = self._policy.explore(batch, rngs, rollout.temperature, rollout.noise_correlation)
+            else:
+                decisions = self._policy.act(batch, rngs or None, spec.eval_temperature or rollout.temperature)
             for episode, decision in zip(episodes, decisions, strict=True):
                 episode.decision = decision
         self._inference_seconds += time.perf_counter() - began

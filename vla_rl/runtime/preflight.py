@@ -174,6 +174,8 @@ def find_versions_and_warnings(
     if not simulates(config, purpose):
         return {}, []
     versions, warnings = simulator.describe(config)
+    if purpose == "train" and config.rollout.noise_correlation and not checkpoint.correlates_noise:
+        warnings = [*warnings, f"rollout.noise_correlation has no effect on models of kind {config.model.kind!r}."]
     now, ours, theirs = dotted(config), dict(checkpoint.platform), dict(suite.platform)
     return versions, [
         *warnings,

@@ -9,27 +9,29 @@ from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.training.groups import Group
 
-Lengths = dict[int, list[int]]  # of each task's latest successes
-_FEWEST, _MOST = 4, 32
+Lengths = dict[int, list[int]]  # of each task's latest episodes, with 0 for a failure
+_REMEMBERED, _FIRST = 64, 32  # episodes
+_FEWEST = 4  # successes
 
 
 def remembered(lengths: Lengths, outcomes: Iterable[Outcome]) -> Lengths:
-    """After a step with these outcomes. A task that had no success gets its whole horizon back."""
-    new: Lengths = {}
+    """After a step with these outcomes."""
+    new = dict(lengths)
     for outcome in sorted(outcomes, key=lambda outcome: outcome.spec.id):  # and not as they finished
-        new.setdefault(outcome.spec.task, []).extend([outcome.steps] * outcome.success)
-    return lengths | {task: (lengths.get(task, []) + found)[-_MOST:] if found else [] for task, found in new.items()}
+        task = outcome.spec.task
+        new[task] = [*new.get(task, []), outcome.steps * outcome.success][-_REMEMBERED:]
+    return new
 
 
 def cut_off(groups: Iterator[Group], lengths: Lengths, algorithm: AlgorithmSettings) -> Iterator[Group]:
     for group in groups:
-        cutoff = _cutoff(lengths.get(group[0].task), algorithm)
+        cutoff = _cutoff(lengths.get(group[0].task, []), algorithm)
         yield [replace(spec, cutoff=cutoff) for spec in group]
 
 
-def _cutoff(known: list[int] | None, algorithm: AlgorithmSettings) -> int | None:
+def _cutoff(latest: list[int], algorithm: AlgorithmSettings) -> int | None:
     if algorithm.cutoff is None:
         return None
-    if known is None:
-        return algorithm.first_cutoff
-    return math.ceil(algorithm.cutoff * median(known)) if len(known) >= _FEWEST else None
+    if len(successes := [steps for steps in latest if steps]) >= _FEWEST:
+        return math.ceil(algorithm.cutoff * median(successes))
+    return algorithm.first_cutoff if len(latest) < _FIRST else None
