@@ -6,6 +6,7 @@ Importing this package registers the Gymnasium envs, and loads neither torch nor
 from __future__ import annotations
 
 import os
+import pkgutil
 import sys
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,8 @@ from vla_rl.suite import Scene, Suite
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
+# In a checkout, this folder hides an installed copy, and lacks its `envs` and `models`.
+__path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
 __all__ = ["EnvSettings", "InputError", "RobotPlatform", "Scene", "Suite", "UnplayableScene", "load_policy"]
 

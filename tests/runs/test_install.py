@@ -32,6 +32,7 @@ def test_train_runs_once_installed(tmp_path, source):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(copy)
 
+    run(venv / "bin" / "python", "-c", "import vla_rl.envs.tabletop.suite", cwd=ROOT)  # as Ray's workers would
     if source == "git":  # the same files as the wheel's, so finding the recipe and the checkpoint is enough
         assert str(packages) in run(
             venv / "bin" / "vla-rl", "train", "tabletop", "--dry-run", cwd=tmp_path
