@@ -1,10 +1,10 @@
-# The shipped policy, from 35% to over 90% in a minute or two. docs/learning.md has the reasons.
+# The shipped policy, from 35% to over 90% in about a minute. docs/learning.md has the reasons.
 base: tabletop_plain
 rollout:
   temperature: 0.6
   noise_correlation: 0.8
 train:
-  steps: 120
+  steps: 80
   groups: 4
   top_up: 5
   minibatch_episodes: 16
