@@ -4,6 +4,9 @@ import os
 import socket
 import tarfile
 
+# Before numpy loads. The golden episodes were recorded with these kernels, and AVX-512's round otherwise.
+os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
+
 import pytest
 from hypothesis import settings
 
