@@ -53,9 +53,9 @@ def test_the_estimate_bounds_what_the_benchmark_measured(plan, settings, measure
 
 
 def test_the_estimate_counts_kept_episodes_only_in_training(plan):
-    frames = 1000 * 8 * 8 * 32 * 32 * 3  # groups, episodes, chunks and pixels
-    assert plan("train.groups=1032").host_memory - plan().host_memory >= frames
-    assert plan("train.groups=1032", purpose="eval").host_memory == plan(purpose="eval").host_memory
+    frames = 1000 * 4 * 8 * 32 * 32 * 3  # groups, episodes, chunks and pixels
+    assert plan("train.groups=1004").host_memory - plan().host_memory >= frames
+    assert plan("train.groups=1004", purpose="eval").host_memory == plan(purpose="eval").host_memory
 
 
 def test_parameters_are_counted_from_the_files_or_before_a_download_from_their_index(tiny_checkpoint, tmp_path):
