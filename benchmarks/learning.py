@@ -3,8 +3,8 @@
 A METHOD is `plain` or `ours`, and any settings, as in "plain train.lr=1e-4". Each is run with every seed.
 
 Training is the product's own, from the sampler to FSDP, but in this process and on one thread, without Ray. So a run
-repeats exactly, and costs no start-up. Success is greedy, on the 200 validation scenes, and is looked at whenever the
-steps have grown by a twentieth. Validation counts towards neither the steps nor the seconds.
+repeats exactly on one kind of CPU, and costs no start-up. Success is greedy, on the 200 validation scenes, and is
+looked at whenever the steps have grown by a twentieth. Validation counts towards neither the steps nor the seconds.
 """
 
 import argparse
