@@ -23,13 +23,19 @@ def frame_drawn(frame: np.ndarray, device: str, can_use_gpu: bool = True) -> Fin
 
     if not is_red(frame[len(frame) // 2, frame.shape[1] // 2]) or is_red(frame[0, 0]):
         return Finding("failed", f"{device} drew a frame that does not show the scene.")
-    if can_use_gpu and os.environ.get(GPU_UUID_VARIABLE) and any(name in device for name in ("llvmpipe", "softpipe")):
-        return Finding(
-            "warning",
-            f"The simulator draws on the CPU ({device}), although there is a GPU.",
-            "Install NVIDIA's graphics driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=all.",
-        )
-    return Finding("ok", f"Drew a frame on {device}.")
+    warning = gpu_unused(device) if can_use_gpu and os.environ.get(GPU_UUID_VARIABLE) else None
+    return warning or Finding("ok", f"Drew a frame on {device}.")
+
+
+def gpu_unused(device: str) -> Finding | None:
+    """A warning if a simulator that should use the GPU has got a software renderer."""
+    if not any(name in device for name in ("llvmpipe", "softpipe")):
+        return None
+    return Finding(
+        "warning",
+        f"The simulator renders on the CPU ({device}), although there is a GPU.",
+        "Install NVIDIA's graphics driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=all.",
+    )
 
 
 def make_room_for_a_model() -> None:

@@ -110,6 +110,10 @@ class Suite(ABC):
         """Tries the way in which the envs draw: before every job, or thoroughly for the doctor."""
         return None
 
+    def renderers_check(self, device: str, processes: int, thorough: bool) -> Check | None:
+        """Like `graphics_check`, with as many processes at once as the env actors of one GPU."""
+        return None
+
     @classmethod
     def installation_checks(cls) -> list[Check]:
         """What the doctor tries when it is given no recipe."""

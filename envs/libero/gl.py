@@ -18,6 +18,9 @@ from vla_rl.suite import GPU_UUID_VARIABLE
 
 from ..graphics import make_room_for_a_model
 
+_SOFTWARE_VARIABLE = "VLA_RL_SOFTWARE_RENDERING"  # how env.software_rendering reaches the processes that render
+_EGL_LIBRARY = "libEGL.so.1"
+_EGL_EXTENSIONS = 0x3055
 _EGL_DEVICE_UUID = 0x335C  # from EGL_EXT_device_persistent_id
 _CURES = {
     "egl": "apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 libglib2.0-0 (in a GPU container, also set "
@@ -30,13 +33,17 @@ def backend() -> str:
     return "osmesa" if os.environ.get("MUJOCO_GL") == "osmesa" else "egl"
 
 
-def environment(name: str) -> dict[str, str]:
+def software_requested() -> bool:
+    return bool(os.environ.get(_SOFTWARE_VARIABLE))
+
+
+def environment(name: str, software: bool = False) -> dict[str, str]:
     # Mesa's helper threads give the same pixels, and only compete with the other actors.
-    return {"MUJOCO_GL": name, "PYOPENGL_PLATFORM": name, "LP_NUM_THREADS": "0"}
+    return {"MUJOCO_GL": name, "PYOPENGL_PLATFORM": name, "LP_NUM_THREADS": "0", _SOFTWARE_VARIABLE: "1" * software}
 
 
-def frame_check(name: str) -> Check:
-    variables = environment(name) | {GPU_UUID_VARIABLE: ""}
+def frame_check(name: str, software: bool = False) -> Check:
+    variables = environment(name, software) | {GPU_UUID_VARIABLE: ""}
     return Check(name, f"{__package__}.probes:draw_frame", f"Run: {_CURES[name]}.", (), variables, draws=True)
 
 
@@ -55,11 +62,20 @@ def create_context() -> Any:
     make_room_for_a_model()
     module = import_backend()
     with _cure_named():
-        if backend() == "egl" and os.environ.get(GPU_UUID_VARIABLE):
+        if backend() == "egl" and software_requested():
+            _open_software_display()
+        elif backend() == "egl" and os.environ.get(GPU_UUID_VARIABLE):
             _open_display_of(os.environ[GPU_UUID_VARIABLE])
         context = module.GLContext(640, 480)
         context.make_current()
     return context
+
+
+def renderer_name() -> str:
+    """Of the current context."""
+    from .opengl import GL
+
+    return str(GL.glGetString(GL.GL_RENDERER).decode())
 
 
 @contextlib.contextmanager
@@ -89,21 +105,49 @@ def _open_display_of(gpu_uuid: str) -> None:
             file=sys.stderr,
         )
         return
-    display = egl.EGL.eglGetPlatformDisplayEXT(egl.EGL.EGL_PLATFORM_DEVICE_EXT, devices[index], None)
+    _open_display(devices[index])
+
+
+@functools.cache
+def _open_software_display() -> None:
+    from mujoco import egl
+
+    for device in egl.EGL.eglQueryDevicesEXT():
+        if b"EGL_MESA_device_software" in _device_extensions(device):
+            _open_display(device)
+            return
+    raise LookupError("env.software_rendering=true needs Mesa, and EGL does not list its software device")
+
+
+def _open_display(device: Any) -> None:
+    """MuJoCo makes its contexts on this display from now on."""
+    from mujoco import egl
+
+    display = egl.EGL.eglGetPlatformDisplayEXT(egl.EGL.EGL_PLATFORM_DEVICE_EXT, device, None)
     egl.EGL.eglInitialize(display, None, None)
     atexit.register(egl.EGL.eglTerminate, display)
     egl.EGL_DISPLAY = display
 
 
+def _device_extensions(device: Any) -> list[bytes]:
+    query = _extension_function("eglQueryDeviceStringEXT", ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int32)
+    return ((query and query(ctypes.cast(device, ctypes.c_void_p), _EGL_EXTENSIONS)) or b"").split()
+
+
 def _device_uuid(device: Any) -> uuid.UUID | None:
-    library = ctypes.CDLL("libEGL.so.1")
-    library.eglGetProcAddress.restype = ctypes.c_void_p
-    address = library.eglGetProcAddress(b"eglQueryDeviceBinaryEXT")
-    if not address:
-        return None
     pointer, integer = ctypes.c_void_p, ctypes.c_int32
-    query = ctypes.CFUNCTYPE(ctypes.c_uint, pointer, integer, integer, pointer, pointer)(address)
+    query = _extension_function("eglQueryDeviceBinaryEXT", ctypes.c_uint, pointer, integer, integer, pointer, pointer)
+    if query is None:
+        return None
     value, size = ctypes.create_string_buffer(16), integer()
     found = query(ctypes.cast(device, pointer), _EGL_DEVICE_UUID, 16, value, ctypes.byref(size))
-    library.eglGetError()  # clears the error of a device without a UUID, which PyOpenGL would raise later
+    ctypes.CDLL(_EGL_LIBRARY).eglGetError()  # clears the error of a device without a UUID, which PyOpenGL would raise
     return uuid.UUID(bytes=value.raw) if found else None
+
+
+def _extension_function(name: str, result: Any, *arguments: Any) -> Any:
+    """None if no driver has it."""
+    library = ctypes.CDLL(_EGL_LIBRARY)
+    library.eglGetProcAddress.restype = ctypes.c_void_p
+    address = library.eglGetProcAddress(name.encode())
+    return ctypes.CFUNCTYPE(result, *arguments)(address) if address else None

@@ -1,5 +1,6 @@
 """What the doctor tries of LIBERO, each in a process of its own."""
 
+from collections.abc import Iterator
 from importlib.metadata import version
 
 import numpy as np
@@ -14,7 +15,7 @@ from .assets import find_assets
 _RED_BALL = """
 <mujoco><worldbody>
   <camera name="eye" pos="0 0 3"/>
-  <geom size="1" rgba="1 0 0 1" group="1"/>
+  <body mocap="true"><geom size="1" rgba="1 0 0 1" group="1"/></body>
 </worldbody></mujoco>
 """
 
@@ -23,18 +24,28 @@ def draw_frame() -> Finding:
     """With the envs' own context and camera."""
     gl.check_library()
     gl.create_context().free()  # first, since importing mujoco would hide a failure behind another
+    [frame] = next(moving_ball())
+    can_use_gpu = gl.backend() == "egl" and not gl.software_requested()
+    return frame_drawn(frame / np.float32(255), gl.renderer_name(), can_use_gpu)
+
+
+def moving_ball() -> Iterator[list[np.ndarray]]:
+    """Loads a scene that needs no assets. The iterator renders its one camera, and then moves the ball."""
     import mujoco
-    from OpenGL import GL
 
     from .cameras import Cameras
 
     model = mujoco.MjModel.from_xml_string(_RED_BALL)
-    data = mujoco.MjData(model)
-    mujoco.mj_forward(model, data)
-    cameras = Cameras(model, ["eye"])
-    cameras.capture(data)
-    frame = cameras.draw("eye") / np.float32(255)
-    return frame_drawn(frame, GL.glGetString(GL.GL_RENDERER).decode(), can_use_gpu=gl.backend() == "egl")
+    data, cameras = mujoco.MjData(model), Cameras(model, ["eye"])
+
+    def frames() -> Iterator[list[np.ndarray]]:
+        while True:
+            mujoco.mj_forward(model, data)
+            cameras.capture(data)
+            yield [cameras.draw("eye")]
+            data.mocap_pos[0, 0] += 0.02
+
+    return frames()
 
 
 def check_installation() -> Finding:

@@ -1,5 +1,6 @@
 """The LIBERO suites, as the core sees them."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -13,8 +14,9 @@ from pydantic import Field, NonNegativeInt
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import UserPath
 from vla_rl.doctor.check import Check
-from vla_rl.errors import InputError
+from vla_rl.errors import InputError, MachineError
 from vla_rl.platforms import LIBERO
+from vla_rl.runtime.hardware import Hardware
 from vla_rl.suite import Scene, Split, Suite
 
 from . import benchmark, gl, heap
@@ -41,6 +43,8 @@ class LiberoSettings(EnvSettings):
     """LIBERO: of evaluation and validation. Scores made in fast are not comparable with published ones."""
     fast_frame_size: Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)] = benchmark.FRAME_SIZE
     """LIBERO: side of a frame in the fast fidelity, in pixels. Lower it for a policy that reads small pictures."""
+    software_rendering: bool = False
+    """LIBERO: render on the CPU with Mesa, even if there is a GPU. Its pixels differ slightly from a GPU's."""
     assets: UserPath | None = None
     """LIBERO: its assets folder. Default: $LIBERO_ASSETS, else lerobot/libero-assets from the Hub."""
     allow_other_mujoco: bool = False
@@ -63,22 +67,39 @@ class LiberoSuite(Suite):
         self._tasks = find_tasks(self.name, settings.bddl)
         self.tasks = [task.name for task in self._tasks]
         self.default_max_steps = benchmark.HORIZONS[self.name]
+        if settings.software_rendering:
+            self.actor_gpu_gib = 0.0
 
     @property
     def name(self) -> str:
         return self.settings.suite
+
+    @property
+    def renders_in_software(self) -> bool:
+        """Even on a machine with a GPU."""
+        return self.settings.software_rendering or gl.backend() == "osmesa"
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         benchmark.check_mujoco(self.settings.allow_other_mujoco, "env.allow_other_mujoco=true")
         return {"assets": find_assets(self.settings.assets, download)}
 
     def graphics_check(self, device: str, thorough: bool) -> Check:
-        return gl.frame_check(gl.backend())
+        return gl.frame_check(gl.backend(), self.settings.software_rendering)
+
+    def renderers_check(self, device: str, processes: int, thorough: bool) -> Check:
+        deadline = 240 if thorough else 120  # of each process; a machine's first load of a task is slow
+        arguments = (self.settings.model_dump(mode="json"), processes, device, thorough, deadline)
+        probe = f"{__package__}.renderers:probe"
+        return Check("renderers", probe, "See docs/libero.md.", arguments, deadline=deadline + 120, draws=True)
 
     @classmethod
     def installation_checks(cls) -> list[Check]:
         installation = Check("libero", f"{__package__}.probes:check_installation", "See docs/libero.md.")
-        return [installation, gl.frame_check("egl"), gl.frame_check("osmesa")]
+        checks = [installation, gl.frame_check("egl"), gl.frame_check("osmesa")]
+        with contextlib.suppress(MachineError):  # LIBERO is absent, which the first check reports
+            hardware, suite = Hardware.of_this_machine(), cls(LiberoSettings(suite="libero_goal"))
+            checks.append(suite.renderers_check("auto", hardware.cores_per_rank(max(hardware.gpus, 1)), thorough=True))
+        return checks
 
     def download(self) -> Path:
         return find_assets(self.settings.assets)
@@ -118,13 +139,15 @@ class LiberoSuite(Suite):
         return [i for i, task in enumerate(self._tasks) if task.suite == "libero_goal" and task.instruction in SCRIPTS]
 
     def actor_environment(self) -> dict[str, str]:
-        return gl.environment(gl.backend()) | import_environment() | heap.environment()
+        graphics = gl.environment(gl.backend(), self.settings.software_rendering)
+        return graphics | import_environment() | heap.environment()
 
     def protocol(self, trials: int) -> dict[str, Any]:
         own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks if t.suite is None}
         return {
             **self.settings.model_dump(include={"train_starts", "settle_steps"}),
             "gl": gl.backend(),
+            **({"software_rendering": True} if self.settings.software_rendering else {}),
             **({"eval_starts": "fresh"} if self.settings.eval_starts == "fresh" else {}),
             **({"bddl_sha256": own} if own else {}),
             **({"fidelity": "fast", "frame_size": self.settings.fast_frame_size} if self._scores_fast else {}),

@@ -51,7 +51,7 @@ def test_a_real_checkup(libero, tiny_checkpoint, tmp_path):
     assert (found["format_version"], found["passed"], found["versions"]["mujoco"]) == (1, True, "3.3.2")
     status = {check["name"]: check["status"] for check in found["checks"]}
     assert {status[name] for name in ("ray", "torch", "gloo", "settings", "simulator", "checkpoint")} == {"ok"}
-    assert status["egl"] in ("ok", "warning")  # a GPU may lack its graphics driver
+    assert {status["egl"], status["renderers"]} <= {"ok", "warning"}  # a GPU may lack its graphics driver
     assert shutil.which("nvidia-smi") or status["gpus"] == status["nccl"] == "absent"
 
 

@@ -8,6 +8,7 @@ from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.doctor import resources
 from vla_rl.doctor.check import Check
+from vla_rl.doctor.recipe import actors_per_rank
 from vla_rl.errors import InputError
 from vla_rl.suite import open_suite, suite_type
 
@@ -47,9 +48,12 @@ def _of_recipe(config: Config) -> list[Check]:
         Check(name, f"{_RECIPE}:check_{name}", cure, (dotted(config),), {"HF_HUB_OFFLINE": "1"})
         for name, cure in (("settings", "See docs/settings.md."), ("simulator", fetch), ("checkpoint", fetch))
     ]
-    with contextlib.suppress(InputError):  # the simulator's check reports it
-        if graphics := open_suite(config.env).graphics_check(config.device, thorough=True):
+    with contextlib.suppress(InputError):  # the checks above report it
+        suite = open_suite(config.env)
+        if graphics := suite.graphics_check(config.device, thorough=True):
             checks.append(replace(graphics, python=config.env.python))
+            if renderers := suite.renderers_check(config.device, actors_per_rank(config), thorough=True):
+                checks.append(replace(renderers, python=config.env.python))
     return checks
 
 

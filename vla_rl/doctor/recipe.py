@@ -1,5 +1,6 @@
 """Probes of what a recipe needs. They download nothing, and take the recipe as dotted keys."""
 
+import math
 from typing import Any
 
 from vla_rl.config.recipe import changed, config_from
@@ -71,6 +72,13 @@ def check_resource(name: str, settings: Settings | None) -> Finding:
 def count_cores() -> Finding:
     count, source = Machine.read().cores
     return Finding("ok", f"{count}, by {source}.")
+
+
+def actors_per_rank(config: Config) -> int:
+    """How many env actors the recipe's training job would start for each rank, on this machine."""
+    rollout = _planned(config)[0].rollout
+    assert rollout.envs_per_rank and rollout.envs_per_actor
+    return math.ceil(rollout.envs_per_rank / rollout.envs_per_actor)
 
 
 def _planned(config: Config) -> tuple[Config, resources.Needs]:
