@@ -1,17 +1,21 @@
 """OpenVLA: one action token after another, through Hugging Face's decoding loop and cache."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList
+from transformers import Cache, GenerationConfig, GenerationMixin, LlamaModel, LogitsProcessor, LogitsProcessorList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .configuration import OpenVLAOFTConfig
 from .modeling import VisionLanguageModel
 from .sampling import gumbel_noise, merged_config, warpers
+
+# Transformers renamed `past_key_values` to `cache`. An older Llama silently ignores the new name.
+_CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
 class OpenVLA(VisionLanguageModel, GenerationMixin):
@@ -32,11 +36,15 @@ class OpenVLA(VisionLanguageModel, GenerationMixin):
         use_cache: bool = False,
         return_dict: bool = True,
         features: Tensor | None = None,
+        past_key_values: Cache | None = None,
     ) -> CausalLMOutputWithPast:
         """The float32 logits of the next token or, teacher-forced, of each of `action_ids`.
 
         `attention_mask` covers the left-padded prompts and what was generated since, but not the patches.
+        The decoding loop passes either `cache` or `past_key_values`, depending on the version of Transformers.
         """
+        if cache is None:
+            cache = past_key_values
         embed = self.language_model.model.embed_tokens
         if attention_mask is None:  # the decoding loop drops a mask that hides nothing
             attention_mask = torch.ones_like(input_ids)
@@ -53,9 +61,9 @@ class OpenVLA(VisionLanguageModel, GenerationMixin):
             inputs_embeds=sequence,
             attention_mask=visible,
             position_ids=(visible.cumsum(1) - 1)[:, cached:],
-            cache=cache,
             use_cache=use_cache,
             logits_to_keep=1 if action_ids is None else action_ids.shape[1],
+            **{_CACHE_ARGUMENT: cache},
         )
         output.logits = output.logits.to(torch.float32, copy=True)  # FSDP warns of outputs that are views
         return output

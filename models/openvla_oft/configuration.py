@@ -52,9 +52,8 @@ class OpenVLAOFTConfig(PreTrainedConfig):
         super().__init__(**kwargs)
 
     def llama_config(self) -> LlamaConfig:
-        config = LlamaConfig(**self.llama)
-        config._attn_implementation = "sdpa"  # flash attention takes no mask of ours, and is always causal
-        return config
+        # Flash attention takes no mask of ours, and is always causal.
+        return LlamaConfig(**self.llama | {"attn_implementation": "sdpa"})
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         """The decoding loop sizes its cache by this."""
