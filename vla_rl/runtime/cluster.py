@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
-from vla_rl.errors import InputError
+from vla_rl.errors import InputError, MachineError
 from vla_rl.failures import Failure, ProcessFailed
 from vla_rl.runtime.autopsy import NOISE
 from vla_rl.runtime.daemons import Daemons
@@ -25,6 +25,8 @@ from vla_rl.runtime.lifetime import after_this_process, children_deaf_to_stop_si
 from vla_rl.runtime.machine import object_store_bytes
 from vla_rl.runtime.placement import Node
 
+# We call and patch private parts of Ray, which any release may change. pyproject.toml has the same range.
+RAY_RELEASES = ("2.60", "2.61")
 _ECHOES = (
     "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
     "|raylet fate shares|^- The (agent|version of `grpcio`)"
@@ -95,6 +97,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
     # Our own token keeps other users of the machine out, and Ray from writing one to the home folder.
     os.environ.update(_ALWAYS | _PRIVATE)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    _check_version()
     with _scratch_folder() as folder:
         daemons = _start(folder, cpus, gpus)
 
@@ -116,6 +119,7 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
         raise InputError(
             f"Nothing answers at ray.address={address} ({obstacle}). Start the cluster, or leave the key out."
         )
+    _check_version()
     import ray
 
     try:
@@ -128,6 +132,17 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
         yield cluster, Hardware.of_cluster(cluster.nodes())
     finally:
         ray.shutdown()
+
+
+def _check_version() -> None:
+    """In another release a patch could still apply and have no effect, and Ray would query cloud metadata."""
+    import ray
+
+    if ".".join(ray.__version__.split(".")[:2]) not in RAY_RELEASES:
+        raise MachineError(
+            f"Ray {ray.__version__} is installed, but vla-rl works only with Ray {' or '.join(RAY_RELEASES)}. "
+            f"Run: pip install 'ray=={RAY_RELEASES[-1]}.*'"
+        )
 
 
 @contextlib.contextmanager
