@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains on one node. From the checkout, on a login node with a network:
+# Trains on one node. Before its time limit the job saves, requeues itself, and then continues.
+# From the checkout, on a login node with a network:
 #   vla-rl download libero_10 && sbatch examples/slurm.sh libero_10 [key=value ...]
 #SBATCH --job-name=vla-rl
 #SBATCH --nodes=1
@@ -13,6 +14,31 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 recipe=${1:?name a recipe}
+job=${SLURM_JOB_ID:?use sbatch}
 export HF_HUB_OFFLINE=1
 # SLURM runs a copy of this script, so $0 does not lead to the checkout.
-PATH="${SLURM_SUBMIT_DIR:-.}/.venv/bin:$PATH" exec vla-rl train "$recipe" "output_dir=runs/slurm-${SLURM_JOB_ID:?use sbatch}" "${@:2}"
+PATH=${VENV:-${SLURM_SUBMIT_DIR:-.}/.venv}/bin:$PATH
+
+# USR1 comes 900 s before the limit. The save may take 800, which leaves time to close the loggers and requeue.
+vla-rl train "$recipe" "output_dir=runs/slurm-$job" faults.stop_timeout=800 "${@:2}" &
+training=$!
+trap 'signalled=true; kill -s USR1 "$training" 2>/dev/null || true' USR1
+trap 'signalled=true; kill -s TERM "$training" 2>/dev/null || true' TERM INT
+
+# A signal ends `wait` early, while training is still saving.
+signalled=true
+while $signalled; do
+  signalled=false status=0
+  wait "$training" || status=$?
+done
+
+[ "$status" = $((128 + $(kill -l USR1))) ] || exit "$status"
+# A job whose time limit is shorter than one training step would come back for ever.
+if [ "${SLURM_RESTART_COUNT:-0}" -ge "${MAX_REQUEUES:-20}" ]; then
+  echo "Job $job has reached MAX_REQUEUES=${MAX_REQUEUES:-20}. To continue it, submit it with its output_dir." >&2
+elif scontrol requeue "$job"; then
+  exit 0
+else
+  echo "Job $job could not be requeued. To continue it, submit it with its output_dir." >&2
+fi
+exit "$status"

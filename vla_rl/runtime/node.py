@@ -1,0 +1,104 @@
+"""Runs one node of a Ray cluster, with a token, no usage statistics and no query of cloud metadata.
+
+Once the node is up, it prints the cluster's address. It stops when its standard input closes, or at Ctrl-C. It ignores
+the signals that ask a job to save, since the ranks need the node until they have saved.
+"""
+
+import argparse
+import os
+import select
+import signal
+import socket
+import sys
+from pathlib import Path
+from unittest import mock
+
+from vla_rl.errors import InputError, RunError
+from vla_rl.failures import Failure, ProcessFailed
+from vla_rl.runtime.cluster import _ALWAYS, _PRIVATE, _STARTS, _check_version, _obstacle, _scratch_folder
+from vla_rl.runtime.cuda_check import require_cuda
+from vla_rl.runtime.daemons import Daemons
+from vla_rl.runtime.gpus import count_gpus
+from vla_rl.runtime.lifetime import STOP_SIGNALS, children_deaf_to_stop_signals
+from vla_rl.runtime.machine import Machine, object_store_bytes
+
+_LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+
+
+def run_node(head: str | None, host: str | None) -> None:
+    """Joins the cluster at `head`, or is the head of a new one."""
+    if not os.environ.get("RAY_AUTH_TOKEN"):
+        raise InputError(
+            "Set RAY_AUTH_TOKEN to the same secret on every node and for the job. "
+            "To make one: python -c 'import secrets; print(secrets.token_hex(32))'"
+        )
+    if head and (obstacle := _obstacle(head)):
+        raise InputError(f"Nothing answers at {head} ({obstacle}). Start the head first, or give it another --host.")
+    require_cuda()
+    os.environ.update(_ALWAYS | {name: value for name, value in _PRIVATE.items() if name != _LOOPBACK_ONLY})
+    _check_version()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    with _scratch_folder() as folder:
+        daemons = Daemons(folder)
+        try:
+            print(_start(folder, head, host), flush=True)
+            while not _input_has_closed():
+                if failure := daemons.first_death("serving the job"):
+                    raise ProcessFailed(failure)
+        finally:
+            daemons.end_all()
+
+
+def _start(folder: Path, head: str | None, host: str | None, attempts: int = _STARTS) -> str:
+    from ray._private import node, parameter, services
+
+    host = socket.gethostbyname(host) if host else services.get_node_ip_address(head)
+    settings = parameter.RayParams(
+        gcs_address=head,
+        node_ip_address=host,
+        node_name=host,
+        num_cpus=Machine.read().cores.amount,
+        num_gpus=count_gpus(),
+        object_store_memory=object_store_bytes(),
+        temp_dir=str(folder),
+        include_dashboard=False,
+        no_monitor=True,  # the autoscaler
+    )
+    try:
+        # The API server asks cloud metadata addresses who we are, even with the dashboard and statistics off.
+        with mock.patch.object(node.Node, "start_api_server"), children_deaf_to_stop_signals():
+            return node.Node(settings, head=head is None, shutdown_at_exit=False).address
+    except Exception as error:
+        daemons = Daemons(folder)
+        failure, try_again = daemons.first_death("starting"), daemons.agent_was_only_slow()
+        daemons.end_all()
+        if try_again and attempts > 1:
+            return _start(folder, head, host, attempts - 1)
+        raise ProcessFailed(
+            failure or Failure("Ray", "death", f"raised {error!r}", "starting", socket.gethostname())
+        ) from None
+
+
+def _input_has_closed() -> bool:
+    """Waits for that for up to a second."""
+    return bool(select.select([sys.stdin], [], [], 1)[0]) and not os.read(sys.stdin.fileno(), 4096)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m vla_rl.runtime.node", description=__doc__)
+    parser.add_argument("--join", metavar="HOST:PORT", help="what the head printed; without it, this is the head")
+    parser.add_argument("--host", help="the name or address at which the other nodes reach this one")
+    arguments = parser.parse_args()
+    try:
+        run_node(arguments.join, arguments.host)
+    except (InputError, RunError) as error:
+        print(f"vla-rl: error on {socket.gethostname()}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
