@@ -1,4 +1,4 @@
-"""Whether a job fits this machine. These checks only read, so they are quick and safe in the driver."""
+"""Whether a job fits this machine. These checks are quick, and safe in the driver."""
 
 import contextlib
 import shutil
@@ -13,6 +13,7 @@ from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
 from vla_rl.doctor.check import Finding
 from vla_rl.limits import GIB
+from vla_rl.runtime.cuda_check import check_cuda
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.machine import OBJECT_STORE_BYTES, Machine, object_store_bytes
 from vla_rl.runtime.memory import Purpose, actors_per_rank, estimate, tensors_of
@@ -32,6 +33,7 @@ class Needs:
     memory: int = 2 * GIB
     disk: int = _SPARE_DISK
     output_dir: Path = field(default_factory=Path.cwd)
+    gpus: int | None = None  # None for all that are visible
 
     @classmethod
     def of(cls, config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> "Needs":
@@ -43,6 +45,7 @@ class Needs:
             estimate(config, purpose, suite, checkpoint).host_peak,
             _SPARE_DISK + tensors_of(config, purpose, checkpoint).sharded * _SAVED_BYTES_A_PARAMETER.get(purpose, 0),
             config.output_dir or Path("runs").resolve(),
+            config.ranks if config.device == "cuda" else 0,
         )
 
     # Both are somewhat under what was measured, so that no job is refused that could have run.
@@ -130,13 +133,14 @@ def check_cards(most: int | None = None) -> Finding:
     return Finding("ok", "\n".join(each) or "nvidia-smi does not report their memory.")
 
 
-CHECKS = {
+HOST_CHECKS = {
     "memory": check_memory,
     "threads": check_threads,
     "open files": check_open_files,
     "shared memory": check_shared_memory,
     "disk": check_disk,
 }
+CHECKS = HOST_CHECKS | {"cuda": lambda _, needs: check_cuda(needs.gpus)}  # a job checks CUDA before it downloads
 
 
 def _against_limit(allowed: int, needed: int, detail: str, cure: str) -> Finding:

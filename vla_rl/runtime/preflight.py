@@ -16,8 +16,9 @@ from vla_rl.expert import ScriptedExpert
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
 from vla_rl.runtime.choosing import choose_platform, open_policy_and_demos, open_policy_for
+from vla_rl.runtime.cuda_check import require_cuda
 from vla_rl.runtime.fitting import Room, fit_envs
-from vla_rl.runtime.gpus import read_cards
+from vla_rl.runtime.gpus import count_gpus, read_cards
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.memory import LEARNING, Purpose, simulates
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
@@ -64,6 +65,8 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         config = fill("eval.", {"trials": suite.fit_trials(config.eval.trials)})
     with on_this_machine():
         machine = machine_settings(config, hardware, suite) if suite else hardware.plan(config, 1)
+        if machine["device"] == "cuda":
+            require_cuda(machine["ranks"])
     if suite is None:
         return Plan(config, None)
 
@@ -101,9 +104,11 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         with on_this_machine():
             notices += room.check(job, purpose)
         with on_this_machine():
-            notices += _notices([check(hardware.machine, needs) for check in resources.CHECKS.values()])
+            notices += _notices([check(hardware.machine, needs) for check in resources.HOST_CHECKS.values()])
             notices += _notices([resources.check_cards(job.ranks)] if job.device == "cuda" else [])
             notices += check_graphics(suite, job.device) if prepared is not None else []
+    elif job.device == "cuda" and job.ray.env_nodes != "cpu" and prepared is not None and count_gpus():
+        notices += check_graphics(suite, job.device)  # this node of the cluster stands in for the others
     # A dry run's config is a recipe, perhaps for another machine.
     return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
 
