@@ -1,4 +1,5 @@
 import importlib.util
+import io
 import json
 import signal
 import socket
@@ -74,6 +75,27 @@ def test_tensorboard_on_a_full_disk_stops_nothing(job, monkeypatch, capsys):
     monkeypatch.setattr(record_writer, "open_file", lambda _: open("/dev/full", "wb"))  # noqa: PTH123, SIM115
     folder = job("tensorboard", [(step, 1.0) for step in range(30)])
     assert len(RunFolder(folder).metrics.rows) == 30 and "step 29 to tensorboard failed" in capsys.readouterr().err
+
+
+def test_wandb_keeps_the_steps_that_a_resume_repeats(job, tmp_path, monkeypatch):
+    need(importlib.util.find_spec("wandb"), "the wandb extra is not installed")
+    import wandb
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    monkeypatch.setenv("HOME", str(tmp_path))  # for its cache
+    try:
+        folder = job("wandb", [(5, 8.0), (6, 99.0), (7, 99.0), (6, 4.0), (7, 2.0)], "log.offline=true")
+    finally:
+        wandb.teardown()
+    [journal] = folder.glob("wandb/offline-run-*/*.wandb")
+    rows, axes, data = [], [], io.BytesIO(journal.read_bytes()[7:])
+    while header := data.read(7):  # a checksum, a length and a type; all of this fits in the file's first block
+        record = Record.FromString(data.read(int.from_bytes(header[4:6], "little")))
+        if record.HasField("history"):
+            row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+            rows.append((row["_step"], row["step"], row["sft/loss"]))
+        axes += [(record.metric.glob_name, record.metric.step_metric)] if record.metric.glob_name else []
+    assert rows == [(5, 5, 8), (6, 6, 99), (7, 7, 99), (8, 6, 4), (9, 7, 2)] and axes == [("*", "step")]
 
 
 def test_swanlab_offline_contacts_no_host_and_continues_under_one_id(job, monkeypatch, closed_port, capsys):

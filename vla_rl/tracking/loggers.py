@@ -90,7 +90,10 @@ def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
             run = start_offline(error)
     exit_code = 1
     try:
-        yield lambda metrics: run.log(metrics, step=metrics["step"], commit=True)
+        # wandb drops a row whose step is behind its own, as after a resume from an older checkpoint. So its own step
+        # only grows, and the charts use ours.
+        run.define_metric("*", step_metric="step")
+        yield lambda metrics: run.log(metrics, step=max(run.step, metrics["step"]), commit=True)
         exit_code = 0
     finally:
         with never_fatal("Closing wandb"):
