@@ -10,6 +10,7 @@ from ranks_worker import serve
 from vla_rl.checkpoint import open_checkpoint
 from vla_rl.config.recipe import config_from
 from vla_rl.errors import InputError, RunError
+from vla_rl.training.micro_batches import finish
 from vla_rl.training.sharding import ShardedPolicy
 from vla_rl.training.update import Update
 
@@ -45,7 +46,7 @@ def spoil(update, sharded, sound, rank):
 def run_case(case, device):
     rank = dist.get_rank()
     config = config_from({"env.suite": "tabletop", "precision": "float32"} | case["settings"])
-    sharded = ShardedPolicy(open_checkpoint(config.model).load(), device, config.precision)
+    sharded = ShardedPolicy(open_checkpoint(config.model).load(), device, config.precision, config.memory)
     first = config.model.model_copy(update={"path": case.get("first", config.model.path)})
     update = Update(sharded, config, open_checkpoint(first))
     module = sharded.policy.module
@@ -67,7 +68,10 @@ def run_case(case, device):
         measures = update(owned, case.get("steps_done", 0))
         tensors = dict(module.named_parameters())
     else:
-        measures = update.accumulate(update.prepare(owned)[0])
+        shares = [update.share(minibatch) for minibatch in owned]
+        finish(update.prepare(shares))
+        measures = finish(update.accumulate(shares[0]))
+        sharded.reshard()
         tensors = {name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad}
     return measures, {name: tensor.detach().full_tensor().cpu() for name, tensor in tensors.items()}
 

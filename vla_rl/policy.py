@@ -46,8 +46,11 @@ class Policy(ABC):
         observations: Sequence[Observation],
         rngs: Sequence[np.random.Generator] | None = None,
         temperature: float = 1.0,
-    ) -> list[Decision]:
-        """Samples each chunk with its own generator, or is greedy if there are none."""
+    ) -> Sequence[Decision]:
+        """Samples each chunk with its own generator, or is greedy if there are none.
+
+        A `vla_rl.copies.Deferred` result lets the rollout start the next batch while the GPU computes this one.
+        """
 
     def explore(
         self,
@@ -55,7 +58,7 @@ class Policy(ABC):
         rngs: Sequence[np.random.Generator],
         temperature: float,
         correlation: float,
-    ) -> list[Decision]:
+    ) -> Sequence[Decision]:
         """Samples as `act` does, with correlated noise along a chunk where its checkpoint `correlates_noise`."""
         return self.act(observations, rngs, temperature)
 
@@ -84,6 +87,10 @@ class Policy(ABC):
         """Names of the layers that LoRA adapts. A pass must call them, and not merely read their weights."""
         modules = self.module.named_modules()
         return [name for name, module in modules if type(module) is nn.Linear and module.weight.requires_grad]
+
+    def compiled_blocks(self) -> list[nn.Module]:
+        """The modules to compile one by one. A call must leave its arguments as they are."""
+        return self.fsdp_units()
 
     def freeze_vision(self) -> None:
         """For `memory.freeze_vision`. From then on, records may hold features that `evaluate` need not compute."""

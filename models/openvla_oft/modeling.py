@@ -166,16 +166,18 @@ class OpenVLAOFT(VisionLanguageModel):
         logits_processor: LogitsProcessorList | None = None,
         rngs: Sequence[np.random.Generator] | None = None,
         rows: Tensor | None = None,
+        check_padding: bool = True,
         **options: Any,
     ) -> Tensor | GeneratedChunk:
         """Decodes a chunk in one pass, so ranks need not keep in step. Processors see only the action bins.
 
-        Row i draws its noise from `rngs[i]`, which makes a sample independent of its batch.
+        Row i draws its noise from `rngs[i]`, which makes a sample independent of its batch. `check_padding`
+        makes the host wait for the device.
         """
         if self.action_head is not None:
             raise TypeError("The L1 head has no tokens to generate. Call the model, and read `actions`.")
         config = merged_config(generation_config, options)
-        if not attention_mask[:, -1].all():
+        if check_padding and not attention_mask[:, -1].all():
             raise ValueError("Pad the prompts on the left.")
         logits = self(input_ids, attention_mask, pixel_values, proprio, rows=rows).logits
         input_ids = input_ids if rows is None else input_ids[rows]

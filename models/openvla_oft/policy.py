@@ -4,7 +4,7 @@ import functools
 import math
 import zlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from vla_rl.copies import to_device
+from vla_rl.copies import from_device, to_device
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
 from vla_rl.policy import Decision, Policy
@@ -62,7 +62,7 @@ class VLAPolicy(Policy):
     def freeze_vision(self) -> None:
         def keep(module: nn.Module, inputs: Any, features: Tensor) -> None:
             if not torch.is_grad_enabled():
-                self._features = [row.to("cpu", copy=True) for row in features]
+                self._features = [features]
 
         self.module.vision_backbone.requires_grad_(False)
         if self.module.config.use_film:  # the features then depend on the instruction's embeddings too
@@ -84,15 +84,28 @@ class VLAPolicy(Policy):
         )
         return inputs | {"rows": to_device(np.array(rows), self.device)}
 
-    def _decisions(self, normalized: np.ndarray, records: Sequence[Any], logprobs: Tensor) -> list[Decision]:
-        values = logprobs.cpu().numpy()
-        if not np.isfinite(values).all():
-            raise RunError("The policy's logits are NaN or infinite. Check its weights, or lower the learning rate.")
-        if self._features:
-            shared = len(self._features) < len(records)
-            rows = distinct([record.observation for record in records])[1] if shared else range(len(records))
-            records = [record._replace(features=self._features[row]) for record, row in zip(records, rows, strict=True)]
-        return list(map(Decision, self._bounds.unnormalize(normalized), records, values))
+    def _decisions(
+        self, observations: Sequence[Observation], samples: Tensor, logprobs: Tensor, record: Callable[..., Any]
+    ) -> Sequence[Decision]:
+        """`record` is the type that holds an observation with its sample."""
+
+        def build(samples: Tensor, logprobs: Tensor, features: Tensor | None = None) -> list[Decision]:
+            drawn, values = samples.numpy(), logprobs.numpy()
+            if not np.isfinite(values).all():
+                raise RunError(
+                    "The policy's logits are NaN or infinite. Check its weights, or lower the learning rate."
+                )
+            records = list(map(record, observations, drawn))
+            if features is not None:
+                kept = [row.clone() for row in features]  # a view would keep the whole batch alive
+                rows = distinct(observations)[1] if len(kept) < len(records) else range(len(records))
+                records = [record._replace(features=kept[row]) for record, row in zip(records, rows, strict=True)]
+            return list(map(Decision, self._bounds.unnormalize(self._normalized(drawn)), records, values))
+
+        return from_device([samples, logprobs, *self._features], build)
+
+    def _normalized(self, samples: np.ndarray) -> np.ndarray:
+        return samples
 
 
 class TokenPolicy(VLAPolicy):
@@ -113,14 +126,17 @@ class TokenPolicy(VLAPolicy):
         """Token ids, [batch, chunk tokens], and the tempered logits from which they were drawn."""
 
     @torch.no_grad()
-    def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
+    def act(
+        self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0
+    ) -> Sequence[Decision]:
         return self._chosen(observations, *self._draw(observations, rngs, 1.0 if rngs is None else float(temperature)))
 
-    def _chosen(self, observations: Sequence[Observation], ids: Tensor, scores: Tensor) -> list[Decision]:
+    def _chosen(self, observations: Sequence[Observation], ids: Tensor, scores: Tensor) -> Sequence[Decision]:
         chosen, scores = ids.unflatten(1, self._chunk_shape), scores.unflatten(1, self._chunk_shape)
-        logprobs = self._pick(scores.log_softmax(-1), chosen)
-        tokens = chosen.cpu().numpy()
-        return self._decisions(self.tokens.decode(tokens), list(map(Record, observations, tokens)), logprobs)
+        return self._decisions(observations, chosen, self._pick(scores.log_softmax(-1), chosen), Record)
+
+    def _normalized(self, samples: np.ndarray) -> np.ndarray:
+        return self.tokens.decode(samples)
 
     def evaluate(self, records: Sequence[Record], temperature: float) -> tuple[Tensor, Tensor]:
         chosen = to_device(np.stack([record.tokens for record in records]), self.device)
@@ -132,11 +148,9 @@ class TokenPolicy(VLAPolicy):
         tokens = to_device(self.tokens.encode(targets), self.device)
         if not smoothing:
             return -self._pick(self._logprobs(observations, None, tokens, 1.0), tokens).mean((1, 2))
-        ids = torch.arange(self._ids.start, self._ids.stop, device=self.device)
-        values, centres = (
-            torch.tensor(array, dtype=torch.float32, device=self.device)
-            for array in (self.tokens.decode(ids.cpu().numpy()), targets)
-        )
+        bins = np.arange(self._ids.start, self._ids.stop)
+        ids = to_device(bins, self.device)
+        values, centres = (to_device(a.astype(np.float32), self.device) for a in (self.tokens.decode(bins), targets))
         labels = (-0.5 * ((centres[..., None] - values) / smoothing) ** 2).softmax(-1)
         if self.module.kind == "openvla":
             # It will be fed its own samples, so it learns on draws from the labels. The batch seeds them, so a
@@ -153,7 +167,7 @@ class TokenPolicy(VLAPolicy):
         logits = self._logits(observations, features, tokens.flatten(1))
         return (logits / temperature).log_softmax(-1).unflatten(1, self._chunk_shape)
 
-    def _generate(self, inputs: dict[str, Tensor], rngs: Rngs, temperature: float) -> tuple[Tensor, Any]:
+    def _generate(self, inputs: dict[str, Any], rngs: Rngs, temperature: float) -> tuple[Tensor, Any]:
         config = _generation_config(None if rngs is None else temperature)
         output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[operator]
         return output.sequences[:, inputs["input_ids"].shape[1] :], output
@@ -168,7 +182,7 @@ class OFTPolicy(TokenPolicy):
     @torch.no_grad()
     def explore(
         self, observations: Sequence[Observation], rngs: Generators, temperature: float, correlation: float
-    ) -> list[Decision]:
+    ) -> Sequence[Decision]:
         scores = self.module(**self._shared(observations)).logits / temperature
         normals = to_device(correlated_normals(rngs, self._chunk_shape, correlation), self.device)
         return self._chosen(observations, self._first_id + quantile_bins(scores, normals.flatten(1)), scores)
@@ -177,12 +191,15 @@ class OFTPolicy(TokenPolicy):
         return self.module(**self._shared(observations, features)).logits
 
     def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
-        tokens, output = self._generate(self._shared(observations), rngs, temperature)
+        tokens, output = self._generate({**self._shared(observations), "check_padding": False}, rngs, temperature)
         return tokens, output.scores
 
 
 class AutoregressivePolicy(TokenPolicy):
     """Each token given those before it, among the whole vocabulary. One that is no action decodes as the nearest."""
+
+    def compiled_blocks(self) -> list[nn.Module]:
+        return self.module.vision_backbone.used_blocks()  # Llama's layers write to a cache as they decode
 
     def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
         return self.module(**self.processor(observations, self.device, features), action_ids=tokens).logits
@@ -195,7 +212,9 @@ class AutoregressivePolicy(TokenPolicy):
 class GaussianPolicy(VLAPolicy):
     """A Gaussian of fixed deviation around the L1 head's output."""
 
-    def act(self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0) -> list[Decision]:
+    def act(
+        self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0
+    ) -> Sequence[Decision]:
         if rngs is None:
             return self._around_mean(observations, np.zeros(self._chunk_shape, np.float32), 1.0)
         noise = np.stack([rng.standard_normal(self._chunk_shape, np.float32) for rng in rngs])
@@ -203,18 +222,16 @@ class GaussianPolicy(VLAPolicy):
 
     def explore(
         self, observations: Sequence[Observation], rngs: Generators, temperature: float, correlation: float
-    ) -> list[Decision]:
+    ) -> Sequence[Decision]:
         return self._around_mean(observations, correlated_normals(rngs, self._chunk_shape, correlation), temperature)
 
     @torch.no_grad()
     def _around_mean(
         self, observations: Sequence[Observation], noise: np.ndarray, temperature: float
-    ) -> list[Decision]:
+    ) -> Sequence[Decision]:
         mean, std = self._mean(observations), self._std(temperature)
         sample = mean + std * to_device(noise, mean.device)
-        samples = sample.cpu().numpy()
-        records = list(map(GaussianRecord, observations, samples))
-        return self._decisions(samples, records, _gaussian_logprobs(sample, mean, std))
+        return self._decisions(observations, sample, _gaussian_logprobs(sample, mean, std), GaussianRecord)
 
     def evaluate(self, records: Sequence[GaussianRecord], temperature: float) -> tuple[Tensor, Tensor]:
         mean, std = self._mean(*_inputs(records)), self._std(temperature)
@@ -224,7 +241,7 @@ class GaussianPolicy(VLAPolicy):
     def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
         """There are no bins to smooth over."""
         mean = self._mean(observations)
-        return (mean - mean.new_tensor(self._bounds.normalize(actions))).abs().mean((1, 2))
+        return (mean - to_device(self._bounds.normalize(actions).astype(np.float32), mean.device)).abs().mean((1, 2))
 
     def _mean(self, observations: Sequence[Observation], features: Tensor | None = None) -> Tensor:
         return self.module(**self._shared(observations, features)).actions

@@ -69,7 +69,7 @@ class VisionBackbone(nn.Module):
             language = language.repeat_interleave(len(images) // batch, dim=0)
         features = []
         for tower, pixels in zip((self.featurizer, self.fused_featurizer), images.split(3, dim=1), strict=True):
-            x = tower._pos_embed(tower.patch_embed(pixels))
+            x = tower._pos_embed(tower.patch_embed(pixels)).contiguous()  # or each block would inherit its strides
             for block in list(tower.blocks)[:-1]:
                 x = block(x, language)
             features.append(x[:, tower.num_prefix_tokens :])

@@ -27,9 +27,12 @@ LEVERS = {
     "optimizer on host": {"memory.offload": "optimizer"},
     "all on host": {"memory.offload": "all"},
     "groups of one": {"memory.shard_group": 1},
+    "stage 2": {"memory.zero_stage": 2},
+    "stage 3": {"memory.zero_stage": 3},
+    "stage 3, all on host": {"memory.zero_stage": 3, "memory.offload": "all", "memory.shard_group": 1},
     "spilled": {"memory.trajectory_gib": 4e-6},
 }
-TOGETHER = {key: value for name, lever in LEVERS.items() if name != "all on host" for key, value in lever.items()}
+TOGETHER = {key: value for name, lever in LEVERS.items() if "all on host" not in name for key, value in lever.items()}
 
 
 @pytest.fixture(scope="module", params=devices())

@@ -115,7 +115,7 @@ def ranks(request, tmp_path_factory):
     def layouts(name, rows):
         return {("layout", name, size): case([rows], {"train.micro_batch_chunks": size}) for size in (1, 3, 64)}
 
-    bf16, twice = {"precision": "bf16"}, {"algorithm.passes": 2}
+    bf16, twice = {"precision": "bf16", "algorithm.old_logprobs": "recompute"}, {"algorithm.passes": 2}
     both = layouts("spread", spread)
     both["stepped"] = case([spread, list(enumerate(later))], step=True)
     both["bf16"] = case(on_policy, bf16 | {"train.lr": 1e-12}, step=True)

@@ -36,6 +36,8 @@ class AlgorithmSettings(Settings):
     """The probability ratio of a token is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.28
     """The probability ratio of a token is clipped at 1 plus this."""
+    old_logprobs: Literal["rollout", "recompute"] = "rollout"
+    """In bf16, the ratio's denominator after the first minibatch: the rollout's own, or from an extra forward pass."""
     reward: Annotated[str, _file_or()] | None = None
     """Your own reward of an episode, as file.py:name. Default: the sum of the env's rewards."""
     advantage: Annotated[str, _file_or("grpo", "rloo")] = "grpo"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, PlainSerializer, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import Field, NonNegativeFloat, PlainSerializer, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator
 
 from vla_rl.config.validation import Settings
 
@@ -24,7 +24,9 @@ class MemorySettings(Settings):
     offload: Literal["none", "optimizer", "all"] = "none"
     """What waits in host memory: none, optimizer (Adam's moments) or all (float32 weights and gradients too)."""
     shard_group: PositiveInt | None = None
-    """Ranks that share one copy of the weights and of Adam's state, such as a node's (HSDP). Default: all."""
+    """Ranks that share one copy of the weights and of Adam's state (HSDP). Default: a node's, if that fits."""
+    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
+    """Sharded in the update: 1 Adam's state, 2 gradients too, 3 weights too. Default: the lowest stage that fits."""
     trajectory_gib: NonNegativeFloat | None = None
     """GiB of episodes that a rank keeps in memory. The rest goes to a file in $TMPDIR. Default: no limit."""
     check: bool = True

@@ -38,7 +38,7 @@ class RolloutSettings(Settings):
     noise_correlation: Annotated[float, Field(ge=0, le=1)] = 0.0
     """How far the actions of a sampled chunk stray the same way, from 0 (independently) to 1. In training alone."""
     envs_per_rank: Annotated[int, Field(gt=0, le=65_536)] | None = None
-    """Simulators that feed each rank. Default: an actor's worth a core, up to 8 actors, as memory allows."""
+    """Simulators that feed each rank. Default: those of one env actor per core, up to 32 actors, as memory allows."""
     envs_per_actor: PositiveInt | None = None
     """Simulators that share one process, at most. Default: the suite's (LIBERO 1, tabletop 64)."""
 
@@ -191,6 +191,8 @@ class Config(Settings):
     """Policy processes, over all nodes; each takes one GPU. Default: every GPU, or 1 on the CPU."""
     precision: Literal["float32", "bf16"] | None = None
     """float32 or bf16 compute. Trained weights stay float32. Default: bf16 on GPUs, float32 on the CPU."""
+    compile: Literal["auto"] | bool = "auto"
+    """torch.compile each block, after a check: true, false, or auto for training a large model on GPUs, if faster."""
     model: ModelSettings = ModelSettings()
     env: EnvSettings
     rollout: RolloutSettings = RolloutSettings()

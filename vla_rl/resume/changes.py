@@ -18,6 +18,7 @@ _FREE = (
     *("model.path", "model.fallback_path", "env.assets", "env.root"),  # places; the weights are compared by their hash
     *("train.steps", "train.epochs", "train.patience", "train.save_", "train.keep_", "train.micro_batch_chunks"),
     *("model.base_path", "memory.activation_", "memory.offload", "memory.shard_", "memory.trajectory_", "memory.check"),
+    *("compile", "memory.zero_stage", "algorithm.old_logprobs"),
     *("eval.every", "eval.at_start", "eval.videos"),
     *(
         "demos.path",

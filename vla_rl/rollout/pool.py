@@ -1,6 +1,7 @@
 """A rank's env actors. They reserve neither core nor GPU, and end with it. One that fails is replaced."""
 
 import os
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +75,8 @@ class EnvPool:
         )
 
     def _collect(self, timeout: float) -> tuple[dict[int, Any], dict[int, Failure]]:
+        if not self.waiting:
+            time.sleep(timeout)  # Ray would return at once
         answered = ready(self._actors, timeout)
         activity.beat()
         answers, faults = {}, {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from vla_rl.policy import Decision, Policy
 
 _REPORT_SECONDS = 0.5
+_POLL_SECONDS = 0.002  # for replies, while the GPU computes
 _REPORTS_A_SECOND = 200  # from all ranks; the driver can take about five times as many
 
 
@@ -42,11 +43,23 @@ class _Episode:
     decision: Decision | None = None  # the chunk being played
 
 
+class _Batch(NamedTuple):
+    """Observations that went to the model together."""
+
+    slots: list[int]
+    decisions: Sequence[Decision]
+
+    def is_ready(self) -> bool:
+        is_ready = getattr(self.decisions, "is_ready", None)  # only a deferred list has it
+        return is_ready is None or is_ready()
+
+
 class Stream:
     def __init__(self, policy: Policy | None, pool: EnvPool, config: Config) -> None:
         self._policy, self._pool, self._config = policy, pool, config
         self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
         self._playing: dict[int, _Episode] = {}  # by slot
+        self._computing: deque[_Batch] = deque()  # on the GPU: one that runs, and at most one that is queued
         self._loaded: dict[int, int] = {}  # the task of each slot's simulator
         self._faults: Counter[int] = Counter()  # by episode id
         self._suspects: list[EpisodeSpec] = []  # played last, where another fault takes no sound episode along
@@ -77,13 +90,18 @@ class Stream:
         outcomes: list[Outcome] = []
         faults: dict[int, Failure] = {}
         self._dispatch()
-        while self._pool.waiting and time.monotonic() < deadline and (self._queues or not outcomes) and not faults:
-            replies, faults = self._pool.receive(timeout=_REPORT_SECONDS)
+        while self.is_busy and time.monotonic() < deadline and (self._queues or not outcomes) and not faults:
+            replies, faults = self._pool.receive(timeout=_POLL_SECONDS if self._computing else _REPORT_SECONDS)
             outcomes += [outcome for actor, fault in faults.items() for outcome in self._replay(actor, fault)]
             outcomes += [outcome for slot, reply in replies.items() if (outcome := self._absorb(slot, reply))]
             self._decide({slot: reply.observation for slot, reply in replies.items() if reply.observation})
+            self._take_decisions()
             self._dispatch()
         return outcomes, list(faults.values())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pool.waiting or self._computing)
 
     def take_busy_time(self) -> Busy:
         busy = Busy(self._pool.busy_seconds, self._inference_seconds)
@@ -170,15 +188,31 @@ class Stream:
                 decisions = self._policy.explore(batch, rngs, rollout.temperature, rollout.noise_correlation)
             else:
                 decisions = self._policy.act(batch, rngs or None, spec.eval_temperature or rollout.temperature)
-            for episode, decision in zip(episodes, decisions, strict=True):
-                episode.decision = decision
+            self._computing.append(_Batch(slots, decisions))
         self._inference_seconds += time.perf_counter() - began
+
+    def _take_decisions(self) -> None:
+        """Waits for a batch only if another is queued behind it, so that the GPU always has work."""
+        began = time.perf_counter()
+        while self._computing and (len(self._computing) > 1 or self._computing[0].is_ready()):
+            self._take_batch()
+        self._inference_seconds += time.perf_counter() - began
+
+    def _take_batch(self) -> None:
+        for slot, decision in zip(*self._computing.popleft(), strict=True):
+            self._playing[slot].decision = decision
+
+    def _idle_actors(self) -> dict[int, Sequence[int]]:
+        """With their slots. Those that wait for the model are not idle."""
+        undecided = {slot for batch in self._computing for slot in batch.slots}
+        slots = self._pool.slots
+        return {actor: slots[actor] for actor in self._pool.idle_actors() if undecided.isdisjoint(slots[actor])}
 
     def _dispatch(self) -> None:
         if not (self._queues or self._playing):
             self._enqueue(self._suspects)
             self._suspects.clear()
-        idle = {actor: self._pool.slots[actor] for actor in self._pool.idle_actors()}
+        idle = self._idle_actors()
         # Slot by slot across the actors, so that a few episodes spread over all of them.
         starts = self._start_episodes(sorted(s for slots in idle.values() for s in slots if s not in self._playing))
         for actor, slots in idle.items():

@@ -10,11 +10,13 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError
 from vla_rl.limits import GIB
 from vla_rl.runtime.gpus import read_cards
+from vla_rl.runtime.hardware import ENOUGH_ACTORS
 from vla_rl.runtime.machine import Machine
 from vla_rl.runtime.memory import LEARNING, Estimate, Purpose, actors_per_rank, estimate
 from vla_rl.suite import Suite
 
 Changes = dict[str, Any]  # dotted keys
+_USEFUL_MICRO_BATCH = 4  # the room that `auto` is left. A 7B pass of fewer chunks is too small for a fast GPU
 _SURE = 1.15  # the estimate of tensors was measured to be within this
 
 
@@ -56,12 +58,50 @@ class Room:
         return [message]
 
 
+def choose_sharding(config: Config, ranks_per_node: int, fits: Callable[[Config], bool]) -> Changes:
+    """The shard group and ZeRO stage with the least traffic that fit, where they are not given.
+
+    Links between nodes are the slowest, so any stage within a node comes before a group that spans nodes.
+    """
+    memory, ranks = config.memory, config.ranks
+    assert ranks
+    whole_nodes = [size for size in range(ranks_per_node, ranks + 1, ranks_per_node) if ranks % size == 0]
+    groups = [memory.shard_group] if memory.shard_group else whole_nodes
+    stages = [memory.zero_stage] if memory.zero_stage else [1, 2, 3]
+    for group, stage in itertools.product(groups, stages):
+        choice = {"memory.shard_group": group, "memory.zero_stage": stage}
+        candidate = with_changes(config, choice)
+        # An adapter is too small for its sharding to save much.
+        if config.model.lora_rank or fits(candidate if stage == 3 else _with_useful_micro_batch(candidate)):
+            break
+    return choice
+
+
 def fit_envs(config: Config, fits: Callable[[Config], bool]) -> Config:
-    """Takes env actors from each rank until the job fits, or one is left."""
-    while (actors := actors_per_rank(config)) > 1 and not fits(config):
-        assert config.rollout.envs_per_actor
-        config = with_changes(config, {"rollout.envs_per_rank": (actors - 1) * config.rollout.envs_per_actor})
+    """Takes env actors from each rank until the job fits, or one is left.
+
+    Beyond `ENOUGH_ACTORS` they get only the memory that the update can spare without becoming slower.
+    """
+    assert config.ranks
+    if actors_per_rank(config) > ENOUGH_ACTORS:
+        sharding = choose_sharding(_with_actors(config, ENOUGH_ACTORS), config.ranks, fits)
+        config = _trim(config, ENOUGH_ACTORS, lambda job: fits(_with_useful_micro_batch(with_changes(job, sharding))))
+    return _trim(config, 1, fits)
+
+
+def _trim(config: Config, fewest: int, fits: Callable[[Config], bool]) -> Config:
+    while (actors := actors_per_rank(config)) > fewest and not fits(config):
+        config = _with_actors(config, actors - 1)
     return config
+
+
+def _with_actors(config: Config, actors: int) -> Config:
+    assert config.rollout.envs_per_actor
+    return with_changes(config, {"rollout.envs_per_rank": actors * config.rollout.envs_per_actor})
+
+
+def _with_useful_micro_batch(config: Config) -> Config:
+    return with_changes(config, {"train.micro_batch_chunks": config.train.micro_batch_chunks or _USEFUL_MICRO_BATCH})
 
 
 def settings_that_fit(config: Config, purpose: Purpose, fits: Callable[[Config], bool]) -> Changes | None:
@@ -98,6 +138,7 @@ def _levers(config: Config, purpose: Purpose) -> list[list[Changes]]:
         [{"memory.offload": offload} for offload in offloads if config.device == "cuda"],
         envs,
         [{"memory.shard_group": None}] if memory.shard_group else [],
+        [{"memory.zero_stage": None}] if memory.zero_stage else [],
         [{"train.micro_batch_chunks": size} for size in (4, 2, 1) if size < chunks],
         [] if memory.activation_checkpointing else [{"memory.activation_checkpointing": True}],
         [{"memory.trajectory_gib": 1}] if purpose == "train" else [],

@@ -10,7 +10,8 @@ from vla_rl.runtime.gpus import count_gpus
 from vla_rl.runtime.machine import Machine
 from vla_rl.runtime.placement import Node
 
-_MOST_ACTORS = 8  # a rank, by default
+_MOST_ACTORS = 32  # of a rank, by default
+ENOUGH_ACTORS = 8  # more gain less, so a rank gets them only where its memory is known to hold them
 _CPU_RANKS_ALWAYS_ALLOWED = 4  # so that a laptop can try sharding
 
 
@@ -36,7 +37,8 @@ class Hardware:
         return config.device if config.device != "auto" else "cuda" if self.gpus else "cpu"
 
     def cores_per_rank(self, ranks: int) -> int:
-        return min(max((self.cores - self.cores_apart) // ranks, 1), _MOST_ACTORS)
+        most = ENOUGH_ACTORS if self.is_cluster else _MOST_ACTORS
+        return min(max((self.cores - self.cores_apart) // ranks, 1), most)
 
     def plan(self, config: Config, envs_per_actor: int) -> dict[str, Any]:
         """The settings left to the machine, as dotted keys. Ray would wait for ever on a request that cannot be met."""

@@ -20,7 +20,7 @@ MOST_LOADERS = 4  # of a rank, by default
 _LOADER = 0.125 * GIB  # TensorFlow adds to that, for RLDS
 _FIXED = 1.15 * GIB  # the driver, Ray's own processes, and the libraries that all ranks share
 _RANK = {"cpu": 1 * GIB, "cuda": 3 * GIB}  # without weights; CUDA's and NCCL's part is a guess
-_CUDA = 1.5 * GIB  # of a card, for the context, NCCL's buffers and workspaces: a guess
+CUDA_BYTES = 1.5 * GIB  # of a card, for the context, NCCL's buffers and workspaces: a guess
 _FRAGMENTS = 0.05  # of the tensors on a card: a guess
 _SFT_BATCHES = 16  # held at once: those held out, those in use, and those that the loaders make and pass on
 _CHUNK_OVERHEAD = 2048  # bytes of tokens, log-probabilities and Python objects beside a chunk's frames
@@ -63,7 +63,8 @@ def estimate(
     if config.device == "cuda":
         simulators = _drawing_bytes(config, purpose, suite)
         for phase, parts in on_device.items():
-            gpu[phase] = parts | {"simulators": simulators, "CUDA and fragments": _CUDA + _FRAGMENTS * total(parts)}
+            overhead = CUDA_BYTES + _FRAGMENTS * total(parts)
+            gpu[phase] = parts | {"simulators": simulators, "CUDA and fragments": overhead}
     loaders = (config.sft.loaders or MOST_LOADERS) if purpose == "sft" else 0
     host = {
         phase: {name: ranks * size for name, size in parts.items()}
@@ -77,14 +78,18 @@ def estimate(
     return Estimate(gpu, host, ranks * spilled, _peak(on_device) if gpu else 0, ranks * _peak(on_host))
 
 
-def still_to_come(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> int:
-    """The bytes of a rank's device that are free when it probes its micro-batch, and will not stay so."""
-    update = tensors_of(config, purpose, checkpoint).on_device()["update"]
-    later = update.get("Adam", 0) + update.get("reference", 0)
+def still_to_come(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint, has_adam: bool) -> int:
+    """The bytes of a rank's device that are free when it probes its micro-batch, and will not stay so.
+
+    `train` probes after a rollout, so there the simulators and the episodes have taken their real memory already.
+    """
+    adam = 0 if has_adam else tensors_of(config, purpose, checkpoint).on_device()["update"]["Adam"]
+    if purpose == "train":
+        return int(adam)
     if config.device == "cuda":
-        return int(later + _drawing_bytes(config, purpose, suite))
+        return int(adam + _drawing_bytes(config, purpose, suite))
     kept, _ = episode_bytes(config, purpose, suite.max_steps, checkpoint)
-    return int(later + kept + _actors(config, purpose, suite) * suite.actor_memory_gib * GIB)
+    return int(adam + kept + _actors(config, purpose, suite) * suite.actor_memory_gib * GIB)
 
 
 def tensors_of(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> Tensors:

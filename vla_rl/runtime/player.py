@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vla_rl.config.recipe import config_from
 from vla_rl.rollout.pool import EnvPool
@@ -14,13 +14,22 @@ if TYPE_CHECKING:
     from vla_rl.rollout.dealer import Errand
     from vla_rl.rollout.trajectory import Busy
 
+_MOST_THREADS = 8
+
+
+class Started(NamedTuple):
+    """What a rank has to tell the user once it has started."""
+
+    settings: str  # those that it chose itself
+    warning: str | None
+
 
 class Player:
     def __init__(self, index: int, settings: dict[str, Any], cores: int) -> None:
         self._index = index
         self._config = config_from(settings)
         # The number of threads decides the order of sums.
-        self._cores = 1 if self._config.deterministic else cores
+        self._cores = 1 if self._config.deterministic else min(cores, _MOST_THREADS)
 
     def start_without_policy(self, platform: RobotPlatform) -> None:
         self._stream = Stream(None, EnvPool(self._config, platform, self._index, gpu_uuid=""), self._config)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,24 +18,30 @@ from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.pool import EnvPool
 from vla_rl.rollout.stream import Stream
 from vla_rl.runtime import activity
+from vla_rl.runtime.fitting import spell, with_changes
 from vla_rl.runtime.memory import LEARNING, MOST_LOADERS, Purpose, simulates, still_to_come
-from vla_rl.runtime.player import Player
+from vla_rl.runtime.player import Player, Started
 from vla_rl.suite import open_suite
 from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.training.compiling import CompiledBlocks
+from vla_rl.training.emulation import Float32Products, cpu_has_bf16
 from vla_rl.training.feed import Feed
+from vla_rl.training.fsdp import COLLECTIVE_TIMEOUT
 from vla_rl.training.imitation import Imitation
 from vla_rl.training.probe import probe_micro_batch
-from vla_rl.training.sharding import ShardedPolicy
+from vla_rl.training.progress import UPDATING, UpdateProgress
+from vla_rl.training.sharding import ShardedPolicy, is_large
 from vla_rl.training.shards import restore_optimizer
+from vla_rl.training.tuning import agree_on_sharding, free_memory, should_compile
 from vla_rl.training.update import Update
 
 if TYPE_CHECKING:
+    from vla_rl.checkpoint import Checkpoint
     from vla_rl.demonstrations.base import Demonstrations
     from vla_rl.demonstrations.survey import Survey
     from vla_rl.platforms import RobotPlatform
+    from vla_rl.policy import Policy
     from vla_rl.rollout.trajectory import Busy
-
-_COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can tell whose they are
 
 
 class Rank(Player):
@@ -44,7 +49,7 @@ class Rank(Player):
         super().__init__(index, settings, cores)
         self._feed: Any = None
         self._sharded: ShardedPolicy | None = None
-        self._probed: dict[str, float] = {}
+        self._blocks: CompiledBlocks | None = None
 
     def host_store(self) -> tuple[str, int] | None:
         """Rank 0 opens the ranks' meeting place. Left to itself, torch would listen on every interface."""
@@ -66,7 +71,8 @@ class Rank(Player):
         platform: RobotPlatform,
         statistics: dict[str, Any] | None,
         store_address: Path | tuple[str, int] | None,
-    ) -> None:
+        ranks_per_node: int,
+    ) -> Started:
         config = self._config
         assert config.precision and config.ranks
         if purpose in LEARNING and config.output_dir:
@@ -83,37 +89,69 @@ class Rank(Player):
         # What the run saved has been adapted already, and keeps its statistics whatever became of the data.
         adapted = config.model.model_copy(update={"adapt": False})
         policy = (reopen_checkpoint(latest, adapted, platform, origin) if latest else origin).load(from_scratch)
+        if device.type == "cpu" and config.precision == "bf16" and is_large(policy) and not cpu_has_bf16():
+            Float32Products().__enter__()  # for the life of the process
+        blocks = CompiledBlocks(policy) if should_compile(config, purpose, policy) else None
+        chosen: dict[str, Any] = {}
         if store_address is None:
             policy.place(device, config.precision)
         else:
-            activity.note("meeting the other ranks")
-            store = self._open_store(store_address)
-            store.set_timeout(_COLLECTIVE_TIMEOUT)  # one rank may read its weights minutes after another
-            dist.init_process_group(
-                "nccl" if device.type == "cuda" else "gloo",
-                store=store,
-                rank=self._index,
-                world_size=config.ranks,
-                timeout=_COLLECTIVE_TIMEOUT,
-            )
-            activity.note("sharding the model")
-            self._sharded = ShardedPolicy(policy, device, config.precision, config.memory)
-            if config.train.micro_batch_chunks == AUTO:
-                activity.note("probing the micro-batch's size")
-                size = probe_micro_batch(self._sharded, still_to_come(config, purpose, open_suite(config.env), origin))
-                config = config.model_copy(
-                    update={"train": config.train.model_copy(update={"micro_batch_chunks": size})}
-                )
-                self._probed = {"micro_batch_chunks": size}
-            self._learner: Any = (
-                Update(self._sharded, config, origin) if purpose == "train" else Imitation(self._sharded, config)
-            )
-            if latest:
-                activity.note("loading the optimiser's state")
-                on_host = config.memory.offload != "none"
-                restore_optimizer(self._learner.optimizer, policy.module, latest / RESUME, on_host)
+            free = free_memory(device, config.deterministic)
+            self._meet_the_others(store_address, device)
+            chosen = agree_on_sharding(config, purpose, origin, device, free, ranks_per_node)
+            self._config = config = with_changes(config, chosen)
+            self._start_learner(policy, device, purpose, origin, latest)
+        why_eager = blocks and self._compile(blocks, purpose)
         if pool:
             self._stream = Stream(policy, pool, config)
+        return Started(
+            spell(chosen | ({"compile": blocks.enabled} if blocks else {})),
+            f"torch.compile is off, and the model runs eagerly: {why_eager}." if why_eager else None,
+        )
+
+    def _meet_the_others(self, store_address: Path | tuple[str, int], device: torch.device) -> None:
+        activity.note("meeting the other ranks")
+        assert self._config.ranks
+        store = self._open_store(store_address)
+        store.set_timeout(COLLECTIVE_TIMEOUT)  # one rank may read its weights minutes after another
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=self._index, world_size=self._config.ranks, timeout=COLLECTIVE_TIMEOUT
+        )
+
+    def _start_learner(
+        self, policy: Policy, device: torch.device, purpose: Purpose, origin: Checkpoint, latest: Path | None
+    ) -> None:
+        config = self._config
+        assert config.precision
+        activity.note("sharding the model")
+        self._sharded = ShardedPolicy(policy, device, config.precision, config.memory)
+        self._learner: Any = (
+            Update(self._sharded, config, origin) if purpose == "train" else Imitation(self._sharded, config)
+        )
+        if latest:
+            activity.note("loading the optimiser's state")
+            on_host = config.memory.offload != "none"
+            restore_optimizer(self._learner.optimizer, policy.module, latest / RESUME, on_host)
+        self._reserved = still_to_come(config, purpose, open_suite(config.env), origin, has_adam=latest is not None)
+
+    def _compile(self, blocks: CompiledBlocks, purpose: Purpose) -> str | None:
+        """Why this rank's blocks stay eager, if they do. Ranks that learn together follow any that has a reason."""
+        activity.note("compiling the model")
+        if self._sharded:
+            self._sharded.gather()
+        why_eager = blocks.warm_up(learns=purpose in LEARNING, must_be_faster=self._config.compile == "auto")
+        if self._sharded:
+            blocks.enabled = bool(self._sharded.reduce([blocks.enabled], dist.ReduceOp.MIN)[0])
+        self._blocks = blocks
+        return why_eager
+
+    def size_micro_batch(self) -> int:
+        assert self._sharded
+        if self._learner.micro_batches.size == AUTO:
+            activity.note("probing the micro-batch's size")
+            self._learner.micro_batches.size = probe_micro_batch(self._sharded, self._reserved)
+        return self._learner.micro_batches.size
 
     def begin_rollout(self) -> None:
         super().begin_rollout()
@@ -127,12 +165,27 @@ class Rank(Player):
         torch.set_num_threads(max(self._cores - bool(self._feed), 1))
         return super().end_rollout()
 
-    def update(self, minibatches: Sequence[dict[int, float]], steps_done: int) -> dict[str, float]:
-        """Each minibatch gives advantages by episode id, for all ranks."""
-        activity.note("updating the weights")
+    def begin_update(self, minibatches: Sequence[dict[int, float]], steps_done: int) -> None:
+        activity.note(UPDATING)
         kept = self._stream.trajectories
         own = [[(kept[i], gain) for i, gain in batch.items() if i in kept] for batch in minibatches]
-        return self._learner(own, steps_done) | self._probed
+        self._update = self._learner.run(own, steps_done)
+
+    def continue_update(self, passes: int) -> UpdateProgress:
+        assert self._sharded
+        try:
+            for _ in range(passes):
+                progress = next(self._update)
+        except StopIteration as end:
+            [size] = self._sharded.reduce([self._learner.micro_batches.size], dist.ReduceOp.MIN)
+            metrics = end.value | {"micro_batch_chunks": int(size)}
+            if self._blocks and self._blocks.enabled:
+                metrics["eager_calls"] = self._blocks.eager_calls
+            return UpdateProgress(1.0, True, metrics)
+        return progress
+
+    def drop_update(self) -> None:
+        self._update.close()
 
     def open_demonstrations(self, open_data: Callable[[], Demonstrations], survey: Survey) -> None:
         assert self._sharded
@@ -143,7 +196,7 @@ class Rank(Player):
 
     def imitate(self, step: int) -> tuple[float | None, float]:
         """The loss, and the seconds spent waiting for the batch."""
-        activity.note("updating the weights")
+        activity.note(UPDATING)
         return self._learner(step, self._feed.batch(step)), self._feed.waited
 
     def held_out_loss(self) -> float | None:
@@ -173,4 +226,6 @@ class Rank(Player):
                 "this driver's CUDA version, or set device=cpu."
             )
         torch.cuda.set_device(0)  # Ray shows each rank its own card alone
+        # cuDNN's attention plans each new shape for some tenths of a second, and attention is 2% of the work.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return torch.device("cuda", 0)

@@ -1,5 +1,6 @@
 """The driver's handle on the ranks. Only specs and scalars pass through it."""
 
+import math
 import os
 import re
 import socket
@@ -13,7 +14,7 @@ from statistics import fmean
 from typing import Any
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.config.recipe import dotted
+from vla_rl.config.recipe import changed, dotted
 from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError
 from vla_rl.expert import ScriptedExpert
@@ -30,6 +31,8 @@ from vla_rl.runtime.remote import ENV_NODES_VARIABLE, runtime_env
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.runtime.worker import Worker, on_node, ready
 from vla_rl.suite import EpisodeSpec
+from vla_rl.tracking import console
+from vla_rl.training.progress import UPDATING, UpdateProgress
 
 _TICK_SECONDS = 0.5
 _ECHO_SECONDS = 3  # a rank's peers may hear of its death before we do
@@ -50,8 +53,14 @@ class Ranks:
         self._config, self._cluster, self._cores = config, cluster, cores_per_rank
         self._stop, self._on_env_fault = stop, on_env_fault
         self._workers: list[Worker] = []
-        self.in_call = False  # after an error, this says that the weights may be half updated
+        self._in_call = self._in_update = False
+        self._micro_batch = 0  # its size on the ranks, or 0 until they have told
         self._watched = self._room_deadline = time.monotonic()
+
+    @property
+    def mid_step(self) -> bool:
+        """After an error, this says that the weights may be half updated."""
+        return self._in_call or self._in_update
 
     def start(self, purpose: Purpose, first: Checkpoint, latest: Path | None) -> None:
         """The run began from `first`. It goes on from `latest`, if it has saved a checkpoint."""
@@ -59,40 +68,49 @@ class Ranks:
             self.launch(Player)
             self.call("start_without_policy", first.platform)
             return
-        self.launch(_make_rank)
+        placement = self.launch(_make_rank)
         if purpose not in LEARNING:
             store = None  # without gradients, ranks neither shard nor meet
         elif self._cluster.scratch:
             store = self._cluster.scratch / f"store-{uuid.uuid4().hex}"  # a TCP store would ask DNS about loopback
         else:
             store = self.call("host_store")[0]
-        self.call("start", purpose, first.folder, latest, first.platform, first.new_statistics, store)
+        ranks_per_node = math.gcd(*Counter(placement.ranks).values())
+        arguments = (purpose, first.folder, latest, first.platform, first.new_statistics, store, ranks_per_node)
+        reports = self.call("start", *arguments)
+        if reports[0].settings:
+            console.say(f"Ranks: {reports[0].settings}")
+        for warning in dict.fromkeys(filter(None, (report.warning for report in reports))):
+            console.warn(warning)
+        if purpose == "sft":
+            self._size_micro_batch()
 
-    def launch(self, make: Callable[[int, dict[str, Any], int], Any]) -> None:
+    def launch(self, make: Callable[[int, dict[str, Any], int], Any]) -> Placement:
         config, placement = self._config, self._place()
         for rank, node in enumerate(placement.ranks):
-            variables = _environment(config) | {ENV_NODES_VARIABLE: " ".join(placement.envs_of(rank))}
+            variables = _environment(config, self._cores) | {ENV_NODES_VARIABLE: " ".join(placement.envs_of(rank))}
             resources = {"num_cpus": 1, "num_gpus": int(config.device == "cuda"), **on_node(node)}
             arguments, timeout = (rank, dotted(config), self._cores), config.faults.rank_timeout
             self._workers.append(
                 Worker(f"rank {rank}", make, arguments, timeout, runtime_env=runtime_env(variables), **resources)
             )
+        return placement
 
     def end(self) -> None:
         self._room_deadline = time.monotonic() + _ROOM_SECONDS
         for worker in self._workers:
             worker.stop()
-        self._workers = []
+        self._workers, self._micro_batch, self._in_update = [], 0, False
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of `Rank` on every rank. A request to stop waits until it is done."""
-        self.in_call = True
+        self._in_call = True
         for worker in self._workers:
             worker.send(method, *arguments)
         results: dict[int, Any] = {}
         while len(results) < len(self._workers):
             results.update(self._answers())
-        self.in_call = False
+        self._in_call = False
         return [results[rank] for rank in sorted(results)]
 
     def play(self, specs: Sequence[EpisodeSpec], react: Callable[[Outcome], Reaction | None]) -> Busy:
@@ -113,6 +131,31 @@ class Ranks:
                 for outcome in news.outcomes:
                     dealer.follow(react(outcome) or Reaction())
         return Busy(*map(fmean, zip(*self.call("end_rollout"), strict=True)))
+
+    def begin_update(self, minibatches: Sequence[dict[int, float]], steps_done: int) -> None:
+        """Each minibatch gives advantages by episode id, for all ranks."""
+        self._size_micro_batch()  # not before now, so that the renderers have taken their memory
+        self._in_update = True
+        self.call("begin_update", minibatches, steps_done)
+
+    def continue_update(self, passes: int) -> UpdateProgress:
+        progress = self.call("continue_update", passes)[0]
+        if progress.metrics is not None:
+            self._in_update = False
+            self._note_micro_batch(int(progress.metrics["micro_batch_chunks"]))
+        return progress
+
+    def drop_update(self, progress: UpdateProgress) -> None:
+        self.call("drop_update")
+        self._in_update = progress.weights_changed
+
+    def _size_micro_batch(self) -> None:
+        self._micro_batch = self._micro_batch or self.call("size_micro_batch")[0]
+
+    def _note_micro_batch(self, size: int) -> None:
+        if size < self._micro_batch:
+            console.warn(f"The update ran out of memory, and went on with train.micro_batch_chunks={size}.")
+        self._micro_batch = size
 
     def _place(self) -> Placement:
         assert self._config.ranks
@@ -159,6 +202,11 @@ class Ranks:
         self._cluster.check()
         if isinstance(error, SimulatorBroken):
             return error
+        if "OutOfMemoryError" in failure.cause and failure.phase == UPDATING and self._micro_batch > 1:
+            # The other ranks wait for it in a collective, so all must start again.
+            size = self._micro_batch // 2
+            self._config = changed(self._config, {"train.micro_batch_chunks": size})
+            return RankLost(replace(failure, advice=f"train.micro_batch_chunks={size}, which a restart takes."))
         failure = replace(failure, advice=_advice(failure))
         return RankLost(failure) if collective or failure.kind != "exception" else ProcessFailed(failure)
 
@@ -215,8 +263,8 @@ def _advice(failure: Failure) -> str:
     return "`vla-rl doctor RECIPE` tries each library in a process of its own. See docs/troubleshooting.md."
 
 
-def _environment(config: Config) -> dict[str, str]:
-    environment = {}
+def _environment(config: Config, cores: int) -> dict[str, str]:
+    environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}  # or each rank would start a process for every core
     if "MUJOCO_GL" in os.environ:  # a named cluster's workers do not inherit ours
         environment["MUJOCO_GL"] = os.environ["MUJOCO_GL"]
     if config.ray.address is None:

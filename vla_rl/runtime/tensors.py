@@ -19,6 +19,7 @@ class Tensors:
         self._group = config.memory.shard_group or config.ranks
         self._number = 2 if config.precision == "bf16" else 4
         self._lora = config.model.lora_rank or 0
+        self._stage = config.memory.zero_stage or (1 if self._lora else 3)  # if unset, what fits wherever any does
         self._blocks = [*sizes.units, *sizes.rest]
         self.parameters = sum(block.count * block.parameters for block in self._blocks)
         self.trained = sum(block.count * self._trained(block) for block in self._blocks)
@@ -37,7 +38,7 @@ class Tensors:
         gathering = self._number * self._root()[0] * (self._group > 1)
         return {
             "rollout": resting | {"gathered weights": gathered, "activations": max(acting, gathering)},
-            "update": state | max(self._backward_begins(), self._backward_ends(), key=total),
+            "update": state | self._update(),
         }
 
     def on_host(self) -> dict[str, Parts]:
@@ -60,12 +61,23 @@ class Tensors:
             "weights": 4 * self.sharded / self._group,
             "gradients": 4 * self.trained / self._group,
             "Adam": 8 * self.trained / self._group,
-            "reference": self._number * self.parameters / self._ranks if has_reference else 0,
+            "reference": self._number * self.parameters / self._group if has_reference else 0,
         }
 
     def _offloaded(self) -> tuple[str, ...]:
         parts = {"none": (), "optimizer": ("Adam",), "all": ("weights", "gradients", "Adam")}
         return parts[self._config.memory.offload] if self._config.device == "cuda" else ()
+
+    def _update(self) -> Parts:
+        begins, ends = self._backward_begins(), self._backward_ends()
+        if self._stage == 3:
+            return max(begins, ends, key=total)
+        gathered: Parts = {"gathered weights": self._number * self.sharded}
+        if self._stage == 2:
+            return max(begins | gathered, ends | gathered, key=total)
+        # Each gradient is added to its sum as soon as it is made, so only the largest one counts.
+        largest = max(self._trained(block) for block in self._sizes.rest or self._blocks)
+        return begins | gathered | {"gradients": 4 * self.trained, "gradients in flight": self._number * largest}
 
     def _backward_begins(self) -> Parts:
         """All activations are there, with the root, one unit and the next, and the gradients of one unit."""

@@ -52,6 +52,14 @@ class Saver:
         elif scheduled or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
             self._owed = not self._try_to_save(scheduled) and scheduled
 
+    @property
+    def is_saved(self) -> bool:
+        return self._step == self._saved_step
+
+    def save_to_resume(self) -> None:
+        if not self.is_saved:
+            self._owed = not self._try_to_save(self._owed) and self._owed
+
     def keep_as_last(self) -> None:
         """For a run that resumed at what is now its last step."""
         folder = self._job.folder.checkpoint(self._step)
@@ -66,7 +74,7 @@ class Saver:
                 yield
         except (KeyboardInterrupt, Exception) as error:
             rank_failed = isinstance(error, ProcessFailed) and not isinstance(error, SimulatorBroken)
-            if self._step > self._saved_step and not (rank_failed or self._job.ranks.in_call or self._job.stop.forced):
+            if not (self.is_saved or rank_failed or self._job.ranks.mid_step or self._job.stop.forced):
                 with self._job.stop.deferred():
                     self._job.stop.announce()
                     self._try_to_save(self._owed)

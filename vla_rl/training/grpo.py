@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +17,9 @@ from vla_rl.tracking import console
 from vla_rl.training.checkpoints import Saver
 from vla_rl.training.cutoff import Lengths, cut_off, remembered
 from vla_rl.training.groups import Batch, Group, sample_groups
+from vla_rl.training.progress import Updater
+
+UpdateOn = Callable[[list[dict[int, float]], int], dict[str, float]]  # minibatches and steps done, to metrics
 
 
 class Progress(BaseModel):
@@ -62,13 +65,14 @@ def train(job: Job) -> None:
         return "length" if progress.step >= config.train.steps or out_of_scenes else None
 
     saver = Saver(job, config.train.save_every, config.train.steps)
+    updater = Updater(job, saver)
     if end := ending(progress):
         saver.keep_as_last()
     with saver.saving_on_the_way_out(), console.progress("training", config.train.steps, "step", progress.step) as bar:
         if end or not job.has_logged(progress.step):
             _conclude_step(job, progress, saver, end)
         while not end:
-            progress = progress.after(*learn(job, sampler, progress))
+            progress = progress.after(*learn(job, sampler, progress, updater))
             end = ending(progress)
             saver.step_done(progress.step, progress.model_dump(), last=end is not None)
             _conclude_step(job, progress, saver, end)
@@ -95,7 +99,7 @@ def _conclude_step(job: Job, progress: Progress, saver: Saver, end: str | None) 
         job.log(row)
 
 
-def learn(job: Job, sampler: Iterator[Group], progress: Progress) -> tuple[Batch, dict[str, Any]]:
+def learn(job: Job, sampler: Iterator[Group], progress: Progress, updater: UpdateOn) -> tuple[Batch, dict[str, Any]]:
     config, steps_done = job.config, progress.step
     batch = Batch(cut_off(sampler, progress.lengths, config.algorithm), config)
     began = time.perf_counter()
@@ -120,7 +124,7 @@ def learn(job: Job, sampler: Iterator[Group], progress: Progress) -> tuple[Batch
     }
     update = {}
     if batch.has_signal:
-        update = job.ranks.call("update", batch.minibatches(config.train.minibatch_episodes), steps_done)[0]
+        update = updater(batch.minibatches(config.train.minibatch_episodes), steps_done)
     elif reason := _why_no_update(batch):
         console.warn(f"Step {steps_done + 1} makes no update: {reason}")
     if update.get("skipped"):

@@ -1,15 +1,18 @@
 """Supervised steps on one rank's share of a batch. Every rank must have as many examples."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.loader import Example
 from vla_rl.runtime import activity
+from vla_rl.training.micro_batches import MicroBatches, finish
 from vla_rl.training.sharding import ShardedPolicy
 
 
@@ -18,6 +21,7 @@ class Imitation:
         self._sharded, self._config = sharded, config
         self.optimizer = torch.optim.AdamW(sharded.parameters, weight_decay=config.train.weight_decay, fused=True)
         self._schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, config.sft.lr, config.sft.steps)
+        self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
 
     def __call__(self, step: int, examples: Sequence[Example]) -> float | None:
         """The rate follows from `step` alone. Returns the loss, or None if the step was skipped."""
@@ -25,23 +29,23 @@ class Imitation:
             warnings.simplefilter("ignore")  # of a schedule that moves before its optimiser has, as on resuming
             while self._schedule.last_epoch < step:
                 self._schedule.step()
-        loss = self._passes(examples)
+        parts = self.micro_batches.split(len(examples))
+        own = finish(self.micro_batches.backward(parts, functools.partial(self._loss, examples)))
+        [loss] = self._sharded.reduce(own[None])
         return None if self._sharded.step(self.optimizer, loss, self._config.train.max_grad_norm) is None else loss
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
-        return self._passes(examples)
-
-    def _passes(self, examples: Sequence[Example]) -> float:
-        """The mean loss over all ranks, and its gradient if gradients are on."""
-        policy, size, total = self._sharded.policy, self._config.train.micro_batch_chunks, 0.0
-        self._sharded.reshard()
-        for start in range(0, len(examples), size):
+        self._sharded.gather()
+        total = 0.0
+        for rows in self.micro_batches.split(len(examples)):
             activity.beat()
-            observations, actions = zip(*examples[start : start + size], strict=True)
-            losses = policy.imitation_loss(observations, np.stack(actions), self._config.sft.label_smoothing)
-            loss = losses.sum() / len(examples)
-            if torch.is_grad_enabled():
-                loss.backward()
-            total += loss.item()
-        return self._sharded.reduce([total / dist.get_world_size()])[0]
+            total += self._loss(examples, rows)[0].item()
+        return self._sharded.reduce([total])[0]
+
+    def _loss(self, examples: Sequence[Example], rows: slice) -> tuple[Tensor, Tensor]:
+        """These rows' part of the mean over all ranks."""
+        observations, actions = zip(*examples[rows], strict=True)
+        losses = self._sharded.policy.imitation_loss(observations, np.stack(actions), self._config.sft.label_smoothing)
+        loss = losses.sum() / (len(examples) * dist.get_world_size())
+        return loss, loss.detach()

@@ -1,5 +1,6 @@
 """`train.micro_batch_chunks=auto`: the largest power of two whose pass fits every rank."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -22,23 +23,27 @@ def probe_micro_batch(sharded: ShardedPolicy, reserved: int, most: int = MOST_CH
     of half that size fits, which is more than it can take.
     """
     meter = _CudaMeter() if sharded.device.type == "cuda" else _HostMeter()
+    sharded.gather()
     record = sharded.policy.act([sharded.policy.blank_observation(_LONG_INSTRUCTION)])[0].record
+    alone = sharded.zero_stage == 1
 
     def run(size: int) -> None:
-        sharded.reshard()
+        if not alone:
+            sharded.before_collective_pass(is_last=True)
         logprobs, entropy = sharded.evaluate([record] * size, 1.0)
         (logprobs.sum() + entropy.sum()).backward()
         activity.beat()
 
-    run(1)  # its gradients stay, as they do between the micro-batches of a step
-    room, size = _USABLE * (meter.start() - reserved), 1
-    while 2 * size <= most:
-        run(size)
-        if not sharded.reduce([2 * meter.peak() <= room], dist.ReduceOp.MIN)[0]:
-            break
-        size *= 2
-    sharded.policy.module.zero_grad()
+    with sharded.summing_alone() if alone else contextlib.nullcontext():
+        run(1)  # its gradients stay, as they do between the micro-batches of a step
+        room, size = _USABLE * (meter.start() - reserved), 1
+        while 2 * size <= most:
+            run(size)
+            if not sharded.reduce([2 * meter.peak() <= room], dist.ReduceOp.MIN)[0]:
+                break
+            size *= 2
     sharded.reshard()
+    sharded.policy.module.zero_grad()
     torch.cuda.empty_cache()  # for the simulators, which are other processes
     return size
 

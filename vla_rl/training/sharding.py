@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +11,34 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
 
 from vla_rl.adapter import STEM
 from vla_rl.config.memory import MemorySettings
 from vla_rl.errors import RunError
-from vla_rl.policy import DTYPES, Policy, cast
+from vla_rl.policy import DTYPES, Policy
 from vla_rl.resume.manifest import RESUME, Written
 from vla_rl.rollout.records import recall
-from vla_rl.runtime import activity
 from vla_rl.runtime.tensors import FILE_BYTES
+from vla_rl.training.fsdp import Shards, make_mesh
+from vla_rl.training.gradients import WholeGradients
 from vla_rl.training.offload import return_freed_memory, step_from_host
 from vla_rl.training.shards import optimizer_tensors, size_of, write_shards
 
 _MOST_SKIPS = 5  # optimiser steps in a row
-_LARGE_MODEL = 10_000_000  # parameters; a smaller one would be slowed for little
+_LARGE_MODEL = 10_000_000  # parameters
 
 
 class ShardedPolicy:
-    """Every method is a collective. Between `gather` and `reshard`, a rank can act on its own."""
+    """Every method is a collective. Between `gather` and `reshard`, a rank can run the model on its own."""
 
     def __init__(
         self, policy: Policy, device: torch.device, precision: str, memory: MemorySettings | None = None
     ) -> None:
         self.policy, self.device, self._memory = policy, device, memory or MemorySettings()
         policy.compute_device = device
-        if device.type == "cpu" and sum(weight.numel() for weight in policy.module.parameters()) > _LARGE_MODEL:
+        if device.type == "cpu" and is_large(policy):
             return_freed_memory()
         if self._memory.freeze_vision:
             policy.freeze_vision()
@@ -47,63 +47,62 @@ class ShardedPolicy:
 
             policy.adapter = Adapter.new(policy)
         self.has_adapter = policy.adapter is not None
+        self.zero_stage = self._memory.zero_stage or 1
         self._root: Any = policy.module
-        self._units: list[Any] = [*policy.fsdp_units(), self._root]
         self._group = self._memory.shard_group or dist.get_world_size()
-        self._gathered = False
-        self._shard(DTYPES[precision])
-        self.parameters = [parameter for parameter in self._root.parameters() if parameter.requires_grad]
-        # FSDP sets itself up in its first pass, which every rank must make. Its result fills idle passes.
-        self.filler = policy.act([policy.blank_observation()])[0]
+        self.mesh = make_mesh(device, self._group)
+        self._shards = self._shard(DTYPES[precision])
+        self.parameters = self._trained()
+        self.filler = self._shards.first_decision  # for a rank that must join a pass, and has no chunk left
         self._skips = 0
-        self.reshard()
 
-    def _shard(self, dtype: torch.dtype) -> None:
+    def _shard(self, dtype: torch.dtype) -> Shards:
         # LoRA's base stays out of FSDP, whose gathering would copy it even on one rank.
         base = (
             set(self._root.parameters()) - set(self.policy.adapter.weights().values()) if self.policy.adapter else set()
         )
         options: dict[str, Any] = {
-            "mesh": _mesh(self.device, self._group),
+            "mesh": self.mesh,
             # Weights stay float32: at RL's learning rates, most steps are too small to change a bf16 number.
             "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
             "ignored_params": base,
+            "reshard_after_forward": False if self.zero_stage == 2 else None,
         }
         if self._memory.offload == "all":
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
         if self._memory.activation_checkpointing:
-            for unit in self._units[:-1]:
+            for unit in self.policy.fsdp_units():
                 unit.forward = functools.partial(_recomputed, unit.forward)  # a wrapper would rename the weights
 
         def stored_as(module: nn.Module) -> torch.dtype:
             return torch.float32 if base.isdisjoint(module.parameters(recurse=False)) else dtype
 
-        shard(self.policy, self.device, stored_as, **options)
-        for unit in self._units:
-            for hooks in (unit._forward_pre_hooks, unit._forward_hooks):
-                for key, hook in hooks.items():
-                    if type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp"):
-                        hooks[key] = functools.partial(self._unless_acting, hook)
+        return Shards(self.policy, self.device, stored_as, **options)
 
-    def _unless_acting(self, hook: Callable[..., Any], *arguments: Any) -> Any:
-        """With the weights gathered FSDP's hooks have nothing to do, yet cost a third of a small batch's time."""
-        return None if self._gathered and not torch.is_grad_enabled() else hook(*arguments)
+    def _trained(self) -> list[nn.Parameter]:
+        """Sharded or gathered, as they are just now."""
+        return [parameter for parameter in self._root.parameters() if parameter.requires_grad]
 
     def gather(self) -> None:
-        if not self._gathered:
-            self._root.set_reshard_after_forward(False)
-            with torch.no_grad():
-                for unit in self._units:
-                    unit.unshard()
-            self._gathered = True
+        self._shards.gather()
 
     def reshard(self) -> None:
-        """Also needed after passes without gradients, which leave the root gathered and soon stale."""
-        for unit in self._units:
-            unit.reshard()
-        self._root.set_reshard_after_forward(True)
-        self._root.reset_iter_state()
-        self._gathered = False
+        self._shards.reshard()
+
+    @contextlib.contextmanager
+    def summing_alone(self) -> Iterator[WholeGradients]:
+        """For the backward passes of ZeRO stage 1, on gathered weights."""
+        gradients = WholeGradients(self.parameters, self.mesh, self.device)
+        self.gather()
+        with gradients.collecting(self._trained()):
+            yield gradients
+        self.reshard()
+
+    def before_collective_pass(self, is_last: bool) -> None:
+        """At ZeRO stages 2 and 3. Only the last pass of an optimiser step reduces between the shard groups."""
+        self._shards.hand_over_to_fsdp(keep_gathered=self.zero_stage == 2)
+        self._root.set_reshard_after_backward(self.zero_stage != 2)
+        self._root.set_requires_all_reduce(is_last)
 
     def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[Tensor, Tensor]:
         return self.policy.evaluate(recall(records), temperature)
@@ -120,6 +119,7 @@ class ShardedPolicy:
 
         `loss` is that of all ranks, like the norm, so that they all skip the same steps.
         """
+        self.reshard()
         value = self._clip(max_grad_norm)
         finite = np.isfinite([loss, value]).all()
         if finite and self._memory.offload == "optimizer":
@@ -177,23 +177,9 @@ class ShardedPolicy:
         return self.policy.adapter.weights() if self.policy.adapter else self._root.state_dict()
 
 
-def shard(policy: Policy, device: torch.device, stored_as: Callable[[nn.Module], torch.dtype], **options: Any) -> None:
-    """One unit at a time, so that no rank holds the whole model. `options` are those of `fully_shard`."""
-    placed: set[nn.Module] = set()
-    for unit in [*policy.fsdp_units(), policy.module]:
-        for module in unit.modules():
-            if module not in placed:
-                cast([module], device, stored_as(module))
-        placed.update(unit.modules())
-        fully_shard(unit, **options)
-        activity.beat()
-
-
-def _mesh(device: torch.device, group: int) -> DeviceMesh:
-    """Neighbouring ranks make a group, so that its gathering can stay within a node."""
-    if (world := dist.get_world_size()) == group:
-        return init_device_mesh(device.type, (world,))
-    return init_device_mesh(device.type, (world // group, group), mesh_dim_names=("replicate", "shard"))
+def is_large(policy: Policy) -> bool:
+    """What tunes a large model costs a small one more than it gains."""
+    return sum(weight.numel() for weight in policy.module.parameters()) > _LARGE_MODEL
 
 
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
