@@ -15,9 +15,12 @@ from .benchmark import FRAME_SIZE as SIZE
 from .meshes import Meshes
 from .models import Looks
 from .opengl import GL
+from .projection import Projection
+from .redraw import LastFrame, Scissor
 from .textures import Textures
 
 _EFFECTS = [int(mujoco.mjtRndFlag.mjRND_REFLECTION), int(mujoco.mjtRndFlag.mjRND_SHADOW)]
+_NO_PERTURBATION = mujoco.MjvPerturb()
 _spare = threading.local()  # an actor's last GL context, which belongs to the thread that used it
 
 
@@ -61,6 +64,11 @@ class Cameras:
         self._options = mujoco.MjvOption()
         self._options.geomgroup[0] = 0  # collision shapes
         self._views = {name: (_fixed_camera(model, name), mujoco.MjvScene(model, maxgeom=1000)) for name in names}
+        self._scissor = Scissor(self._context) if self._thins_meshes and not self._casts_shadows else None
+        self._last_frames: dict[object, LastFrame] = {}
+        if self._scissor:
+            for _, scene in self._views.values():
+                self._scissor.put_first_in(scene)
         self._close_at_exit = functools.partial(Cameras.close, self)
         atexit.register(self._close_at_exit)
         self._device.textures.lend(looks.textures, self._context)
@@ -69,7 +77,15 @@ class Cameras:
         """Notes where everything is. This is hundreds of times cheaper than drawing."""
         self._poses[..., :3], self._poses[..., 3] = data.geom_xmat.reshape(-1, 3, 3), data.geom_xpos
         for camera, scene in self._views.values():
-            mujoco.mjv_updateScene(self._model, data, self._options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene)
+            # As `mjv_updateScene`, which would remove the scissor's geom.
+            scene.ngeom = 1 if self._scissor else 0
+            mujoco.mjv_addGeoms(self._model, data, self._options, _NO_PERTURBATION, mujoco.mjtCatBit.mjCAT_ALL, scene)
+            mujoco.mjv_updateCamera(self._model, data, camera, scene)
+            mujoco.mjv_makeLights(self._model, data, scene)
+
+    def forget_frames(self) -> None:
+        """The next frames are rendered whole, so they show any change to the model's materials."""
+        self._last_frames.clear()
 
     def draw(self, name: str, fast_size: int | None = None) -> np.ndarray:
         """The last capture, turned by 180 degrees as OpenVLA's training data was.
@@ -81,19 +97,19 @@ class Cameras:
         scene.flags[_EFFECTS] = exact
         if not exact:
             GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)
+        view, projection = (name, side, exact), Projection(scene, side)
         if self._thins_meshes and not (exact and self._casts_shadows):
-            self._meshes.show_covering((name, side, exact), scene, self._poses, side, exact)
+            self._meshes.show_covering(view, projection, self._poses, exact)
         else:
             self._meshes.show_all()
-        viewport, pixels = mujoco.MjrRect(0, 0, side, side), np.empty((side, side, 3), np.uint8)
-        mujoco.mjr_render(viewport, scene, self._context)
-        if exact:
-            mujoco.mjr_readPixels(pixels, None, viewport, self._context)
-        else:
-            GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)
-            GL.glReadPixels(0, 0, side, side, GL.GL_RGB, GL.GL_UNSIGNED_BYTE, pixels)  # type: ignore[arg-type]
-            mujoco.mjr_restoreBuffer(self._context)
-        return pixels[::-1, ::-1].copy()
+        if self._scissor is None:
+            return self._render(scene, side, exact)[::-1, ::-1].copy()
+        last = self._last_frames.pop(view, None) or LastFrame(self._model, side)
+        changed = last.advance(scene, projection)
+        self._scissor.set(*changed)
+        last.pixels[changed] = self._render(scene, side, exact)[changed]
+        self._last_frames[view] = last  # only now, since an error above would leave its pixels out of date
+        return last.pixels[::-1, ::-1].copy()
 
     def close(self) -> None:
         atexit.unregister(self._close_at_exit)
@@ -101,9 +117,24 @@ class Cameras:
             self._views = {}
             self._device.gl.make_current()
             self._meshes.close()
+            if self._scissor:
+                self._scissor.close()
             self._device.textures.take_back(self._context)
             self._context.free()
             self._device.release()
+
+    def _render(self, scene: mujoco.MjvScene, side: int, exact: bool) -> np.ndarray:
+        """Bottom row first."""
+        viewport, pixels = mujoco.MjrRect(0, 0, side, side), np.empty((side, side, 3), np.uint8)
+        mujoco.mjr_render(viewport, scene, self._context)
+        GL.glDisable(GL.GL_SCISSOR_TEST)
+        if exact:
+            mujoco.mjr_readPixels(pixels, None, viewport, self._context)
+        else:
+            GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)
+            GL.glReadPixels(0, 0, side, side, GL.GL_RGB, GL.GL_UNSIGNED_BYTE, pixels)  # type: ignore[arg-type]
+            mujoco.mjr_restoreBuffer(self._context)
+        return pixels
 
 
 def _buffer_without_multisampling() -> int:

@@ -1,10 +1,13 @@
 """robosuite's operational-space controller for the arm, without its overhead."""
 
 import functools
+import importlib
 from typing import Any
 
 import mujoco
 import numpy as np
+
+from .blas import numpys_gemv
 
 _JOINTS = 7  # they come first in the model
 
@@ -24,6 +27,8 @@ class ArmController:
         self._jacobian, self._inertia = np.empty((6, model.nv)), np.empty((model.nv, model.nv))
         self._linear, self._angular = self._jacobian[:3], self._jacobian[3:]
         self._limits = np.array(robot.torque_limits)
+        # A user's macros can turn robosuite's numba off.
+        self.can_compile_exactly = numpys_gemv() is not None and hasattr(control_utils.opspace_matrices, "py_func")
 
     @property
     def is_fresh(self) -> bool:
@@ -42,11 +47,14 @@ class ArmController:
         """Puts this substep's torques at the start of `control`."""
         np.minimum(np.maximum(self.torques(), self._limits[0]), self._limits[1], out=control[:_JOINTS])
 
-    def play_fast(self, controls: np.ndarray) -> None:
-        """Whole substeps towards the goal, one for each row, with `steer` to rounding."""
-        addresses = self._model._address, self._data._address
+    def play(self, controls: np.ndarray, exact: bool) -> None:
+        """Whole substeps towards the goal, one for each row, in compiled code."""
         arrays = self._packed_inertia, self._data.ctrl, self._limits, controls
-        _compiled().play(*addresses, self._site, *arrays, *self._inputs())
+        arguments = self._model._address, self._data._address, self._site, *arrays, *self._inputs()
+        if exact:
+            _compiled("exact_substeps").play(*arguments, self._all_speeds)
+        else:
+            _compiled("fast_substeps").play(*arguments)
 
     def torques(self) -> np.ndarray:
         """Each product goes to the same BLAS as in robosuite, in the same layout. It rounds differently otherwise."""
@@ -76,7 +84,6 @@ class ArmController:
 
 
 @functools.cache
-def _compiled() -> Any:
-    from . import fast_substeps  # only the fast fidelity waits for the compiler
-
-    return fast_substeps
+def _compiled(name: str) -> Any:
+    """On first use, so that nobody waits for the compiler to build the other fidelity."""
+    return importlib.import_module(f"{__package__}.{name}")

@@ -96,6 +96,8 @@ class LiberoEnv(gymnasium.Env):
             self.simulation.reset(seed or 0, self._starts[trial])
         else:
             raise InputError(f"There is no trial {trial!r}. A LIBERO task has trials 0 to {len(self._starts) - 1}.")
+        if self._renderer:
+            self._renderer.forget_frames()
         self._sense()
         for _ in range(self._settle_steps):
             self.simulation.step(_IDLE, self._sense, self._exact)

@@ -7,11 +7,11 @@ import numpy as np
 
 from .models import Mesh
 from .opengl import GL, raw_interleaved_arrays
+from .projection import Projection
 
 _FEW_FACES = 350  # which cost less to draw than to choose from
 _STILL = 1e-6  # the change in a pose that `coverage` allows for
 _NO_MIRROR = np.zeros(4)
-_SQUARE = ((-1, -1), (-1, 1), (1, -1), (1, 1))
 
 
 @dataclass
@@ -39,18 +39,14 @@ class Meshes:
         for index in self._meshes:
             self._call(index, self._whole(index))
 
-    def show_covering(self, view: object, scene: mujoco.MjvScene, poses: np.ndarray, side: int, exact: bool) -> None:
+    def show_covering(self, view: object, projection: Projection, poses: np.ndarray, exact: bool) -> None:
         """For the framebuffer that is bound. `poses` are those of all geoms, [geoms, 3, 4]."""
         from .coverage import mark_covering  # the doctor draws without numba
 
-        camera = mujoco.mjv_averageCamera(*scene.camera)
-        axes = np.array([np.cross(camera.forward, camera.up), camera.up, camera.forward], float)
-        poses = axes @ poses
-        poses[..., 3] -= axes @ camera.pos
-        focal = side / 2 * camera.frustum_near / camera.frustum_top
+        poses, samples = projection.from_world(poses), _sample_places()
         grid = 0.5 ** GL.glGetIntegerv(GL.GL_SUBPIXEL_BITS)
-        lens, samples = np.array([focal, side, camera.frustum_near, camera.frustum_far, grid]), _sample_places()
-        passes = [(_NO_MIRROR, np.array([0.0, side, 0, side])), *_reflection(scene, axes, camera.pos, lens)]
+        lens = np.array([projection.focal, projection.side, projection.near, projection.far, grid])
+        passes = [(_NO_MIRROR, projection.whole_frame), *filter(None, [projection.mirror])]
         settings = b"".join(part.tobytes() for part in (lens, samples, np.array(passes)))
         if view not in self._choices:
             self._choices[view] = _Choice(b"", poses.copy(), GL.glGenLists(self._mesh_count))
@@ -113,27 +109,3 @@ def _sample_places() -> np.ndarray:
     for sample in range(count):
         GL.glGetMultisamplefv(GL.GL_SAMPLE_POSITION, sample, places[sample])
     return places
-
-
-def _reflection(
-    scene: mujoco.MjvScene, axes: np.ndarray, eye: np.ndarray, lens: np.ndarray
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The plane and the window of the mirror, in which MuJoCo draws the scene again: the first shiny box or plane."""
-    if not scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION]:
-        return []
-    focal, side, near = lens[:3]
-    for geom in scene.geoms[: scene.ngeom]:
-        is_box = geom.type == mujoco.mjtGeom.mjGEOM_BOX
-        if geom.reflectance <= 0 or geom.rgba[3] < 0.995 or not (is_box or geom.type == mujoco.mjtGeom.mjGEOM_PLANE):
-            continue
-        along, across, normal = (axes @ geom.mat).T
-        middle = axes @ (geom.pos - eye) + is_box * geom.size[2] * normal
-        if not is_box and middle @ normal > 0:
-            continue  # from behind, a plane is glass
-        corners = np.array([middle + i * geom.size[0] * along + j * geom.size[1] * across for i, j in _SQUARE])
-        low, high = np.zeros(2), np.full(2, side)
-        if is_box and corners[:, 2].min() > near:
-            pixels = focal * corners[:, :2] / corners[:, 2:] + side / 2
-            low, high = (pixels.min(0) - 1).clip(0, side), (pixels.max(0) + 1).clip(0, side)
-        return [(np.append(normal, -middle @ normal), np.array([low[0], high[0], low[1], high[1]]))]
-    return []

@@ -93,14 +93,14 @@ class Simulation:
     def step(self, action: np.ndarray, sense: Callable[[], None], exact: bool = True) -> None:
         """Plays one action, and calls `sense` at the moment when the stock env reads its sensors."""
         self._move_fingers(action[6])
-        if exact or self._arm.is_fresh:
-            self._play_exactly(action[:6], sense)
+        if self._arm.is_fresh or (exact and not self._arm.can_compile_exactly):
+            self._step_in_python(action[:6], sense)
         else:
             mujoco.mj_kinematics(self.model, self.data)
             self._arm.aim(action[:6])
-            self._arm.play_fast(self.controls[:_SENSED_SUBSTEP])
+            self._arm.play(self.controls[:_SENSED_SUBSTEP], exact)
             sense()
-            self._arm.play_fast(self.controls[_SENSED_SUBSTEP:])
+            self._arm.play(self.controls[_SENSED_SUBSTEP:], exact)
         self.task._post_process()
 
     def succeeded(self) -> bool:
@@ -126,7 +126,7 @@ class Simulation:
         model.opt.disableflags ^= _NO_CONSTRAINTS  # while the stock env is built, since a reset wipes what they did
         return model
 
-    def _play_exactly(self, move: np.ndarray, sense: Callable[[], None]) -> None:
+    def _step_in_python(self, move: np.ndarray, sense: Callable[[], None]) -> None:
         model, data, arm, ctrl = self.model, self.data, self._arm, self.data.ctrl
         for substep, control in enumerate(self.controls, 1):
             # The stock env runs the whole forward pass three times a substep. Only the solver's part leaves a

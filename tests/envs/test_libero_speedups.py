@@ -1,4 +1,4 @@
-"""LIBERO's shortcuts give what the plain ways give: the cache, the split model, thinned meshes and `fast`."""
+"""LIBERO's shortcuts give what the plain ways give: the cache, the split model, thinned meshes, and the others."""
 
 import json
 import os
@@ -153,10 +153,67 @@ def test_thinning_changes_no_pixel(stove, monkeypatch):
     stove.reset(seed=3)
     stove.step_chunk([[-0.5, 1, -0.6, 0.2, 0, 0, 1]] * 8)  # over the stove, which is a mirror
     views = [(camera, side) for camera in benchmark.CAMERAS for side in (None, 100)]
+    cameras.forget_frames()
     thinned = [cameras.draw(*view) for view in views]
     monkeypatch.setattr(cameras, "_thins_meshes", False)
+    cameras.forget_frames()
     for view, frame in zip(views, thinned, strict=True):
         assert (frame != cameras.draw(*view)).any(-1).sum() <= (0 if view[1] is None else 3)
+
+
+@pytest.mark.parametrize("side", [None, 100])
+def test_redrawing_what_changed_gives_the_whole_frame(stove, side, monkeypatch):
+    cameras, model, data, areas = stove._renderer, stove.model, stove.data, []
+    scissor = cameras._scissor.set
+
+    def measure(rows, columns):
+        areas.append((rows.stop - rows.start) * (columns.stop - columns.start) / (side or 256) ** 2)
+        scissor(rows, columns)
+
+    def changed_area():
+        mujoco.mj_forward(model, data)
+        cameras.capture(data)
+        partial = cameras.draw("agentview", side)
+        cameras.forget_frames()
+        assert_array_equal(partial, cameras.draw("agentview", side))
+        return areas[-2]
+
+    monkeypatch.setattr(cameras._scissor, "set", measure)
+    stove.reset(seed=3)
+    changed_area()
+    assert changed_area() == 0
+    bottle, stove_top = data.joint("wine_bottle_1_joint0").qpos, data.geom("flat_stove_1_base_vis").xpos
+    for offset in [-0.12, 0.07, 0.05], [-0.12, 0.04, 0.08], [0, 5, 0]:  # twice in the mirror, and then out of view
+        bottle[:3] = stove_top + offset
+        assert 0 < changed_area() < 0.5
+    data.qpos[:7] += 0.1
+    assert 0 < changed_area() < 1
+    model.site("flat_stove_1_burner").rgba[3] = 1  # as when the stove is turned on
+    assert changed_area() == 1
+    for values in model.light_diffuse, model.cam_pos:
+        original = values.copy()
+        values *= 0.99
+        assert changed_area() == 1
+        values[:] = original
+        changed_area()
+
+
+def test_compiled_substeps_equal_those_in_python(stove, monkeypatch):
+    actions = np.random.default_rng(0).uniform(-1, 1, (30, 7)) * 2 - [0, 0, 1.5, 0, 0, 0, 0]  # into the table
+    simulation, arm = stove.simulation, stove.simulation._arm
+
+    def trace():
+        simulation.reset(4, None)
+        sensed = []
+        for action in actions:
+            simulation.step(action, lambda: sensed.extend([*simulation.proprio(), *stove.data.qacc_warmstart]))
+            sensed.extend([*stove.data.qpos, *stove.data.qvel, *simulation.controls.ravel()])
+        return sensed
+
+    assert arm.can_compile_exactly
+    compiled = trace()
+    monkeypatch.setattr(arm, "can_compile_exactly", False)
+    assert_array_equal(compiled, trace())
 
 
 @pytest.mark.parametrize(
