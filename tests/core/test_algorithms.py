@@ -51,7 +51,7 @@ def test_golden_loss_and_gradient(averaging):
 def test_advantages_sum_to_zero_keep_the_order_and_ignore_the_rewards_scale(rewards, scale, shift):
     advantages = grpo_advantages(rewards)
     assert abs(advantages.sum()) < 1e-9
-    assert np.array_equal(np.argsort(advantages, stable=True), np.argsort(rewards, stable=True))
+    assert np.array_equal(np.argsort(advantages, kind="stable"), np.argsort(rewards, kind="stable"))
     assert_allclose(grpo_advantages(np.array(rewards) * scale + shift), advantages, atol=1e-4)
 
 
