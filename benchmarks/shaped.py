@@ -44,6 +44,8 @@ SHAPES = {
     "medium": _scaled(512, 8, 160, 6),
     "large": _scaled(640, 10, 192, 8),
     "7b": {},
+    # The 7B's blocks, but a quarter as many of each kind. So one card of 80 GB can train all the weights.
+    "7b-quarter": {"text_config": {"num_hidden_layers": 8}, "timm_model_kwargs": [{"depth": 7}, {"depth": 7}]},
 }
 
 
