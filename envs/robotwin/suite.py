@@ -60,7 +60,8 @@ class RoboTwinSuite(Suite):
 
     def graphics_check(self, device: str, thorough: bool) -> Check:
         shader = self.settings.shader or (None if device == "auto" else self.defaults(device)["shader"])
-        return vulkan.frame_check(shader) if thorough else vulkan.SCENE_CHECK
+        # Only a ray-traced frame shows whether the denoiser runs on this GPU. On the CPU it would take too long.
+        return vulkan.frame_check(shader) if thorough or (device, shader) == ("cuda", "rt") else vulkan.SCENE_CHECK
 
     @classmethod
     def installation_checks(cls) -> list[Check]:

@@ -11,8 +11,9 @@ _CURE = (
     "CPU, lavapipe from Mesa 25 or newer. See docs/robotwin.md."
 )
 _DENOISER_CURE = (
-    "Ray-traced frames still come, but are not denoised. Use an NVIDIA card that SAPIEN's bundled denoiser supports. "
-    "env.shader=default draws without it."
+    "Ray-traced frames would not be denoised. SAPIEN bundles Open Image Denoise 2.0.1, which does not support "
+    "Blackwell GPUs such as the RTX 5090. Replace it with 2.3.3, as docs/robotwin.md shows. Or set env.shader=default, "
+    "which needs no denoiser, but whose scores are not comparable with published ones."
 )
 SCENE_CHECK = Check("vulkan", f"{_PROBES}:make_scene", _CURE)
 INSTALLATION_CHECK = Check(

@@ -4,9 +4,14 @@ import json
 
 import pytest
 
-from helpers import SHARED, need
+from helpers import SHARED, need, random_checkpoint
 from vla_rl import InputError
 from vla_rl.config.recipe import load_config
+from vla_rl.envs.robotwin import vulkan
+from vla_rl.errors import MachineError
+from vla_rl.runtime import preflight
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.machine import Machine
 from vla_rl.suite import open_suite
 
 TASK = "stack_blocks_two"
@@ -93,3 +98,25 @@ def test_the_shader_follows_the_device_and_the_card_follows_the_rank(monkeypatch
     suite = suite_with()
     assert [suite.defaults(device)["shader"] for device in ("cuda", "cpu")] == ["rt", "default"]
     assert suite.actor_environment() == {"CUDA_VISIBLE_DEVICES": "5"}
+
+
+@pytest.mark.parametrize("is_cluster", [False, True])
+def test_a_denoiser_error_stops_a_ray_traced_job_on_a_gpu(tmp_path, monkeypatch, is_cluster):
+    """The stand-in for SAPIEN's probes renders a frame, and prints what the real one prints on an RTX 5090."""
+    (tmp_path / "rtx_5090.py").write_text(
+        "from vla_rl.doctor.check import Finding\n"
+        "def draw_frame(shader):\n"
+        "    print('[svulkan2] [error] OIDN Error: invalid handle' * (shader == 'rt'))\n"
+        "    return Finding('ok', 'A frame.')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(vulkan, "_PROBES", "rtx_5090")
+    monkeypatch.setattr(preflight, "count_gpus", lambda: 1)
+    monkeypatch.setattr(preflight.simulator, "prepare", lambda *_, **__: {})  # it needs RoboTwin's assets
+    checkpoint = random_checkpoint(tmp_path / "policy", actions=14, proprio=14, key="aloha")
+    settings = [f"model.path={checkpoint}", "device=cuda", f"output_dir={tmp_path / 'run'}"]
+    hardware = Hardware(2, 1, is_cluster, None if is_cluster else Machine.read())
+    with pytest.raises(MachineError, match=r"OIDN Error.*2\.3\.3"):
+        preflight.plan_job(load_config(f"robotwin2_{TASK}", settings), "eval", hardware)
+    for device, shader in (("cuda", "default"), ("cpu", "rt")):
+        assert suite_with(f"env.shader={shader}").graphics_check(device, thorough=False) is vulkan.SCENE_CHECK
