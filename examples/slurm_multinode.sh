@@ -29,7 +29,7 @@ exec 3<>"$pipes/input"
 trap 'exec 3>&-; rm -r "$pipes"; wait' EXIT
 no_ray() { echo "Ray did not start on every node." >&2 && exit 1; }
 
-"${node[@]}" ${HEAD_HOST:+--host "$HEAD_HOST"} <"$pipes/input" >"$pipes/head" 3>&- &
+"${node[@]}" ${HEAD_SUFFIX:+--host "$SLURMD_NODENAME$HEAD_SUFFIX"} <"$pipes/input" >"$pipes/head" 3>&- &
 read -r address <"$pipes/head" || no_ray
 if ((workers)); then
   srun --nodes=$workers --ntasks=$workers --exclude="$SLURMD_NODENAME" --cpus-per-task="$SLURM_CPUS_PER_TASK" \

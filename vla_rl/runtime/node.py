@@ -5,6 +5,7 @@ the signals that ask a job to save, since the ranks need the node until they hav
 """
 
 import argparse
+import logging
 import os
 import select
 import signal
@@ -34,6 +35,10 @@ def run_node(head: str | None, host: str | None) -> None:
         )
     if head and (obstacle := _obstacle(head)):
         raise InputError(f"Nothing answers at {head} ({obstacle}). Start the head first, or give it another --host.")
+    try:
+        host = host and socket.gethostbyname(host)
+    except OSError as error:
+        raise InputError(f"--host={host} has no address ({error}). Name this machine, or leave it out.") from None
     require_cuda()
     os.environ.update(_ALWAYS | {name: value for name, value in _PRIVATE.items() if name != _LOOPBACK_ONLY})
     _check_version()
@@ -53,7 +58,8 @@ def run_node(head: str | None, host: str | None) -> None:
 def _start(folder: Path, head: str | None, host: str | None, attempts: int = _STARTS) -> str:
     from ray._private import node, parameter, services
 
-    host = socket.gethostbyname(host) if host else services.get_node_ip_address(head)
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    host = host or services.get_node_ip_address(head)
     settings = parameter.RayParams(
         gcs_address=head,
         node_ip_address=host,
