@@ -46,6 +46,8 @@ SHAPES = {
     "7b": {},
     # The 7B's blocks, but a quarter as many of each kind. So one card of 80 GB can train all the weights.
     "7b-quarter": {"text_config": {"num_hidden_layers": 8}, "timm_model_kwargs": [{"depth": 7}, {"depth": 7}]},
+    # Just enough of them to compile every graph that the 7B needs.
+    "7b-blocks": {"text_config": {"num_hidden_layers": 3}, "timm_model_kwargs": [{"depth": 3}, {"depth": 3}]},
 }
 
 

@@ -12,14 +12,16 @@ from benchmarks.gpu.stage import Options
 from vla_rl.errors import unknown
 from vla_rl.runtime.gpus import count_gpus
 
-# The shares add up to the seconds of 9 minutes. The short stages come first, and leave their spare time to the others.
+# The shares add up to the seconds of 9 minutes, with the concurrent stages counted once.
 STAGES = [
-    Stage("model-tests", "benchmarks.gpu.model_tests:run", 60),
-    Stage("tabletop", "benchmarks.gpu.tabletop:run", 60),
+    Stage("model-tests", "benchmarks.gpu.model_tests:run", 190, concurrent=True),
+    Stage("tabletop", "benchmarks.gpu.tabletop:run", 190, concurrent=True),
+    Stage("compile-full", "benchmarks.gpu.speed:compile_full", 190, concurrent=True),
+    Stage("compile-lora", "benchmarks.gpu.speed:compile_lora", 190, concurrent=True),
     Stage("renderers", "benchmarks.gpu.renderers:run", 30),
-    Stage("speed-full", "benchmarks.gpu.speed:full_fine_tuning", 110),
-    Stage("speed-lora", "benchmarks.gpu.speed:lora", 120),
-    Stage("libero", "benchmarks.gpu.libero:run", 160),
+    Stage("speed-full", "benchmarks.gpu.speed:measure_full", 75),
+    Stage("speed-lora", "benchmarks.gpu.speed:measure_lora", 95),
+    Stage("libero", "benchmarks.gpu.libero:run", 150),
 ]
 DEFAULT_MINUTES = {"cuda": 9, "cpu": 240}
 

@@ -1,11 +1,11 @@
 """The process of one stage, and what every stage can use."""
 
 import faulthandler
+import fcntl
 import json
 import os
 import pkgutil
 import shlex
-import shutil
 import subprocess
 import sys
 import time
@@ -60,13 +60,15 @@ class Context:
         """One with random weights. Only the first stage that needs a shape writes it."""
         from benchmarks.shaped import write_checkpoint
 
-        if not (folder := self.scratch / shape).exists():
-            began, partial = time.monotonic(), self.scratch / "partial"
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            write_checkpoint(partial, shape)
-            partial.rename(folder)
-            self.record(checkpoint_writing_seconds=time.monotonic() - began)
+        folder, partial = self.scratch / shape, self.scratch / f"{self.name}.partial"
+        with (self.scratch / f"{shape}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                began = time.monotonic()
+                partial.mkdir()
+                write_checkpoint(partial, shape)
+                partial.rename(folder)
+                self.record(checkpoint_writing_seconds=time.monotonic() - began)
         return folder
 
     def vla_rl(self, *arguments: object) -> None:

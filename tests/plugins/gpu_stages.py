@@ -33,6 +33,7 @@ def skips(context):
 
 
 def hangs(context):
-    context.record(child=subprocess.Popen(["sleep", "600"]).pid)
-    (context.output / "hanging").write_text(str(context.saved()["measurements"]["child"]))
+    child = subprocess.Popen(["sleep", "600"])
+    context.record(child=child.pid)
+    (context.output / "hanging").write_text(str(child.pid))
     time.sleep(600)

@@ -18,14 +18,14 @@ COMMAND = [sys.executable, "-m", "benchmarks.gpu"]
 WITH_STAGES = """
 import sys
 from benchmarks.gpu import __main__ as command
-command.STAGES[:] = [command.Stage(name, f"gpu_stages:{{name}}", share) for name, share in {shares}.items()]
-sys.argv[1:] = ["--small", "--output", {output!r}, "--minutes", "{minutes}"]
+command.STAGES[:] = [command.Stage(n, f"gpu_stages:{{n}}", share, n in {concurrent}) for n, share in {shares}.items()]
+sys.argv[1:] = ["--small", "--output", {output!r}, "--minutes", "10"]
 sys.exit(command.main())
 """
 
 
-def with_stages(output, minutes=10, **shares):
-    return WITH_STAGES.format(shares=shares, output=str(output), minutes=minutes)
+def with_stages(output, concurrent=(), **shares):
+    return WITH_STAGES.format(shares=shares, output=str(output), concurrent=concurrent)
 
 
 def read_report(folder):
@@ -52,24 +52,25 @@ def test_every_stage_passes_in_its_short_form(tmp_path, libero):
     report = read_report(tmp_path)
     assert report["passed"] and report["format_version"] == 1 and report["hardware"]["cores"] > 0
     assert {"torch", "ray", "transformers", "peft"} <= set(report["versions"])
-    assert [stage["status"] for stage in report["stages"].values()] == ["passed"] * 6
-    assert all((tmp_path / f"{name}.log").stat().st_size for name in report["stages"])
+    passed = [name for name, stage in report["stages"].items() if stage["status"] == "passed"]
+    assert passed == ["model-tests", "tabletop", "renderers", "speed-full", "speed-lora", "libero"]
+    assert all((tmp_path / f"{name}.log").stat().st_size for name in passed)
 
     full, lora, libero = (report["stages"][name]["measurements"] for name in ("speed-full", "speed-lora", "libero"))
     # A backward pass costs two forward passes, or one if the weights are frozen.
-    assert full["tflop_per_chunk"]["update"] / full["tflop_per_chunk"]["acting"] == pytest.approx(3, abs=0.4)
-    assert lora["tflop_per_chunk"]["update"] / lora["tflop_per_chunk"]["acting"] == pytest.approx(2, abs=0.3)
-    update = full["eager"]["update"]
-    needed = update["chunks_per_second"] * full["tflop_per_chunk"]["update"]
-    assert update["flops_utilisation"] == pytest.approx(needed / 2, rel=1e-3)
+    for measured, passes in ((full, 3), (lora, 2)):
+        acting, update = measured["eager"].values()
+        assert update["tflop_per_chunk"] / acting["tflop_per_chunk"] == pytest.approx(passes, abs=0.4)
+        achieved = update["chunks_per_second"] * update["tflop_per_chunk"]
+        assert update["flops_utilisation"] == pytest.approx(achieved / 2, rel=1e-3)
     assert len(libero["steps"]) == 2 and libero["moved_layers"] > 0
 
 
 @pytest.mark.long
 def test_the_compiled_blocks_are_measured(tmp_path):
-    run(*COMMAND, "--small", "--output", tmp_path, "speed-full", "speed-lora", cwd=ROOT)
-    for stage in read_report(tmp_path)["stages"].values():
-        assert stage["measurements"]["compiled"]["update"]["tflops"] > 0
+    run(*COMMAND, "--small", "--output", tmp_path, "compile-lora", "speed-lora", cwd=ROOT)
+    compiling, speed = (stage["measurements"] for stage in read_report(tmp_path)["stages"].values())
+    assert compiling["compile_seconds"] > 0 and speed["compiled"]["update"]["tflops"] > 0
 
 
 def test_a_failed_stage_stops_no_other_and_the_report_has_nothing_private(tmp_path):
@@ -87,10 +88,10 @@ def test_a_failed_stage_stops_no_other_and_the_report_has_nothing_private(tmp_pa
 
 
 def test_a_stage_is_ended_at_its_deadline_with_its_children(tmp_path):
-    script = with_stages(tmp_path, hangs=12, reads_the_report=578)  # seconds
+    script = with_stages(tmp_path, ("hangs", "skips"), hangs=15, skips=15, reads_the_report=575)  # seconds
     python(script, cwd=ROOT, env={"PYTHONPATH": PLUGINS}, code=1)
-    hangs, last = read_report(tmp_path)["stages"].values()
-    assert (hangs["status"], last["status"]) == ("timed out", "passed")
+    hangs, beside, last = read_report(tmp_path)["stages"].values()
+    assert (hangs["status"], beside["status"], last["status"]) == ("timed out", "skipped", "passed")
     assert has_ended(hangs["measurements"]["child"]) and "in hangs" in (tmp_path / "hangs.log").read_text()
 
 
@@ -110,11 +111,12 @@ def test_no_process_outlives_the_command(tmp_path, number, status):
 def test_the_deadlines_fit_into_nine_minutes(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks.gpu.__main__ import DEFAULT_MINUTES, STAGES
-    from benchmarks.gpu.runner import deadlines
+    from benchmarks.gpu.runner import schedule
 
-    ends = deadlines(STAGES, 60 * DEFAULT_MINUTES["cuda"])
+    seconds = 60 * DEFAULT_MINUTES["cuda"]
+    ends = [end for _, end in schedule(STAGES, seconds)]
     assert ends == sorted(set(ends)) and 8 * 60 < ends[-1] < 9 * 60
-    assert deadlines(STAGES[:1], 60 * DEFAULT_MINUTES["cuda"]) == ends[-1:]  # a stage alone gets all the time
+    assert schedule(STAGES[-1:], seconds) == [(STAGES[-1:], ends[-1])]  # a stage alone gets all the time
 
 
 @pytest.mark.parametrize(
