@@ -1,6 +1,7 @@
 """The peers' rollouts on stock hf-libero, and our own simulators in bare loops. Every process is a fork of this one."""
 
 import contextlib
+import enum
 import importlib.util
 import multiprocessing
 import sys
@@ -20,9 +21,19 @@ from vla_rl.envs.libero.upstream import import_libero
 from vla_rl.platforms import LIBERO
 from vla_rl.runtime.hardware import Hardware
 
+_IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
+
+
+class Frames(enum.Enum):
+    """After which actions a stock env renders its two cameras."""
+
+    ALL = enum.auto()
+    CHUNK_ENDS = enum.auto()  # and after every settling action, as with RLinf's `skip_intermediate_renders`
+    FEWEST = enum.auto()  # chunk ends and the last settling action, which RLinf does not offer
+
 
 class Stock:
-    """Draws both cameras at every step, and compiles its model again at every reset."""
+    """It compiles its model again at every reset."""
 
     def __init__(self, task: int, drawn: bool) -> None:
         self.golden = golden = goldens()[task]
@@ -36,16 +47,21 @@ class Stock:
         self.env = stock(bddl_file_name=file, camera_heights=256, camera_widths=256)
         self._samplers = len(self.env.env.object_property_initializers)
 
-    def reset(self) -> tuple[np.ndarray, np.ndarray]:
+    def reset(self, frames: Frames = Frames.ALL) -> tuple[np.ndarray, np.ndarray]:
         self._forget_resets()
         self.env.seed(self.golden["env_seed"])
         self.env.reset()
         self.env.set_init_state(self._start)
-        return [self.step(np.array([0, 0, 0, 0, 0, 0, -1.0])) for _ in range(benchmark.SETTLE_STEPS)][-1][:2]
+        for _ in range(benchmark.SETTLE_STEPS - 1):
+            self.step(_IDLE, render=frames is not Frames.FEWEST)
+        return self.step(_IDLE)[:2]
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    def step(self, action: np.ndarray, render: bool = True) -> tuple[np.ndarray, np.ndarray | None, bool]:
+        for camera in benchmark.CAMERAS:
+            # `set_enabled` would restart the sensor's clock, and move the frame to another substep.
+            self.env.env._observables[f"{camera}_image"]._enabled = render
         seen, _, done, _ = self.env.step(action)
-        return self.env.sim.data.qpos, seen["agentview_image"], done
+        return self.env.sim.data.qpos, seen.get("agentview_image"), done
 
     def _forget_resets(self) -> None:
         """Each reset adds samplers, which would move the fixtures from where a new env has them."""
@@ -53,7 +69,7 @@ class Stock:
 
 
 class LeRobot(Stock):
-    """LeRobot's own env around the stock one. It also resets itself after a success."""
+    """LeRobot's own env around the stock one. It renders every frame, and resets itself after a success."""
 
     def _build(self, suite: str, name: str) -> None:
         from libero.libero.benchmark import get_benchmark_dict
@@ -76,13 +92,13 @@ class LeRobot(Stock):
 
         self.env.step = step_and_note
 
-    def reset(self) -> tuple[np.ndarray, np.ndarray]:
+    def reset(self, frames: Frames = Frames.ALL) -> tuple[np.ndarray, np.ndarray]:
         self._forget_resets()
         self._wrapper.init_state_id, self._states = self.golden["init_state_index"], []
         seen, _ = self._wrapper.reset(seed=self.golden["env_seed"])
         return self._states[-1], seen["pixels"]["image"]
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    def step(self, action: np.ndarray, render: bool = True) -> tuple[np.ndarray, np.ndarray, bool]:
         self._states = []
         seen, _, done, _, _ = self._wrapper.step(action)
         return self._states[0], seen["pixels"]["image"], done
@@ -105,18 +121,21 @@ def _leave_drawing_out() -> None:
 
 
 def _serve(pipe: Connection, kind: type[Stock], task: int, drawn: bool, notes: Path) -> None:
-    """Answers None with a new episode, and a chunk by playing it. The images are prepared here, and so in parallel."""
+    """Answers `Frames` with a new episode, and a chunk by running it. Images are prepared here, and so in parallel."""
     simulator = kind(task, drawn)
+    length = len(simulator.golden["actions"])
     pipe.send("built")
     while True:
-        chunk, done = pipe.recv(), False
-        if chunk is None:
-            steps, (qpos, frame) = 0, simulator.reset()
-        for action in () if chunk is None else LIBERO.to_env(chunk):
-            qpos, frame, success = simulator.step(action)
-            steps += 1
-            if done := success or steps == len(simulator.golden["actions"]):
-                break
+        request, done = pipe.recv(), False
+        if isinstance(request, Frames):
+            frames, steps = request, 0
+            qpos, frame = simulator.reset(frames)
+        else:
+            chunk = LIBERO.to_env(request)[: length - steps]
+            for count, action in enumerate(chunk, 1):
+                qpos, frame, success = simulator.step(action, render=frames is Frames.ALL or count == len(chunk))
+            steps += len(chunk)
+            done = success or steps == length
         pipe.send((observation(sighting(notes, task, steps, qpos, frame[::-1, ::-1])), done))
 
 
@@ -140,10 +159,10 @@ def _forks(work: Callable[..., None], arguments: Sequence[tuple]) -> Iterator[li
             process.join()
 
 
-def _lock_step(policy, pipes: Sequence[Connection]) -> None:
+def _lock_step(policy, pipes: Sequence[Connection], frames: Frames) -> None:
     """One episode each. A finished simulator waits, and its last observation still goes through the model."""
     for pipe in pipes:
-        pipe.send(None)
+        pipe.send(frames)
     replies = [pipe.recv() for pipe in pipes]
     while playing := [i for i, (_, done) in enumerate(replies) if not done]:
         decisions = policy.act([seen for seen, _ in replies])
@@ -153,23 +172,27 @@ def _lock_step(policy, pipes: Sequence[Connection]) -> None:
             replies[i] = pipes[i].recv()
 
 
-def new_processes(policy, tasks: Sequence[int], drawn: bool, notes: Path, repeats: int) -> list[float]:
+def new_processes(policy, tasks: Sequence[int], drawn: bool, notes: Path) -> float:
     """A, as SimpleVLA-RL. Seconds for one episode of each task."""
 
     def play() -> None:
         with _forks(_serve, [(Stock, task, drawn, notes) for task in tasks]) as pipes:
-            _lock_step(policy, pipes)
+            _lock_step(policy, pipes, Frames.ALL)
 
-    return [timed(play) for _ in range(repeats)]
+    return timed(play)
 
 
-def kept_processes(policy, tasks: Sequence[int], drawn: bool, notes: Path, repeats: int, kind=Stock) -> list[float]:
-    """B, as RLinf. Building the simulators is outside the timing."""
+@contextlib.contextmanager
+def kept_processes(
+    policy, tasks: Sequence[int], drawn: bool, notes: Path, kind: type[Stock] = Stock
+) -> Iterator[Callable[[Frames], float]]:
+    """B, as RLinf. Builds the simulators, and gives a function that times one episode of each."""
     with _forks(_serve, [(kind, task, drawn, notes) for task in tasks]) as pipes:
-        return [timed(lambda: _lock_step(policy, pipes)) for _ in range(repeats)]
+        yield lambda frames: timed(lambda: _lock_step(policy, pipes, frames))
 
 
-def bare_loops(policy, tasks: Sequence[int], notes: Path, repeats: int) -> list[float]:
+@contextlib.contextmanager
+def bare_loops(policy, tasks: Sequence[int], notes: Path) -> Iterator[Callable[[], float]]:
     """Each core plays every episode with a model of its own, so nothing waits, and there is no tail."""
 
     def loop(pipe: Connection) -> None:
@@ -189,13 +212,13 @@ def bare_loops(policy, tasks: Sequence[int], notes: Path, repeats: int) -> list[
         while pipe.recv():
             pipe.send(timed(play))
 
-    seconds = []
+    def seconds() -> float:
+        for pipe in pipes:
+            pipe.send("play")
+        return 1 / sum(1 / pipe.recv() for pipe in pipes)
+
     with _forks(loop, [()] * cores()) as pipes:
-        for _ in range(repeats):
-            for pipe in pipes:
-                pipe.send("play")
-            seconds.append(1 / sum(1 / pipe.recv() for pipe in pipes))
-    return seconds
+        yield seconds
 
 
 def warm_up(policy) -> None:

@@ -8,15 +8,20 @@ Inside a timing: resets, settling, physics, drawing, image preparation, the mode
 longest episode. For A also forking and building its simulators, which it does for every episode.
 Outside: imports, numba's compilation, loading the model, starting Ray, and the first build of a kept simulator.
 
+B skips frames as RLinf's `skip_intermediate_renders` does: both cameras are off until a chunk's last action, and on
+while a scene settles. In B's favour, it settles for 10 actions where RLinf takes 15, sends one message per chunk in
+place of one per action, and stops at a success. In each repeat B, our rollout and the bare loops take turns.
+
 With LeRobot on the path (`pip install --no-deps --target FOLDER lerobot`), its own env is measured in B's loop too.
 """
 
 import argparse
-import functools
+import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
 
@@ -26,6 +31,7 @@ import torch
 from benchmarks.shaped import write_checkpoint
 from benchmarks.speed import libero_baselines as baselines
 from benchmarks.speed import libero_golden
+from benchmarks.speed.libero_baselines import Frames
 from benchmarks.speed.libero_golden import CHUNK, DRAWN, UNDRAWN, goldens
 from benchmarks.speed.rows import Row, table
 from vla_rl.checkpoint import open_checkpoint
@@ -39,6 +45,7 @@ from vla_rl.suite import EpisodeSpec
 TASKS = (0, 2, 3, 4)  # of 73, 80, 121 and 142 actions
 # What the projection assumes: a 7B pass of 5 TFLOP at 45% of an A800, a frame drawn on the GPU, and the node's cores.
 GPUS, CORES, PASS_SECONDS, FRAME_SECONDS = 8, 96, 0.035, 0.002
+B, B_FEWEST, B_ALL = "B", "B if it also skipped frames while a scene settles", "B without frame skipping"
 
 
 class Checksums:
@@ -54,25 +61,14 @@ class Checksums:
         assert found == expected, f"{side} differs in these (task, step, state, frame): {sorted(found ^ expected)[:6]}"
 
 
-def through_ray(config, tasks: Sequence[int], repeats: int, checksums: Checksums) -> dict[bool, list[tuple]]:
-    """With and without drawing, each repeat's seconds: in all, in a simulator on average, and in the model."""
-    results: dict[bool, list[tuple]] = {}
-
-    def play(job: Job, trial: int) -> tuple[float, ...]:
-        specs, outcomes, busy = [EpisodeSpec(i, "validation", task, trial) for i, task in enumerate(tasks)], [], []
-        seconds = baselines.timed(lambda: busy.extend(job.ranks.play(specs, outcomes.append)))
-        for outcome in outcomes:
-            assert (outcome.steps if outcome.success else None) == goldens()[outcome.spec.task]["success_step"]
-        return seconds, *busy
-
-    def work(job: Job) -> None:
-        for trial in (DRAWN, UNDRAWN):
-            play(job, trial)  # builds the simulators
-            results[trial == DRAWN] = [play(job, trial) for _ in range(repeats)]
-            checksums.check("Ray", trial == DRAWN)
-
-    run_job(config, "eval", work)
-    return results
+def through_ray(job: Job, tasks: Sequence[int], drawn: bool) -> tuple[float, ...]:
+    """Seconds: in all, in a simulator on average, and in the model."""
+    specs = [EpisodeSpec(i, "validation", task, DRAWN if drawn else UNDRAWN) for i, task in enumerate(tasks)]
+    outcomes, busy = [], []
+    seconds = baselines.timed(lambda: busy.extend(job.ranks.play(specs, outcomes.append)))
+    for outcome in outcomes:
+        assert (outcome.steps if outcome.success else None) == goldens()[outcome.spec.task]["success_step"]
+    return seconds, *busy
 
 
 def projection(tasks: Sequence[int], ours: float, theirs: float) -> tuple[float, float]:
@@ -83,12 +79,12 @@ def projection(tasks: Sequence[int], ours: float, theirs: float) -> tuple[float,
     steps = [len(goldens()[task]["actions"]) for task in tasks]
     chunks = [math.ceil(count / CHUNK) for count in steps]
     our_gpu = fmean(chunks) * (PASS_SECONDS + FRAME_SECONDS)
-    their_gpu = max(chunks) * PASS_SECONDS + 2 * (fmean(steps) + SETTLE_STEPS) * FRAME_SECONDS
+    their_gpu = max(chunks) * PASS_SECONDS + 2 * (fmean(chunks) + SETTLE_STEPS) * FRAME_SECONDS
     return 1 / max(ours / CORES, our_gpu / GPUS), 1 / (theirs / CORES + their_gpu / GPUS)
 
 
-def measure(repeats: int, tasks: Sequence[int] = TASKS, slow_repeats: int = 1) -> list[Row]:
-    """`slow_repeats` is for the stock env with drawing, which takes minutes."""
+def measure(repeats: int, tasks: Sequence[int] = TASKS, full: bool = False) -> list[Row]:
+    """Unless `full`, the slowest sides run once, and B without frame skipping does not run."""
     os.environ.update(gl.environment(gl.backend()))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))
     torch.set_num_threads(1)  # a pool of threads would not survive the forks
@@ -107,17 +103,47 @@ def measure(repeats: int, tasks: Sequence[int] = TASKS, slow_repeats: int = 1) -
         policy.place("cpu", "float32")
         baselines.warm_up(policy)
 
-        seconds = {("bare loops", True): baselines.bare_loops(policy, tasks, notes, repeats)}
-        checksums.check("bare loops", True)
-        sides: dict[str, Callable[..., list[float]]] = {"B": baselines.kept_processes, "A": baselines.new_processes}
-        plays = [(side, drawn) for drawn in (True, False) for side in sides]
-        if baselines.lerobot_file():
-            sides["LeRobot's env"] = functools.partial(baselines.kept_processes, kind=baselines.LeRobot)
-            plays.append(("LeRobot's env", True))
-        for side, drawn in plays:
-            seconds[side, drawn] = sides[side](policy, tasks, drawn, notes, slow_repeats if drawn else repeats)
+        seconds: dict[tuple[str, bool], list[float]] = defaultdict(list)
+        parts: dict[bool, list[tuple[float, ...]]] = {True: [], False: []}
+
+        def note(side: str, drawn: bool, taken: float) -> None:
+            seconds[side, drawn].append(taken)
             checksums.check(side, drawn)
-        parts = through_ray(config, tasks, repeats, checksums)  # last, since nothing may fork once Ray has started
+
+        slow_repeats = range(repeats if full else 1)
+        for drawn, _ in itertools.product((True, False), slow_repeats):
+            note("A", drawn, baselines.new_processes(policy, tasks, drawn, notes))
+        if baselines.lerobot_file():
+            with baselines.kept_processes(policy, tasks, True, notes, baselines.LeRobot) as lerobot:
+                for _ in slow_repeats:
+                    note("LeRobot's env", True, lerobot(Frames.ALL))
+        with baselines.kept_processes(policy, tasks, False, notes) as stock:
+            for _ in range(repeats):
+                note(B, False, stock(Frames.CHUNK_ENDS))
+
+        def take_turns(job: Job) -> None:
+            def ours(drawn: bool) -> tuple[float, ...]:
+                taken = through_ray(job, tasks, drawn)
+                checksums.check("Ray", drawn)
+                return taken
+
+            ours(drawn=False)  # builds the simulators
+            parts[False] = [ours(drawn=False) for _ in range(repeats)]
+            ours(drawn=True)
+            for _ in range(repeats):
+                note(B, True, stock(Frames.CHUNK_ENDS))
+                parts[True].append(ours(drawn=True))
+                note("bare loops", True, bare_loops())
+
+        # Nothing may fork once Ray has started, so these wait for their turns.
+        with baselines.kept_processes(policy, tasks, True, notes) as stock:
+            for _ in slow_repeats:
+                note(B_FEWEST, True, stock(Frames.FEWEST))
+                if full:
+                    note(B_ALL, True, stock(Frames.ALL))
+            with baselines.bare_loops(policy, tasks, notes) as bare_loops:
+                notes.unlink()  # of their warm-up
+                run_job(config, "eval", take_turns)
     return rows(tasks, seconds, parts)
 
 
@@ -128,9 +154,9 @@ def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], par
         theirs = np.resize(seconds[side, drawn], len(ours[drawn]))  # one slow run serves every repeat of ours
         rates = " against ".join(f"{len(tasks) / median(times):.3g}" for times in (ours[drawn], theirs))
         return Row(
-            f"LIBERO evaluation through Ray{'' if drawn else ' with drawing left out'}, against {side}",
+            f"LIBERO evaluation through Ray{'' if drawn else ' with rendering left out'}, against {side}",
             (theirs / ours[drawn]).tolist(),
-            at_least={True: 15, False: 2.5}[drawn] if side == "B" else None,
+            at_least={True: 5.5, False: 2.5}[drawn] if side == B else None,
             detail=f"{rates} episodes a second" + ", which ran once" * (len(seconds[side, drawn]) == 1),
         )
 
@@ -139,14 +165,14 @@ def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], par
         "A LIBERO rollout through Ray, its tail included, against bare loops",
         (100 * np.array(bare) / ours[True]).tolist(),
         unit="%",
-        at_least=90,
+        at_least=92,
         detail=f"{whole:.1f} s against {median(bare):.1f} s. "
         f"Busy: a simulator {simulator:.1f} s, the model {model:.1f} s",
     )
     to_core_seconds = min(baselines.cores(), len(tasks)) / len(tasks)
     projected = [
         projection(tasks, fast * to_core_seconds, slow * to_core_seconds)
-        for fast, slow in zip(ours[False], seconds["B", False], strict=True)
+        for fast, slow in zip(ours[False], seconds[B, False], strict=True)
     ]
     on_gpus = Row(
         f"A projection, not a measurement: LIBERO evaluation on {GPUS} GPUs, against B",
@@ -154,13 +180,17 @@ def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], par
         detail="{:.1f} against {:.1f} episodes a second".format(*np.median(projected, axis=0))
         + f", assuming {CORES} cores, {PASS_SECONDS * 1e3:g} ms a 7B pass and {FRAME_SECONDS * 1e3:g} ms a frame",
     )
-    return [*(against(*play) for play in seconds if play[0] != "bare loops"), efficiency, on_gpus]
+    order = itertools.product((True, False), (B, B_FEWEST, B_ALL, "A", "LeRobot's env"))
+    return [*(against(side, drawn) for drawn, side in order if (side, drawn) in seconds), efficiency, on_gpus]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--full", action="store_true", help="all six episodes, and every side in every repeat")
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="all six episodes and every side in every repeat, B without frame skipping too",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    size = (range(len(goldens())), arguments.repeats) if arguments.full else ()
-    print(table(measure(arguments.repeats, *size)))
+    print(table(measure(arguments.repeats, range(len(goldens())) if arguments.full else TASKS, arguments.full)))
