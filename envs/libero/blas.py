@@ -14,5 +14,7 @@ def numpys_gemv() -> int | None:
     """The address of its matrix-vector product, or None for a build of numpy that is not known here."""
     core = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
     library = ctypes.CDLL(importlib.import_module(f"{core}._multiarray_umath").__file__)
-    found = (getattr(library, name) for name in _GEMV_NAMES if hasattr(library, name))
-    return ctypes.cast(next(found, None), ctypes.c_void_p).value
+    for name in _GEMV_NAMES:
+        if hasattr(library, name):
+            return ctypes.cast(getattr(library, name), ctypes.c_void_p).value
+    return None
