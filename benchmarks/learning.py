@@ -79,9 +79,9 @@ class LocalRank:
             unfinished += len(specs) - len(outcomes)
         return self._stream.take_busy_time()
 
-    def call(self, method: str, minibatches: list[dict[int, float]], steps_done: int) -> list[dict]:
+    def update(self, minibatches: list[dict[int, float]], steps_done: int) -> dict:
         kept = self._stream.trajectories
-        return [self._update([[(kept[i], gain) for i, gain in batch.items()] for batch in minibatches], steps_done)]
+        return self._update([[(kept[i], gain) for i, gain in batch.items()] for batch in minibatches], steps_done)
 
 
 def failures(rank: LocalRank, specs: list[EpisodeSpec], most: float = math.inf) -> set[int]:
@@ -113,7 +113,7 @@ def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
     while progress.env_steps < (most if result["steps"] == math.inf else final_at):
         began, before = time.process_time(), progress.env_steps
         with contextlib.redirect_stderr(io.StringIO()):
-            progress = progress.after(*learn(job, sampler, progress))
+            progress = progress.after(*learn(job, sampler, progress, job.ranks.update))
         seconds, steps = seconds + time.process_time() - began, progress.env_steps
         if result["steps"] == math.inf and steps >= 1.05 * looked_at:
             looked_at, failed = steps, failures(job.ranks, specs, allowed)

@@ -29,15 +29,18 @@ from vla_rl.training.update import Update
 
 CPU, MAX_STEPS = torch.device("cpu"), 128
 JOB = "device=cpu precision=float32 ranks=1 rollout.envs_per_rank=2 train.micro_batch_chunks=2 train.groups=2"
+JOB += " memory.zero_stage=3"
 LEVERS = [
     "",
-    "model.lora_rank=16",
+    "model.lora_rank=16 memory.zero_stage=1",
     "memory.freeze_vision=true",
     "memory.activation_checkpointing=true",
     "train.micro_batch_chunks=1",
     "train.groups=16",
     "train.groups=16 memory.trajectory_gib=0.05",
     "ranks=2",
+    "ranks=2 memory.zero_stage=2",
+    "ranks=2 memory.zero_stage=1",
     "ranks=2 memory.shard_group=1",
 ]
 

@@ -5,9 +5,11 @@ what a recipe offloads counts too. The plan's allowances for CUDA and for LIBERO
 """
 
 import argparse
+import contextlib
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -23,15 +25,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from vla_rl.runtime.fitting import with_changes
+from vla_rl.runtime.fitting import choose_sharding, with_changes
 from vla_rl.runtime.memory import estimate, tensors_of
 from vla_rl.runtime.tensors import total
 from vla_rl.suite import open_suite
 from vla_rl.training import sharding
+from vla_rl.training.fsdp import make_mesh
 from vla_rl.training.lora import Adapter
 from vla_rl.training.update import Update
 
-RECIPES = {"1x24gb": (1, 24, 4), "8x32gb": (8, 32, 8), "8x80gb": (8, 80, 8)}  # GPUs, GiB, and a micro-batch for auto
+RECIPES = {"1x24gb": (1, 24, 4), "8x32gb": (8, 32, 8), "8x80gb": (8, 80, 4)}  # GPUs, GiB, and a micro-batch for auto
+CPU = torch.device("cpu")
 
 
 class Meter(TorchDispatchMode):
@@ -86,13 +90,10 @@ class AmongEqualRanks(sharding.ShardedPolicy):
         return [number * (dist.get_world_size() if op == dist.ReduceOp.SUM else 1) for number in numbers]
 
 
-def trace(config, checkpoint) -> dict[str, int]:
-    """The peaks of the second step, which begins with Adam's state in place."""
-    meter, resize, propagate = (
-        Meter(),
-        torch.UntypedStorage.resize_,
-        ShardingPropagator._propagate_tensor_meta_non_cached,
-    )
+@contextlib.contextmanager
+def fake_rank(config, checkpoint, meter):
+    """Rank 0's sharded policy and update. `meter` sees every operation from before the sharding on."""
+    propagate = ShardingPropagator._propagate_tensor_meta_non_cached
     policy, fake = checkpoint.load(), FakeTensorMode(allow_non_fake_inputs=True)
     if config.model.lora_rank:
         policy.adapter = Adapter.new(policy)  # peft cannot do this among fake tensors
@@ -101,31 +102,52 @@ def trace(config, checkpoint) -> dict[str, int]:
             with fake:
                 setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
 
-    def resize_and_see(storage, size):
-        resize(storage, size)
-        meter.see(storage)
-
     def propagate_unseen(*arguments):
         with _disable_current_modes():  # DTensor works out shapes on whole tensors that never exist
             return propagate(*arguments)
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.ranks)
     with (
-        mock.patch.object(torch.UntypedStorage, "resize_", resize_and_see),
         mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", propagate_unseen),
-        mock.patch.object(sharding, "_mesh", return_value=sharding._mesh(torch.device("cpu"), config.ranks)),
+        mock.patch.object(sharding, "make_mesh", return_value=make_mesh(CPU, config.memory.shard_group)),
         fake,
         AnyValues(),
         meter,
     ):
-        sharded = AmongEqualRanks(policy, torch.device("cpu"), config.precision, config.memory)
-        update = Update(sharded, config, checkpoint)
+        sharded = AmongEqualRanks(policy, CPU, config.precision, config.memory)
+        yield sharded, Update(sharded, config, checkpoint)
+    dist.destroy_process_group()
+
+
+def open_recipe(folder: Path, recipe: str, nodes: int = 1, settings: Sequence[str] = ()):
+    """On nodes with the recipe's cards, with the sharding that the ranks would choose there."""
+    gpus, card, chunks = RECIPES[recipe]
+    job = f"device=cuda precision=bf16 ranks={nodes * gpus} rollout.envs_per_rank=8".split()
+    config, checkpoint = open_job(folder, f"libero_spatial+{recipe}", [*job, *settings])
+
+    def fits(candidate) -> bool:
+        return estimate(candidate, "train", open_suite(config.env), checkpoint).gpu_peak <= card * GIB
+
+    return with_changes(config, choose_sharding(config, gpus, fits) | {"train.micro_batch_chunks": chunks}), checkpoint
+
+
+def trace(config, checkpoint) -> dict[str, int]:
+    """The peaks of the second step, which begins with Adam's state in place."""
+    meter, resize = Meter(), torch.UntypedStorage.resize_
+
+    def resize_and_see(storage, size):
+        resize(storage, size)
+        meter.see(storage)
+
+    with (
+        mock.patch.object(torch.UntypedStorage, "resize_", resize_and_see),
+        fake_rank(config, checkpoint, meter) as (sharded, update),
+    ):
         update([_gathered(sharded, 1)])
         meter.take_peak()
         episodes = _gathered(sharded, config.rollout.envs_per_rank)
         rollout = meter.take_peak()
         update([(episodes * 2 * config.train.micro_batch_chunks)[: 2 * config.train.micro_batch_chunks]])
-    dist.destroy_process_group()
     return {"rollout": rollout, "update": meter.take_peak()}
 
 
@@ -142,16 +164,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), arguments.shape, sparse=True)
         for recipe in arguments.recipes:
-            gpus, card, chunks = RECIPES[recipe]
-            job = f"device=cuda precision=bf16 ranks={gpus} rollout.envs_per_rank=8 train.micro_batch_chunks={chunks}"
-            config, checkpoint = open_job(Path(folder), f"libero_spatial+{recipe}", job.split())
+            card, (config, checkpoint) = RECIPES[recipe][1], open_recipe(Path(folder), recipe)
             planned = tensors_of(with_changes(config, {"memory.offload": "none"}), "train", checkpoint).on_device()
             others = estimate(config, "train", open_suite(config.env), checkpoint).gpu
             for phase, traced in trace(config, checkpoint).items():
                 needed = traced + others[phase]["simulators"] + others[phase]["CUDA and fragments"]
                 over += [recipe] * (needed > card * GIB)
                 print(
-                    f"{recipe} {phase}: traced {traced / GIB:.2f} GiB, planned {total(planned[phase]) / GIB:.2f}; "
+                    f"{recipe} at ZeRO stage {config.memory.zero_stage}, {phase}: "
+                    f"traced {traced / GIB:.2f} GiB, planned {total(planned[phase]) / GIB:.2f}; "
                     f"with CUDA and simulators {needed / GIB:.1f} of {card}",
                     flush=True,
                 )

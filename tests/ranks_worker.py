@@ -14,14 +14,14 @@ import torch.distributed as dist
 from helpers import run
 
 
-def most_ranks(device):
-    return 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+def most_ranks(device, wanted=2):
+    return wanted if device == "cpu" else min(torch.cuda.device_count(), wanted)
 
 
-def on_ranks(worker, folder, device, two, one):
+def on_ranks(worker, folder, device, two, one, ranks=2):
     """Rank 0's result for each case of `two`, on two ranks, and then of `one`. With a single GPU, both are on one."""
     folder.mkdir()
-    (folder / "cases").write_bytes(pickle.dumps((device, most_ranks(device), {"two": two, "one": one})))
+    (folder / "cases").write_bytes(pickle.dumps((device, most_ranks(device, ranks), {"two": two, "one": one})))
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
     env["PYTORCH_NVML_BASED_CUDA_CHECK"] = 1  # or an import that asks for a GPU would spoil CUDA for the forks
     run(sys.executable, Path(__file__).with_name(worker), folder, env=env)
@@ -29,7 +29,7 @@ def on_ranks(worker, folder, device, two, one):
     def results(name):
         return ChainMap(*(pickle.loads(file.read_bytes()) for file in folder.glob(f"{name} *.results")))
 
-    return SimpleNamespace(two=results("two"), one=results("one"), world=most_ranks(device))
+    return SimpleNamespace(two=results("two"), one=results("one"), world=most_ranks(device, ranks))
 
 
 def serve(run_case):

@@ -10,9 +10,12 @@ from ranks_worker import serve
 from vla_rl.checkpoint import open_checkpoint
 from vla_rl.config.recipe import config_from
 from vla_rl.errors import InputError, RunError
+from vla_rl.training import gradients
 from vla_rl.training.micro_batches import finish
 from vla_rl.training.sharding import ShardedPolicy
 from vla_rl.training.update import Update
+
+gradients._BUCKET_NUMBERS = 30_000  # so that a tiny model has several buckets too
 
 
 def on_every_rank(value):
@@ -43,13 +46,35 @@ def spoil(update, sharded, sound, rank):
     return seen
 
 
+def run_out_of_memory(policy, passes, most):
+    """In a backward pass of over `most` chunks, after the first, when some of its gradients have been added."""
+
+    def fail(gradient):
+        if len(gradient) > most and len(passes) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def watch(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(fail)
+
+    policy.module.projector.register_forward_hook(watch)
+
+
+def count_passes(policy):
+    evaluate, passes = policy.evaluate, []
+    policy.evaluate = lambda records, temperature: (passes.append(len(records)), evaluate(records, temperature))[1]
+    return passes
+
+
 def run_case(case, device):
     rank = dist.get_rank()
     config = config_from({"env.suite": "tabletop", "precision": "float32"} | case["settings"])
     sharded = ShardedPolicy(open_checkpoint(config.model).load(), device, config.precision, config.memory)
     first = config.model.model_copy(update={"path": case.get("first", config.model.path)})
     update = Update(sharded, config, open_checkpoint(first))
-    module = sharded.policy.module
+    module, passes = sharded.policy.module, count_passes(sharded.policy)
+    if "memory_for" in case and rank == 0:
+        run_out_of_memory(sharded.policy, passes, case["memory_for"])
     owned = [
         [episode for owner, episode in batch if owner % dist.get_world_size() == rank] for batch in case["batches"]
     ]
@@ -73,6 +98,7 @@ def run_case(case, device):
         measures = finish(update.accumulate(shares[0]))
         sharded.reshard()
         tensors = {name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad}
+    measures |= {"passes": on_every_rank(passes)}
     return measures, {name: tensor.detach().full_tensor().cpu() for name, tensor in tensors.items()}
 
 

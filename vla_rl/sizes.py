@@ -27,3 +27,5 @@ class Sizes:
     features: int = 0  # bytes that a frozen vision backbone adds to a chunk's record
     cache: int = 0  # bytes a chunk, while it is decoded
     unmapped: int = 0  # bytes of weights that each rank reads into memory of its own as it loads
+    flops: int = 0  # of a chunk's forward pass
+    vision_flops: int = 0  # the vision backbone's part of those

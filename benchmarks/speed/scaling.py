@@ -1,12 +1,11 @@
 """How busy 8, 64 and 512 GPUs would be in a training step. A simulation: the product's scheduling, with made-up delays.
 
-The real sampler, filter, dealer and streams run on clocks of their own. Only the simulators, the model and Ray are
-stood in for, by the delays below.
+The real sampler, filter, dealer, streams and balancing run on clocks of their own. Only the simulators, the model and
+Ray are stood in for, by the delays below.
 """
 
 import heapq
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,13 +19,14 @@ from vla_rl.rollout.dealer import Dealer
 from vla_rl.rollout.host import Reply
 from vla_rl.rollout.trajectory import Reaction
 from vla_rl.suite import EpisodeSpec
+from vla_rl.training.balancing import plan_moves
 from vla_rl.training.groups import Batch, sample_groups
 
-# Seconds. The model's are for 7B at 45% of an H100; the simulator's for LIBERO drawn on a GPU.
+# Seconds. A call is the host's work, and an observation the GPU's, for 7B on an H100. LIBERO is drawn on the GPU.
 CALL, OBSERVATION = 0.025, 0.012
 CHUNK, RESET, TASK_SWITCH = 0.06, 0.15, 1.0
 RAY_CALL = 0.001  # of the driver's time
-ENVS, GROUPS_A_RANK, MINIBATCH_A_RANK = 8, 8, 16  # the 8 x 80 GB recipe, grown with the ranks
+ENVS, GROUPS_A_RANK, MINIBATCH_A_RANK = 16, 8, 16  # the 8 x 80 GB recipe with 16 cores a GPU, grown with the ranks
 TASKS, HORIZON = 10, 65  # chunks
 
 
@@ -37,12 +37,26 @@ def fate(spec: EpisodeSpec) -> tuple[int, bool]:
     return (int(15 + 2 * spec.task + 10 * length), True) if luck < chance else (HORIZON, False)
 
 
+class FakeBatch:
+    """Decisions that the GPU has ready at a given time. Reading them waits until then."""
+
+    def __init__(self, rank: "FakeRank", count: int, due: float) -> None:
+        self._rank, self._count, self._due = rank, count, due
+
+    def is_ready(self) -> bool:
+        return self._due <= self._rank.now
+
+    def __iter__(self) -> Iterator:
+        self._rank.now = max(self._rank.now, self._due)
+        return iter([SimpleNamespace(actions=None, record=None, logprobs=None)] * self._count)
+
+
 class FakeRank:
     """The clock, the pool and the policy of one stream."""
 
-    def __init__(self) -> None:
-        self.now = self.inferring = 0.0
-        self.slots = [[slot] for slot in range(ENVS)]
+    def __init__(self, envs: int, overlaps: bool) -> None:
+        self.now = self.inferring = self._gpu_is_free = 0.0
+        self.slots, self._overlaps = [[slot] for slot in range(envs)], overlaps
         self.waiting: dict[int, tuple[float, Reply]] = {}
         self._episodes: dict[int, list] = {}
 
@@ -52,7 +66,7 @@ class FakeRank:
     perf_counter = monotonic
 
     def idle_actors(self) -> list[int]:
-        return [slot for slot in range(ENVS) if slot not in self.waiting]
+        return [slot for slot in range(len(self.slots)) if slot not in self.waiting]
 
     def send(self, slot: int, orders: dict) -> None:
         if isinstance(spec := orders[slot], EpisodeSpec):
@@ -66,21 +80,22 @@ class FakeRank:
         self.waiting[slot] = (self.now + CHUNK, reply)
 
     def receive(self, timeout: float) -> tuple[dict[int, Reply], dict]:
-        self.now = max(self.now, min(self.now + timeout, *(due for due, _ in self.waiting.values())))
+        self.now = max(self.now, min([self.now + timeout, *(due for due, _ in self.waiting.values())]))
         return {slot: self.waiting.pop(slot)[1] for slot, (due, _) in list(self.waiting.items()) if due <= self.now}, {}
 
-    def act(self, observations: list, *_: object) -> list:
-        seconds = CALL + OBSERVATION * len(observations)
-        self.now, self.inferring = self.now + seconds, self.inferring + seconds
-        return [SimpleNamespace(actions=None, record=None, logprobs=None)] * len(observations)
+    def act(self, observations: list, *_: object) -> Iterable:
+        self.now, seconds = self.now + CALL, OBSERVATION * len(observations)
+        self._gpu_is_free, self.inferring = max(self._gpu_is_free, self.now) + seconds, self.inferring + seconds
+        batch = FakeBatch(self, len(observations), self._gpu_is_free)
+        return batch if self._overlaps else list(batch)
 
 
-def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: bool) -> SimpleNamespace:
+def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: bool, overlaps: bool = True):
     """As `Ranks.play`."""
-    count = config.ranks
-    ranks = [FakeRank() for _ in range(count)]
+    count, envs = config.ranks, config.rollout.envs_per_rank
+    ranks = [FakeRank(envs, overlaps) for _ in range(count)]
     streams = [stream.Stream(rank, rank, config) for rank in ranks]
-    dealer = Dealer(count, ENVS, rebalance)
+    dealer = Dealer(count, envs, rebalance)
     dealer.follow(Reaction(specs))
     now, calls, idle, answers = 0.0, 0, set(range(count)), []
     with mock.patch.object(stream, "time"):
@@ -103,22 +118,23 @@ def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: b
 
 def configure(count: int, *settings: str) -> Config:
     sizes = [f"ranks={count}", f"train.groups={GROUPS_A_RANK * count}", f"env.max_steps={8 * HORIZON}"]
-    return load_config("tabletop_plain", [*sizes, "train.top_up=3", *settings])
+    return load_config("tabletop_plain", [*sizes, "train.top_up=3", f"rollout.envs_per_rank={ENVS}", *settings])
 
 
-def training_step(count: int, seed: int, *settings: str) -> SimpleNamespace:
+def training_step(count: int, seed: int, *settings: str, overlaps: bool = True) -> SimpleNamespace:
     config = configure(count, *settings)
     batch = Batch(sample_groups(range(TASKS), 1000, 8, seed), config)
-    step = play(config, batch.first_episodes(), batch.add, rebalance=False)
-    # In each minibatch, every rank makes as many passes as the one with the most chunks.
+    step = play(config, batch.first_episodes(), batch.add, rebalance=False, overlaps=overlaps)
+    # Each optimiser step lasts as long as the rank with the most chunks takes.
     held = {i: (rank, len(t.chunks)) for rank, one in enumerate(step.streams) for i, t in one.trajectories.items()}
-    real = padded = 0
+    real = longest = longest_as_played = 0
     for minibatch in batch.minibatches(MINIBATCH_A_RANK * count):
-        chunks = Counter()
-        for rank, length in map(held.get, minibatch):
-            chunks[rank] += length
-        real, padded = real + chunks.total(), padded + count * max(chunks.values())
-    step.update, step.streams = real / padded, None
+        owners, lengths = zip(*map(held.get, minibatch), strict=True)
+        chunks = np.bincount(owners, lengths, count).astype(int)
+        moves = plan_moves(chunks)
+        real, longest_as_played = real + chunks.sum(), longest_as_played + chunks.max()
+        longest += (chunks - moves.sum(1) + moves.sum(0)).max()
+    step.update, step.unbalanced, step.streams = real / count / longest, real / count / longest_as_played, None
     return step
 
 
@@ -134,14 +150,23 @@ def measure(repeats: int) -> list[Row]:
     rows = []
     for count in (8, 64, 512):
         steps = [training_step(count, seed) for seed in range(repeats if count < 512 else 1)]
-        detail = f"{steps[0].update:.0%} of the update's passes are real; the driver is {steps[0].driver:.0%} busy"
+        detail = f"The driver is {steps[0].driver:.0%} busy"
         if count < 512:
-            unfiltered = training_step(count, 0, "algorithm.filter=false").busy
+            waiting, fewer = (training_step(count, 0, f"rollout.envs_per_rank={n}", overlaps=False) for n in (ENVS, 8))
+            overlapped = training_step(count, 0, "rollout.envs_per_rank=8")
             gain = evaluation_seconds(count, 0, rebalance=False) / evaluation_seconds(count, 0, rebalance=True)
             detail += (
-                f". Without the filter, {unfiltered:.0%}. Moving episodes makes an evaluation {gain:.2f} times as fast"
+                f". Without overlap {waiting.busy:.0%}. With 8 envs {overlapped.busy:.0%}, and {fewer.busy:.0%} "
+                f"without overlap. Moving episodes makes an evaluation {gain:.2f} times as fast"
             )
-        rows.append(
-            Row(f"Simulated: {count} GPUs busy in a rollout", [100 * s.busy for s in steps], "%", detail=detail)
-        )
+        rows += [
+            Row(f"Simulated: {count} GPUs busy in a rollout", [100 * s.busy for s in steps], "%", detail=detail),
+            Row(
+                f"Simulated: real passes in the update on {count} GPUs",
+                [100 * step.update for step in steps],
+                "%",
+                at_least={8: 97, 64: 95}.get(count),
+                detail=f"Without balancing {steps[0].unbalanced:.0%}",
+            ),
+        ]
     return rows

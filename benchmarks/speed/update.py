@@ -1,6 +1,8 @@
-"""One optimiser step on episodes that last half the horizon on average, against the peers' procedures.
+"""The update on episodes that last half the horizon on average, against the peers' procedures.
 
-All sides use the same weights, micro-batches of 8 chunks, FSDP on one rank with every core, float32 and AdamW.
+All sides use the same weights, micro-batches of at most 8 chunks, AdamW, and FSDP on one rank with every core, with the
+weights gathered once for each optimiser step. In float32 that is one optimiser step. In bf16 it is the four of a
+default training step, so that old log-probabilities cost what they do there. A CPU without bf16 emulates it for all.
 The baselines pad each episode to the horizon, run Hugging Face's own Llama, and have their pixels ready beforehand.
 
 - A, as SimpleVLA-RL: logits of the whole vocabulary at every position, and a pass each for old log-probs and entropy.
@@ -10,6 +12,7 @@ The vocabulary is half of this model's work and 2% of a 7B model's, so A is also
 No two observations are equal here, as on 8 GPUs, where a rank has one episode of each group.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -28,12 +31,15 @@ from benchmarks.shaped import open_job, play, write_checkpoint
 from benchmarks.speed.rows import Row
 from vla_rl.models.openvla_oft.modeling import ChunkOutput
 from vla_rl.rollout.trajectory import Trajectory
+from vla_rl.runtime.fitting import with_changes
+from vla_rl.training.emulation import Float32Products, cpu_has_bf16
 from vla_rl.training.sharding import ShardedPolicy
 from vla_rl.training.update import Update
 
 CHUNK, MICRO_BATCH = 8, 8
 STEPS = (64, 29, 19, 16)  # of each episode; the first is the horizon
-RECOMPUTED = 3 / 4  # in bf16, the minibatches after the first of a default step get a pass for their old log-probs
+MINIBATCHES = {"float32": 1, "bf16": 4}
+TOLERANCE = {"float32": 1e-4, "bf16": 0.1}  # of a gradient's relative L2 error
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -46,8 +52,8 @@ def plain_forward(model, input_ids, attention_mask, pixel_values, whole_vocabula
     llama, read = model.language_model, slice(length - 1, length - 1 + slots)
     states = llama.model(inputs_embeds=sequence, attention_mask=mask, use_cache=False).last_hidden_state
     if whole_vocabulary:
-        return ChunkOutput(logits=llama.lm_head(states)[:, read, ids].clone())
-    return ChunkOutput(logits=torch.nn.functional.linear(states[:, read], llama.lm_head.weight[ids]).clone())
+        return ChunkOutput(logits=llama.lm_head(states)[:, read, ids].float().clone())
+    return ChunkOutput(logits=torch.nn.functional.linear(states[:, read], llama.lm_head.weight[ids]).float().clone())
 
 
 class Peer:
@@ -75,16 +81,19 @@ class Peer:
 
     def __call__(self, extra_passes: bool, whole_vocabulary: bool) -> None:
         algorithm, run = self._config.algorithm, functools.partial(self._pass, whole_vocabulary=whole_vocabulary)
+        self._sharded.gather()
         with torch.no_grad():
             old = [run(batch)[0] if extra_passes else batch["sampled"] for batch in self._batches]
-        self._sharded.reshard()
-        for batch, old_logprobs in zip(self._batches, old, strict=True):
-            ratio = (run(batch)[0] - old_logprobs).exp()
-            clipped = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
-            loss = torch.maximum(-batch["advantage"] * ratio, -batch["advantage"] * clipped)
-            (loss * batch["weights"]).sum().backward()
+        with self._sharded.summing_alone() as gradients:
+            for batch, old_logprobs in zip(self._batches, old, strict=True):
+                ratio = (run(batch)[0] - old_logprobs).exp()
+                clipped = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
+                loss = torch.maximum(-batch["advantage"] * ratio, -batch["advantage"] * clipped)
+                (loss * batch["weights"]).sum().backward()
+        gradients.reduce()
         self._sharded.step(self.optimizer, 0.0, self._config.train.max_grad_norm)
         if extra_passes:
+            self._sharded.gather()
             with torch.no_grad():
                 self.entropy = sum((run(batch)[1] * batch["weights"]).sum() for batch in self._batches)
             self._sharded.reshard()
@@ -111,70 +120,66 @@ def sample_episodes(sharded: ShardedPolicy, steps: tuple[int, ...]) -> list[tupl
     return episodes
 
 
-def time_sides(folder: Path, repeats: int, steps: tuple[int, ...]) -> tuple[dict[str, list[float]], int]:
-    """Each side's seconds in each repeat, and the model's parameters."""
-    write_checkpoint(folder, "small-32k")
+def time_sides(folder: Path, precision: str, repeats: int, steps: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """Each side's seconds in each repeat."""
     # The rate is too small to move a weight, so that every step has the same gradient. So is the clipping too wide.
-    settings = [f"env.max_steps={steps[0]}", "precision=float32", "train.lr=1e-30", "train.max_grad_norm=1e9"]
+    settings = [f"env.max_steps={steps[0]}", f"precision={precision}", "train.lr=1e-30", "train.max_grad_norm=1e9"]
     config, checkpoint = open_job(folder, "libero_spatial", [*settings, f"train.micro_batch_chunks={MICRO_BATCH}"])
-    ours, theirs = (ShardedPolicy(checkpoint.load(), torch.device("cpu"), "float32") for _ in range(2))
+    ours, theirs = (ShardedPolicy(checkpoint.load(), torch.device("cpu"), precision) for _ in range(2))
     keep_freed_memory()
-    episodes = sample_episodes(ours, steps)
+    episodes, count = sample_episodes(ours, steps), MINIBATCHES[precision]
     update, peer = Update(ours, config, checkpoint), Peer(theirs, config, episodes)
-    gradients: list[Tensor] = []
+    recomputing = Update(ours, with_changes(config, {"algorithm.old_logprobs": "recompute"}), checkpoint)
+    recomputing.optimizer = update.optimizer
+    latest: dict[str, list[Tensor]] = {}
     for optimizer, sharded in ((update.optimizer, ours), (peer.optimizer, theirs)):
         optimizer.register_step_pre_hook(
-            lambda *_, sharded=sharded: gradients.extend(weight.grad.to_local() for weight in sharded.parameters)
+            lambda *_, sharded=sharded: latest.update(gradient=[w.grad.to_local() for w in sharded.parameters])
         )
 
-    @torch.no_grad()
-    def old_logprobs() -> None:
-        for batch in update.split(episodes):
-            ours.evaluate(batch.records, config.rollout.temperature)
-        ours.reshard()
+    def take_gradient() -> Tensor:
+        return torch.cat([gradient.flatten() for gradient in latest.pop("gradient")])
 
     sides: dict[str, Callable[[], object]] = {
-        "ours": lambda: update([episodes]),
-        "old log-probs": old_logprobs,
-        "A": lambda: peer(extra_passes=True, whole_vocabulary=True),
-        "A, action logits": lambda: peer(extra_passes=True, whole_vocabulary=False),
-        "B": lambda: peer(extra_passes=False, whole_vocabulary=False),
+        "ours": lambda: update([episodes] * count),
+        "B": lambda: [peer(extra_passes=False, whole_vocabulary=False) for _ in range(count)],
     }
-    sides["B"]()  # these two make Adam's state
-    gradients.clear()
-    sides["ours"]()
-    expected = torch.cat([gradient.flatten() for gradient in gradients])
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    if precision == "bf16":
+        sides["recomputing"] = lambda: recomputing([episodes] * count)
+    else:
+        sides["A"] = lambda: peer(extra_passes=True, whole_vocabulary=True)
+        sides["A, action logits"] = lambda: peer(extra_passes=True, whole_vocabulary=False)
+    peer(extra_passes=False, whole_vocabulary=False)  # these two make Adam's state
+    update([episodes])
+    expected, seconds = take_gradient(), {name: [] for name in sides}
     for _ in range(repeats):
         for name, side in sides.items():
-            gradients.clear()
             began = time.perf_counter()
             side()
             seconds[name].append(time.perf_counter() - began)
-            if side is not old_logprobs:
-                error = (torch.cat([gradient.flatten() for gradient in gradients]) - expected).abs().max()
-                assert error < 1e-4 * expected.abs().max(), f"the gradient of {name} differs"
-    return seconds, sum(weight.numel() for weight in ours.policy.module.parameters())
+            error = (take_gradient() - expected).norm() / expected.norm()
+            assert error < TOLERANCE[precision], f"the gradient of {name} differs by {error:.2g}"
+    return {name: np.array(values) for name, values in seconds.items()}
 
 
 def measure(repeats: int, steps: tuple[int, ...] = STEPS) -> list[Row]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as folder:
-        found, parameters = time_sides(Path(folder), repeats, steps)
+        write_checkpoint(Path(folder), "small-32k")
+        float32 = time_sides(Path(folder), "float32", repeats, steps)
+        with contextlib.nullcontext() if cpu_has_bf16() else Float32Products():
+            bf16 = time_sides(Path(folder), "bf16", repeats, steps)
     dist.destroy_process_group()
-    seconds = {name: np.array(values) for name, values in found.items()}
-    as_in_bf16 = seconds["ours"] + RECOMPUTED * seconds["old log-probs"]
 
-    def row(words: str, side: str, ours: np.ndarray, at_least: float | None = None) -> Row:
-        detail = f"{median(ours):.1f} s against {median(seconds[side]):.1f} s, {parameters / 1e6:.0f}M parameters"
-        return Row(words, (seconds[side] / ours).tolist(), at_least=at_least, detail=detail)
+    def row(words: str, seconds: dict, theirs: str, ours: str = "ours", at_least: float | None = None) -> Row:
+        detail = f"{median(seconds[ours]):.1f} s against {median(seconds[theirs]):.1f} s"
+        return Row(words, (seconds[theirs] / seconds[ours]).tolist(), at_least=at_least, detail=detail)
 
-    recomputing = "with old log-probs recomputed as in bf16"
     return [
-        row("The update, against A", "A", seconds["ours"], 3),
-        row("The update, against A with action logits alone", "A, action logits", seconds["ours"]),
-        row("The update, against B", "B", seconds["ours"], 1.8),
-        row(f"The update {recomputing}, against A with action logits alone", "A, action logits", as_in_bf16),
-        row(f"The update {recomputing}, against B", "B", as_in_bf16),
+        row("The float32 update, against A", float32, "A", at_least=3),
+        row("The float32 update, against A with action logits alone", float32, "A, action logits"),
+        row("The float32 update, against B", float32, "B", at_least=1.8),
+        row("The bf16 update, against B", bf16, "B", at_least=1.8),
+        row("The bf16 update with `algorithm.old_logprobs=recompute`, against B", bf16, "B", "recomputing"),
     ]

@@ -147,7 +147,9 @@ class OpenVLAOFT(VisionLanguageModel):
 
         visible = nn.functional.pad(self._visible(attention_mask, length), (0, sequence.shape[1] - length), value=True)
         # As in next-token prediction, each action token is read one position before its slot.
-        wanted = slice(length - 1, length - 1 + slots)
+        # Counted from the end, that place is the same for any prompt, so one compiled graph serves them all.
+        after = 1 + self.config.stop_token
+        wanted = slice(-after - slots, -after)
         states = read_states(self.language_model.model, sequence, visible, self.config.attention == "causal", wanted)
         states = states if rows is None else states[rows]
         if self.action_head is not None:

@@ -35,6 +35,7 @@ def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
     tokens = patches + _PROMPT_TOKENS + slots
     blocks, around_blocks = zip(*(_tower(tower, each, images, film, number) for tower in towers), strict=True)
 
+    vision_projector = _linears(*pairwise([width, 4 * width, hidden, hidden]))
     projecting = number * patches * (9 * width + 2 * hidden)
     choices = llama.vocab_size if checkpoint.autoregressive else config.get("n_action_bins", 256)
     reading = tokens * hidden * (4 + 3 * number) + 4 * 4 * slots * choices
@@ -42,7 +43,7 @@ def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
     rest = [
         *(block for pair in around_blocks for block in pair),
         Block(1, 0, kept=pixels, kept_under_lora=pixels, is_vision=True),
-        replace(_linears(*pairwise([width, 4 * width, hidden, hidden])), kept=projecting, kept_under_lora=projecting),
+        replace(vision_projector, kept=projecting, kept_under_lora=projecting),
         Block(1, llama.vocab_size * hidden, is_vision=bool(film)),  # FiLM's input, and frozen with it
         Block(1, hidden, kept=reading, kept_under_lora=reading),
         Block(1, llama.vocab_size * hidden, is_trained=settings.head != "l1"),
@@ -59,14 +60,25 @@ def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
     queries = head_size * llama.num_attention_heads
     keys = head_size * (llama.num_key_value_heads or llama.num_attention_heads)
     side_files = [checkpoint.folder / name for name in set(checkpoint.weight_files()) - set(checkpoint.shards())]
+    layers = _llama_layer(llama, queries, keys, tokens, number)
+    vision = sum(
+        images * _flops(block, each + tower.get("prefix", 0), tower["embed_dim"])
+        for block, tower in zip(blocks, towers, strict=True)
+    )
     return Sizes(
-        units=[*blocks, _llama_layer(llama, queries, keys, tokens, number)],
+        units=[*blocks, layers],
         rest=rest,
         features=number * patches * width,
         cache=2 * llama.num_hidden_layers * tokens * keys * number if checkpoint.autoregressive else 0,
         # FiLM's layers are merged in float32, beside what was read.
         unmapped=sum(file.stat().st_size for file in side_files if file.is_file()) * (3 if film else 1),
+        flops=vision + 2 * patches * vision_projector.parameters + _flops(layers, tokens, queries),
+        vision_flops=vision,
     )
+
+
+def _flops(block: Block, tokens: int, attention_width: int) -> int:
+    return block.count * tokens * (2 * block.parameters + 4 * tokens * attention_width)
 
 
 def _linears(*shapes: tuple[int, int], bias: bool = True) -> Block:

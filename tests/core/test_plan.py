@@ -15,10 +15,11 @@ from helpers import SHARED, SHIPPED, need, python
 from vla_rl.checkpoint import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
-from vla_rl.config.recipe import HARDWARE, config_from, dotted, load_config
+from vla_rl.config.recipe import HARDWARE, changed, config_from, dotted, load_config
 from vla_rl.errors import MachineError, RunError
 from vla_rl.limits import GIB
 from vla_rl.rollout.records import RecordStore, Spilled, recall
+from vla_rl.runtime.fitting import choose_sharding, fit_envs
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Allowance, Machine
 from vla_rl.runtime.memory import estimate, tensors_of
@@ -86,6 +87,67 @@ def test_each_recipe_fits_its_cards(libero_7b, recipe, capsys):
     assert main(["plan", f"libero_spatial+{recipe}", *libero_7b, "--gpus", gpus, "--gpu-memory", memory]) == 0
     out = capsys.readouterr().out
     assert "simulators" in out and f"of {memory}.0 GiB on each GPU" in out
+
+
+def planned(recipe, libero_7b, capsys, *words):
+    assert main(["plan", recipe, *libero_7b, *words]) == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("recipe", "machine", "sharding"),
+    [
+        ("8x80gb", "--gpus 8 --gpu-memory 80", (8, 1)),
+        ("8x80gb", "--gpus 32 --gpu-memory 80", (8, 1)),
+        ("8x32gb", "--gpus 16 --gpu-memory 32", (8, 2)),
+        ("8x80gb", "--gpus 8 --gpus-per-host 1 --gpu-memory 80", (2, 3)),
+    ],
+)
+def test_it_shards_as_little_as_the_cards_allow(libero_7b, capsys, recipe, machine, sharding):
+    out = planned(f"libero_spatial+{recipe}", libero_7b, capsys, *machine.split())
+    assert "memory.shard_group={} memory.zero_stage={}".format(*sharding) in out
+
+
+def test_it_gives_the_time_and_the_disk(libero_7b, capsys):
+    def plan(*words):
+        return planned("libero_10+8x80gb", libero_7b, capsys, "--gpus", "8", "--gpu-memory", "80", *words)
+
+    # 512 episodes of 52 chunks, at 14.6 TFLOP each, on 8 GPUs.
+    minutes = float(re.findall(r"update (\S+) min", plan("--tflops", "100"))[0])
+    assert minutes == pytest.approx(512 * 52 * 14.6 / 8 / 100 / 60, rel=0.03) and "a guess for an H100" in plan()
+    assert "up to 241 GB for the whole run, which keeps 3 of its 8 checkpoints" in plan()
+    assert "up to 392 GB for the whole run, which keeps 8 of its 8" in plan("train.keep_checkpoints=99")
+
+
+def test_the_flops_are_those_of_a_pass(libero_7b, seven_b):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from vla_rl.models.openvla_oft.configuration import OpenVLAOFTConfig
+    from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
+
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        ids = torch.ones(1, 32, dtype=torch.int64)
+        OpenVLAOFT(OpenVLAOFTConfig()).requires_grad_(False)(ids, ids, torch.empty(1, 6, 224, 224))
+    flops = open_checkpoint(ModelSettings(path=str(seven_b))).sizes(2).flops
+    assert flops == pytest.approx(counter.get_total_flops(), rel=0.03)
+
+
+def test_envs_beyond_eight_never_cost_the_update_its_stage(libero_7b):
+    config = load_config("libero_10+8x80gb", [*libero_7b, "device=cuda"])
+    checkpoint, suite = open_checkpoint(config.model), open_suite(config.env)
+    job = changed(config, Hardware(256, 8).plan(config, 1))
+
+    def envs_and_stage(gib):
+        def fits(job):
+            return estimate(job, "train", suite, checkpoint).gpu_peak <= gib * GIB
+
+        trimmed = fit_envs(job, fits)
+        return trimmed.rollout.envs_per_rank, choose_sharding(trimmed, 8, fits)["memory.zero_stage"]
+
+    assert envs_and_stage(141) == (32, 1)
+    envs, stage = envs_and_stage(80)
+    assert 16 <= envs < 32 and stage == 1
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,13 @@ def ranks(request, tmp_path_factory):
     both = layouts("spread", spread)
     both["stepped"] = case([spread, list(enumerate(later))], step=True)
     both["bf16"] = case(on_policy, bf16 | {"train.lr": 1e-12}, step=True)
+    both["out of memory"] = case([spread], {"train.micro_batch_chunks": 4}, memory_for=1)
     cases = both | layouts("on one rank", on_one_rank)
+    for stage in (1, 2, 3):
+        sharding = {"memory.zero_stage": stage, "train.micro_batch_chunks": 1}
+        cases["stage", stage] = case([on_one_rank], sharding)
+        cases["one chunk", stage] = case([[(1, episodes[0])]], sharding)
+    cases["bf16, no extra pass"] = case(on_policy, {"precision": "bf16", "train.lr": 1e-12}, step=True)
     with torch.no_grad():
         reference.module.language_model.lm_head.weight.mul_(0.8)
     save_policy(reference, folder / "first")
@@ -172,6 +178,50 @@ def test_any_ranks_and_micro_batch_give_one_processs_gradient_and_weights(ranks,
 
 def test_so_does_a_rank_without_episodes(ranks):
     assert_plain_gradient(ranks, [ranks.two["layout", "on one rank", size] for size in (1, 3, 64)])
+
+
+def test_so_does_each_zero_stage_with_chunks_shared_evenly(ranks):
+    assert_plain_gradient(ranks, [ranks.two["stage", stage] for stage in (1, 2, 3)])
+    if ranks.world == 2:  # 15 chunks; only where every pass is a collective does the rank with 7 add a filler
+        counts = [sorted(map(len, ranks.two["stage", stage][0]["passes"])) for stage in (1, 2, 3)]
+        assert counts == [[7, 8], [8, 8], [8, 8]]
+
+
+def test_so_does_a_minibatch_with_fewer_chunks_than_ranks(ranks):
+    plain_backward(ranks.policy, ranks.episodes[:1])
+    expected = {name: weight.grad for name, weight in ranks.policy.module.named_parameters() if weight.requires_grad}
+    for stage in (1, 2, 3):
+        assert relative_error(ranks.two["one chunk", stage][1], expected) < 1e-5
+
+
+@pytest.mark.parametrize("world", ["one", "two"])
+def test_so_does_a_rank_that_runs_out_of_memory_and_halves_its_micro_batch(ranks, world):
+    result = getattr(ranks, world)["out of memory"]
+    assert_plain_gradient(ranks, [result])
+    short_of_memory, *others = result[0]["passes"]
+    assert short_of_memory[:3] == [4, 4, 2] and short_of_memory[-7:] == [1] * 7
+    assert all(min(passes) >= 3 for passes in others)
+
+
+def test_so_do_shard_groups_of_several_ranks(ranks, tmp_path):
+    if (device := ranks.device) == "cuda" and torch.cuda.device_count() < 4:
+        pytest.skip("it takes four GPUs")
+    settings = {"model.path": str(SHIPPED), "train.micro_batch_chunks": 2, "env.max_steps": HORIZON}
+    cases = {
+        (group, stage): {
+            "settings": settings | {"memory.shard_group": group, "memory.zero_stage": stage},
+            "batches": [list(enumerate(ranks.episodes))],
+        }
+        for group, stage in [(2, 1), (2, 2), (2, 3), (4, 1)]
+    }
+    assert_plain_gradient(ranks, on_ranks("update_worker.py", tmp_path / "ranks", device, cases, {}, 4).two.values())
+
+
+def test_in_bf16_the_rollouts_logprobs_spare_a_pass(ranks):
+    spared, recomputed = (ranks.two[name][0] for name in ("bf16, no extra pass", "bf16"))
+    assert [sum(map(sum, measures["passes"])) for measures in (spared, recomputed)] == [30, 45]
+    assert spared["grad_norm"] == pytest.approx(recomputed["grad_norm"], rel=0.05)
+    assert spared["approx_kl"] != 0
 
 
 def test_so_does_each_term_and_average_of_the_loss(ranks):

@@ -1,6 +1,7 @@
-"""Estimate a job's memory on each GPU and host, and name the settings that make it fit. Loads no weights."""
+"""Estimate a job's memory, time and disk, and name the settings that make it fit. Loads no weights."""
 
 import functools
+import math
 from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.common import read_config
@@ -8,15 +9,17 @@ from vla_rl.config.recipe import changed
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, RunError
 from vla_rl.limits import GIB
-from vla_rl.runtime.choosing import open_policy_before_sft, open_policy_for
-from vla_rl.runtime.fitting import fit_envs, settings_that_fit, spell
+from vla_rl.runtime.choosing import choose_horizon, open_policy_before_sft, open_policy_for
+from vla_rl.runtime.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, usual_card
+from vla_rl.runtime.fitting import choose_sharding, fit_envs, settings_that_fit, spell, with_changes
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import estimate, tensors_of
+from vla_rl.runtime.memory import LEARNING, estimate, tensors_of
 from vla_rl.runtime.preflight import check_levers, machine_settings
-from vla_rl.runtime.tensors import Parts, total
+from vla_rl.runtime.tensors import Parts, Tensors, total
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console
+from vla_rl.training.retention import CheckpointBytes, count_saves
 
 _GPUS_A_HOST = _CORES_A_GPU = 8
 
@@ -26,6 +29,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--gpu-memory", type=float, metavar="GB", help="of a card, as it is sold; default: free here")
     parser.add_argument("--gpus-per-host", type=int, metavar="N", default=_GPUS_A_HOST, help="at most; default: 8")
     parser.add_argument("--host-memory", type=float, metavar="GB", help="of a host; default: it is not checked")
+    parser.add_argument("--tflops", type=float, help="that a GPU sustains; default: a guess from its memory")
     parser.add_argument("--job", choices=["train", "eval", "sft"], default="train", help="default: train")
 
 
@@ -38,7 +42,9 @@ def run(arguments: Namespace) -> None:
     suite = open_suite(config.env)
     checkpoint = (open_policy_before_sft if purpose == "sft" else open_policy_for)(config, suite)
     model = {f"model.{key}": value for key, value in checkpoint.settings}
-    job = changed(config, machine_settings(config, hardware, suite) | model)
+    horizon = {"env.max_steps": choose_horizon(config, suite, checkpoint)}
+    job = changed(config, machine_settings(config, hardware, suite) | model | horizon)
+    suite = open_suite(job.env)
     check_levers(job, purpose)
     assert job.ranks
     if job.device == "cpu" and arguments.gpu_memory:
@@ -47,6 +53,7 @@ def run(arguments: Namespace) -> None:
     card = arguments.gpu_memory * GIB if arguments.gpu_memory else here
     host = arguments.host_memory and arguments.host_memory * GIB
     ranks_a_host = min(job.ranks, arguments.gpus_per_host)
+    group_unit = math.gcd(job.ranks, ranks_a_host)  # as for hosts with unequal numbers of ranks
     estimated = functools.partial(estimate, purpose=purpose, suite=suite, checkpoint=checkpoint, ranks=ranks_a_host)
 
     def fits(config: Config) -> bool:
@@ -56,13 +63,15 @@ def run(arguments: Namespace) -> None:
     asked = job
     if config.rollout.envs_per_rank is None and fits(fewer := fit_envs(job, fits)):
         job = fewer  # as the job itself would
+    sharding = choose_sharding(job, group_unit, fits) if purpose in LEARNING else {}
+    job = with_changes(job, sharding)
     needs, tensors = estimated(job), tensors_of(job, purpose, checkpoint)
     console.say(checkpoint.describe())
     trained = "" if purpose == "eval" else f", of which {tensors.trained:,} are trained"
     console.say(
         f"  {tensors.parameters:,} parameters{trained}\nJob: {purpose} ranks={job.ranks} device={job.device} "
         f"precision={job.precision} rollout.envs_per_rank={job.rollout.envs_per_rank} "
-        f"train.micro_batch_chunks={job.train.micro_batch_chunks or 'auto (counted as 1)'}"
+        f"train.micro_batch_chunks={job.train.micro_batch_chunks or 'auto (counted as 1)'} {spell(sharding)}".rstrip()
     )
     if checkpoint.sizes(4) is None:
         console.warn("This model does not give its sizes, so its activations and any adapter are left out.")
@@ -71,6 +80,11 @@ def run(arguments: Namespace) -> None:
     console.say(_table(f"GiB on a host with {ranks_a_host} of the ranks", needs.host))
     if needs.spilled:
         console.say(f"Up to {needs.spilled / GIB:.1f} GiB more of episodes go to that host's $TMPDIR.")
+    if purpose in LEARNING:
+        console.say(_disk(job, purpose, tensors))
+    if (sizes := checkpoint.sizes(4)) and sizes.flops and (arguments.tflops or (card and job.device == "cuda")):
+        flops = flops_by_phase(job, purpose, suite, checkpoint.platform, sizes)
+        console.say(_time(job, purpose, flops, arguments.tflops, card or 0))
 
     limits = [("each GPU", needs.gpu_peak, card), ("a host", needs.host_peak, host)]
     verdict = ", and ".join(
@@ -84,10 +98,38 @@ def run(arguments: Namespace) -> None:
 
 
 def _check_options(arguments: Namespace) -> None:
-    for name in ("gpus", "gpu_memory", "gpus_per_host", "host_memory"):
+    for name in ("gpus", "gpu_memory", "gpus_per_host", "host_memory", "tflops"):
         value = getattr(arguments, name)
         if value is not None and not 0 < value < 1e6 and (name, value) != ("gpus", 0):
             raise InputError(f"--{name.replace('_', '-')} {value} is out of range. Give a number from 1 to 999999.")
+
+
+def _disk(job: Config, purpose: str, tensors: Tensors) -> str:
+    schedule, sizes = (
+        job.sft if purpose == "sft" else job.train,
+        CheckpointBytes(4 * tensors.sharded, 8 * tensors.trained),
+    )
+    saves = count_saves(schedule.save_every, schedule.steps)
+    kept = min(job.train.keep_checkpoints or sizes.default_keep(saves) or saves, saves)
+    return (
+        f"\nDisk: up to {sizes.peak(kept) / 1e9:.3g} GB for the whole run, which keeps {kept} of its {saves} "
+        f"checkpoints ({sizes.weights / 1e9:.3g} GB each, and {sizes.optimizer / 1e9:.3g} GB of optimiser state)."
+    )
+
+
+def _time(job: Config, purpose: str, flops: dict[str, float], tflops: float | None, card: float) -> str:
+    assert job.ranks
+    name, guess = usual_card(card / GIB)
+    seconds = {phase: count / (job.ranks * (tflops or guess) * 1e12) for phase, count in flops.items()}
+    time = spell_duration(whole := sum(seconds.values()))
+    if purpose != "eval":
+        steps = job.sft.steps if purpose == "sft" else job.train.steps
+        phases = ", ".join(f"{phase} {spell_duration(part)}" for phase, part in seconds.items())
+        time += f" a step ({phases}), and {spell_duration(whole * steps)} for {steps} steps"
+    assumed = [f"{tflops:g} TFLOP/s" if tflops else f"{guess} TFLOP/s (a guess for {name}; see --tflops)"]
+    assumed += [f"episodes of {MEAN_LENGTH:.0%} of the horizon", "simulators that keep up"] * (purpose != "sft")
+    assumed += [f"{KEPT_GROUPS:.0%} of groups kept"] * (purpose == "train" and job.algorithm.filter)
+    return f"Time: about {time}.\n  It assumes {', '.join(assumed)}."
 
 
 def _table(title: str, phases: dict[str, Parts]) -> str:

@@ -19,6 +19,7 @@ from vla_rl.suite import suite_type
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 HARDWARE = ("1x24gb", "8x32gb", "8x80gb")  # each goes on top of another recipe, as RECIPE+NAME
+_LORA_RATES = {"train.lr": 1e-4, "sft.lr": 5e-4}  # RLinf's for GRPO, and OpenVLA's for fine-tuning
 
 
 def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
@@ -29,7 +30,10 @@ def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
 
 
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    return config_from(_read(recipe, Path()) | parse_overrides(overrides))
+    values = _read(recipe, Path()) | parse_overrides(overrides)
+    config = config_from(values)
+    unset = {key: rate for key, rate in _LORA_RATES.items() if values.get(key) is None}
+    return config_from(values | unset) if config.model.lora_rank and unset else config
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:

@@ -25,7 +25,7 @@ class EnvSettings(Settings):
     suite: PluginName
     """Task suite, such as tabletop or libero_spatial."""
     max_steps: PositiveInt | None = None
-    """Horizon, in actions an episode. Default: the suite's."""
+    """Horizon, in actions an episode. Default: that of the checkpoint's published scores, else the suite's."""
     train_scenes: Annotated[int, Field(gt=0, le=10_000_000)] = 1000
     """Size of the pool that training draws from, in scenes a task."""
     python: Annotated[str, AfterValidator(lambda path: str(expand_home(path).absolute()))] | None = None
@@ -59,7 +59,7 @@ class TrainSettings(Settings):
     micro_batch_chunks: MicroBatchChunks = 8
     """Chunks a forward and backward pass on each rank, or auto to probe it. Sets the memory, and not the gradient."""
     lr: PositiveFloat = 5e-6
-    """AdamW's learning rate."""
+    """AdamW's learning rate. With model.lora_rank the default is 1e-4."""
     warmup_steps: NonNegativeInt = 0
     """Training steps over which the learning rate rises from 0 to train.lr."""
     weight_decay: NonNegativeFloat = 0.01
@@ -71,7 +71,7 @@ class TrainSettings(Settings):
     save_minutes: NonNegativeFloat = 60
     """Minutes after a save at which another is made, only to resume from: the next one replaces it. 0 makes none."""
     keep_checkpoints: PositiveInt | None = None
-    """How many of the latest checkpoints to keep. Default: all. Only the very latest keeps the optimiser's state."""
+    """How many of the latest checkpoints to keep. Default: as many as fit in 256 GB and on the disk."""
     patience: PositiveInt = 3
     """Steps in a row of nothing but failures, or nothing but successes, that end the run."""
 
@@ -113,7 +113,7 @@ class SftSettings(Settings):
     batch_chunks: Annotated[int, Field(gt=0, le=1_000_000)] = 64
     """Chunks an optimiser step, over all ranks."""
     lr: PositiveFloat = 5e-5
-    """Peak learning rate of the one-cycle schedule."""
+    """Peak learning rate of the one-cycle schedule. With model.lora_rank the default is 5e-4."""
     label_smoothing: NonNegativeFloat = 0.0
     """Deviation of the Gaussian that spreads a label over nearby bins, in normalised action units (-1 to 1)."""
     from_scratch: bool = False

@@ -2,8 +2,12 @@
 model:
   lora_rank: 32
 train:
+  groups: 16  # one minibatch, so an optimiser step follows each rollout
   micro_batch_chunks: auto
-  lr: 5e-5  # ten times that of full fine-tuning; not tuned on a 7B policy
+  lr: 1e-4  # RLinf's, for GRPO at this rank
+sft:
+  batch_chunks: 16
+  lr: 5e-4  # OpenVLA's, at this rank and batch
 memory:
   activation_checkpointing: true
   trajectory_gib: 8

@@ -34,6 +34,7 @@ class Manifest(BaseModel):
     scheduled: bool  # if not, it exists only to resume from, and the next one replaces it
     progress: dict[str, Any]  # the training loop's own
     files: dict[str, Seal]  # by path within the checkpoint
+    default_keep: int | None = None  # checkpoints, if train.keep_checkpoints is not set. Chosen when the run began
 
 
 def seal_file(file: Path) -> Seal:

@@ -13,14 +13,15 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.expert import ScriptedExpert
+from vla_rl.published import published_horizon
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
-from vla_rl.runtime.choosing import choose_platform, open_policy_and_demos, open_policy_for
+from vla_rl.runtime.choosing import choose_horizon, choose_platform, open_policy_and_demos, open_policy_for
 from vla_rl.runtime.cuda_check import require_cuda
 from vla_rl.runtime.fitting import Room, fit_envs
 from vla_rl.runtime.gpus import count_gpus, read_cards
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import LEARNING, Purpose, simulates
+from vla_rl.runtime.hardware import ENOUGH_ACTORS, Hardware
+from vla_rl.runtime.memory import LEARNING, Purpose, actors_per_rank, simulates
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.tracking.loggers import check_backends
 from vla_rl.tracking.run_folder import RECORD, RunFolder
@@ -70,7 +71,6 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     if suite is None:
         return Plan(config, None)
 
-    config = fill("env.", {"max_steps": suite.max_steps})
     with on_this_machine():
         if purpose == "sft" and config.demos.path:
             checkpoint, survey = open_policy_and_demos(config, suite, download=warn is None)
@@ -80,6 +80,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
             checkpoint = open_policy_for(config, suite, download=warn is None)
         config = fill("model.", dict(checkpoint.settings))
         check_adapter(config, purpose, checkpoint)
+    config = fill("env.", {"max_steps": choose_horizon(config, suite, checkpoint)})
     if simulates(config, purpose):
         with on_this_machine():
             prepared = simulator.prepare(config, download=warn is None)
@@ -94,7 +95,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     if room and config.rollout.envs_per_rank is None:
         by_cores = job.rollout.envs_per_rank
         job = fit_envs(job, room.holds)
-        if job.rollout.envs_per_rank != by_cores:
+        if job.rollout.envs_per_rank != by_cores and actors_per_rank(job) < ENOUGH_ACTORS:
             notices.append(
                 f"Free memory allows rollout.envs_per_rank={job.rollout.envs_per_rank}, where the cores would allow "
                 f"{by_cores}. Ask for more memory, or set the key."
@@ -181,6 +182,9 @@ def find_versions_and_warnings(
     versions, warnings = simulator.describe(config)
     if purpose == "train" and config.rollout.noise_correlation and not checkpoint.correlates_noise:
         warnings = [*warnings, f"rollout.noise_correlation has no effect on models of kind {config.model.kind!r}."]
+    if (horizon := published_horizon(checkpoint.trained_with(), config.env.suite)) not in (None, suite.max_steps):
+        cause = f"those of this checkpoint have env.max_steps={horizon}, and this run has {suite.max_steps}"
+        warnings = [*warnings, f"Not comparable with published scores: {cause}."]
     now, ours, theirs = dotted(config), dict(checkpoint.platform), dict(suite.platform)
     return versions, [
         *warnings,

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from vla_rl.platforms import RobotPlatform
     from vla_rl.policy import Policy
     from vla_rl.rollout.trajectory import Busy
+    from vla_rl.training.retention import CheckpointBytes
 
 
 class Rank(Player):
@@ -203,7 +204,7 @@ class Rank(Player):
         activity.note("measuring the held-out loss")
         return self._learner.loss(self._feed.held_out) if self._feed and self._feed.held_out else None
 
-    def checkpoint_bytes(self) -> int:
+    def checkpoint_bytes(self) -> CheckpointBytes:
         assert self._sharded
         return self._sharded.checkpoint_bytes()
 
@@ -222,8 +223,8 @@ class Rank(Player):
             return torch.device("cpu")
         if not torch.cuda.is_available():
             raise InputError(
-                f"nvidia-smi lists a GPU, but torch {torch.__version__} cannot use it. Install a build of torch for "
-                "this driver's CUDA version, or set device=cpu."
+                f"nvidia-smi lists a GPU, but torch {torch.__version__} cannot use it. Install the build for this "
+                "driver with `python -m vla_rl.runtime.torch_build auto`, or set device=cpu."
             )
         torch.cuda.set_device(0)  # Ray shows each rank its own card alone
         # cuDNN's attention plans each new shape for some tenths of a second, and attention is 2% of the work.

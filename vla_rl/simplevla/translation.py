@@ -11,10 +11,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from vla_rl.errors import InputError
 from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, LIBERO, default_platform
+from vla_rl.published import SIMPLEVLA_HORIZON
 from vla_rl.simplevla import keys
 
 _LIBERO_TASKS = {"libero_spatial": 10, "libero_object": 10, "libero_goal": 10, "libero_10": 10, "libero_90": 90}
-_LIBERO_HORIZON = 512
 _ROBOTWIN = "robotwin2_"
 _ROBOTWIN_TRIALS = 128  # in each of its two validation sets
 _SEED_LISTS = Path("verl/utils/envs/robotwin2/seeds")  # within its checkout, from which its scripts are run
@@ -104,7 +104,7 @@ def _notes_on_verls_keys(given: Mapping[str, str], from_verl: bool) -> list[str]
 def _libero(theirs: dict[str, Any], suite: str) -> dict[str, Any]:
     return {
         "env.suite": suite,
-        "env.max_steps": _LIBERO_HORIZON,
+        "env.max_steps": SIMPLEVLA_HORIZON,
         "env.settle_steps": theirs["~rollout.num_steps_wait"],
         "env.train_starts": "benchmark",
         "env.train_scenes": theirs["data.num_trials_per_task"],
@@ -217,6 +217,7 @@ def _algorithm(theirs: dict[str, Any]) -> dict[str, Any]:
     advantage = _choice(theirs, "algorithm.adv_estimator", _ADVANTAGES)
     values = {
         "algorithm.advantage": advantage,
+        "algorithm.old_logprobs": "recompute",
         "algorithm.loss_average": _choice(theirs, "~actor.loss_agg_mode", _AVERAGES),
         **{ours: theirs[key] for key, ours in _AS_OURS.items()},
     }

@@ -14,9 +14,11 @@ from vla_rl.config.recipe import dotted
 from vla_rl.errors import MachineError
 from vla_rl.evaluation.results import Weights
 from vla_rl.failures import ProcessFailed, SimulatorBroken
+from vla_rl.published import HORIZONS
 from vla_rl.resume.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console, disk
+from vla_rl.training.retention import CheckpointBytes, count_saves
 
 _SPARE_BYTES = 8 << 20  # for the small files and the logs
 
@@ -30,9 +32,11 @@ class Saver:
         self._saved_at = time.monotonic()
         self._progress: dict[str, Any] = {}
         self._owed = False  # a save was due, and the disk was full
-        self._bytes = job.ranks.call("checkpoint_bytes")[0] + _SPARE_BYTES
+        sizes: CheckpointBytes = job.ranks.call("checkpoint_bytes")[0]
+        self._bytes = sum(sizes) + _SPARE_BYTES
         for leftover in job.folder.path.glob("checkpoints/.step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        self._default_keep = job.resumed.default_keep if job.resumed else self._choose_keep(sizes, steps)
         if job.resumed:
             self._prune()
         elif not job.restarts:
@@ -91,6 +95,17 @@ class Saver:
         saved = reopen_checkpoint(folder, job.config.model, job.checkpoint.platform, job.checkpoint)
         return Weights(self._step, str(folder), saved.sha256())
 
+    def _choose_keep(self, sizes: CheckpointBytes, steps: int) -> int | None:
+        if self._job.config.train.keep_checkpoints:
+            return None
+        saves = count_saves(self._every, steps)
+        if keep := sizes.default_keep(saves, shutil.disk_usage(self._job.folder.path).free):
+            console.say(
+                f"The latest {keep} of {saves} checkpoints will be kept, in up to {sizes.peak(keep) / 1e9:.3g} GB. "
+                "For another number, set train.keep_checkpoints."
+            )
+        return keep
+
     def _try_to_save(self, scheduled: bool) -> bool:
         try:
             self._save(scheduled)
@@ -126,6 +141,8 @@ class Saver:
             sealed |= written.files
         keys = [f"env.{key}" for key in job.suite.saved_keys]
         trained_with = {key: value for key, value in dotted(job.config).items() if key in keys}
+        if horizons := job.checkpoint.trained_with().get(HORIZONS):
+            trained_with[HORIZONS] = horizons
         base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
         job.checkpoint.write_record(partial, trained_with, base)
         files = {
@@ -135,7 +152,10 @@ class Saver:
         }
         if sealed:
             raise OSError(f"{', '.join(sealed)} cannot be seen from the driver's node")
-        write_manifest(partial, Manifest(step=self._step, scheduled=scheduled, progress=self._progress, files=files))
+        manifest = Manifest(
+            step=self._step, scheduled=scheduled, progress=self._progress, files=files, default_keep=self._default_keep
+        )
+        write_manifest(partial, manifest)
 
     def _check_room(self, checkpoints: int = 1) -> None:
         if (free := shutil.disk_usage(self._job.folder.path).free) < (needed := checkpoints * self._bytes):
@@ -146,7 +166,7 @@ class Saver:
     def _prune(self) -> None:
         *older, _ = self._job.folder.checkpoints()
         kept = [folder for folder in older if (manifest := read_manifest(folder)) is None or manifest.scheduled]
-        if most := self._job.config.train.keep_checkpoints:
+        if most := self._job.config.train.keep_checkpoints or self._default_keep:
             kept = kept[max(len(kept) + 1 - most, 0) :]
         for folder in older:
             doomed = folder / RESUME if folder in kept else folder

@@ -41,7 +41,7 @@ class CompiledBlocks:
     def __init__(self, policy: Policy) -> None:
         self.enabled = False
         self.eager_calls = 0
-        self._policy, self._stance = policy, "default"
+        self._policy, self._is_warm = policy, False
         self._recorded: dict[str, _Call] | None = None
         self._compiled = torch.compile(self._traced, dynamic=True, fullgraph=True)
         for block in policy.compiled_blocks():
@@ -64,7 +64,7 @@ class CompiledBlocks:
         except Exception as error:
             return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
         finally:
-            self.enabled, self._stance = False, "eager_on_recompile"
+            self.enabled, self._is_warm = False, True
         if seconds[1] > seconds[0]:
             return f"the compiled blocks take {seconds[1] / seconds[0]:.2f} times as long"
         self.enabled = True
@@ -75,7 +75,7 @@ class CompiledBlocks:
             self._note(_Call(block, forward, (args, kwargs), torch.is_grad_enabled()), self._recorded)
         if not self.enabled:
             return forward(*args, **kwargs)
-        with torch.compiler.set_stance(self._stance):
+        with torch.compiler.set_stance("eager_on_recompile" if self._is_warm else "default"):
             return self._compiled(block, *args, **kwargs)
 
     def _traced(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +141,7 @@ class CompiledBlocks:
 
 def keeping_no_activations() -> Any:
     """For a pass that no backward pass follows, and that must use the same kernels as one that learns."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
 
 
 def _any_sizes() -> Any:

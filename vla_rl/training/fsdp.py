@@ -82,5 +82,5 @@ def make_mesh(device: torch.device, group: int) -> DeviceMesh:
         return DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("shard",))
     ranks = torch.arange(world).view(-1, group)
     # The groups that a mesh makes for itself would have NCCL's timeout of ten minutes.
-    groups = [dist.new_subgroups_by_enumeration(rows.tolist(), COLLECTIVE_TIMEOUT)[0] for rows in (ranks.T, ranks)]
+    groups: Any = [dist.new_subgroups_by_enumeration(rows.tolist(), COLLECTIVE_TIMEOUT)[0] for rows in (ranks.T, ranks)]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-BUCKET_NUMBERS = 1 << 26  # gradients are reduced in buckets of about this size
+_BUCKET_NUMBERS = 1 << 26  # gradients are reduced in buckets of about this size
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)  # renamed after torch 2.11
 
 
 class WholeGradients:
@@ -48,7 +49,7 @@ class WholeGradients:
         numbers = 0
         for index in [index for index, has in enumerate(has_gradient.tolist()) if has]:
             bucket.append(index)
-            if (numbers := numbers + self._parameters[index].numel()) >= BUCKET_NUMBERS:
+            if (numbers := numbers + self._parameters[index].numel()) >= _BUCKET_NUMBERS:
                 self._reduce_bucket(bucket)
                 bucket, numbers = [], 0
         if bucket:
@@ -69,7 +70,7 @@ class WholeGradients:
             widths, flat = [shard.shape[1] for shard in shards], torch.cat(shards, dim=1)
             del shards
             own = flat.new_empty(flat.shape[1])
-            dist.reduce_scatter_tensor(own, flat.flatten(), group=self._mesh.get_group("shard"))
+            _reduce_scatter(own, flat.flatten(), group=self._mesh.get_group("shard"))
             if self._mesh.ndim > 1:
                 dist.all_reduce(own, group=self._mesh.get_group("replicate"))
             shards = list(own.div_(self._mesh.size()).split(widths))

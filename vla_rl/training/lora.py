@@ -28,6 +28,7 @@ class Adapter:
         self._config: dict[str, Any] = {
             "r": settings.lora_rank,
             "lora_alpha": settings.lora_alpha,
+            "init_lora_weights": "gaussian",  # as OpenVLA, SimpleVLA-RL and RLinf, whose learning rates assume it
             "target_modules": list(layers),
             "base_model_name_or_path": settings.path,
         }

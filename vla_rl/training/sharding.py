@@ -24,6 +24,7 @@ from vla_rl.runtime.tensors import FILE_BYTES
 from vla_rl.training.fsdp import Shards, make_mesh
 from vla_rl.training.gradients import WholeGradients
 from vla_rl.training.offload import return_freed_memory, step_from_host
+from vla_rl.training.retention import CheckpointBytes
 from vla_rl.training.shards import optimizer_tensors, size_of, write_shards
 
 _MOST_SKIPS = 5  # optimiser steps in a row
@@ -152,14 +153,16 @@ class ShardedPolicy:
         dist.all_reduce(tensor, op)
         return tensor.tolist()
 
-    def checkpoint_bytes(self) -> int:
-        """The weights, and Adam's two moments."""
-        return sum(map(size_of, self._weights().values())) + 2 * sum(map(size_of, self.parameters))
+    def checkpoint_bytes(self) -> CheckpointBytes:
+        self.reshard()  # gathered weights may be bf16, and are saved as float32
+        moments = 2 * sum(map(size_of, self.parameters))
+        return CheckpointBytes(sum(map(size_of, self._weights().values())), moments)
 
     def save(self, folder: Path, optimizer: torch.optim.Optimizer) -> Written:
         self.reshard()
         adapter = self.policy.adapter
-        stem, file_bytes = (STEM, self.checkpoint_bytes()) if adapter else ("model", FILE_BYTES)  # peft reads one file
+        # peft reads an adapter from one file.
+        stem, file_bytes = (STEM, sum(self.checkpoint_bytes())) if adapter else ("model", FILE_BYTES)
         weights = write_shards(self._weights(), folder, stem, file_bytes)
         moments = optimizer_tensors(optimizer, self._root)
         share = min(sum(map(size_of, moments.values())) // dist.get_world_size() + 1, FILE_BYTES)

@@ -119,10 +119,14 @@ class Update:
         chunks, advantages, weights = zip(*rows, filler, strict=True)
         sampled = self._tensor([chunk.logprobs for chunk in chunks])
         return Share(
-            self.micro_batches.split(len(rows)),
-            [chunk.record for chunk in chunks],
-            *map(self._tensor, (advantages, [chunk.steps for chunk in chunks], weights)),
-            *(sampled, sampled.clone(), sampled.clone()),
+            parts=self.micro_batches.split(len(rows)),
+            records=[chunk.record for chunk in chunks],
+            advantages=self._tensor(advantages),
+            steps=self._tensor([chunk.steps for chunk in chunks]),
+            step_weights=self._tensor(weights),
+            sampled_logprobs=sampled,
+            old_logprobs=sampled.clone(),
+            reference_logprobs=sampled.clone(),
         )
 
     def prepare(self, shares: Sequence[Share]) -> Iterator[None]:

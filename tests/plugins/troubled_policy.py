@@ -1,0 +1,35 @@
+"""The shipped policy, with the fault in its update that $UPDATE_FAULT names."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from vla_rl.models.openvla_oft.checkpoint import OFTCheckpoint
+from vla_rl.training.update import Update
+
+
+class Troubled(OFTCheckpoint):
+    def load(self, random_weights=False):
+        policy = super().load(random_weights)
+        evaluate, run = policy.evaluate, Update.run
+        fault, *details = os.environ.get("UPDATE_FAULT", "none").split(":")
+        progress = {"step": 0, "weights changed": False}
+
+        def note_progress(update, minibatches, steps_done):
+            progress.update({"step": steps_done + 1, "weights changed": False})
+            update.optimizer.register_step_post_hook(lambda *_: progress.update({"weights changed": True}))
+            return run(update, minibatches, steps_done)
+
+        def troubled(records, temperature):
+            if fault == "memory" and progress["step"] == 2 and len(records) > int(details[0]):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            if fault == "slow" and (progress["step"] == 2 or details[1] == "True"):
+                time.sleep(0.15)
+            if fault == "slow" and progress["step"] == 2 and str(progress["weights changed"]) == details[1]:
+                Path(details[0]).touch()
+            return evaluate(records, temperature)
+
+        policy.evaluate, Update.run = troubled, note_progress
+        return policy

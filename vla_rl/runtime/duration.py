@@ -1,0 +1,51 @@
+"""A job's GPU time, from the model's FLOPs. It assumes that the simulators keep up."""
+
+import math
+
+from vla_rl.config.schema import Config
+from vla_rl.platforms import RobotPlatform
+from vla_rl.sizes import Sizes
+from vla_rl.suite import Suite
+
+# Guesses of the TFLOP/s that a card sustains, for the usual card of each size in GiB.
+_CARDS = {24: ("an RTX 4090", 90), 32: ("an RTX 5090", 120), 48: ("an L40S", 130), 80: ("an H100", 330)}
+MEAN_LENGTH = 0.8  # of an episode, as a share of the horizon
+KEPT_GROUPS = 0.5  # the share that passes the filter
+
+
+def usual_card(gib: float) -> tuple[str, int]:
+    return _CARDS[min(_CARDS, key=lambda size: abs(size - gib))]
+
+
+def flops_by_phase(
+    config: Config, purpose: str, suite: Suite, platform: RobotPlatform, sizes: Sizes
+) -> dict[str, float]:
+    """Over all ranks: of one step of `train` or `sft`, with its share of the validations, or of a whole `eval`."""
+    episode = math.ceil(MEAN_LENGTH * suite.max_steps / platform.chunk_length)
+    trials = len(suite.select_tasks(config.eval.tasks)) * suite.fit_trials(config.eval.trials)
+    evaluation = trials * episode * sizes.flops
+    if purpose == "eval":
+        return {"evaluation": evaluation}
+    forward = sizes.flops - sizes.vision_flops * config.memory.freeze_vision
+    # A backward pass costs two forward ones, or one if the weights need no gradient.
+    learning = forward * ((2 if config.model.lora_rank else 3) + config.memory.activation_checkpointing)
+    if purpose == "sft":
+        return {"update": config.sft.batch_chunks * learning}
+    train, algorithm = config.train, config.algorithm
+    episodes = train.groups * algorithm.group_size
+    played = episodes * (min(1 / KEPT_GROUPS, 1 + train.top_up) if algorithm.filter else 1)
+    kept = played * (KEPT_GROUPS if algorithm.filter else 1)
+    recomputes = algorithm.old_logprobs == "recompute" and config.precision != "float32"
+    forward_only = kept * bool(algorithm.kl_coef) + max(kept - train.minibatch_episodes, 0) * recomputes
+    return {
+        "rollout": played * episode * sizes.flops,
+        "update": episode * (kept * algorithm.passes * learning + forward_only * forward),
+        "validation": evaluation / (config.eval.every or train.steps),
+    }
+
+
+def spell_duration(seconds: float) -> str:
+    for unit, length, up_to in (("s", 1, 90), ("min", 60, 90), ("h", 3600, 72)):
+        if seconds / length < up_to:
+            return f"{float(f'{seconds / length:.2g}'):g} {unit}"
+    return f"{seconds / 86400:.1f} days"
