@@ -19,6 +19,7 @@ from vla_rl.config.validation import expand_home, validate
 from vla_rl.errors import InputError, MachineError, unknown_version
 from vla_rl.network import from_hub
 from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platform, read_platform
+from vla_rl.published import known_of
 from vla_rl.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -132,9 +133,9 @@ class Checkpoint(ABC):
         return f"Model: {self.settings.path}\n  {settings} {platform}"
 
     def trained_with(self) -> dict[str, Any]:
-        """The suite's settings that this checkpoint remembers from its training, as dotted keys."""
+        """The suite's settings that this checkpoint remembers from its training, as dotted keys, and its horizons."""
         remembered = read_json(self.folder / _RECORD).get("trained_with") if (self.folder / _RECORD).exists() else None
-        return remembered if isinstance(remembered, dict) else {}
+        return known_of(self.settings.path) | (remembered if isinstance(remembered, dict) else {})
 
     def write_record(self, folder: Path, trained_with: dict[str, Any] | None = None, base: Base | None = None) -> None:
         """With `base`, the folder holds an adapter."""

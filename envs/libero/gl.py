@@ -24,7 +24,8 @@ _EGL_EXTENSIONS = 0x3055
 _EGL_DEVICE_UUID = 0x335C  # from EGL_EXT_device_persistent_id
 _CURES = {
     "egl": "apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 libglib2.0-0 (in a GPU container, also set "
-    "NVIDIA_DRIVER_CAPABILITIES=all), or install libosmesa6 and set MUJOCO_GL=osmesa",
+    "NVIDIA_DRIVER_CAPABILITIES=all), or install libosmesa6 and set MUJOCO_GL=osmesa. Without root, see "
+    "docs/install.md",
     "osmesa": "apt-get install libosmesa6 libgl1 libglib2.0-0, or unset MUJOCO_GL to use EGL",
 }
 

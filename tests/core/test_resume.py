@@ -172,6 +172,11 @@ def test_loggers_that_fail_stop_nothing_and_the_file_catches_up(tmp_path, monkey
     import wandb
 
     class Client:
+        step = 0
+
+        def define_metric(self, *_, **__):
+            pass
+
         def log(self, *_, **__):
             raise ConnectionError("https://me:hunter2@example.invalid is down")
 

@@ -114,6 +114,28 @@ def test_queued_episodes_move_to_idle_ranks_and_end_as_they_would_have():
     assert moved == fixed and len(fixed) == 10 and set(on_one) == {0} and set(on_three) == {0, 1, 2}
 
 
+def test_batches_that_the_gpu_has_not_finished_change_no_episode():
+    class Late(list):
+        def is_ready(self):
+            answers.append(order.random() < 0.2)
+            return answers[-1]
+
+    def play(kind):
+        policy = load_policy(SHIPPED)
+        policy.act = lambda *arguments, act=policy.act: kind(act(*arguments))
+        stream = Stream(policy, UnevenPool(config, suite.platform, 5), config)
+        outcomes = stream.advance(EpisodeSpec(i, "train", i % 4, i, sample_seed=(i,)) for i in range(12))[0]
+        while stream.is_busy:
+            outcomes += stream.advance([])[0]
+        logprobs = {i: [c.logprobs.tobytes() for c in episode.chunks] for i, episode in stream.trajectories.items()}
+        return sorted(outcomes, key=lambda outcome: outcome.spec.id), logprobs
+
+    config, order, answers = load_config("tabletop", ["model.num_images=1", "deterministic=true"]), random.Random(0), []
+    suite = open_suite(config.env)
+    outcomes, logprobs = play(list)
+    assert play(Late) == (outcomes, logprobs) and len(logprobs) == 12 and set(answers) == {True, False}
+
+
 def test_the_model_sees_live_chunks_alone():
     outcomes, rows, chunk_length = evaluate("eval.trials=5")
     chunks = [-(-outcome.steps // chunk_length) for outcome in outcomes]

@@ -52,7 +52,7 @@ def test_ray_knows_each_setting_that_we_give_it():
 
     package = Path(ray.__file__).parent
     sources = "".join(file.read_text() for part in ("_private", "_common") for file in (package / part).rglob("*.py"))
-    variables = cluster._ALWAYS | cluster._PRIVATE | remote.runtime_env({})["env_vars"]
+    variables = cluster.COMMON_ENVIRONMENT | cluster.PRIVATE_ENVIRONMENT | remote.runtime_env({})["env_vars"]
     # The C++ part has the names without their prefix.
     names = [name.removeprefix("RAY_") for name in variables if name.startswith("RAY_")]
     with (

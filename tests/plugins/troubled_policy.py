@@ -26,7 +26,7 @@ class Troubled(OFTCheckpoint):
             if fault == "memory" and progress["step"] == 2 and len(records) > int(details[0]):
                 raise torch.OutOfMemoryError("CUDA out of memory")
             if fault == "slow" and (progress["step"] == 2 or details[1] == "True"):
-                time.sleep(0.15)
+                time.sleep(0.07)
             if fault == "slow" and progress["step"] == 2 and str(progress["weights changed"]) == details[1]:
                 Path(details[0]).touch()
             return evaluate(records, temperature)

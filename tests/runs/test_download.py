@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
+import yaml
 
 from helpers import SHIPPED, fingerprint, read_results, vla_rl
 
@@ -73,6 +74,26 @@ def test_a_hub_checkpoint_is_checked_before_its_weights_are_fetched_and_then_run
     assert "model.safetensors" in fetched and "modeling.py" not in fetched
     vla_rl("eval", *job, env=offline)
     assert read_results(tmp_path / "out")["checkpoint"]["path"] == "lab/tiny"
+
+
+def test_simplevlas_checkpoints_get_their_published_horizon_and_pass_it_on(libero, tiny_checkpoint, tmp_path):
+    theirs, env = "Haozhan72/Openvla-oft-SFT-libero-spatial-traj1", {"HF_HOME": tmp_path / "hf"}
+
+    def horizon(path, *more):
+        printed = vla_rl("eval", "--dry-run", "libero_spatial", f"model.path={path}", *more, env=env).stdout
+        return yaml.safe_load(printed)["env"]["max_steps"]
+
+    assert horizon(theirs) == 512  # before the download too
+    with hub({theirs: files_of(tiny_checkpoint)}, set()) as address:
+        online = env | {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": 0}
+        vla_rl("download", "libero_spatial", f"model.path={theirs}", env=online)
+    assert (horizon(theirs), horizon(tiny_checkpoint)) == (512, 220)
+
+    short = ["env.max_steps=8", "eval.tasks=[0]", "eval.trials=1", "eval.at_start=false", "rollout.envs_per_rank=1"]
+    short += ["train.steps=1", "train.groups=1", "algorithm.group_size=2", "algorithm.filter=false"]
+    vla_rl("train", "libero_spatial", f"model.path={theirs}", *short, f"output_dir={tmp_path / 'run'}", env=env)
+    assert "have env.max_steps=512, and this run has 8" in " ".join(read_results(tmp_path / "run")["warnings"])
+    assert horizon(tmp_path / "run") == 512
 
 
 def test_liberos_assets_are_downloaded_too(libero, tiny_checkpoint, tmp_path):

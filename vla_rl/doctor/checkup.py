@@ -17,7 +17,7 @@ _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _BUG = "If the cause is unclear, report it with the output of `vla-rl doctor --json`."
 _RAY = "Mend any failure above first. If TMPDIR is on a network disk, set TMPDIR=/tmp. Else reinstall: pip install ray."
 _GPUS = "To use one, install NVIDIA's driver; in Docker, pass --gpus all; under SLURM, ask for --gpus."
-_TORCH = "Install a build of torch for this driver's CUDA version, or set device=cpu."
+_TORCH = "To install the build of torch for this driver, run `python -m vla_rl.runtime.torch_build auto`."
 _GLOO = "Check that the loopback interface `lo` is up, and that TMPDIR is on a local disk."
 _NCCL = "Enlarge /dev/shm, or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more."
 

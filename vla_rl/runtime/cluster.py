@@ -31,14 +31,14 @@ _ECHOES = (
     "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
     "|raylet fate shares|^- The (agent|version of `grpcio`)"
 )
-_ALWAYS = {
+COMMON_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Workers' prints reach the terminal, but not Ray's echoes of a failure that we report ourselves.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
     "RAY_DEDUP_LOGS_SKIP_REGEX": f"{_ECHOES}|{NOISE}",
 }
-_PRIVATE = {
+PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what makes Ray listen on loopback
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_AUTH_MODE": "token",
@@ -57,7 +57,7 @@ _PRIVATE = {
     "RAY_raylet_start_wait_time_s": "1",  # a wait that cannot be interrupted, inside a loop that can
 }
 _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limited to 107 bytes
-_STARTS = 3
+START_ATTEMPTS = 3
 _MARK = "VLA_RL_CLUSTER"
 # For a driver that is killed. Processes that are still starting have not yet tied their fate to their parent's.
 _SWEEP = f"""
@@ -95,10 +95,10 @@ class Cluster:
 def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
     """A cluster of this machine alone, which listens on loopback and contacts nothing."""
     # Our own token keeps other users of the machine out, and Ray from writing one to the home folder.
-    os.environ.update(_ALWAYS | _PRIVATE)
+    os.environ.update(COMMON_ENVIRONMENT | PRIVATE_ENVIRONMENT)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    _check_version()
-    with _scratch_folder() as folder:
+    check_ray_version()
+    with scratch_folder() as folder:
         daemons = _start(folder, cpus, gpus)
 
         def check() -> None:
@@ -114,12 +114,12 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
     """The user's own cluster, and what is free on it."""
-    os.environ.update(_ALWAYS)
-    if address != "auto" and (obstacle := _obstacle(address)):
+    os.environ.update(COMMON_ENVIRONMENT)
+    if address != "auto" and (obstacle := connection_error(address)):
         raise InputError(
             f"Nothing answers at ray.address={address} ({obstacle}). Start the cluster, or leave the key out."
         )
-    _check_version()
+    check_ray_version()
     import ray
 
     try:
@@ -134,7 +134,7 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
         ray.shutdown()
 
 
-def _check_version() -> None:
+def check_ray_version() -> None:
     """In another release a patch could still apply and have no effect, and Ray would query cloud metadata."""
     import ray
 
@@ -146,7 +146,7 @@ def _check_version() -> None:
 
 
 @contextlib.contextmanager
-def _scratch_folder() -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="vla-rl", dir=parent if len(os.fsencode(parent)) <= _SHORT_PATH else "/tmp")
     sweeper = after_this_process(_SWEEP, folder)
@@ -171,7 +171,7 @@ def _start(folder: Path, cpus: int, gpus: int) -> Daemons:
     import ray
     from ray._private import node, ray_constants
 
-    for attempt in range(1, _STARTS + 1):
+    for attempt in range(1, START_ATTEMPTS + 1):
         daemons = Daemons(folder)
         try:
             # `patch` raises if a later Ray renames any of these.
@@ -199,7 +199,7 @@ def _start(folder: Path, cpus: int, gpus: int) -> Daemons:
             _shut_down(daemons)
             if failure is None and not isinstance(error, Exception):
                 raise
-            if not try_again or attempt == _STARTS:
+            if not try_again or attempt == START_ATTEMPTS:
                 failure = failure or Failure("Ray", "death", f"raised {error!r}", "starting", socket.gethostname())
                 raise ProcessFailed(failure) from None
     return daemons
@@ -251,7 +251,7 @@ def _head_check(address: str) -> Callable[[], None]:
         nonlocal answered
         if time.monotonic() - answered < 2:
             return
-        if not (obstacle := _obstacle(address)):
+        if not (obstacle := connection_error(address)):
             answered = time.monotonic()
         elif isinstance(obstacle, ConnectionRefusedError) or time.monotonic() - answered > _HEAD_SECONDS:
             advice = "Look at gcs_server.out among Ray's logs on that node, and start the cluster again."
@@ -261,7 +261,7 @@ def _head_check(address: str) -> Callable[[], None]:
     return check
 
 
-def _obstacle(address: str) -> Exception | None:
+def connection_error(address: str) -> Exception | None:
     """Why the address cannot be reached. Ray itself would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal():

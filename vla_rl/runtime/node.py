@@ -16,7 +16,14 @@ from unittest import mock
 
 from vla_rl.errors import InputError, RunError
 from vla_rl.failures import Failure, ProcessFailed
-from vla_rl.runtime.cluster import _ALWAYS, _PRIVATE, _STARTS, _check_version, _obstacle, _scratch_folder
+from vla_rl.runtime.cluster import (
+    COMMON_ENVIRONMENT,
+    PRIVATE_ENVIRONMENT,
+    START_ATTEMPTS,
+    check_ray_version,
+    connection_error,
+    scratch_folder,
+)
 from vla_rl.runtime.cuda_check import require_cuda
 from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.gpus import count_gpus
@@ -33,18 +40,20 @@ def run_node(head: str | None, host: str | None) -> None:
             "Set RAY_AUTH_TOKEN to the same secret on every node and for the job. "
             "To make one: python -c 'import secrets; print(secrets.token_hex(32))'"
         )
-    if head and (obstacle := _obstacle(head)):
+    if head and (obstacle := connection_error(head)):
         raise InputError(f"Nothing answers at {head} ({obstacle}). Start the head first, or give it another --host.")
     try:
         host = host and socket.gethostbyname(host)
     except OSError as error:
         raise InputError(f"--host={host} has no address ({error}). Name this machine, or leave it out.") from None
     require_cuda()
-    os.environ.update(_ALWAYS | {name: value for name, value in _PRIVATE.items() if name != _LOOPBACK_ONLY})
-    _check_version()
+    os.environ.update(
+        COMMON_ENVIRONMENT | {name: value for name, value in PRIVATE_ENVIRONMENT.items() if name != _LOOPBACK_ONLY}
+    )
+    check_ray_version()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    with _scratch_folder() as folder:
+    with scratch_folder() as folder:
         daemons = Daemons(folder)
         try:
             print(_start(folder, head, host), flush=True)
@@ -55,7 +64,7 @@ def run_node(head: str | None, host: str | None) -> None:
             daemons.end_all()
 
 
-def _start(folder: Path, head: str | None, host: str | None, attempts: int = _STARTS) -> str:
+def _start(folder: Path, head: str | None, host: str | None, attempts: int = START_ATTEMPTS) -> str:
     from ray._private import node, parameter, services
 
     logging.getLogger("ray").setLevel(logging.ERROR)

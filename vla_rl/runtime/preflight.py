@@ -107,9 +107,9 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         with on_this_machine():
             notices += _notices([check(hardware.machine, needs) for check in resources.HOST_CHECKS.values()])
             notices += _notices([resources.check_cards(job.ranks)] if job.device == "cuda" else [])
-            notices += check_graphics(suite, job.device) if prepared is not None else []
+            notices += check_graphics(suite, job.device, actors_per_rank(job)) if prepared is not None else []
     elif job.device == "cuda" and job.ray.env_nodes != "cpu" and prepared is not None and count_gpus():
-        notices += check_graphics(suite, job.device)  # this node of the cluster stands in for the others
+        notices += check_graphics(suite, job.device, actors_per_rank(job))  # this node stands in for the others
     # A dry run's config is a recipe, perhaps for another machine.
     return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
 
@@ -157,9 +157,10 @@ def check_adapter(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> N
         )
 
 
-def check_graphics(suite: Suite, device: str) -> list[str]:
-    """Draws as an env actor of the first rank would. Raises if it cannot, and returns any warning."""
-    check = suite.graphics_check(device, thorough=False)
+def check_graphics(suite: Suite, device: str, actors: int = 1) -> list[str]:
+    """Renders as the env actors of the first rank would. Raises if they cannot, and returns any warning."""
+    together = suite.renderers_check(device, actors, thorough=False) if device == "cuda" else None
+    check = together or suite.graphics_check(device, thorough=False)
     if check is None:
         return []
     card = "".join(card.uuid for card in read_cards(1)) if device == "cuda" else ""
