@@ -53,7 +53,8 @@ class OpenVLAOFTConfig(PreTrainedConfig):
 
     def llama_config(self) -> LlamaConfig:
         # Flash attention takes no mask of ours, and is always causal.
-        return LlamaConfig(**self.llama | {"attn_implementation": "sdpa"})
+        settings: dict[str, Any] = self.llama | {"attn_implementation": "sdpa"}
+        return LlamaConfig(**settings)
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         """The decoding loop sizes its cache by this."""
