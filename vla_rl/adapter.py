@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,6 +12,7 @@ from vla_rl.checkpoint import Base, Checkpoint, hash_files
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.limits import refuse_lfs_pointer
+from vla_rl.published import HORIZONS
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
@@ -45,6 +46,10 @@ class AdapterCheckpoint(Checkpoint):
 
     def describe(self) -> str:
         return f"{super().describe()}\n  on the base {self._base.settings.path}"
+
+    def trained_with(self) -> dict[str, Any]:
+        horizons = self._base.trained_with().get(HORIZONS)
+        return ({HORIZONS: horizons} if horizons else {}) | super().trained_with()
 
     def fetch_weights(self) -> None:
         super().fetch_weights()

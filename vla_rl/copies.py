@@ -30,7 +30,7 @@ class Deferred(Sequence[T]):
         self._build = build
         self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         self._copied = torch.cuda.Event(blocking=True)  # a wait that spins would take a core from the simulators
-        self._copied.record()
+        self._copied.record(torch.cuda.current_stream(tensors[0].device))
 
     def is_ready(self) -> bool:
         return self._copied.query()

@@ -55,6 +55,7 @@ def run(context: Context) -> None:
     rows = read_metrics(folder)
     updated = [row for row in rows if row.get("update/grad_norm", 0) > 0 and not row["update/skipped"]]
     require(len(updated) == steps, f"Only {len(updated)} of {steps} training steps updated the weights.")
+    require(not any(row.get("update/eager_calls") for row in rows), "Some calls fitted no compiled graph.")
     require(not rows[-1]["faults/simulator"], "A simulator crashed or hung, and was restarted.")
     require(0 < moved == len(matrices), f"The adapter moved in only {moved} of its {len(matrices)} layers.")
     require(scored["checkpoint"]["sha256"] == trained["checkpoint"]["sha256"], "`eval` scored other weights.")

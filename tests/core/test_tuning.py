@@ -46,12 +46,12 @@ def test_sharding_stays_within_a_node_and_takes_the_lowest_stage_that_fits(setti
     assert tuple(choice.values()) == chosen
 
 
-@given(st.integers(1, 40 * 10**9), st.integers(1, 1000), st.integers(0, 10**12))
-def test_the_default_keeps_as_many_checkpoints_as_fit(weights, saves, free):
+@given(st.integers(1, 40 * 10**9), st.integers(0, 10**12))
+def test_the_default_keeps_as_many_checkpoints_as_fit(weights, free):
     sizes, room = CheckpointBytes(weights, 2 * weights), min(free, DEFAULT_BUDGET)
-    kept = sizes.default_keep(saves, free) or saves
+    kept = sizes.default_keep(free)
     assert kept == 1 or sizes.peak(kept) <= room
-    assert kept == saves or sizes.peak(kept + 1) > room
+    assert sizes.peak(kept + 1) > room
 
 
 def test_lora_has_the_peers_learning_rates_unless_others_are_given():

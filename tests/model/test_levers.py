@@ -16,8 +16,12 @@ from vla_rl import InputError, load_policy, plugins
 from vla_rl.checkpoint import open_checkpoint, reopen_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
+from vla_rl.config.recipe import config_from
 from vla_rl.platforms import Observation
+from vla_rl.published import HORIZONS, published_horizon
 from vla_rl.resume.manifest import Manifest, write_manifest
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.preflight import plan_job
 
 OUTSIDE = f"{PLUGINS / 'linear_policy.py'}:LinearCheckpoint"
 PLAIN = {"model.path": str(SHIPPED), "train.lr": 1e-4, "train.micro_batch_chunks": 2}
@@ -218,6 +222,19 @@ def test_a_moved_or_changed_base_is_named_and_can_be_pointed_at(runs, adapter, t
     save_file(weights, moved / "model.safetensors")
     with pytest.raises(InputError, match=f"does not hold the weights.*{first.as_base('').sha256}"):
         load_policy(adapter, base_path=moved)
+
+
+def test_going_on_from_an_adapter_has_loras_learning_rates_unless_others_are_given(adapter):
+    settings = {"env.suite": "tabletop", "model.path": str(adapter), "sft.lr": 3e-6}
+    config = plan_job(config_from(settings), "train", Hardware(2, 0)).config
+    assert (config.train.lr, config.sft.lr) == (1e-4, 3e-6)
+
+
+def test_an_adapter_has_the_published_horizons_of_its_base(adapter, tmp_path):
+    base = shutil.copytree(SHIPPED, tmp_path / "base")
+    open_checkpoint(ModelSettings(path=str(base))).write_record(base, {HORIZONS: {"tabletop": 7}})
+    checkpoint = open_checkpoint(ModelSettings(path=str(adapter), base_path=str(base)))
+    assert published_horizon(checkpoint.trained_with(), "tabletop") == 7
 
 
 def test_a_bad_adapter_or_setting_is_named(adapter, tmp_path, capsys):

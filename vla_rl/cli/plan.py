@@ -110,7 +110,7 @@ def _disk(job: Config, purpose: str, tensors: Tensors) -> str:
         CheckpointBytes(4 * tensors.sharded, 8 * tensors.trained),
     )
     saves = count_saves(schedule.save_every, schedule.steps)
-    kept = min(job.train.keep_checkpoints or sizes.default_keep(saves) or saves, saves)
+    kept = min(job.train.keep_checkpoints or sizes.default_keep(), saves)
     return (
         f"\nDisk: up to {sizes.peak(kept) / 1e9:.3g} GB for the whole run, which keeps {kept} of its {saves} "
         f"checkpoints ({sizes.weights / 1e9:.3g} GB each, and {sizes.optimizer / 1e9:.3g} GB of optimiser state)."

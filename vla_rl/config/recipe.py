@@ -19,7 +19,7 @@ from vla_rl.suite import suite_type
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 HARDWARE = ("1x24gb", "8x32gb", "8x80gb")  # each goes on top of another recipe, as RECIPE+NAME
-_LORA_RATES = {"train.lr": 1e-4, "sft.lr": 5e-4}  # RLinf's for GRPO, and OpenVLA's for fine-tuning
+_LORA_RATES = {"train": 1e-4, "sft": 5e-4}  # RLinf's for GRPO, and OpenVLA's for fine-tuning
 
 
 def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
@@ -32,8 +32,13 @@ def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     values = _read(recipe, Path()) | parse_overrides(overrides)
     config = config_from(values)
-    unset = {key: rate for key, rate in _LORA_RATES.items() if values.get(key) is None}
-    return config_from(values | unset) if config.model.lora_rank and unset else config
+    return config_from(values | lora_rates(config)) if config.model.lora_rank else config
+
+
+def lora_rates(config: Config) -> dict[str, float]:
+    """LoRA's defaults for the learning rates that were not given. After `changed`, every key counts as given."""
+    unset = [section for section in _LORA_RATES if "lr" not in getattr(config, section).model_fields_set]
+    return {f"{section}.lr": _LORA_RATES[section] for section in unset}
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:

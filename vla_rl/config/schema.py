@@ -113,7 +113,7 @@ class SftSettings(Settings):
     batch_chunks: Annotated[int, Field(gt=0, le=1_000_000)] = 64
     """Chunks an optimiser step, over all ranks."""
     lr: PositiveFloat = 5e-5
-    """Peak learning rate of the one-cycle schedule. With model.lora_rank the default is 5e-4."""
+    """Peak learning rate of the one-cycle schedule. With LoRA the default is 5e-4."""
     label_smoothing: NonNegativeFloat = 0.0
     """Deviation of the Gaussian that spreads a label over nearby bins, in normalised action units (-1 to 1)."""
     from_scratch: bool = False

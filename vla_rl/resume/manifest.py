@@ -34,7 +34,8 @@ class Manifest(BaseModel):
     scheduled: bool  # if not, it exists only to resume from, and the next one replaces it
     progress: dict[str, Any]  # the training loop's own
     files: dict[str, Seal]  # by path within the checkpoint
-    default_keep: int | None = None  # checkpoints, if train.keep_checkpoints is not set. Chosen when the run began
+    # Checkpoints to keep if train.keep_checkpoints is not set, chosen when the run began. None keeps all.
+    default_keep: int | None = None
 
 
 def seal_file(file: Path) -> Seal:

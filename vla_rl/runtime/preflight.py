@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vla_rl.checkpoint import Checkpoint, check_kind
-from vla_rl.config.recipe import changed, dotted
+from vla_rl.config.recipe import changed, dotted, lora_rates
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.survey import Survey
 from vla_rl.doctor import resources
@@ -53,6 +53,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         return changed(config, {section + key: value for key, value in values.items()})
 
     suite = checkpoint = machine = prepared = survey = None
+    rates_for_lora = lora_rates(config)
     check_kind(config.model.kind)
     with on_this_machine():
         check_backends(config.log)
@@ -80,6 +81,8 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
             checkpoint = open_policy_for(config, suite, download=warn is None)
         config = fill("model.", dict(checkpoint.settings))
         check_adapter(config, purpose, checkpoint)
+    if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
+        config = fill("", rates_for_lora)
     config = fill("env.", {"max_steps": choose_horizon(config, suite, checkpoint)})
     if simulates(config, purpose):
         with on_this_machine():

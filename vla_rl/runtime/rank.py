@@ -93,6 +93,8 @@ class Rank(Player):
         if device.type == "cpu" and config.precision == "bf16" and is_large(policy) and not cpu_has_bf16():
             Float32Products().__enter__()  # for the life of the process
         blocks = CompiledBlocks(policy) if should_compile(config, purpose, policy) else None
+        if blocks:
+            self._use_threads(self._cores if device.type == "cpu" else self._cores // 2)
         chosen: dict[str, Any] = {}
         if store_address is None:
             policy.place(device, config.precision)
@@ -156,14 +158,14 @@ class Rank(Player):
 
     def begin_rollout(self) -> None:
         super().begin_rollout()
-        torch.set_num_threads(max(self._cores // 2, 1))  # the envs need the rest
+        self._use_threads(self._cores // 2)  # the envs need the rest
         if self._config.device == "cuda":
             torch.cuda.empty_cache()  # simulators draw on this card, and cannot take what the update left in the cache
         if self._sharded:
             self._sharded.gather()
 
     def end_rollout(self) -> Busy:
-        torch.set_num_threads(max(self._cores - bool(self._feed), 1))
+        self._use_threads(self._cores - bool(self._feed))
         return super().end_rollout()
 
     def begin_update(self, minibatches: Sequence[dict[int, float]], steps_done: int) -> None:
@@ -191,14 +193,14 @@ class Rank(Player):
     def open_demonstrations(self, open_data: Callable[[], Demonstrations], survey: Survey) -> None:
         assert self._sharded
         activity.note("opening the demonstrations")
-        torch.set_num_threads(max(self._cores - 1, 1))  # the loaders need the rest
+        self._use_threads(self._cores - 1)  # the loaders need the rest
         loaders = self._config.sft.loaders or min(max(self._cores - 1, 1), MOST_LOADERS)
         self._feed = Feed(open_data, survey, self._config, self._sharded.policy.platform, self._index, loaders)
 
-    def imitate(self, step: int) -> tuple[float | None, float]:
-        """The loss, and the seconds spent waiting for the batch."""
+    def imitate(self, step: int) -> tuple[float | None, float, int]:
+        """The loss, the seconds spent waiting for the batch, and the micro-batch's size afterwards."""
         activity.note(UPDATING)
-        return self._learner(step, self._feed.batch(step)), self._feed.waited
+        return self._learner(step, self._feed.batch(step)), self._feed.waited, self._learner.micro_batches.size
 
     def held_out_loss(self) -> float | None:
         activity.note("measuring the held-out loss")
@@ -212,6 +214,11 @@ class Rank(Player):
         assert self._sharded
         activity.note("saving a checkpoint")
         return self._sharded.save(folder, self._learner.optimizer)
+
+    def _use_threads(self, count: int) -> None:
+        """A compiled graph holds for one number of threads, so that stays as it was in the warm-up."""
+        if not (self._blocks and self._blocks.enabled):
+            torch.set_num_threads(max(count, 1))
 
     def _open_store(self, address: Path | tuple[str, int]) -> dist.Store:
         if isinstance(address, Path):

@@ -149,6 +149,12 @@ class Ranks:
         self.call("drop_update")
         self._in_update = progress.weights_changed
 
+    def imitate(self, step: int) -> tuple[float | None, float]:
+        """One step of `sft`: its loss, and the longest that a rank waited for its batch."""
+        losses, waits, sizes = zip(*self.call("imitate", step), strict=True)
+        self._note_micro_batch(min(sizes))
+        return losses[0], max(waits)
+
     def _size_micro_batch(self) -> None:
         self._micro_batch = self._micro_batch or self.call("size_micro_batch")[0]
 

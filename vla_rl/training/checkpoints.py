@@ -95,11 +95,9 @@ class Saver:
         saved = reopen_checkpoint(folder, job.config.model, job.checkpoint.platform, job.checkpoint)
         return Weights(self._step, str(folder), saved.sha256())
 
-    def _choose_keep(self, sizes: CheckpointBytes, steps: int) -> int | None:
-        if self._job.config.train.keep_checkpoints:
-            return None
-        saves = count_saves(self._every, steps)
-        if keep := sizes.default_keep(saves, shutil.disk_usage(self._job.folder.path).free):
+    def _choose_keep(self, sizes: CheckpointBytes, steps: int) -> int:
+        keep, saves = sizes.default_keep(shutil.disk_usage(self._job.folder.path).free), count_saves(self._every, steps)
+        if keep < saves and not self._job.config.train.keep_checkpoints:
             console.say(
                 f"The latest {keep} of {saves} checkpoints will be kept, in up to {sizes.peak(keep) / 1e9:.3g} GB. "
                 "For another number, set train.keep_checkpoints."

@@ -14,10 +14,9 @@ class CheckpointBytes(NamedTuple):
         """While one more is written, since older ones go only after that."""
         return (kept + 1) * self.weights + 2 * self.optimizer
 
-    def default_keep(self, saves: int, free: float = math.inf) -> int | None:
-        """None if all of them fit."""
-        keep = max(int((min(free, DEFAULT_BUDGET) - self.peak(0)) // self.weights), 1)
-        return keep if keep < saves else None
+    def default_keep(self, free: float = math.inf) -> int:
+        """As many as fit. It does not depend on the run's length, since a run can be extended."""
+        return max(int((min(free, DEFAULT_BUDGET) - self.peak(0)) // self.weights), 1)
 
 
 def count_saves(every: int, steps: int) -> int:

@@ -44,11 +44,11 @@ def fine_tune(job: Job) -> None:
                 progress = Progress(step=progress.step)
             job.stop.check()
             began = time.perf_counter()
-            losses, waits = zip(*job.ranks.call("imitate", progress.step), strict=True)
+            loss, waited = job.ranks.imitate(progress.step)
             progress.step += 1
-            progress.losses += [] if losses[0] is None else [losses[0]]
+            progress.losses += [] if loss is None else [loss]
             progress.seconds += time.perf_counter() - began
-            progress.waited += max(waits)
+            progress.waited += waited
             saver.step_done(progress.step, progress.model_dump(), last=progress.step == sft.steps)
             bar.update()
         _report(job, progress, saver, validates=True)
