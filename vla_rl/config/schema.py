@@ -59,7 +59,7 @@ class TrainSettings(Settings):
     micro_batch_chunks: MicroBatchChunks = 8
     """Chunks a forward and backward pass on each rank, or auto to probe it. Sets the memory, and not the gradient."""
     lr: PositiveFloat = 5e-6
-    """AdamW's learning rate. With model.lora_rank the default is 1e-4."""
+    """AdamW's learning rate. With LoRA the default is 1e-4."""
     warmup_steps: NonNegativeInt = 0
     """Training steps over which the learning rate rises from 0 to train.lr."""
     weight_decay: NonNegativeFloat = 0.01
