@@ -130,8 +130,8 @@ def test_batches_that_the_gpu_has_not_finished_change_no_episode():
         logprobs = {i: [c.logprobs.tobytes() for c in episode.chunks] for i, episode in stream.trajectories.items()}
         return sorted(outcomes, key=lambda outcome: outcome.spec.id), logprobs
 
-    config, order, answers = load_config("tabletop", ["model.num_images=1", "deterministic=true"]), random.Random(0), []
-    suite = open_suite(config.env)
+    config = load_config("tabletop", ["model.num_images=1", "deterministic=true", "rollout.noise_correlation=0"])
+    suite, order, answers = open_suite(config.env), random.Random(0), []
     outcomes, logprobs = play(list)
     assert play(Late) == (outcomes, logprobs) and len(logprobs) == 12 and set(answers) == {True, False}
 

@@ -106,6 +106,8 @@ def test_an_asset_that_changes_is_read_again(empty_cache, tmp_path):
         corners = f"v 0 0 0\nv {side} 0 0\nv 0 {side} 0\nv 0 0 1\n"
         (tmp_path / "m.obj").write_text(corners + "f 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
         Image.new("RGB", (int(4 * side),) * 2, colour).save(tmp_path / "t.png")
+        for name in "m.obj", "t.png":
+            os.utime(tmp_path / name, (side, side))  # MuJoCo's own cache compares whole seconds
         for model, looks in (mujoco.MjModel.from_xml_string(xml), None), load_model(xml), load_model(xml):
             data, cameras = mujoco.MjData(model), Cameras(model, ["eye"], looks)
             mujoco.mj_forward(model, data)
