@@ -111,7 +111,7 @@ class CompiledBlocks:
     def _replay(self, call: _Call, compiled: bool) -> list[list[Tensor]]:
         """The block's outputs and, if it is learning, its gradients."""
         self.enabled, (args, kwargs) = compiled, call.inputs
-        with torch.set_grad_enabled(call.with_gradients), _any_sizes():
+        with torch.set_grad_enabled(call.with_gradients), _compiler_settings():
             outputs = _tensors(self._forward(call.block, call.forward, *args, **kwargs))
             if not (learnt := [output for output in outputs if output.requires_grad]):
                 return [outputs]
@@ -144,8 +144,9 @@ def keeping_no_activations() -> Any:
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
 
 
-def _any_sizes() -> Any:
-    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)
+def _compiler_settings() -> Any:
+    """Under FSDP a block's own numbers, such as its head size, would be symbolic, and break torch's cache of graphs."""
+    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_int=True, specialize_float=True)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
