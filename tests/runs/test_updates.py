@@ -62,10 +62,12 @@ def test_running_out_of_memory_halves_the_micro_batch(tmp_path, stage, said, res
     assert second["faults/ranks"] == restarts and said in done.stderr and "micro_batch_chunks=4" in done.stderr
 
 
-def test_a_job_with_several_threads_uses_its_compiled_blocks(tmp_path):
-    """A graph holds for one number of threads, and an eager rank changes that between the phases."""
-    vla_rl(*JOB, "deterministic=false", "ranks=1", "compile=true", "train.steps=1", f"output_dir={tmp_path}")
-    assert [row["update/eager_calls"] for row in read_metrics(tmp_path)] == [0]
+def test_a_job_with_several_threads_uses_its_compiled_blocks_and_so_does_the_next(tmp_path):
+    """A graph holds for one number of threads, which an eager rank changes. The second job reads torch's cache."""
+    job = [*JOB, "deterministic=false", "ranks=1", "compile=true", "train.micro_batch_chunks=32"]
+    for steps in (1, 2):
+        assert "compile=true" in vla_rl(*job, f"train.steps={steps}", f"output_dir={tmp_path}").stdout
+    assert [row["update/eager_calls"] for row in read_metrics(tmp_path)] == [0, 0]
 
 
 @pytest.mark.long

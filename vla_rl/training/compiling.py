@@ -18,6 +18,8 @@ _BATCHES = (3, 1)  # torch compiles one graph for all sizes from 2 up, and one f
 _MOST_GRAPHS = 64
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # relative L2 error of one block
 _TIMED_PASSES = 5
+# On a GPU this fusion ties a norm's backward graph to batches below or above a size, and the warm-up's are small.
+_INDUCTOR: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 @dataclass
@@ -43,7 +45,7 @@ class CompiledBlocks:
         self.eager_calls = 0
         self._policy, self._is_warm = policy, False
         self._recorded: dict[str, _Call] | None = None
-        self._compiled = torch.compile(self._traced, dynamic=True, fullgraph=True)
+        self._compiled = torch.compile(self._traced, dynamic=True, fullgraph=True, options=_INDUCTOR)
         for block in policy.compiled_blocks():
             block.forward = functools.partial(self._forward, block, block.forward)
 
