@@ -111,7 +111,7 @@ def with_backend(backend, monkeypatch):
     """The shipped policy, with one block under a compiler that has this fault."""
     compile_with = torch.compile
     monkeypatch.setattr(
-        torch, "compile", lambda function, **options: compile_with(function, backend=backend, **options)
+        torch, "compile", lambda function, options, **more: compile_with(function, backend=backend, **more)
     )
     monkeypatch.setattr(compiling, "_BATCHES", (3,))
     policy = load_policy(SHIPPED)
