@@ -1,7 +1,8 @@
 """Traces a training step of each 7B recipe with fake tensors and a fake process group. Fails unless it fits its card.
 
 The real model, sharding and update run, on tensors that have sizes and no data. They are all on one fake device, so
-what a recipe offloads counts too. The plan's allowances for CUDA and for LIBERO's simulators are added.
+the trace counts what a recipe offloads too. The plan's figure for that is taken off, and its allowances for CUDA and
+for LIBERO's simulators are added.
 """
 
 import argparse
@@ -166,14 +167,16 @@ def main() -> None:
         for recipe in arguments.recipes:
             card, (config, checkpoint) = RECIPES[recipe][1], open_recipe(Path(folder), recipe)
             planned = tensors_of(with_changes(config, {"memory.offload": "none"}), "train", checkpoint).on_device()
+            kept = tensors_of(config, "train", checkpoint).on_device()
             others = estimate(config, "train", open_suite(config.env), checkpoint).gpu
             for phase, traced in trace(config, checkpoint).items():
-                needed = traced + others[phase]["simulators"] + others[phase]["CUDA and fragments"]
+                offloaded = total(planned[phase]) - total(kept[phase])
+                needed = traced - offloaded + others[phase]["simulators"] + others[phase]["CUDA and fragments"]
                 over += [recipe] * (needed > card * GIB)
                 print(
                     f"{recipe} at ZeRO stage {config.memory.zero_stage}, {phase}: "
                     f"traced {traced / GIB:.2f} GiB, planned {total(planned[phase]) / GIB:.2f}; "
-                    f"with CUDA and simulators {needed / GIB:.1f} of {card}",
+                    f"{offloaded / GIB:.2f} offloaded; with CUDA and simulators {needed / GIB:.1f} of {card}",
                     flush=True,
                 )
     if over:
