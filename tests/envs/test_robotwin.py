@@ -34,6 +34,8 @@ SPLINES = {
     "place_container_plate-demo_randomized-piper-100002": (300, 4862),
     "stack_blocks_two-demo_clean-aloha-100000": (425, 6603),
 }
+# The goldens are from NumPy 2. With NumPy 1, RoboTwin's own code also leaves objects up to 7 mm from there.
+METRES = 7e-3 if np.__version__.startswith("1.") else 1e-3
 WITH_ASSETS = [
     "blocks_ranking_rgb",
     "blocks_ranking_size",
@@ -56,7 +58,7 @@ def test_golden_episodes_succeed_in_both_modes_inside_a_ray_actor(tasks):
         assert (per_action["steps"], per_action["physics"]) == (golden["success_step"], golden["physics_steps"])
         assert (spline["steps"], spline["physics"]) == SPLINES[file.stem]
         assert (per_action["placeholders"], per_action["start"]) == (golden["placeholders"], golden["initial_state"])
-        np.testing.assert_allclose(per_action["objects"], [thing[1:4] for thing in golden["final_objects"]], atol=1e-3)
+        np.testing.assert_allclose(per_action["objects"], [at[1:4] for at in golden["final_objects"]], atol=METRES)
 
 
 @pytest.mark.parametrize("task", WITH_ASSETS)
