@@ -19,7 +19,7 @@ from vla_rl.config.validation import expand_home, validate
 from vla_rl.errors import InputError, MachineError, unknown_version
 from vla_rl.network import from_hub
 from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platform, read_platform
-from vla_rl.published import known_of
+from vla_rl.published import HORIZONS, known_of
 from vla_rl.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -137,9 +137,16 @@ class Checkpoint(ABC):
         remembered = read_json(self.folder / _RECORD).get("trained_with") if (self.folder / _RECORD).exists() else None
         return known_of(self.settings.path) | (remembered if isinstance(remembered, dict) else {})
 
+    @property
+    def protocol(self) -> str | None:
+        """That of the published scores of this checkpoint, or of the one that it was trained from."""
+        return "simplevla" if self.trained_with().get(HORIZONS) else None
+
     def write_record(self, folder: Path, trained_with: dict[str, Any] | None = None, base: Base | None = None) -> None:
         """With `base`, the folder holds an adapter."""
-        record = {"format_version": FORMAT_VERSION, **self.recorded_settings(), "trained_with": trained_with or {}}
+        inherited = {key: value for key, value in self.trained_with().items() if key == HORIZONS}
+        trained_with = inherited | (trained_with or {})
+        record = {"format_version": FORMAT_VERSION, **self.recorded_settings(), "trained_with": trained_with}
         if base:
             record |= self.settings.model_dump(include=set(_LORA))
             record |= {"format_version": _ADAPTER_VERSION, "base": base.model_dump()}

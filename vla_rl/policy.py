@@ -35,7 +35,7 @@ class Policy(ABC):
     compute_device: torch.device | None = None  # set by the trainer, whose weights may wait elsewhere
 
     def __init__(self, module: nn.Module, checkpoint: Checkpoint) -> None:
-        self.module = module
+        self.module = module.eval()  # with dropout or batch norm, an action's probability would not be repeatable
         self.checkpoint = checkpoint
         self.platform = checkpoint.platform
         self.cameras = self.platform.cameras[: checkpoint.settings.num_images]

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from vla_rl.config.model import ModelSettings
+
 HORIZONS = "published_horizons"  # by suite, in what a checkpoint was trained with
 SIMPLEVLA_HORIZON = 512  # on every LIBERO suite, where OpenVLA-OFT's scores have from 220 to 520
 _LIBERO_SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90")
@@ -15,7 +17,6 @@ def known_of(path: str | None) -> dict[str, Any]:
     return {}
 
 
-def published_horizon(trained_with: dict[str, Any], suite: str) -> Any:
-    """That of the published scores of a checkpoint, or of the one that it was trained from. None if unknown."""
-    horizons = trained_with.get(HORIZONS)
-    return horizons.get(suite) if isinstance(horizons, dict) else None
+def protocol_of(settings: ModelSettings) -> str | None:
+    """The evaluation protocol of a checkpoint that is not on this machine, as far as its name tells."""
+    return "simplevla" if known_of(settings.path) else None

@@ -16,6 +16,7 @@ from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import RobotPlatform
 
 Split = Literal["train", "validation"]
+Scenes = Literal["train", "validation", "held_out"]  # the scored ones are "validation", and training watches "held_out"
 StepResult = tuple[dict[str, Any], float, bool, bool, dict[str, Any]]
 GPU_UUID_VARIABLE = "VLA_RL_GPU_UUID"  # set in every env actor: its rank's card, or empty on the CPU
 
@@ -36,7 +37,7 @@ class EpisodeSpec:
     """All that decides an episode, apart from the weights."""
 
     id: int  # unique within a rollout; also the episode's place in the batch
-    split: Split
+    split: Scenes
     task: int
     trial: int
     sample_seed: tuple[int, ...] | None = None  # None acts greedily
@@ -65,6 +66,7 @@ class Suite(ABC):
     envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so light envs share one
     actor_memory_gib: float = 1.0  # of a process with that many envs; it bounds the default number of envs
     actor_gpu_gib: float = 0.0  # what such a process takes of its rank's GPU, to draw
+    success_at_end: bool = False  # if so, an episode goes on after a success, and only its last step counts
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
     saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
     chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
@@ -129,6 +131,47 @@ class Suite(ABC):
         if most is not None and wanted > most:
             raise InputError(f"eval.trials={wanted}, but a task has {most} validation scenes. Set at most {most}.")
         return wanted
+
+    def protocols(self) -> dict[str, dict[str, Any]]:
+        """The evaluation protocols of published scores, by name, as dotted keys. The first is the benchmark's own.
+
+        An `env` key that affects scoring and is not listed has its default, and the horizon is `default_max_steps`.
+        """
+        return {"default": {}}
+
+    def departures(self, trials: int) -> list[str]:
+        """How an evaluation differs from every published protocol in what no key shows, such as unscreened seeds."""
+        return []
+
+    def training_protocol(self, name: str) -> dict[str, Any]:
+        """The dotted keys with which the peer that `train.protocol` names trains on this suite."""
+        return {}
+
+    def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
+        """Values for dotted keys that the user left unset, given those of the protocols and the checkpoint."""
+        return suggested
+
+    def held_out_scene(self, task: int, trial: int) -> Scene:
+        """One that is neither trained on nor scored: after the training pool, or else from its end."""
+        pool = self._training_pool
+        return self.scene("train", task, pool + trial if self._has_endless_scenes else pool - 1 - trial)
+
+    def held_out_count(self, wanted: int) -> int:
+        """Held-out scenes per task, given `eval.trials`."""
+        return wanted if self._has_endless_scenes else min(wanted, self._training_pool // 5)
+
+    def training_count(self, held_out: int) -> int:
+        """Scenes per task that are left for training, once so many are held out."""
+        return self._training_pool - (0 if self._has_endless_scenes else held_out)
+
+    @property
+    def _training_pool(self) -> int:
+        return self.scene_count("train") or self.settings.train_scenes
+
+    @property
+    def _has_endless_scenes(self) -> bool:
+        """Whether `scene` takes training trials beyond the pool. A user's own `scene` may read them from a list."""
+        return type(self).scene is Suite.scene and type(self).scene_count is Suite.scene_count
 
     def protocol(self, trials: int) -> dict[str, Any]:
         """What a reader needs to know to compare two scores, beyond the horizon."""

@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
+from vla_rl.config import roles
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import UserPath
 from vla_rl.doctor.check import Check
@@ -29,25 +30,27 @@ _FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark
 
 
 class LiberoSettings(EnvSettings):
-    train_starts: Literal["fresh", "benchmark"] = "fresh"
+    train_starts: roles.TrainingScenes[Literal["fresh", "benchmark"]] = "fresh"
     """LIBERO: train on fresh starts, or on the benchmark's 50 validation starts as SimpleVLA-RL and RLinf do."""
-    eval_starts: Literal["benchmark", "fresh"] = "benchmark"
+    eval_starts: roles.Env[Literal["benchmark", "fresh"]] = "benchmark"
     """LIBERO: validate on the benchmark's 50 starts, or on fresh ones, to choose a checkpoint without seeing those."""
-    bddl: UserPath | None = None
+    bddl: roles.Env[UserPath | None] = None
     """LIBERO: your own .bddl file, or a folder of them, in place of the suite's tasks. All starts are then fresh."""
-    settle_steps: NonNegativeInt = benchmark.SETTLE_STEPS
+    settle_steps: roles.Env[NonNegativeInt] = benchmark.SETTLE_STEPS
     """LIBERO: idle actions before an episode, in which objects fall into place. They are outside the horizon."""
-    fidelity: benchmark.Fidelity = "exact"
+    fidelity: roles.TrainingScenes[benchmark.Fidelity] = "exact"
     """LIBERO: of training episodes. fast has the same dynamics to solver tolerance, and plainer, cheaper frames."""
-    eval_fidelity: benchmark.Fidelity = "exact"
+    eval_fidelity: roles.Env[benchmark.Fidelity] = "exact"
     """LIBERO: of evaluation and validation. Scores made in fast are not comparable with published ones."""
-    fast_frame_size: Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)] = benchmark.FRAME_SIZE
+    fast_frame_size: roles.Env[Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)]] = (
+        benchmark.FRAME_SIZE
+    )
     """LIBERO: side of a frame in the fast fidelity, in pixels. Lower it for a policy that reads small pictures."""
-    software_rendering: bool = False
+    software_rendering: roles.Env[bool] = False
     """LIBERO: render on the CPU with Mesa, even if there is a GPU. Its pixels differ slightly from a GPU's."""
-    assets: UserPath | None = None
+    assets: roles.Location[UserPath | None] = None
     """LIBERO: its assets folder. Default: $LIBERO_ASSETS, else lerobot/libero-assets from the Hub."""
-    allow_other_mujoco: bool = False
+    allow_other_mujoco: roles.Operation[bool] = False
     """LIBERO: run on a MuJoCo other than 3.3.2. Scores are then not comparable with published ones."""
 
 
@@ -141,6 +144,9 @@ class LiberoSuite(Suite):
     def actor_environment(self) -> dict[str, str]:
         graphics = gl.environment(gl.backend(), self.settings.software_rendering)
         return graphics | import_environment() | heap.environment()
+
+    def protocols(self) -> dict[str, dict[str, Any]]:
+        return {"openvla": {"eval.trials": 50}, "simplevla": {"eval.trials": 50, "env.max_steps": 512}}
 
     def protocol(self, trials: int) -> dict[str, Any]:
         own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks if t.suite is None}

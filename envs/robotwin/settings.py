@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from vla_rl.config import roles
 from vla_rl.config.schema import EnvSettings
 from vla_rl.config.validation import CommaList, UserPath
 
@@ -20,27 +21,27 @@ def _spelt_out(embodiment: list[str]) -> list[str]:
 
 
 class RoboTwinSettings(EnvSettings):
-    task: str
+    task: roles.Env[str]
     """RoboTwin: the task, such as place_container_plate."""
-    root: UserPath | None = None
+    root: roles.Location[UserPath | None] = None
     """RoboTwin: your checkout. Default: $ROBOTWIN_ROOT."""
-    task_config: str = "demo_clean"
+    task_config: roles.Env[str] = "demo_clean"
     """RoboTwin: a file in its task_config folder, such as demo_clean or demo_randomized."""
-    embodiment: Annotated[CommaList[str], AfterValidator(_spelt_out)] = Field(default=["aloha-agilex"])
+    embodiment: roles.Env[Annotated[CommaList[str], AfterValidator(_spelt_out)]] = Field(default=["aloha-agilex"])
     """RoboTwin: aloha-agilex, piper (two arms 0.6 m apart), or [left,right,metres]."""
-    shader: Shader | None = None
+    shader: roles.Env[Shader | None] = None
     """RoboTwin: rt (ray tracing, as published) or default (raster). Default: rt on GPUs, default on the CPU."""
-    chunk_mode: ChunkMode = "per_action"
+    chunk_mode: roles.Env[ChunkMode] = "per_action"
     """RoboTwin: per_action stops at each action, as RoboTwin does; spline is one motion a chunk, as SimpleVLA-RL's."""
-    horizons: Horizons = "robotwin"
+    horizons: roles.Env[Horizons] = "robotwin"
     """RoboTwin: whose horizon env.max_steps defaults to: robotwin or simplevla."""
-    instruction_type: InstructionType = "unseen"
+    instruction_type: roles.Env[InstructionType] = "unseen"
     """RoboTwin: the pool of instructions for validation: seen or unseen."""
-    train_instruction_type: InstructionType = "seen"
+    train_instruction_type: roles.TrainingScenes[InstructionType] = "seen"
     """RoboTwin: the pool of instructions for the training scenes."""
-    train_seeds: UserPath | None = None
+    train_seeds: roles.TrainingScenes[UserPath | None] = None
     """RoboTwin: a JSON list of screened training seeds. Default: from 100000 on, unscreened."""
-    eval_seeds: UserPath | None = None
+    eval_seeds: roles.Env[UserPath | None] = None
     """RoboTwin: a JSON list of screened validation seeds. Default: from 100100000 on, unscreened."""
-    allow_seed_overlap: bool = False
+    allow_seed_overlap: roles.Operation[bool] = False
     """RoboTwin: go on although a validation seed is also a training seed. Results then carry a warning."""

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
+from vla_rl.config import roles
 from vla_rl.config.schema import EnvSettings
 from vla_rl.platforms import RobotPlatform
 from vla_rl.suite import Scene, Split, Suite
@@ -27,7 +28,7 @@ _EXPERT_NOISE = 0.2  # shaky demonstrations also show how to recover
 
 
 class TabletopSettings(EnvSettings):
-    camera_offset: float = Field(default=CAMERA_OFFSET, ge=-0.05, le=0.05)
+    camera_offset: roles.Env[float] = Field(default=CAMERA_OFFSET, ge=-0.05, le=0.05)
     """Tabletop: how far the camera is from where the demonstrations had it, in metres along both x and y."""
 
 
@@ -41,6 +42,7 @@ class TabletopSuite(Suite):
     envs_per_actor = 64
     actor_memory_gib = 0.125
     packages = ("mujoco",)
+    _has_endless_scenes = True
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
         from .env import TabletopEnv
@@ -73,6 +75,9 @@ class StackSuite(TabletopSuite):
     tasks = STACK_TASKS
     default_max_steps = STACK_MAX_STEPS
     default_checkpoint = Path(__file__).parent / "stack_checkpoint"
+
+    def protocols(self) -> dict[str, dict[str, Any]]:
+        return {"default": {"env.camera_offset": 0.01}}  # stacking forgives less than picking does
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
         from .env import StackEnv

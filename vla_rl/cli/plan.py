@@ -9,7 +9,8 @@ from vla_rl.config.recipe import changed
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, RunError
 from vla_rl.limits import GIB
-from vla_rl.runtime.choosing import choose_horizon, open_policy_before_sft, open_policy_for
+from vla_rl.protocols import choose_protocol
+from vla_rl.runtime.choosing import open_policy_before_sft, open_policy_for
 from vla_rl.runtime.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, usual_card
 from vla_rl.runtime.fitting import choose_sharding, fit_envs, settings_that_fit, spell, with_changes
 from vla_rl.runtime.gpus import read_cards
@@ -42,8 +43,8 @@ def run(arguments: Namespace) -> None:
     suite = open_suite(config.env)
     checkpoint = (open_policy_before_sft if purpose == "sft" else open_policy_for)(config, suite)
     model = {f"model.{key}": value for key, value in checkpoint.settings}
-    horizon = {"env.max_steps": choose_horizon(config, suite, checkpoint)}
-    job = changed(config, machine_settings(config, hardware, suite) | model | horizon)
+    protocol = choose_protocol(config, suite, checkpoint)
+    job = changed(config, machine_settings(config, hardware, suite) | model | protocol)
     suite = open_suite(job.env)
     check_levers(job, purpose)
     assert job.ranks

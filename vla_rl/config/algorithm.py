@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
 from vla_rl import plugins
+from vla_rl.config import roles
 from vla_rl.config.validation import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -20,41 +21,41 @@ def _file_or(*built_in: str) -> AfterValidator:
 
 
 class AlgorithmSettings(Settings):
-    group_size: Annotated[int, Field(ge=2, le=1024)] = 8
+    group_size: roles.RL[Annotated[int, Field(ge=2, le=1024)]] = 8
     """Episodes a group. A group shares one scene."""
-    filter: bool = True
+    filter: roles.RL[bool] = True
     """Drop groups whose success rate is outside the bounds, and play others in their place."""
-    filter_low: Share = 0.1
+    filter_low: roles.RL[Share] = 0.1
     """Lowest success rate of a kept group, 0 to 1."""
-    filter_high: Share = 0.9
+    filter_high: roles.RL[Share] = 0.9
     """Highest success rate of a kept group, 0 to 1."""
-    cutoff: Annotated[float, Field(ge=1, le=1000)] | None = None
+    cutoff: roles.RL[Annotated[float, Field(ge=1, le=1000)] | None] = None
     """End a training episode, as a failure, at this multiple of the median length of its task's latest successes."""
-    first_cutoff: PositiveInt | None = None
+    first_cutoff: roles.RL[PositiveInt | None] = None
     """With algorithm.cutoff, the cutoff in actions while a task has yet to show its length. Default: none."""
-    clip_low: Share = 0.2
+    clip_low: roles.RL[Share] = 0.2
     """The probability ratio of a token is clipped at 1 minus this."""
-    clip_high: NonNegativeFloat = 0.28
+    clip_high: roles.RL[NonNegativeFloat] = 0.28
     """The probability ratio of a token is clipped at 1 plus this."""
-    old_logprobs: Literal["rollout", "recompute"] = "rollout"
+    old_logprobs: roles.RL[Literal["rollout", "recompute"]] = "rollout"
     """In bf16, the ratio's denominator after the first minibatch: the rollout's own, or from an extra forward pass."""
-    reward: Annotated[str, _file_or()] | None = None
+    reward: roles.RL[Annotated[str, _file_or()] | None] = None
     """Your own reward of an episode, as file.py:name. Default: the sum of the env's rewards."""
-    advantage: Annotated[str, _file_or("grpo", "rloo")] = "grpo"
+    advantage: roles.RL[Annotated[str, _file_or("grpo", "rloo")]] = "grpo"
     """grpo (reward less the group's mean), rloo (less the mean of the others), or your own as file.py:name."""
-    divide_by_deviation: bool | None = None
+    divide_by_deviation: roles.RL[bool | None] = None
     """Divide advantages by the deviation of their group's rewards. Default: true for grpo, else false."""
-    loss: Annotated[str, _file_or("ppo")] = "ppo"
+    loss: roles.RL[Annotated[str, _file_or("ppo")]] = "ppo"
     """The loss of each token: ppo (the clipped ratio), or your own as file.py:name."""
-    loss_average: Literal["episode", "token", "constant"] = "episode"
+    loss_average: roles.RL[Literal["episode", "token", "constant"]] = "episode"
     """episode (each weighs the same), token (each token does), or constant (an episode's sum over the horizon)."""
-    kl_coef: NonNegativeFloat = 0.0
+    kl_coef: roles.RL[NonNegativeFloat] = 0.0
     """Weight in the loss of the KL to the run's first checkpoint. Without LoRA, above 0 loads a second model."""
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_estimator: roles.RL[Literal["k1", "k2", "k3"]] = "k3"
     """k1, k2 or k3: how that KL is estimated from the sampled tokens."""
-    entropy_coef: NonNegativeFloat = 0.0
+    entropy_coef: roles.RL[NonNegativeFloat] = 0.0
     """Weight in the loss of a bonus for entropy."""
-    passes: Annotated[int, Field(ge=1, le=1000)] = 1
+    passes: roles.RL[Annotated[int, Field(ge=1, le=1000)]] = 1
     """Passes of the optimiser over each step's batch."""
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, model_validator
 
+from vla_rl.config import roles
 from vla_rl.config.validation import CommaList, Settings, expand_home
 
 
@@ -15,27 +16,27 @@ def _absolute(path: Path) -> Path:
 
 
 class DemoSettings(Settings):
-    path: Annotated[Path, AfterValidator(_absolute)] | None = None
+    path: roles.Location[Annotated[Path, AfterValidator(_absolute)] | None] = None
     """Demonstrations for `vla-rl sft`: a file or a folder. Default: record the suite's scripted expert."""
-    split: str = "train"
+    split: roles.Demos[str] = "train"
     """The part of an RLDS data set to read."""
-    cameras: CommaList[str] | None = Field(default=None, min_length=1)
+    cameras: roles.Demos[CommaList[str] | None] = Field(default=None, min_length=1)
     """The data's cameras, in the order of the platform's. Default: matched by name."""
-    state: CommaList[str] | None = None
+    state: roles.Demos[CommaList[str] | None] = None
     """RLDS and LeRobot: the keys that are joined to make the robot's state, or [] for none. Default: the usual key."""
-    turn_images: bool | None = None
+    turn_images: roles.Demos[bool | None] = None
     """Turn frames by 180 degrees. Default: as the format needs."""
-    swap_colors: bool | None = None
+    swap_colors: roles.Demos[bool | None] = None
     """Swap red and blue. Default: as the format needs."""
-    gripper_open: float | None = None
+    gripper_open: roles.Demos[float | None] = None
     """With gripper_closed, the data's action for an open gripper. Default: the format's, or measured."""
-    gripper_closed: float | None = None
+    gripper_closed: roles.Demos[float | None] = None
     """See gripper_open."""
-    action_offset: int | None = Field(default=None, ge=0, le=1)
+    action_offset: roles.Demos[int | None] = Field(default=None, ge=0, le=1)
     """1 if the action that follows an observation is in the next row, 0 if in the same. Default: by format."""
-    drop_noops: bool | None = None
+    drop_noops: roles.Demos[bool | None] = None
     """Leave out steps whose action is no movement, and no change of the gripper. Default: only for LIBERO's data."""
-    keep_failed: bool = False
+    keep_failed: roles.Demos[bool] = False
     """Also read the episodes that the data marks as failed."""
 
     @model_validator(mode="after")

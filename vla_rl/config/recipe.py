@@ -12,7 +12,7 @@ from pydantic import create_model
 from vla_rl import limits, plugins
 from vla_rl.config.files import UNSET, read_keys
 from vla_rl.config.schema import Config
-from vla_rl.config.validation import expand_home, validate
+from vla_rl.config.validation import Settings, expand_home, validate
 from vla_rl.errors import InputError, unknown
 from vla_rl.suite import suite_type
 
@@ -65,6 +65,13 @@ def dotted(config: Config) -> dict[str, Any]:
     for name, value in config.model_dump(mode="json").items():
         values.update({f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value})
     return values
+
+
+def given_keys(config: Config) -> set[str]:
+    """Those that the recipe or an override set. After `changed`, that is every key with a value."""
+    sections = {name: value for name, value in config if isinstance(value, Settings)}
+    inner = {f"{name}.{key}" for name, section in sections.items() for key in section.model_fields_set}
+    return inner | (config.model_fields_set - sections.keys())
 
 
 def changed(config: Config, values: dict[str, Any]) -> Config:

@@ -11,6 +11,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from vla_rl.config import roles
 from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.config.demos import DemoSettings
 from vla_rl.config.memory import MemorySettings, MicroBatchChunks
@@ -22,176 +23,184 @@ Tasks = Annotated[CommaList[str], Field(min_length=1)]
 
 
 class EnvSettings(Settings):
-    suite: PluginName
+    suite: roles.Env[PluginName]
     """Task suite, such as tabletop or libero_spatial."""
-    max_steps: PositiveInt | None = None
-    """Horizon, in actions an episode. Default: that of the checkpoint's published scores, else the suite's."""
-    train_scenes: Annotated[int, Field(gt=0, le=10_000_000)] = 1000
+    max_steps: roles.Env[PositiveInt | None] = None
+    """Horizon, in actions per episode. Default: that of eval.protocol."""
+    train_scenes: roles.TrainingScenes[Annotated[int, Field(gt=0, le=10_000_000)]] = 1000
     """Size of the pool that training draws from, in scenes a task."""
-    python: Annotated[str, AfterValidator(lambda path: str(expand_home(path).absolute()))] | None = None
+    python: roles.Location[Annotated[str, AfterValidator(lambda path: str(expand_home(path).absolute()))] | None] = None
     """Interpreter of the env actors, for a simulator whose pins clash with the model's. Default: this one."""
 
 
 class RolloutSettings(Settings):
-    temperature: PositiveFloat = 1.6
+    temperature: roles.RL[PositiveFloat] = 1.6
     """Divides the logits in sampling and in the loss. Evaluation has eval.temperature."""
-    noise_correlation: Annotated[float, Field(ge=0, le=1)] = 0.0
+    noise_correlation: roles.RL[Annotated[float, Field(ge=0, le=1)]] = 0.0
     """How far the actions of a sampled chunk stray the same way, from 0 (independently) to 1. In training alone."""
-    envs_per_rank: Annotated[int, Field(gt=0, le=65_536)] | None = None
+    envs_per_rank: roles.Machine[Annotated[int, Field(gt=0, le=65_536)] | None] = None
     """Simulators that feed each rank. Default: those of one env actor per core, up to 32 actors, as memory allows."""
-    envs_per_actor: PositiveInt | None = None
+    envs_per_actor: roles.Machine[PositiveInt | None] = None
     """Simulators that share one process, at most. Default: the suite's (LIBERO 1, tabletop 64)."""
 
 
 class TrainSettings(Settings):
-    steps: PositiveInt = 200
+    steps: roles.Length[PositiveInt] = 200
     """Length of the run, in steps. A step is one batch of rollouts and the update on it."""
-    epochs: PositiveInt | None = None
+    epochs: roles.Length[PositiveInt | None] = None
     """End the run earlier, once each training scene has been played this many times. Default: no limit."""
-    tasks: Tasks | None = None
+    protocol: roles.Operation[Literal["held_out", "simplevla", "rlinf"]] = "held_out"
+    """held_out keeps the scored scenes out of training. simplevla and rlinf train and validate on them, as those do."""
+    tasks: roles.TrainingScenes[Tasks | None] = None
     """Tasks to train on, by index from 0 or by name, such as [0,3]. Default: all."""
-    groups: Annotated[int, Field(gt=0, le=10_000)] = 64
+    groups: roles.RL[Annotated[int, Field(gt=0, le=10_000)]] = 64
     """Size of a step's batch, in kept groups over all ranks."""
-    top_up: Annotated[float, Field(ge=0, le=1e6)] = 3.0
+    top_up: roles.RL[Annotated[float, Field(ge=0, le=1e6)]] = 3.0
     """Most groups played in place of dropped ones, as a multiple of train.groups. A short batch still updates."""
-    minibatch_episodes: PositiveInt = 128
+    minibatch_episodes: roles.RL[PositiveInt] = 128
     """Episodes an optimiser step, over all ranks."""
-    micro_batch_chunks: MicroBatchChunks = 8
+    micro_batch_chunks: roles.Operation[MicroBatchChunks] = 8
     """Chunks a forward and backward pass on each rank, or auto to probe it. Sets the memory, and not the gradient."""
-    lr: PositiveFloat = 5e-6
+    lr: roles.RL[PositiveFloat] = 5e-6
     """AdamW's learning rate. With LoRA the default is 1e-4."""
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: roles.RL[NonNegativeInt] = 0
     """Training steps over which the learning rate rises from 0 to train.lr."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: roles.Optimizer[NonNegativeFloat] = 0.01
     """AdamW's weight decay."""
-    max_grad_norm: PositiveFloat = 1.0
+    max_grad_norm: roles.Optimizer[PositiveFloat] = 1.0
     """The gradient's norm is clipped to this."""
-    save_every: NonNegativeInt = 25
+    save_every: roles.Operation[NonNegativeInt] = 25
     """Steps between checkpoints. The last step is always saved; 0 saves no other."""
-    save_minutes: NonNegativeFloat = 60
+    save_minutes: roles.Operation[NonNegativeFloat] = 60
     """Minutes after a save at which another is made, only to resume from: the next one replaces it. 0 makes none."""
-    keep_checkpoints: PositiveInt | None = None
+    keep_checkpoints: roles.Operation[PositiveInt | None] = None
     """How many of the latest checkpoints to keep. Default: as many as fit in 256 GB and on the disk."""
-    patience: PositiveInt = 3
-    """Steps in a row of nothing but failures, or nothing but successes, that end the run."""
+    patience: roles.Length[PositiveInt] = 3
+    """Steps in a row without an update that end the run."""
+    max_logprob_gap: roles.Operation[PositiveFloat | None] = None
+    """Stop if update/logprob_mismatch is above this, in nats per token. Default: 0.02 in float32, 0.5 in bf16."""
 
 
 class EvalSettings(Settings):
-    tasks: Tasks | None = None
+    protocol: roles.Operation[str | None] = None
+    """Published protocol that sets the horizon and the like, such as simplevla. Default: as the checkpoint's preset."""
+    tasks: roles.Eval[Tasks | None] = None
     """Tasks to score, by index from 0 or by name, such as [0,3]. Default: all."""
-    trials: Annotated[int, Field(gt=0, le=100_000)] = 50
+    trials: roles.Eval[Annotated[int, Field(gt=0, le=100_000)]] = 50
     """Episodes a task."""
-    temperature: PositiveFloat | None = None
+    temperature: roles.ActingInEval[PositiveFloat | None] = None
     """Sample actions at this temperature, with noise that does not depend on seed. Default: act greedily."""
-    every: NonNegativeInt = 4
+    every: roles.Operation[NonNegativeInt] = 4
     """Training steps between validations. The last step is always validated; 0 adds no other."""
-    at_start: bool = True
+    held_out: roles.Optimizer[bool] = True
+    """Validate, and choose the best checkpoint, on held-out scenes. With false, on the scenes that are scored."""
+    at_start: roles.Operation[bool] = True
     """Validate before the first training step."""
-    training_scenes: bool = False
+    training_scenes: roles.Eval[bool] = False
     """Score as many training scenes too in every evaluation, even under --val-only, and give the mean of both."""
-    videos: NonNegativeInt = 0
+    videos: roles.Operation[NonNegativeInt] = 0
     """Episodes filmed a task. Training films its first and last validation."""
 
 
 class SftSettings(Settings):
-    episodes: Annotated[int, Field(gt=0, le=1_000_000)] = 3000
+    episodes: roles.SFT[Annotated[int, Field(gt=0, le=1_000_000)]] = 3000
     """Demonstrations recorded from the suite's scripted expert, in episodes, if demos.path is not set."""
-    demos_per_task: PositiveInt | None = None
+    demos_per_task: roles.SFT[PositiveInt | None] = None
     """Learn from only the first so many demonstrations of each task, such as 1. Default: all."""
-    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    held_out: roles.SFT[Annotated[float, Field(ge=0, le=0.5)]] = 0.05
     """Share of the episodes that is not learnt from, and gives the held-out loss."""
-    augment: bool = True
+    augment: roles.Demos[bool] = True
     """Crop the frames of demos.path at random and change their colours, as OpenVLA does."""
-    pad_chunks: bool = False
+    pad_chunks: roles.Demos[bool] = False
     """Learn from the last steps of demos.path's episodes too, repeating the last action to fill their chunks."""
-    statistics: Literal["demos", "checkpoint"] = "demos"
+    statistics: roles.Demos[Literal["demos", "checkpoint"]] = "demos"
     """With demos.path, what scales actions and proprio: statistics computed from the demos, or the checkpoint's."""
-    loaders: Annotated[int, Field(gt=0, le=256)] | None = None
+    loaders: roles.Operation[Annotated[int, Field(gt=0, le=256)] | None] = None
     """Processes that read and augment demonstrations for each rank. Default: one a spare core, up to 4."""
-    steps: PositiveInt = 2000
+    steps: roles.SFT[PositiveInt] = 2000
     """Length of `vla-rl sft`, in optimiser steps."""
-    batch_chunks: Annotated[int, Field(gt=0, le=1_000_000)] = 64
+    batch_chunks: roles.SFT[Annotated[int, Field(gt=0, le=1_000_000)]] = 64
     """Chunks an optimiser step, over all ranks."""
-    lr: PositiveFloat = 5e-5
+    lr: roles.SFT[PositiveFloat] = 5e-5
     """Peak learning rate of the one-cycle schedule. With LoRA the default is 5e-4."""
-    label_smoothing: NonNegativeFloat = 0.0
+    label_smoothing: roles.SFT[NonNegativeFloat] = 0.0
     """Deviation of the Gaussian that spreads a label over nearby bins, in normalised action units (-1 to 1)."""
-    from_scratch: bool = False
+    from_scratch: roles.SFT[bool] = False
     """Start from random weights, keeping only the checkpoint's architecture and small files."""
-    save_every: NonNegativeInt = 0
+    save_every: roles.Operation[NonNegativeInt] = 0
     """Steps between checkpoints. The last step is always saved; 0 saves no other."""
-    eval_every: NonNegativeInt = 0
+    eval_every: roles.Operation[NonNegativeInt] = 0
     """Steps between validations in the simulator. The last step is always validated; 0 adds no other."""
-    evaluate: bool = True
+    evaluate: roles.Operation[bool] = True
     """Validate in the simulator at all. With false, no env is started, and no assets or renderer are needed."""
 
 
 class CollectSettings(Settings):
-    source: Literal["policy", "expert"] = "policy"
+    source: roles.Collect[Literal["policy", "expert"]] = "policy"
     """Who plays for `vla-rl collect`: the policy at model.path, or the suite's scripted expert."""
-    episodes: Annotated[int, Field(gt=0, le=1_000_000)] = 100
+    episodes: roles.Operation[Annotated[int, Field(gt=0, le=1_000_000)]] = 100
     """Episodes to play, on the training scenes of each of train.tasks in turn."""
-    keep: Literal["successes", "all"] = "successes"
+    keep: roles.Collect[Literal["successes", "all"]] = "successes"
     """Which of them go into the data set: successes or all."""
-    temperature: PositiveFloat | None = None
+    temperature: roles.Collect[PositiveFloat | None] = None
     """Sample the policy's actions at this temperature. Default: act greedily."""
-    video: bool = False
+    video: roles.Operation[bool] = False
     """Store frames as MP4, which is smaller and lossy. Default: as PNG."""
 
 
 class LogSettings(Settings):
-    backends: CommaList[Literal["wandb", "tensorboard", "swanlab"]] = Field(default=[])
+    backends: roles.Operation[CommaList[Literal["wandb", "tensorboard", "swanlab"]]] = Field(default=[])
     """Loggers beside the console and metrics.jsonl, from wandb, tensorboard and swanlab. Each is an extra."""
-    project: str = "vla-rl"
+    project: roles.Operation[str] = "vla-rl"
     """Project name given to those loggers."""
-    name: str | None = None
+    name: roles.Operation[str | None] = None
     """Run name given to those loggers. Default: the name of output_dir."""
-    offline: bool = False
+    offline: roles.Operation[bool] = False
     """Keep wandb and SwanLab offline. They also fall back to that when they have no network or no key."""
 
 
 class FaultSettings(Settings):
-    attempts: PositiveInt = 3
+    attempts: roles.Operation[PositiveInt] = 3
     """Simulator faults in one episode before it is given up."""
-    env_timeout: PositiveFloat = 300
+    env_timeout: roles.Operation[PositiveFloat] = 300
     """Seconds that a simulator may take to load a scene or play a chunk, before it counts as hung."""
-    env_growth_gib: PositiveFloat = 3
+    env_growth_gib: roles.Operation[PositiveFloat] = 3
     """GiB that an env actor may grow by after its first episode, before it counts as leaking."""
-    restarts: NonNegativeInt = 3
+    restarts: roles.Operation[NonNegativeInt] = 3
     """Times in a row that the ranks are started again from the same checkpoint, after one is lost."""
-    rank_timeout: PositiveFloat = 1800
+    rank_timeout: roles.Operation[PositiveFloat] = 1800
     """Seconds in which no rank gets on with its work, before they count as hung."""
-    stop_timeout: PositiveFloat = 600
+    stop_timeout: roles.Operation[PositiveFloat] = 600
     """Seconds from a signal to the exit. If the update and the save take longer, the last checkpoint stands."""
-    disk_timeout: NonNegativeFloat = 3600
+    disk_timeout: roles.Operation[NonNegativeFloat] = 3600
     """Seconds to wait for room for the last checkpoint and the results, if the disk is full."""
 
 
 class RaySettings(Settings):
-    address: str | None = None
+    address: roles.Machine[str | None] = None
     """Ray cluster to join, as HOST:PORT or auto. Default: start a private one on loopback."""
-    ranks_per_node: PositiveInt | None = None
+    ranks_per_node: roles.Operation[PositiveInt | None] = None
     """Most ranks on one node of that cluster. Default: as many as fit, on as few nodes as possible."""
-    env_nodes: Literal["rank", "cpu"] = "rank"
+    env_nodes: roles.Operation[Literal["rank", "cpu"]] = "rank"
     """Where that cluster's env actors run: on their rank's node, or on the cpu nodes, which have no GPU and no rank."""
 
 
 class Config(Settings):
-    output_dir: UserPath | None = None
+    output_dir: roles.Machine[UserPath | None] = None
     """Folder for this run's files. A run that it holds is continued. Default: runs/SUITE-DATE-TIME."""
-    allow_changes: CommaList[str] = Field(default=[])
+    allow_changes: roles.Operation[CommaList[str]] = Field(default=[])
     """Keys that may differ from those that a continued run had, such as [train.lr]."""
-    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    seed: roles.Seed[Annotated[int, Field(ge=0, lt=2**64)]] = 0
     """Seeds the order of training scenes and the sampling. Evaluation does not depend on it."""
-    deterministic: bool = False
+    deterministic: roles.Rounding[bool] = False
     """Make episodes bit-equal for any number of envs and ranks, by giving the model one observation at a time."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: roles.Operation[Literal["auto", "cpu", "cuda"]] = "auto"
     """Where the ranks run: cpu, cuda, or auto for cuda if there is a GPU."""
-    ranks: PositiveInt | None = None
+    ranks: roles.Machine[PositiveInt | None] = None
     """Policy processes, over all nodes; each takes one GPU. Default: every GPU, or 1 on the CPU."""
-    precision: Literal["float32", "bf16"] | None = None
+    precision: roles.Acting[Literal["float32", "bf16"] | None] = None
     """float32 or bf16 compute. Trained weights stay float32. Default: bf16 on GPUs, float32 on the CPU."""
-    compile: Literal["auto"] | bool = "auto"
+    compile: roles.Operation[Literal["auto"] | bool] = "auto"
     """torch.compile each block, after a check: true, false, or auto for training a large model on GPUs, if faster."""
     model: ModelSettings = ModelSettings()
     env: EnvSettings

@@ -8,6 +8,7 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from vla_rl.errors import RunError
+from vla_rl.protocols import name_protocol, suite_settings
 from vla_rl.reading.results import FORMAT_VERSION, PACKAGES
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.runtime.job import Job
@@ -49,7 +50,9 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
         **scores,
         "faults": job.count_faults(),
         "protocol": {
+            **name_protocol(config, suite)._asdict(),
             "suite": config.env.suite,
+            "settings": suite_settings(config),
             "tasks": suite.select_tasks(config.eval.tasks),
             "trials": config.eval.trials,
             "max_steps": suite.max_steps,

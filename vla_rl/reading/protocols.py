@@ -20,7 +20,8 @@ _LIBERO_SETTLE_STEPS = 10  # before it was a setting, and so recorded
 
 def evaluation_protocol(results: Results) -> dict[str, Any]:
     """All that decides the validation episodes, besides the policy."""
-    found = {k: v for k, v in results.protocol.items() if k not in _OF_THE_POLICY and not k.startswith("train_")}
+    other = _OF_THE_POLICY | {"name", "departures", "settings"}
+    found = {k: v for k, v in results.protocol.items() if k not in other and not k.startswith("train_")}
     # A suite in a user's file is the same in any folder, and a suite may have fewer scenes than eval.trials.
     found["suite"] = PurePath(str(found.get("suite"))).name
     found["tasks"] = sorted({task for task, _ in results.scenes})

@@ -8,38 +8,12 @@ from typing import Any
 from vla_rl.algorithms.custom import custom_names, digest, file_of
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
+from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import defaults
 from vla_rl.suite import Suite
 
-# They change where, how fast or for how long a run goes, and beyond rounding not what it computes.
-_FREE = (
-    *("output_dir", "allow_changes", "device", "ranks", "log.", "ray.", "faults.", "rollout.envs_per_"),
-    *("model.path", "model.fallback_path", "env.assets", "env.root"),  # places; the weights are compared by their hash
-    *("train.steps", "train.epochs", "train.patience", "train.save_", "train.keep_", "train.micro_batch_chunks"),
-    *("model.base_path", "memory.activation_", "memory.offload", "memory.shard_", "memory.trajectory_", "memory.check"),
-    *("compile", "memory.zero_stage", "algorithm.old_logprobs"),
-    *("eval.every", "eval.at_start", "eval.videos"),
-    *(
-        "demos.path",
-        "sft.loaders",
-        "sft.save_every",
-        "sft.eval_every",
-        "sft.evaluate",
-        "collect.episodes",
-        "collect.video",
-    ),
-)
-_UNREAD = {
-    "train": ("sft.", "demos.", "collect."),
-    "eval": ("seed", "sft.", "demos.", "collect.", "train.", "algorithm.", "rollout.", "memory."),
-    "sft": (
-        *("algorithm.", "rollout.", "train.groups", "train.top_up", "train.minibatch_episodes"),
-        *("train.lr", "train.warmup_steps", "collect."),
-    ),
-    "collect": ("sft.", "demos.", "eval.", "algorithm.", "rollout.", "memory.", "train.lr", "train.groups"),
-}
-_FOR_DEMOS = ("demos.", "sft.augment", "sft.pad_chunks", "sft.statistics")  # unread without demos.path
+_FREE = ("machine", "location", "operation", "length")  # effects that a continued run may change
 PROTOCOL = "protocol"
 Changes = dict[str, tuple[Any, Any]]  # before and now, by key
 
@@ -72,10 +46,14 @@ def describe_small_files(checkpoint: Checkpoint) -> dict[str, str]:
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:
     # A key that an earlier release did not have behaved as its default does.
     before = defaults(type(config)) | before
-    unread = _FREE + _UNREAD[purpose] + (() if config.demos.path or before.get("demos.path") else _FOR_DEMOS)
-    changes = {
-        key: (old, new) for key, new in now.items() if not key.startswith(unread) and (old := before.get(key)) != new
-    }
+    declared = declared_roles(type(config))
+
+    def matters(key: str) -> bool:
+        role = role_of(key, declared)
+        is_read = purpose in role.commands and (not role.needs or now.get(role.needs) or before.get(role.needs))
+        return bool(is_read) and role.effect not in _FREE
+
+    changes = {key: (old, new) for key, new in now.items() if matters(key) and (old := before.get(key)) != new}
     if any(key.startswith(("env.", "eval.")) for key in changes):
         changes.pop(PROTOCOL, None)  # it follows from those
     return changes

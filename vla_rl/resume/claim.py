@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from vla_rl.config.files import read_record, write_whole
+from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError
 from vla_rl.resume.changes import changes_that_matter, spell
@@ -19,8 +20,6 @@ from vla_rl.resume.lock import FolderInUse, lock_folder
 from vla_rl.tracking.run_folder import RECORD, RunFolder
 
 FORMAT_VERSION = 1
-_BY_THE_MACHINE = ("output_dir", "ranks", "rollout.envs_per_", "ray.address")
-_LENGTH = ("train.steps", "train.epochs", "train.patience")
 
 
 class RunRecord(BaseModel):
@@ -103,7 +102,8 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
 
 def _same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
     """Stricter than for a named folder: a short trial must not take over a long run."""
-    keys = [key for key in wanted.settings if key in found.settings and not key.startswith(_BY_THE_MACHINE)]
+    declared = declared_roles(type(config))
+    keys = [key for key in wanted.settings if key in found.settings and role_of(key, declared).effect != "machine"]
     same = all(found.settings[key] == wanted.settings[key] for key in keys)
     # Keys that an earlier release lacked count only if they change the run.
     same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.command.split()[0])
@@ -126,16 +126,16 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
     purpose = wanted.command.split()[0]
     changes = changes_that_matter(found.settings, wanted.settings, config, purpose)
     # One score from episodes under two protocols would mean nothing, and other weights would not load.
-    fixed = [
-        key for key in changes if purpose in ("eval", "collect") or key.startswith(("model.", "memory.freeze_vision"))
-    ]
+    declared = declared_roles(type(config))
+    fixed = [key for key in changes if purpose in ("eval", "collect") or role_of(key, declared).effect == "model"]
     if fixed or set(changes) - set(config.allow_changes):
         allow = "" if fixed else f" To go on with the new values, add allow_changes=[{','.join(changes)}]."
         raise InputError(
             f"{holds}, with other settings:\n{spell(changes)}\nSet them back to continue it, or choose a new "
             f"output_dir.{allow}"
         )
-    longer = purpose == "train" and any(found.settings.get(key) != wanted.settings[key] for key in _LENGTH)
+    lengths = [key for key, role in declared.items() if role.effect == "length" and purpose in role.commands]
+    longer = any(found.settings.get(key) != wanted.settings[key] for key in lengths)
     if found.saved and not folder.checkpoints() and (longer or not found.finished):
         raise InputError(
             f"The run in {folder.path} had saved checkpoints/{found.saved}, and now has no checkpoint. Put it back to "

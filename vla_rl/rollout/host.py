@@ -82,6 +82,8 @@ class _Slot:
         activity.note("resetting", self._episode)
         if spec.by_expert:
             scene = self._suite.demonstration_scene(spec.task, spec.trial)
+        elif spec.split == "held_out":
+            scene = self._suite.held_out_scene(spec.task, spec.trial)
         else:
             scene = self._suite.scene(spec.split, spec.task, spec.trial)
         try:

@@ -8,7 +8,6 @@ from vla_rl.config.schema import Config
 from vla_rl.demonstrations.survey import Survey, survey_apart
 from vla_rl.errors import InputError, MachineError
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform
-from vla_rl.published import known_of, published_horizon
 from vla_rl.suite import Suite
 from vla_rl.tracking import console
 
@@ -65,12 +64,6 @@ def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple
             f"{', '.join(survey.cameras)}. Name its cameras as demos.cameras, or lower that key.\n{survey.describe()}"
         )
     return checkpoint, survey
-
-
-def choose_horizon(config: Config, suite: Suite, checkpoint: Checkpoint | None) -> int:
-    """The given one, that of the checkpoint's published scores, or the suite's. A dry run may lack the checkpoint."""
-    trained_with = checkpoint.trained_with() if checkpoint else known_of(config.model.path)
-    return config.env.max_steps or published_horizon(trained_with, config.env.suite) or suite.max_steps
 
 
 def _model_for(config: Config, suite: Suite) -> ModelSettings:

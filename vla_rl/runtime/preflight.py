@@ -13,10 +13,10 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.expert import ScriptedExpert
-from vla_rl.published import published_horizon
+from vla_rl.protocols import choose_protocol
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
-from vla_rl.runtime.choosing import choose_horizon, choose_platform, open_policy_and_demos, open_policy_for
+from vla_rl.runtime.choosing import choose_platform, open_policy_and_demos, open_policy_for
 from vla_rl.runtime.cuda_check import require_cuda
 from vla_rl.runtime.fitting import Room, fit_envs
 from vla_rl.runtime.gpus import count_gpus, read_cards
@@ -53,7 +53,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         return changed(config, {section + key: value for key, value in values.items()})
 
     suite = checkpoint = machine = prepared = survey = None
-    rates_for_lora = lora_rates(config)
+    as_given = config
     check_kind(config.model.kind)
     with on_this_machine():
         check_backends(config.log)
@@ -64,9 +64,8 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     with on_this_machine():
         suite = open_suite(config.env)
         check_against_suite(config, suite, purpose)
-        config = fill("eval.", {"trials": suite.fit_trials(config.eval.trials)})
     with on_this_machine():
-        machine = machine_settings(config, hardware, suite) if suite else hardware.plan(config, 1)
+        machine = hardware.plan(config, suite.envs_per_actor if suite else 1)
         if machine["device"] == "cuda":
             require_cuda(machine["ranks"])
     if suite is None:
@@ -82,8 +81,10 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         config = fill("model.", dict(checkpoint.settings))
         check_adapter(config, purpose, checkpoint)
     if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
-        config = fill("", rates_for_lora)
-    config = fill("env.", {"max_steps": choose_horizon(config, suite, checkpoint)})
+        config = fill("", lora_rates(as_given))
+    config = fill("", choose_protocol(as_given, suite, checkpoint))
+    with on_this_machine():
+        config = fill("eval.", {"trials": open_suite(config.env).fit_trials(config.eval.trials)})
     if simulates(config, purpose):
         with on_this_machine():
             prepared = simulator.prepare(config, download=warn is None)
@@ -92,7 +93,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     if checkpoint is None or machine is None:
         return Plan(config, checkpoint)
 
-    job, notices = fill("", machine), []
+    job, notices = fill("", machine | device_defaults(config, suite, machine["device"])), []
     suite = open_suite(job.env)
     room = hardware.machine and Room.of(hardware.machine, job, purpose, suite, checkpoint)
     if room and config.rollout.envs_per_rank is None:
@@ -128,8 +129,11 @@ def check_data_folder(folder: RunFolder, video: bool) -> None:
 def machine_settings(config: Config, hardware: Hardware, suite: Suite) -> dict[str, Any]:
     """The keys left to the machine, with as many envs as its cores allow."""
     machine = hardware.plan(config, suite.envs_per_actor)
-    defaults = suite.defaults(machine["device"])
-    return machine | {f"env.{key}": value for key, value in defaults.items() if getattr(config.env, key) is None}
+    return machine | device_defaults(config, suite, machine["device"])
+
+
+def device_defaults(config: Config, suite: Suite, device: str) -> dict[str, Any]:
+    return {f"env.{key}": value for key, value in suite.defaults(device).items() if getattr(config.env, key) is None}
 
 
 def check_levers(config: Config, purpose: Purpose) -> None:
@@ -186,7 +190,10 @@ def find_versions_and_warnings(
     versions, warnings = simulator.describe(config)
     if purpose == "train" and config.rollout.noise_correlation and not checkpoint.correlates_noise:
         warnings = [*warnings, f"rollout.noise_correlation has no effect on models of kind {config.model.kind!r}."]
-    if (horizon := published_horizon(checkpoint.trained_with(), config.env.suite)) not in (None, suite.max_steps):
+    if (horizon := suite.protocols().get(checkpoint.protocol or "", {}).get("env.max_steps")) not in (
+        None,
+        suite.max_steps,
+    ):
         cause = f"those of this checkpoint have env.max_steps={horizon}, and this run has {suite.max_steps}"
         warnings = [*warnings, f"Not comparable with published scores: {cause}."]
     now, ours, theirs = dotted(config), dict(checkpoint.platform), dict(suite.platform)

@@ -14,7 +14,6 @@ from vla_rl.config.recipe import dotted
 from vla_rl.errors import MachineError
 from vla_rl.evaluation.results import Weights
 from vla_rl.failures import ProcessFailed, SimulatorBroken
-from vla_rl.published import HORIZONS
 from vla_rl.resume.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console, disk
@@ -139,8 +138,6 @@ class Saver:
             sealed |= written.files
         keys = [f"env.{key}" for key in job.suite.saved_keys]
         trained_with = {key: value for key, value in dotted(job.config).items() if key in keys}
-        if horizons := job.checkpoint.trained_with().get(HORIZONS):
-            trained_with[HORIZONS] = horizons
         base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
         job.checkpoint.write_record(partial, trained_with, base)
         files = {

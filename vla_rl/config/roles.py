@@ -1,0 +1,63 @@
+"""What each key changes, and which commands read it. A field declares this in its type, as in `lr: roles.RL[float]`.
+
+Resuming, `table` and the protocol of a result all go by these roles.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeVar
+
+from vla_rl.config.validation import Settings, keys
+
+Effect = Literal[
+    "machine",  # filled in from the hardware, so it may differ each time that a command is run
+    "location",  # where something is whose content is recorded in another way
+    "operation",  # speed, memory, logs and saves: no result depends on it, beyond rounding
+    "rounding",  # the last bits alone, which a continued run has to keep
+    "seed",
+    "length",  # a run can be extended, and runs of different lengths are different methods
+    "model",  # which weights there are and how they are read, so it never changes within a run
+    "acting",  # how given weights choose their actions
+    "learning",
+    "scoring",  # which episodes are scored, and how
+]
+
+
+@dataclass(frozen=True)
+class Role:
+    effect: Effect
+    commands: tuple[str, ...] = ("train", "sft", "eval", "collect")
+    needs: str | None = None  # a key without which this one is not read
+
+
+T = TypeVar("T")
+Machine = Annotated[T, Role("machine")]
+Location = Annotated[T, Role("location")]
+Operation = Annotated[T, Role("operation")]
+Rounding = Annotated[T, Role("rounding")]
+Seed = Annotated[T, Role("seed", ("train", "sft", "collect"))]
+Length = Annotated[T, Role("length", ("train",))]
+Model = Annotated[T, Role("model")]
+TrainedWeights = Annotated[T, Role("model", ("train", "sft"))]
+Acting = Annotated[T, Role("acting")]
+ActingInEval = Annotated[T, Role("acting", ("train", "sft", "eval"))]
+RL = Annotated[T, Role("learning", ("train",))]
+SFT = Annotated[T, Role("learning", ("sft",))]
+Demos = Annotated[T, Role("learning", ("sft",), needs="demos.path")]
+Optimizer = Annotated[T, Role("learning", ("train", "sft"))]
+Collect = Annotated[T, Role("learning", ("collect",))]
+TrainingScenes = Annotated[T, Role("learning")]  # `eval` can score them too
+Env = Annotated[T, Role("scoring")]
+Eval = Annotated[T, Role("scoring", ("train", "sft", "eval"))]
+
+
+def declared_roles(settings: type[Settings], prefix: str = "") -> dict[str, Role]:
+    """By dotted key."""
+    return {key: item for key, field in keys(settings, prefix) for item in field.metadata if isinstance(item, Role)}
+
+
+def role_of(key: str, declared: dict[str, Role]) -> Role:
+    """A key that a user's suite adds is part of its protocol. What else a run records describes its inputs."""
+    section = key.partition(".")[0]
+    return declared.get(key) or {"model": Role("model"), "demos": Role("learning", ("sft",))}.get(
+        section, Role("scoring")
+    )
