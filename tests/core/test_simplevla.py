@@ -8,7 +8,8 @@ import yaml
 from helpers import simplevla_line
 from vla_rl.cli import main
 from vla_rl.config.recipe import config_from, dotted, load_config, parse_overrides
-from vla_rl.simplevla import translate
+from vla_rl.errors import InputError
+from vla_rl.simplevla import keys, translate
 
 
 @pytest.fixture
@@ -37,6 +38,12 @@ def test_the_libero_training_line(dry_run, tmp_path):
         "precision": None,
         "model.path": "checkpoints/sft",
         "model.kind": "openvla_oft",
+        "model.attention": "bidirectional",
+        "model.stop_token": True,
+        "model.num_images": 1,
+        "eval.protocol": "simplevla",
+        "eval.held_out": False,
+        "train.protocol": "simplevla",
         "model.platform": "libero",
         "model.unnorm_key": "libero_10",
         "model.use_proprio": False,
@@ -178,6 +185,15 @@ def test_the_warm_up_and_the_autoregressive_model(dry_run):
         ("actor_rollout_ref.actor.num_images_in_input=2", "must agree"),
         ("actor_rollout_ref.model.action_chunks_len=25", "LIBERO (7 and 8)"),
         ("actor_rollout_ref.actor.optim.lrr=1", "Did you mean 'actor_rollout_ref.actor.optim.lr'"),
+        ("actor_rollout_ref.rollout.vla=openvla", "must agree"),
+        ("actor_rollout_ref.actor.use_proprio=True", "must agree"),
+        ("+actor_rollout_ref.model.override_config.n_action_bins=128", "config.json"),
+        ("+actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp16", "Set it to bf16"),
+        ("+actor_rollout_ref.actor.my_own_loss=True", "If it is your fork's"),
+        ("actor_rollout_ref.model.path=", "model.path= has no value"),
+        ("actor_rollout_ref.actor.optim.lr=", "Is a shell variable unset?"),
+        ("trainer.default_local_dir=", "has no value"),
+        ("trainer.experiment_name=${trainer.experiment_name}", "which has no value"),
         ("data.n_samples=eight", "data.n_samples=eight: Input should be a valid integer"),
     ],
 )
@@ -188,3 +204,75 @@ def test_what_cannot_be_honoured_is_an_error_even_in_a_dry_run(refusal, change, 
 def test_robot_platform_must_agree(refusal, monkeypatch):
     monkeypatch.setenv("ROBOT_PLATFORM", "ALOHA")
     assert "ROBOT_PLATFORM" in refusal("train", "--dry-run", *simplevla_line("libero_train"))
+
+
+def translated(words, training=True):
+    """The config of a line as dotted keys, and its warnings. `~` stands for the long prefix."""
+    overrides = dict(word.split("=", 1) for word in words.replace("~", "actor_rollout_ref.").split())
+    translation = translate(overrides, training)
+    return dotted(config_from(translation.values)), "\n".join(translation.notes)
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("+~actor.optim.weight_decay=0.1", {"train.weight_decay": 0.1}),
+        ("+~actor.fsdp_config.mixed_precision.param_dtype=fp32", {"precision": "float32"}),
+        ("+~actor.fsdp_config.mixed_precision={param_dtype:fp32,reduce_dtype:fp32}", {"precision": "float32"}),
+        ("+~actor.optim.betas=[0.9,0.999]", {}),
+        ("+~rollout.robotwin_version='2.0'", {}),
+        ("~model.override_config={}", {}),
+        ("~rollout.temperature=''", {}),
+        ("~rollout.temperature=${data.n_samples}", {"rollout.temperature": 4}),
+    ],
+)
+def test_keys_that_its_code_reads_are_honoured(word, expected):
+    assert translated(f"data.n_samples=4 {word}")[0] == translated("data.n_samples=4")[0] | expected
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "+~actor.fsdp_config.model_dtype=bf16",
+        "+~actor.fsdp_config.wrap_policy.disable=True",
+        "+~ref.fsdp_config.model_dtype=bf16",
+        "+~model.override_config.use_cache=False",
+        "+algorithm.kl_ctrl.horizon=1000",
+        "~rollout.top_k=50",
+        "data.sample_num=10",
+        "critic.optim.lr=1e-5",
+        "reward_model.model.path=none",
+        "trainer.runtime_env=",
+        "hydra.run.dir=.",
+    ],
+)
+def test_keys_without_an_effect_are_named(word):
+    config, warnings = translated(f"data.n_samples=4 {word}")
+    assert config == translated("data.n_samples=4")[0]
+    assert warnings.startswith("Ignored") and word.lstrip("+~").partition("=")[0] in warnings
+
+
+def test_only_the_autoregressive_model_reads_top_k():
+    assert translated("~model.vla=openvla ~rollout.top_k=0")[0]["model.stop_token"] is False
+    with pytest.raises(InputError, match="top-k sampling"):
+        translated("~model.vla=openvla ~rollout.top_k=50")
+
+
+@pytest.mark.parametrize("value", ["", "0", "1", "-1", "nonsense"])
+@pytest.mark.parametrize("suite", ["libero_10", "robotwin2_lift_pot"])
+def test_no_key_of_training_can_fail_a_validation(suite, value):
+    in_validation = ("num_images_in_input", "param_dtype")
+    of_training = [key for key in keys.ALL if key.startswith(("~actor.", "algorithm.", "~model.lora", "data.filter"))]
+    of_training = [key for key in of_training if not key.endswith(in_validation)]
+    of_training += ["data.n_samples", "data.train_batch_size", "data.accuracy_lower_bound", "~rollout.temperature"]
+    of_training += ["~rollout.micro_batch_size", "trainer.total_epochs", "trainer.save_freq", "trainer.test_freq"]
+    line = f"data.task_suite_name={suite} trainer.val_only=True trainer.val_before_train=True"
+    hostile = " ".join(f"{key}={value}" for key in of_training)
+    assert translated(f"{line} {hostile}")[0] == translated(line)[0]
+
+
+def test_another_protocol_replaces_what_the_line_implies(dry_run):
+    line = simplevla_line("libero_train")
+    config, _ = dry_run("train", *line, "train.protocol=held_out", "eval.protocol=openvla")
+    assert (config["eval.held_out"], config["env.train_starts"]) == (True, "fresh")
+    assert config["env.max_steps"] != 512

@@ -20,12 +20,22 @@ def read_config(arguments: Namespace) -> Config:
     words = [arguments.recipe, *arguments.overrides]
     if "=" not in arguments.recipe or not any(map(simplevla.is_theirs, words)):
         return load_config(arguments.recipe, arguments.overrides)
-    translation = simplevla.translate(parse_overrides(words), training=arguments.command in ("train", "doctor", "plan"))
+    job = arguments.job if arguments.command == "plan" else arguments.command
+    translation = simplevla.translate(_parse_line(words), training=job in ("train", "doctor"))
     for note in translation.notes:
         console.warn(note)
     if translation.val_only:
-        arguments.command, arguments.val_only = "eval", True
+        arguments.command, arguments.job, arguments.val_only = "eval", "eval", True
     return config_from(translation.values)
+
+
+def _parse_line(words: list[str]) -> dict[str, str | None]:
+    """An empty value of SimpleVLA-RL's is kept, since it is an error only if its key has an effect."""
+    values: dict[str, str | None] = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        values |= {key: ""} if equals and not text and simplevla.is_theirs(key) else parse_overrides([word])
+    return values
 
 
 def dry_run(config: Config, purpose: Purpose) -> None:

@@ -1,4 +1,7 @@
-"""SimpleVLA-RL's keys, sorted by what they really do in its code. `~` stands for `actor_rollout_ref.`."""
+"""SimpleVLA-RL's keys, sorted by what they really do in its code. `~` stands for `actor_rollout_ref.`.
+
+Its code also reads keys that its YAML file lacks, which users add with Hydra's `+`. Those are here too.
+"""
 
 from typing import Any
 
@@ -11,6 +14,7 @@ LIVE: dict[str, Any] = {
     "data.accuracy_lower_bound": 0.0,
     "data.accuracy_upper_bound": 1.0,
     "data.train_batch_size": 1024,
+    "data.oversample_factor": 1.0,
     "~model.path": "",
     "~model.vla": "openvla-oft",
     "~model.action_token_len": 0,
@@ -21,7 +25,10 @@ LIVE: dict[str, Any] = {
     "~model.enable_gradient_checkpointing": False,
     "~actor.fsdp_config.param_offload": False,
     "~actor.fsdp_config.optimizer_offload": False,
+    "~actor.fsdp_config.model_dtype": "fp32",
+    "~actor.fsdp_config.mixed_precision.param_dtype": "bf16",
     "~actor.optim.lr": 1e-6,
+    "~actor.optim.weight_decay": 0.01,
     "~actor.optim.lr_warmup_steps_ratio": 0.0,
     "~actor.ppo_mini_batch_size": 256,
     "~actor.traj_mini_batch_size": 16,
@@ -41,7 +48,7 @@ LIVE: dict[str, Any] = {
     "~rollout.twin2_task_config": "demo_randomized",
     "~rollout.twin2_instruction_type": "unseen",
     "algorithm.adv_estimator": "grpo",
-    "trainer.logger": "console,wandb",
+    "trainer.logger": ["console", "wandb"],
     "trainer.project_name": "verl_examples",
     "trainer.experiment_name": "gsm8k",
     "trainer.wandb_mode": "online",
@@ -77,48 +84,60 @@ FIXED: dict[str, tuple[Any, str]] = {
     "~rollout.center_crop": (True, "a platform file without center_crop, given as model.platform"),
     "~rollout.name": ("hf", "another inference engine"),
     "~model.external_lib": ("", "importing other code"),
+    "~rollout.robotwin_version": (2.0, "another version of RoboTwin"),
 }
 FIXED_IN_TRAINING: dict[str, tuple[Any, str]] = {
     "data.filter_truncated": (False, "a filter on text length"),
     "data.filter_warmup": (False, "a filter that warms up"),
-    "data.sample_num": (-1, "a sample of the prompts"),
     "~rollout.do_sample": (True, "greedy training rollouts"),
-    "~rollout.top_k": (-1, "top-k sampling"),
-    "~rollout.top_p": (1.0, "top-p sampling"),
+    "~actor.optim.betas": ([0.9, 0.999], "other decay rates in AdamW"),
     "algorithm.kl_ctrl.kl_coef": (0.0, "a KL penalty in the reward, where algorithm.kl_coef is one in the loss"),
     "algorithm.use_kl_in_reward": (False, "a KL penalty in the reward, where algorithm.kl_coef is one in the loss"),
     "custom_reward_function.path": ("", "a reward on text, where algorithm.reward is one on episodes"),
     "reward_model.rm_coef": (0.0, "a reward model"),
     "trainer.critic_warmup": (0, "steps without an update"),
 }
+# Only its autoregressive model reads these. A top_k of 0 or less is off.
+SAMPLING = ("~rollout.top_k", "~rollout.top_p")
+
+# Its YAML file copies these from another key, and its code reads both: {the copy: the original}.
+COPIES = {"~rollout.vla": "~model.vla", "~rollout.action_chunks_len": "~model.action_chunks_len"}
+COPIES_IN_TRAINING = {
+    "~actor.vla": "~model.vla",
+    "~actor.action_token_len": "~model.action_token_len",
+    "~actor.action_chunks_len": "~model.action_chunks_len",
+    "~actor.use_proprio": "~rollout.use_proprio",
+}
+OVERRIDE_CONFIG = "~model.override_config."  # any key of the model's config.json may follow
+# Those of them that choose how the model is computed, and not what it computes.
+HARMLESS_IN_CONFIG = ("use_cache", "attn_implementation", "_attn_implementation", "torch_dtype")
 
 # They save memory and leave results alone, and are not built.
 MEMORY = ("~model.enable_activation_offload", "~actor.use_dynamic_bsz")
 
 # Without effect there, or with one that is not needed here: sizes that had to divide, and padding.
 IGNORED = {
-    "data.": "oversample_factor val_batch_size max_prompt_length max_response_length filter_format tokenizer "
+    "data.": "sample_num val_batch_size max_prompt_length max_response_length filter_format tokenizer "
     "prompt_key system_prompt return_raw_input_ids return_raw_chat zero",
     "~": "hybrid_engine",
-    "~model.": "resume use_remove_padding use_shm",
-    "~actor.": "vla action_token_len action_chunks_len use_proprio use_remove_padding "  # copies of the model's keys
-    "optim.warmup_style optim.min_lr_ratio optim.total_training_steps ppo_micro_batch_size "
-    "shuffle strategy ppo_max_token_len_per_gpu ulysses_sequence_parallel_size fsdp_config.grad_offload "
-    "fsdp_config.wrap_policy.min_num_params",
-    "~rollout.": "vla action_chunks_len "
-    "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu max_prompt_length "
+    "~model.": "resume use_remove_padding use_shm trust_remote_code",
+    "~actor.": "use_remove_padding optim.warmup_style optim.min_lr_ratio optim.total_training_steps "
+    "ppo_micro_batch_size shuffle strategy ppo_max_token_len_per_gpu ulysses_sequence_parallel_size "
+    "fsdp_config.grad_offload fsdp_config.mixed_precision.reduce_dtype fsdp_config.mixed_precision.buffer_dtype",
+    "~rollout.": "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu max_prompt_length "
     "experiment_name model_family twin2_ckpt_setting tensor_model_parallel_size gpu_memory_utilization n dtype "
     "load_format max_num_seqs max_num_batched_tokens enforce_eager free_cache_engine ignore_eos prompt_length "
     "response_length",
-    "~ref.": "log_prob_micro_batch_size log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu strategy "
-    "ulysses_sequence_parallel_size fsdp_config.param_offload fsdp_config.fsdp_size",
-    "algorithm.": "adv_params.verifier_gamma adv_params.reward_model_gamma gamma lam kl_penalty kl_ctrl.type",
+    "algorithm.": "adv_params.verifier_gamma adv_params.reward_model_gamma gamma lam kl_penalty kl_ctrl.type "
+    "kl_ctrl.horizon kl_ctrl.target_kl",
     "custom_reward_function.": "name",
-    "verifier.": "type reward_coef",
     "trainer.": "runtime_env default_hdfs_dir total_training_steps",
 }
+# Whole sections. A line that can be translated has no reference model of its kind, no critic and no reward model.
+IGNORED_SECTIONS = ("~ref.", "~actor.fsdp_config.wrap_policy.", "critic.", "reward_model.", "verifier.", "hydra.")
+DEFAULTS = LIVE | VERL
 DEAD = {prefix + name for prefix, names in IGNORED.items() for name in names.split()}
-ALL = [*LIVE, *VERL, *FIXED, *FIXED_IN_TRAINING, *MEMORY, *sorted(DEAD)]
+ALL = [*DEFAULTS, *FIXED, *FIXED_IN_TRAINING, *SAMPLING, *COPIES, *COPIES_IN_TRAINING, *MEMORY, *sorted(DEAD)]
 
 
 def short(key: str) -> str:
@@ -130,6 +149,10 @@ def long(key: str) -> str:
     return key.replace("~", "actor_rollout_ref.")
 
 
+def is_known(key: str) -> bool:
+    return key in ALL or key.startswith((OVERRIDE_CONFIG, *IGNORED_SECTIONS))
+
+
 def is_theirs(override: str) -> bool:
     key = short(override.partition("=")[0])
-    return key in ALL or key.startswith(("~", "data.", "trainer.", "critic.", "reward_model.", "verifier."))
+    return is_known(key) or key.startswith(("~", "data.", "trainer.", "algorithm.kl_ctrl", "algorithm.adv_params"))
