@@ -92,4 +92,4 @@ def test_gpus_are_counted_through_the_mask_and_set_the_defaults(tmp_path, monkey
 
 def test_help_lists_the_keys():
     shown = vla_rl("eval", "--help").stdout
-    assert "--val-only" in shown and "env.train_starts=fresh" in shown and "in actions an episode" in shown
+    assert "--val-only" in shown and "env.train_starts=fresh" in shown and "in actions per episode" in shown

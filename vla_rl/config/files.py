@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,16 +16,24 @@ from vla_rl import limits
 from vla_rl.errors import InputError, unknown_version
 
 Record = TypeVar("Record", bound=BaseModel)
-UNSET = ("", "null", "Null", "NULL", "None")
+UNSET = ("null", "Null", "NULL", "None")
 
 
-def read_keys(file: Path, format_version: int) -> dict[str, Any]:
-    """A YAML file's dotted keys. Values stay text: only the schema knows what `5e-6` or `no` is."""
+def read_keys(file: Path, format_version: int, sections: Container[str] = ()) -> dict[str, Any]:
+    """A YAML file's dotted keys. Values stay text: only the schema knows what `5e-6` or `no` is.
+
+    Only `sections` may be empty. Any other empty value has most likely come from an unset shell variable.
+    """
     root = _compose(file)
     values: dict[str, Any] = {}
     for key, node in _leaves(root):
         if key in values:
             raise InputError(f"{file}, line {node.start_mark.line + 1}: {key} is set twice. Keep one.")
+        if node.value == "":
+            if key in sections:
+                continue
+            line = node.start_mark.line + 1
+            raise InputError(f"{file}, line {line}: {key} has no value. Give one, or write null for the default.")
         values[key] = _value(node)
     if values.pop("format_version", None) not in (None, str(format_version)):
         raise unknown_version(file)

@@ -10,15 +10,16 @@ import yaml
 from pydantic import create_model
 
 from vla_rl import limits, plugins
-from vla_rl.config.files import UNSET, read_keys
+from vla_rl.config.files import UNSET, read_json, read_keys
 from vla_rl.config.schema import Config
-from vla_rl.config.validation import Settings, expand_home, validate
+from vla_rl.config.validation import Settings, expand_home, keys, validate
 from vla_rl.errors import InputError, unknown
 from vla_rl.suite import suite_type
 
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 HARDWARE = ("1x24gb", "8x32gb", "8x80gb")  # each goes on top of another recipe, as RECIPE+NAME
+_SECTIONS = {key.partition(".")[0] for key, _ in keys(Config) if "." in key}
 _LORA_RATES = {"train": 1e-4, "sft": 5e-4}  # RLinf's for GRPO, and OpenVLA's for fine-tuning
 
 
@@ -30,9 +31,21 @@ def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
 
 
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    values = _read(recipe, Path()) | parse_overrides(overrides)
-    config = config_from(values)
-    return config_from(values | lora_rates(config)) if config.model.lora_rank else config
+    overridden = parse_overrides(overrides)
+    built_in, typed = _read(recipe.removesuffix("\r"), Path())
+    if "model.path" in overridden and isinstance(typed.get("sft.from_scratch"), _Saved):
+        del typed["sft.from_scratch"]
+    typed |= overridden
+    if typed.get("model.path"):
+        built_in.pop("sft.from_scratch", None)  # only the user can discard weights that they named
+    config = config_from(built_in | typed)
+    config._typed = frozenset(typed)
+    return config
+
+
+def typed_keys(config: Config) -> set[str]:
+    """Those that the user set, on the command line or in a file, and not a built-in recipe."""
+    return given_keys(config) if config._typed is None else set(config._typed)
 
 
 def lora_rates(config: Config) -> dict[str, float]:
@@ -44,9 +57,11 @@ def lora_rates(config: Config) -> dict[str, float]:
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:
     values = {}
     for override in overrides:
-        key, equals, text = override.partition("=")
+        key, equals, text = override.removesuffix("\r").partition("=")  # from a script that Windows saved
         if not equals:
             raise InputError(f"{override!r} is not a setting. Write key=value, with no spaces around the '='.")
+        if not text.strip():
+            raise InputError(f"{key}= has no value. Is a shell variable unset? For the default, write {key}=null.")
         values[key] = None if text in UNSET else text
     return values
 
@@ -88,21 +103,22 @@ def _built_in(name: str) -> dict[str, Any]:
     return _built_in(str(values.pop("base"))) | values if "base" in values else values
 
 
-def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A recipe's dotted keys, over those of its `base`."""
+def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A recipe's dotted keys, with those of its `base`: the built-in ones, and those from the user's files."""
     if added := re.fullmatch(r"(?:([^+]*|.*/[^+]*)\+)?(\d+x\d+gb)", recipe, re.IGNORECASE):
         under, hardware = added[1], added[2].lower()
         if under and hardware not in HARDWARE:
             raise unknown("recipe for GPUs", hardware, HARDWARE)
         if under:
-            return _read(under, folder, derived) | _built_in(hardware)
+            (built_in, typed), on_top = _read(under, folder, derived), _built_in(hardware)
+            return built_in | on_top, {key: value for key, value in typed.items() if key not in on_top}
         if hardware in HARDWARE:
             raise InputError(f"{hardware} names no suite. Add it to a recipe, as in libero_spatial+{hardware}.")
     for suite in plugins.names("suite"):
         if recipe.startswith(suite) and recipe in (recipes := named_recipes(suite)):
-            return recipes[recipe]
+            return recipes[recipe], {}
     if plugins.in_file(recipe):
-        return {"env.suite": str(folder / expand_home(recipe))}
+        return {}, {"env.suite": str(folder / expand_home(recipe))}
     try:
         file = (folder / expand_home(recipe)).resolve()
         found = file.exists() and not file.is_dir()
@@ -114,9 +130,27 @@ def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> dict[str
         raise InputError(f"{file} is its own base. Remove one of the `base:` lines.")
     if len(derived) > limits.BASE_RECIPES:
         raise limits.past(f"The chain of bases under {derived[0]}", limits.BASE_RECIPES, "files", "Merge some of them.")
-    values = read_keys(file, FORMAT_VERSION)
+    values = read_keys(file, FORMAT_VERSION, _SECTIONS)
+    if file.name == "config.yaml" and (record := file.with_name("run.json")).is_file():
+        values = _of_a_run(values, read_json(record), file.parent)
     base = values.pop("base", None)
-    return values if base is None else _read(str(base), file.parent, (*derived, file)) | values
+    built_in, typed = ({}, {}) if base is None else _read(str(base), file.parent, (*derived, file))
+    return built_in, typed | values
+
+
+class _Saved(str):
+    """A value that a run saved, and that its user may never have typed."""
+
+
+def _of_a_run(values: dict[str, Any], record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A run's own config.yaml means the folder that it is in now, unless its output_dir has been edited."""
+    settings, saved = record.get("settings"), str(values.get("output_dir"))
+    recorded = settings.get("output_dir") if isinstance(settings, dict) else None
+    if saved == recorded or (recorded is None and re.search(r"/runs/[^/]+-\d{8}-\d{6}(-\d+)?$", saved)):
+        values["output_dir"] = str(folder)
+    if values.get("sft.from_scratch") == "true":
+        values["sft.from_scratch"] = _Saved("true") if record.get("command") == "sft" else None
+    return values
 
 
 def _no_such_recipe(recipe: str, file: Path) -> InputError:

@@ -78,7 +78,7 @@ class TrainSettings(Settings):
     patience: roles.Length[PositiveInt] = 3
     """Steps in a row without an update that end the run."""
     max_logprob_gap: roles.Operation[PositiveFloat | None] = None
-    """Stop if update/logprob_mismatch is above this, in nats per token. Default: 0.02 in float32, 0.5 in bf16."""
+    """Stop if update/logprob_mismatch is above this, in nats per token. Default: 0.05 in float32, 0.5 in bf16."""
 
 
 class EvalSettings(Settings):
@@ -186,6 +186,8 @@ class RaySettings(Settings):
 
 
 class Config(Settings):
+    _typed: frozenset[str] | None = None  # see `typed_keys`
+
     output_dir: roles.Machine[UserPath | None] = None
     """Folder for this run's files. A run that it holds is continued. Default: runs/SUITE-DATE-TIME."""
     allow_changes: roles.Operation[CommaList[str]] = Field(default=[])

@@ -3,6 +3,7 @@
 import difflib
 import os
 import textwrap
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -12,6 +13,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from vla_rl.errors import InputError
+
+_LONGEST_NAME, _LONGEST_PATH = 255, 3800  # Linux takes paths of 4,096 bytes, and a run's files add to its folder's
 
 
 class Settings(BaseModel):
@@ -32,10 +35,18 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def _user_path(path: Path) -> Path:
+    if any(unicodedata.category(character) == "Cc" for character in str(path)):
+        raise ValueError("The path has a line break or another control character. Remove it")
+    if len(bytes(path)) > _LONGEST_PATH or any(len(os.fsencode(name)) > _LONGEST_NAME for name in path.parts):
+        raise ValueError(f"The path is too long: a name can have {_LONGEST_NAME} bytes, and a path {_LONGEST_PATH}")
+    return expand_home(path).resolve()
+
+
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 CommaList = Annotated[list[T], BeforeValidator(_split)]  # also takes "[a,b]", "a,b" and "a"
-UserPath = Annotated[Path, AfterValidator(lambda path: expand_home(path).resolve())]
+UserPath = Annotated[Path, AfterValidator(_user_path)]
 
 
 def keys(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
