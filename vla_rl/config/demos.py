@@ -26,6 +26,8 @@ class DemoSettings(Settings):
     """RLDS and LeRobot: the keys that are joined to make the robot's state, or [] for none. Default: the usual key."""
     turn_images: roles.Demos[bool | None] = None
     """Turn frames by 180 degrees. Default: as the format needs."""
+    mirror_images: roles.Demos[bool] = False
+    """Also swap left and right, as frames need that were only flipped top to bottom from LIBERO's."""
     swap_colors: roles.Demos[bool | None] = None
     """Swap red and blue. Default: as the format needs."""
     gripper_open: roles.Demos[float | None] = None
@@ -38,6 +40,12 @@ class DemoSettings(Settings):
     """Leave out steps whose action is no movement, and no change of the gripper. Default: only for LIBERO's data."""
     keep_failed: roles.Demos[bool] = False
     """Also read the episodes that the data marks as failed."""
+    instruction: roles.Demos[str | None] = Field(default=None, pattern=r"\S")
+    """The instruction of the episodes that have none. Default: they are left out."""
+    keep_unlabelled: roles.Demos[bool] = False
+    """Learn from the episodes that have no instruction too, with an empty prompt."""
+    name_is_instruction: roles.Demos[bool] = False
+    """LIBERO's HDF5: take every instruction from its file's name, and not only those of the stock tasks."""
 
     @model_validator(mode="after")
     def _gripper_has_two_ends(self) -> "DemoSettings":
