@@ -33,19 +33,33 @@ def golden(name):
     return json.loads((GOLDENS / name).read_text()) if name.endswith(".json") else np.load(GOLDENS / name)
 
 
-def published_checkpoint(folder, variant, without=()):
-    """A tiny checkpoint in the published layout, as the original code wrote it."""
+def add_record(folder, platform=None, **changes):
+    """States the settings that a published checkpoint's files do not show."""
+    settings = {"kind": "openvla_oft", "attention": "bidirectional", "stop_token": True, "num_images": 1} | changes
+    (folder / "vla_rl.json").write_text(json.dumps({"format_version": 1, **settings}))
+    if platform:
+        (folder / "platform.yaml").write_text(f"base: {platform}\nname: {platform}\n")
+
+
+def published_checkpoint(folder, variant, without=(), record=True):
+    """A tiny checkpoint in the published layout. Without `record`, it is just as the original code wrote it."""
     need(GOLDENS.is_dir(), "the reference data in ../shared is absent")
     folder.mkdir(exist_ok=True)
     for part in ("common", variant):
         for file in (SHARED / "model" / "checkpoints" / part).iterdir():
             if not file.name.startswith(without):
                 shutil.copyfile(file, folder / file.name)
+    if record and variant == "common":
+        add_record(folder, kind="openvla", attention="causal", stop_token=False)
+    elif record:
+        add_record(folder, "aloha" if variant.startswith("aloha") else None)
     return folder
 
 
-def random_checkpoint(folder, actions=7, proprio=8, key="libero_spatial_no_noops", image_size=224):
-    """The published layout with small random weights, made without ../shared."""
+def random_checkpoint(
+    folder, actions=7, proprio=8, key="libero_spatial_no_noops", image_size=224, record=True, platform=None
+):
+    """The published layout with small random weights, made without ../shared. `platform` goes into its record."""
     import torch
     from huggingface_hub import save_torch_state_dict
 
@@ -68,6 +82,8 @@ def random_checkpoint(folder, actions=7, proprio=8, key="libero_spatial_no_noops
     torch.manual_seed(0)
     model = OpenVLAOFT(OpenVLAOFTConfig(**{name: config[name] for name in PUBLISHED_KEYS}))
     save_torch_state_dict(model.bfloat16().state_dict(), folder, max_shard_size="200KB")
+    if record:
+        add_record(folder, platform)
     return folder
 
 
