@@ -25,6 +25,7 @@ CAMERAS = ("agentview", "robot0_eye_in_hand")
 FRAME_SIZE = 256
 SMALLEST_FRAME = 16
 Fidelity = Literal["exact", "fast"]
+SettleGripper = Literal["open", "idle"]
 
 
 @functools.cache

@@ -14,9 +14,9 @@ from vla_rl.suite import StepResult, checked_actions, task_index
 from ..graphics import make_room_for_a_model
 from . import benchmark, gl, heap
 from .assets import find_assets
-from .tasks import find_tasks
+from .tasks import Instructions, find_tasks
 
-_IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
+_SETTLE_ACTIONS = {"open": np.array([0, 0, 0, 0, 0, 0, -1.0]), "idle": np.zeros(7)}
 _FRAME_SIZES = range(benchmark.SMALLEST_FRAME, benchmark.FRAME_SIZE + 1)
 
 
@@ -32,7 +32,9 @@ class LiberoEnv(gymnasium.Env):
         task: int | str = 0,
         *,
         bddl: str | os.PathLike[str] | None = None,
+        bddl_instructions: Instructions = "trained",
         settle_steps: int = benchmark.SETTLE_STEPS,
+        settle_gripper: benchmark.SettleGripper = "open",
         cameras: Sequence[str] = benchmark.CAMERAS,
         max_steps: int | None = None,
         assets: str | os.PathLike[str] | None = None,
@@ -41,7 +43,9 @@ class LiberoEnv(gymnasium.Env):
         fast_frame_size: int = benchmark.FRAME_SIZE,
         render_mode: str | None = None,
     ) -> None:
-        tasks = find_tasks(suite, bddl)
+        if settle_gripper not in _SETTLE_ACTIONS:
+            raise unknown("settle_gripper", settle_gripper, _SETTLE_ACTIONS)
+        tasks = find_tasks(suite, bddl, bddl_instructions)
         chosen = tasks[task_index([t.name for t in tasks], task)]
         self.cameras = (cameras,) if isinstance(cameras, str) else tuple(cameras)
         for camera in self.cameras:
@@ -61,7 +65,7 @@ class LiberoEnv(gymnasium.Env):
         self.render_mode = render_mode
         self.action_space = spaces.Box(-1, 1, (7,), np.float64)
         self._starts = chosen.stored_starts()
-        self._settle_steps = settle_steps
+        self._settle_steps, self._settle_action = settle_steps, _SETTLE_ACTIONS[settle_gripper]
         if gl.backend() == "osmesa":  # then importing MuJoCo loads Mesa
             make_room_for_a_model()
         from .simulation import Simulation
@@ -100,7 +104,7 @@ class LiberoEnv(gymnasium.Env):
             self._renderer.forget_frames()
         self._sense()
         for _ in range(self._settle_steps):
-            self.simulation.step(_IDLE, self._sense, self._exact)
+            self.simulation.step(self._settle_action, self._sense, self._exact)
         self._steps, seen = 0, self._observe()
         if not self._has_started:  # loading ends with the first frame
             self._has_started = True

@@ -7,6 +7,7 @@ has stand-ins for its textures, and for the meshes that touch nothing. Its numbe
 import copy
 import ctypes
 import functools
+import hashlib
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Source:
     """The XML of a model or of one asset, and all else that decides what MuJoCo makes of it."""
 
     xml: str
-    stamps: tuple[tuple[int, int], ...]  # each file's size and time
+    stamps: tuple[tuple[int, int, int], ...]  # each file's size and times; `cp -p` and `tar` keep all but the last
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -91,7 +92,7 @@ def _source(asset: ElementTree.Element) -> Source:
     for file in (Path(value) for name, value in asset.items() if name.startswith("file")):
         refuse_lfs_pointer(file)  # MuJoCo would blame the file's format
         status = file.stat()
-        stamps.append((status.st_size, status.st_mtime_ns))
+        stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     alone = ElementTree.tostring(ElementTree.Element(asset.tag, asset.attrib | {"name": "asset"}), "unicode")
     return Source(f"<mujoco><asset>{alone}</asset></mujoco>", tuple(stamps))
 
@@ -142,9 +143,22 @@ def _compile(xml: str) -> mujoco.MjModel:
     resize = _empty_caches_resizer()
     resize(0)
     try:
-        return mujoco.MjModel.from_xml_string(xml)
+        return mujoco.MjModel.from_xml_string(*_named_by_content(xml))
     finally:
         resize(_MUJOCO_CACHE_BYTES)
+
+
+def _named_by_content(xml: str) -> tuple[str, dict[str, bytes]]:
+    """The XML and its assets. Under a file's own name, MuJoCo's cache would miss a change within the same second."""
+    root, assets = ElementTree.fromstring(xml), {}
+    for asset in root.findall("asset/*"):
+        for attribute in [name for name in asset.attrib if name.startswith("file")]:
+            file = Path(asset.attrib[attribute])
+            content = file.read_bytes()
+            name = hashlib.sha256(content).hexdigest() + file.suffix
+            asset.attrib |= {"name": asset.get("name", file.stem), attribute: name}
+            assets[name] = content
+    return ElementTree.tostring(root, "unicode"), assets
 
 
 def _empty_caches_resizer() -> Callable[[int], None]:

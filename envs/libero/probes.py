@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
+from vla_rl.config.recipe import config_from
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import MachineError
+from vla_rl.suite import open_suite
 
 from ..graphics import frame_drawn
 from . import benchmark, gl
 from .assets import find_assets
+from .names import check_names
+from .suite import LiberoSuite
+from .tasks import find_tasks
 
 _RED_BALL = """
 <mujoco><worldbody>
@@ -46,6 +53,14 @@ def moving_ball() -> Iterator[list[np.ndarray]]:
             data.mocap_pos[0, 0] += 0.02
 
     return frames()
+
+
+def check_own_tasks(settings: dict[str, Any]) -> Finding:
+    """Through the suite, since a user's own may register more objects and predicates."""
+    suite = cast(LiberoSuite, open_suite(config_from({f"env.{key}": value for key, value in settings.items()}).env))
+    for task in find_tasks(suite.name, suite.settings.bddl):
+        check_names(task, Path())
+    return Finding("ok", "LIBERO knows every name in the BDDL files.")
 
 
 def check_installation() -> Finding:

@@ -20,6 +20,7 @@ from vla_rl.limits import refuse_lfs_pointer
 from .cache import Arrays, remembered
 from .controller import ArmController
 from .models import load_model, to_binary
+from .names import check_names
 from .tasks import Task
 from .upstream import compiling_with, import_libero, without_eval
 
@@ -36,6 +37,8 @@ _AFTER_VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
 class Simulation:
     def __init__(self, task: Task, assets: Path) -> None:
         upstream = import_libero(assets)
+        if task.suite is None:
+            check_names(task, assets)
         self._placement_error = upstream.RandomizationError
         # A copy, because LIBERO's parser fails on a byte order mark.
         with _numpy_seeded(0), tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".bddl") as file:

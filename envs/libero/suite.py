@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,28 +23,33 @@ from vla_rl.suite import Scene, Split, Suite
 from . import benchmark, gl, heap
 from .assets import find_assets
 from .expert import SCRIPTS, Expert
-from .tasks import find_tasks
+from .tasks import Instructions, find_tasks
 from .upstream import import_environment
 
 _FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark's own starts may have come from
+_FIRST_HELD_OUT_SEED = 500_000_000
 
 
 class LiberoSettings(EnvSettings):
     train_starts: roles.TrainingScenes[Literal["fresh", "benchmark"]] = "fresh"
-    """LIBERO: train on fresh starts, or on the benchmark's 50 validation starts as SimpleVLA-RL and RLinf do."""
+    """LIBERO: train on fresh initial states, or on the benchmark's 50 scored ones as SimpleVLA-RL and RLinf do."""
     eval_starts: roles.Env[Literal["benchmark", "fresh"]] = "benchmark"
-    """LIBERO: validate on the benchmark's 50 starts, or on fresh ones, to choose a checkpoint without seeing those."""
-    bddl: roles.Env[UserPath | None] = None
+    """LIBERO: score the benchmark's 50 initial states, or any number of fresh ones."""
+    bddl: roles.Location[UserPath | None] = None
     """LIBERO: your own .bddl file, or a folder of them, in place of the suite's tasks. All starts are then fresh."""
+    bddl_instructions: roles.Env[Instructions] = "trained"
+    """LIBERO: a stock task in env.bddl gets the instruction that policies were trained on, or its (:language) text."""
     settle_steps: roles.Env[NonNegativeInt] = benchmark.SETTLE_STEPS
     """LIBERO: idle actions before an episode, in which objects fall into place. They are outside the horizon."""
+    settle_gripper: roles.Env[benchmark.SettleGripper] = "open"
+    """LIBERO: during those actions the gripper opens, or stays idle and half open as in RLinf's evaluations."""
     fidelity: roles.TrainingScenes[benchmark.Fidelity] = "exact"
     """LIBERO: of training episodes. fast has the same dynamics to solver tolerance, and plainer, cheaper frames."""
     eval_fidelity: roles.Env[benchmark.Fidelity] = "exact"
     """LIBERO: of evaluation and validation. Scores made in fast are not comparable with published ones."""
-    fast_frame_size: roles.Env[Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)]] = (
-        benchmark.FRAME_SIZE
-    )
+    fast_frame_size: roles.TrainingScenes[
+        Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)]
+    ] = benchmark.FRAME_SIZE
     """LIBERO: side of a frame in the fast fidelity, in pixels. Lower it for a policy that reads small pictures."""
     software_rendering: roles.Env[bool] = False
     """LIBERO: render on the CPU with Mesa, even if there is a GPU. Its pixels differ slightly from a GPU's."""
@@ -62,15 +67,16 @@ class LiberoSuite(Suite):
     actor_gpu_gib = 0.5  # a guess
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
+    _has_endless_scenes = True  # held-out scenes are fresh, so they take none from training
 
     def __init__(self, settings: LiberoSettings) -> None:
         super().__init__(settings)
         if settings.bddl and settings.train_starts == "benchmark":
             raise InputError("Tasks from env.bddl have no benchmark starts. Set env.train_starts=fresh.")
-        self._tasks = find_tasks(self.name, settings.bddl)
+        self._tasks = find_tasks(self.name, settings.bddl, settings.bddl_instructions)
         self.tasks = [task.name for task in self._tasks]
         self.default_max_steps = benchmark.HORIZONS[self.name]
-        if settings.software_rendering:
+        if self.renders_in_software:
             self.actor_gpu_gib = 0.0
 
     @property
@@ -84,6 +90,8 @@ class LiberoSuite(Suite):
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         benchmark.check_mujoco(self.settings.allow_other_mujoco, "env.allow_other_mujoco=true")
+        if self.settings.bddl:
+            self._check_own_tasks()
         return {"assets": find_assets(self.settings.assets, download)}
 
     def graphics_check(self, device: str, thorough: bool) -> Check:
@@ -114,7 +122,9 @@ class LiberoSuite(Suite):
             self.name,
             task,
             bddl=self.settings.bddl,
+            bddl_instructions=self.settings.bddl_instructions,
             settle_steps=self.settings.settle_steps,
+            settle_gripper=self.settings.settle_gripper,
             cameras=cameras,
             max_steps=self.max_steps,
             assets=self.settings.assets,
@@ -124,8 +134,7 @@ class LiberoSuite(Suite):
         )
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
-        fidelity = self.settings.fidelity if split == "train" else self.settings.eval_fidelity
-        options = {} if fidelity == "exact" else {"fidelity": fidelity}
+        options = _options(self.settings.fidelity if split == "train" else self.settings.eval_fidelity)
         if self._is_fresh(split):
             return Scene(_FIRST_FRESH_SEED + super().scene(split, task, trial).seed, options)
         return Scene(0, {"trial": trial, **options})
@@ -133,6 +142,9 @@ class LiberoSuite(Suite):
     def scene_count(self, split: Split) -> int | None:
         count = super().scene_count(split)
         return count if self._is_fresh(split) else min(count or benchmark.TRIALS, benchmark.TRIALS)
+
+    def held_out_scene(self, task: int, trial: int) -> Scene:
+        return Scene(_FIRST_HELD_OUT_SEED + trial * len(self.tasks) + task, _options(self.settings.eval_fidelity))
 
     def expert(self, env: Any, rng: np.random.Generator) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
         return Expert(env.unwrapped.simulation, env.unwrapped.instruction, rng)
@@ -146,7 +158,25 @@ class LiberoSuite(Suite):
         return graphics | import_environment() | heap.environment()
 
     def protocols(self) -> dict[str, dict[str, Any]]:
-        return {"openvla": {"eval.trials": 50}, "simplevla": {"eval.trials": 50, "env.max_steps": 512}}
+        trials, greedy = {"eval.trials": benchmark.TRIALS}, {"eval.temperature": None}
+        return {
+            "openvla": trials | greedy,
+            "simplevla": trials | greedy | {"env.max_steps": 512},
+            # RLinf scores its fine-tuned models greedily, and samples from those that RL has trained.
+            "rlinf": trials | {"env.max_steps": 512, "env.settle_steps": 15, "env.settle_gripper": "idle"},
+        }
+
+    def training_protocol(self, name: str) -> dict[str, Any]:
+        return {} if self.settings.bddl else {"env.train_starts": "benchmark"}
+
+    def departures(self, trials: int) -> list[str]:
+        found = [f"env.bddl={self.settings.bddl.name}"] if self.settings.bddl else []
+        mujoco = next(iter(distributions(name="mujoco")), None)
+        if mujoco and mujoco.version != benchmark.MUJOCO_VERSION:
+            found.append(f"MuJoCo {mujoco.version}")
+        if gl.backend() == "osmesa":
+            found.append("MUJOCO_GL=osmesa")
+        return found
 
     def protocol(self, trials: int) -> dict[str, Any]:
         own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks if t.suite is None}
@@ -159,15 +189,12 @@ class LiberoSuite(Suite):
             **({"fidelity": "fast", "frame_size": self.settings.fast_frame_size} if self._scores_fast else {}),
         }
 
-    def warnings(self, trials: int) -> list[str]:
-        causes = []
-        if (found := version("mujoco")) != benchmark.MUJOCO_VERSION:
-            causes.append(f"MuJoCo is {found}, and not {benchmark.MUJOCO_VERSION}")
-        if self._scores_fast:
-            causes.append("env.eval_fidelity=fast draws other frames than LIBERO does")
-        if self.settings.eval_starts == "fresh":
-            causes.append("env.eval_starts=fresh plays other starts than the benchmark's")
-        return [f"Not comparable with published scores: {cause}." for cause in causes]
+    def _check_own_tasks(self) -> None:
+        """In a child process, since importing LIBERO loads OpenGL, after which a model's imports may crash."""
+        arguments, environment = (self.settings.model_dump(mode="json"),), self.actor_environment()
+        finding = Check("env.bddl", f"{__package__}.probes:check_own_tasks", "", arguments, environment).run()
+        if finding.status != "ok":
+            raise InputError(str(finding))
 
     @property
     def _scores_fast(self) -> bool:
@@ -176,3 +203,7 @@ class LiberoSuite(Suite):
     def _is_fresh(self, split: Split) -> bool:
         starts = self.settings.train_starts if split == "train" else self.settings.eval_starts
         return self.settings.bddl is not None or starts == "fresh"
+
+
+def _options(fidelity: benchmark.Fidelity) -> dict[str, Any]:
+    return {} if fidelity == "exact" else {"fidelity": fidelity}

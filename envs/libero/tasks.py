@@ -1,21 +1,26 @@
 """A LIBERO task: one of the benchmark's, or the user's own BDDL file."""
 
+import functools
 import io
 import itertools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 
 from vla_rl import limits
 from vla_rl.config.validation import expand_home
-from vla_rl.errors import InputError
+from vla_rl.errors import InputError, unknown
+from vla_rl.libero_prompts import libero_prompt
 from vla_rl.platforms import libero_instruction
 
 from . import benchmark
 from .angles import read_angle
+
+Instructions = Literal["trained", "language"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,9 @@ class Task:
         return benchmark.initial_states(self.suite, self.name) if self.suite else None
 
 
-def find_tasks(suite: str, bddl: str | os.PathLike[str] | None) -> list[Task]:
+def find_tasks(suite: str, bddl: str | os.PathLike[str] | None, instructions: Instructions = "trained") -> list[Task]:
+    if instructions not in get_args(Instructions):
+        raise unknown("bddl_instructions", instructions, get_args(Instructions))
     names = benchmark.task_names(suite)
     if bddl is None:
         return [Task(n, libero_instruction(n), _text(benchmark.bddl_file(suite, n)), suite) for n in names]
@@ -37,7 +44,34 @@ def find_tasks(suite: str, bddl: str | os.PathLike[str] | None) -> list[Task]:
     files = _files_in(path) if path.is_dir() else [path]
     if not files or not files[0].exists():
         raise InputError(f"There is no BDDL file at {path}. Name a .bddl file, or a folder of them.")
-    return [_read(file) for file in files]
+    tasks = [_read(file) for file in files]
+    return tasks if instructions == "language" else [_with_trained_instruction(task) for task in tasks]
+
+
+def _with_trained_instruction(task: Task) -> Task:
+    """Policies learnt a stock task's file name, which often differs from its (:language ...) text.
+
+    A stock task is a copy of a stock file under any name, or an edited one that keeps its name and that text.
+    """
+    if _words(task.bddl) not in (names := _stock_names()):
+        return replace(task, instruction=libero_prompt(task.name, task.instruction))
+    return replace(task, instruction=libero_instruction(names[_words(task.bddl)]))
+
+
+@functools.cache
+def _stock_names() -> dict[tuple[str, ...], str]:
+    """By the words of their files."""
+    names = [(suite, name) for suite in benchmark.HORIZONS for name in benchmark.task_names(suite)]
+    return {_words(_text(benchmark.bddl_file(suite, name))): name for suite, name in names}
+
+
+def _words(text: str) -> tuple[str, ...]:
+    """As LIBERO splits it."""
+    return tuple(re.findall(r"[()]|[^\s()]+", _code(text).lower()))
+
+
+def _code(text: str) -> str:
+    return re.sub(r";.*", "", text)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -58,7 +92,7 @@ def _text(file: Path) -> str:
 
 def _read(file: Path) -> Task:
     text = _text(file)
-    code = re.sub(r";.*", "", text)
+    code = _code(text)
     if code.count("(") != code.count(")"):
         raise InputError(f"{file} has {code.count('(')} opening brackets and {code.count(')')} closing ones.")
     _check_nesting_and_angles(code, file)
@@ -71,7 +105,7 @@ def _read(file: Path) -> Task:
 
 def _check_nesting_and_angles(code: str, file: Path) -> None:
     depth, angles_below = 0, None
-    for word in re.findall(r"[()]|[^\s()]+", code.lower()):  # as LIBERO splits it
+    for word in _words(code):
         depth += (word == "(") - (word == ")")
         if depth < 0:
             raise InputError(f"{file} closes a bracket that is not open.")

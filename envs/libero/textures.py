@@ -22,7 +22,7 @@ class Textures:
     def lend(self, sources: dict[int, Source], context: mujoco.MjrContext) -> None:
         """Puts the real textures in the place of the context's stand-ins."""
         # While a texture is uploaded it is in memory twice, so the large ones go first.
-        for index, source in sorted(sources.items(), key=lambda item: -sum(size for size, _ in item[1].stamps)):
+        for index, source in sorted(sources.items(), key=lambda item: -sum(size for size, *_ in item[1].stamps)):
             stand_in = int(context.texture[index])
             if source in self._names:
                 GL.glDeleteTextures([stand_in])

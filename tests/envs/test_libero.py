@@ -178,12 +178,11 @@ def test_the_training_protocols():
     assert fresh.max_steps == 520
 
 
-def test_validation_on_fresh_starts_sees_neither_the_benchmarks_nor_trainings_and_says_so():
+def test_scoring_fresh_starts_sees_neither_the_benchmarks_nor_trainings():
     suite = LiberoSuite(LiberoSettings(suite="libero_goal", eval_starts="fresh"))
     scenes = [suite.scene(split, 7, trial) for split in ("train", "validation") for trial in range(60)]
     assert len({scene.seed for scene in scenes}) == 120 and not any(scene.options for scene in scenes)
     assert suite.fit_trials(60) == 60 and suite.protocol(60)["eval_starts"] == "fresh"
-    assert "env.eval_starts=fresh" in suite.warnings(60)[0]
 
 
 @pytest.mark.parametrize("task", [7, 8])
@@ -215,7 +214,7 @@ def test_a_users_own_task_has_its_own_words_and_seeded_starts_apart_from_trainin
     for old, new, cause in [
         ("(:goal", "(:aim", "no \\(:goal"),
         ("(:domain robosuite)", "(:domain robosuite", "opening brackets"),
-        ("- plate", "- saucer", "cannot build mine.bddl.*saucer"),
+        ("- plate", "- saucer", "object type in mine.bddl.*saucer"),
     ]:
         (tmp_path / "mine.bddl").write_text(file.read_text().replace(old, new))
         with pytest.raises(InputError, match=cause):
