@@ -21,7 +21,7 @@ class _Keys(Settings):
 
 def add_arguments(parser: ArgumentParser) -> None:
     """In place of RECIPE."""
-    parser.add_argument("path", metavar="PATH", help="a LeRobot or RLDS folder, or HDF5 files of LIBERO or RoboTwin")
+    parser.add_argument("path", metavar="PATH", help="a LeRobot or RLDS folder, or HDF5 of LIBERO, RoboTwin or ALOHA")
     names = ", ".join(key for key, _ in keys(_Keys) if key != "demos.path")
     parser.add_argument("overrides", metavar="demos.key=value", nargs="*", default=[], help=f"as for sft: {names}")
     parser.add_argument(
@@ -40,8 +40,6 @@ def run(arguments: Namespace) -> None:
     sheet = _sheet_file(arguments.sheet or f"./{source.name}-sheet.png", settings)
     data = Converted(source, settings, platform)
     summary = Summary(data, _with_progress(len(data)))
-    if not summary:
-        raise InputError(f"No episode of {settings.path} has a step left. See demos.drop_noops and demos.keep_failed.")
     console.say("\n".join(summary.lines()))
     picture = summary.sheet()
     try:

@@ -6,16 +6,20 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+FAILED = "are marked as failed. demos.keep_failed=true reads them"
+UNLABELLED = 'have no instruction. demos.instruction="..." gives them one'
+
 
 @dataclass(frozen=True)
 class Episode:
     """Action t is the one taken after observation t."""
 
     task: str
-    instructions: Sequence[str]  # wordings of the task; at least one
+    instructions: Sequence[str]  # wordings of the task. At least one, except as a `Source` gives it
     actions: np.ndarray  # float32 [steps, action_size]. In the platform's gripper_dims, 1 is open and 0 closed
     proprio: np.ndarray | None  # float32 [steps, proprio_size]
     frames: Callable[[str, Sequence[int]], list[np.ndarray]]  # decodes a camera at these steps: upright uint8 RGB
+    left_out: str | None = None  # FAILED or UNLABELLED. It then has no steps
 
 
 class Demonstrations(Protocol):
@@ -25,6 +29,7 @@ class Demonstrations(Protocol):
     cameras: Sequence[str]  # in the order of the platform's, main camera first
     was_jpeg: bool  # the frames have had the loss of the "jpeg" image step already
     notes: Sequence[str]  # the conventions that were applied, and why, a line each
+    where_instructions_are: str  # for the error about data that has none
 
     def __len__(self) -> int: ...
 

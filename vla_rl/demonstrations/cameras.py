@@ -6,8 +6,8 @@ from vla_rl.errors import unknown
 
 # What the published data sets call the same view.
 _VIEWS = (
-    {"agentview", "agentview_rgb", "agentview_image", "head_camera", "cam_high", "image", "image_0"},
-    {"robot0_eye_in_hand", "eye_in_hand_rgb", "eye_in_hand", "wrist", "wrist_image", "image2"},
+    {"agentview", "agentview_rgb", "agentview_image", "head_camera", "cam_head", "cam_high", "image", "image_0"},
+    {"robot0_eye_in_hand", "eye_in_hand_rgb", "eye_in_hand", "wrist", "wrist_image", "cam_wrist"},
     {"left_camera", "left_wrist_image", "cam_left_wrist", "left_wrist"},
     {"right_camera", "right_wrist_image", "cam_right_wrist", "right_wrist"},
 )
@@ -19,6 +19,10 @@ def _short(key: str) -> str:
 
 def _view(key: str) -> int:
     return next((view for view, names in enumerate(_VIEWS) if _short(key) in names), len(_VIEWS))
+
+
+def _is_on_arm(key: str) -> bool:
+    return 0 < _view(key) < len(_VIEWS) or any(word in key.lower() for word in ("wrist", "hand", "gripper"))
 
 
 def main_first(stored: Sequence[str]) -> list[str]:
@@ -39,7 +43,9 @@ def match_cameras(wanted: Sequence[str], stored: Sequence[str]) -> list[str]:
         free = [key for key in stored if key not in matched]
         alike = [key for key in free if _short(key) == name]
         alike = alike or [key for key in free if _view(key) == _view(name) < len(_VIEWS)]
-        if not matched and len(stored) == 1 and len(_VIEWS) in (_view(name), _view(stored[0])):
+        if name == "robot0_eye_in_hand":  # elsewhere than in LIBERO's sets, a second image may show anything
+            alike = alike or [key for key in free if _short(key) == "image2"]
+        if not alike and not matched and len(stored) == 1 and not (_is_on_arm(name) or _is_on_arm(stored[0])):
             alike = free  # the only camera, and nothing says that it is another view
         if len(alike) != 1:
             break

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.config.demos import DemoSettings
-from vla_rl.demonstrations.base import Episode
+from vla_rl.demonstrations.base import FAILED, UNLABELLED, Episode
 from vla_rl.demonstrations.cameras import find_camera, main_first, match_cameras
 from vla_rl.demonstrations.source import Known, Source
 from vla_rl.errors import InputError
@@ -20,10 +20,19 @@ _OVERSHOOT = 0.25  # of the gripper's range: teleoperation passes the ends a lit
 # What holds of a simulator's data in any format, by the platform's main camera.
 _OF_SIMULATOR = {
     LIBERO.cameras[0]: {
-        "turn_images": Known(None, "LIBERO renders upside down, and only some conversions turn its frames"),
+        "turn_images": Known(
+            None,
+            "LIBERO renders upside down, and only some conversions turn its frames. Turned frames show the print on "
+            "objects in mirror writing: if it reads normally, also set demos.mirror_images=true",
+        ),
         "drop_noops": Known(True, "a policy that learns LIBERO's pauses stalls in them"),
     },
     ALOHA.cameras[0]: {"swap_colors": Known(None, "some conversions of RoboTwin's data swap red and blue")},
+}
+_USUAL = {  # where neither the format nor the simulator has a habit of its own
+    "turn_images": Known(False, "the format's frames are upright. demos.turn_images changes that"),
+    "swap_colors": Known(False, "the format's frames are RGB. demos.swap_colors changes that"),
+    "action_offset": Known(0, "the format pairs them so. demos.action_offset changes that"),
 }
 _QUESTIONS = {
     "turn_images": "Are the frames upside down? {why}. Set demos.turn_images=true if they are, or else false.",
@@ -47,7 +56,8 @@ class Converted:
     def __init__(self, source: Source, settings: DemoSettings, platform: RobotPlatform | None) -> None:
         self.source, self._settings = source, settings
         self.name, self.was_jpeg = source.name, source.was_jpeg
-        self._notes: list[str] = []
+        self.where_instructions_are = source.where_instructions_are
+        self._notes = list(source.notes)
         self.questions: list[str] = []
         first = source.read(0)
         self._sizes = _sizes(first)
@@ -61,13 +71,15 @@ class Converted:
 
         self._stored_camera = self._settle_cameras()
         self.cameras: Sequence[str] = list(self._stored_camera)
-        self._known = {**_OF_SIMULATOR.get(platform.cameras[0] if platform else "", {}), **source.known}
+        self._known = {**_USUAL, **_OF_SIMULATOR.get(platform.cameras[0] if platform else "", {}), **source.known}
         self._turn, self._swap = self._settle("turn_images"), self._settle("swap_colors")
         self._offset, self._drop_noops = int(self._settle("action_offset")), self._settle("drop_noops")
+        if settings.mirror_images:
+            self._notes.append("Left and right are swapped: demos.mirror_images=true.")
         self._gripper = self._settle_gripper()
         self.gripper_settled = self._gripper is not None or source.converted_dims is not None
         if source.failed:
-            self._notes.append(f"Failed episodes are left out: {source.failed:,}. demos.keep_failed=true reads them.")
+            self._notes.append(f"Left out: {source.failed:,} episodes that {FAILED}.")
         self.notes: Sequence[str] = self._notes
 
     def __len__(self) -> int:
@@ -76,7 +88,12 @@ class Converted:
     def __getitem__(self, index: int) -> Episode:
         index = range(len(self))[index]
         stored = self._read(index)
-        actions = np.array(stored.actions[self._offset :], np.float32)
+        given = self._settings.instruction
+        own = [text for text in stored.instructions if text.strip()]
+        # What vla-rl recorded has the prompt that its env gave, even an empty one.
+        needs_label = not (given or self._settings.keep_unlabelled or self.source.converted_dims is not None)
+        left_out = stored.left_out or (UNLABELLED if needs_label and not own else None)
+        actions = np.array(stored.actions[:0] if left_out else stored.actions[self._offset :], np.float32)
         rows = np.arange(len(actions))
         if self._drop_noops:
             rows = rows[~_noops(actions, self.gripper_dims)]
@@ -87,10 +104,11 @@ class Converted:
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
             images = stored.frames(self._stored_camera[camera], rows[list(steps)].tolist())
             turn, swap = -1 if self._turn else 1, -1 if self._swap else 1
-            return [np.ascontiguousarray(image[::turn, ::turn, ::swap]) for image in images]
+            across = -turn if self._settings.mirror_images else turn
+            return [np.ascontiguousarray(image[::turn, ::across, ::swap]) for image in images]
 
         proprio = stored.proprio[rows].astype(np.float32) if self._has_proprio and stored.proprio is not None else None
-        return Episode(stored.task, stored.instructions, actions, proprio, frames)
+        return Episode(stored.task or given or "", own or [given or ""], actions, proprio, frames, left_out)
 
     def _read(self, index: int) -> Episode:
         stored = self.source.read(index)
@@ -103,7 +121,7 @@ class Converted:
             if values is not None and not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
                 problem = f"its {part} is NaN or infinite at step {finite.all(axis=1).argmin()}"
         if problem:
-            raise InputError(f"Cannot use {self.source.where(index)}: {problem}. Mend or remove that episode.")
+            raise InputError(f"Cannot use {self.source.where(index)}: {problem}. Fix or remove that episode.")
         return stored
 
     def _misfit(self, platform: RobotPlatform) -> str | None:
@@ -186,7 +204,7 @@ class Converted:
         """The simulator's own values are taken only if the data spans just those, and its episodes start open."""
         assert self.platform
         spread = np.unique(np.linspace(0, len(self) - 1, _MEASURED_EPISODES).astype(int)).tolist()
-        tracks = [track for index in spread if len(track := self._read(index).actions[:, self.gripper_dims])]
+        tracks = [track for index in spread if len(track := self._gripper_track(index))]
         if not tracks:
             return Known(None, "The episodes that were measured are empty")
         low, high = min(track.min() for track in tracks), max(track.max() for track in tracks)
@@ -199,6 +217,10 @@ class Converted:
             f"The data runs from {low:g} to {high:g} and its episodes start at {start:g}, "
             f"where the simulator opens at {opened:g} and closes at {closed:g}",
         )
+
+    def _gripper_track(self, index: int) -> np.ndarray:
+        stored = self._read(index)
+        return stored.actions[: 0 if stored.left_out else None, self.gripper_dims]
 
     def _opening(self, stored: np.ndarray, index: int) -> np.ndarray:
         assert self._gripper

@@ -14,7 +14,7 @@ from vla_rl.platforms import RobotPlatform
 Format = Literal["lerobot", "rlds", "hdf5"]
 _MARKS: dict[Format, str] = {"lerobot": "meta/info.json", "rlds": "dataset_info.json"}
 _HDF5 = (".hdf5", ".h5")
-_DEPTH = 4  # of folders below the path: RoboTwin's checkout has data/<task>/<config>/data
+_DEPTH = 5  # of folders below the path: RoboTwin's checkout has data/<config>/<task>/<robot>/data
 
 
 def check(settings: DemoSettings) -> None:
@@ -89,10 +89,12 @@ def _detect(path: Path) -> tuple[Format, list[Path]]:
         level = [entry for entry in entries if entry.is_dir()]
     if files:
         return "hdf5", sorted(files, key=in_natural_order)
+    if (path / "meta_data/info.json").exists():
+        raise InputError(f"{path} is LeRobot v1, and v2.0 to v3.0 are read. Convert it with lerobot's scripts.")
     for folder in list(path.parents)[:_DEPTH]:
         if any((folder / mark).exists() for mark in _MARKS.values()):
             raise InputError(f"{path} is only a part of a data set. Name its folder, {folder}.")
     raise InputError(
         f"{path} holds no demonstrations in a known format: LeRobot (meta/info.json), RLDS (dataset_info.json), or "
-        "the .hdf5 files of LIBERO or RoboTwin. If it is still being written or unpacked, let that finish."
+        "the .hdf5 files of LIBERO, RoboTwin or ALOHA. If it is still being written or unpacked, let that finish."
     )

@@ -1,214 +1,98 @@
-"""The HDF5 files of LIBERO and of RoboTwin."""
+"""Tells the layouts of HDF5 files apart: those that are read, and their relatives, which are named."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 
 from vla_rl.config.demos import DemoSettings
-from vla_rl.config.files import read_json
-from vla_rl.demonstrations.base import Episode
-from vla_rl.demonstrations.source import (
-    Known,
-    OpenFiles,
-    Source,
-    check_bytes,
-    check_frame_size,
-    decode_image,
-    in_natural_order,
-    reading,
-)
+from vla_rl.demonstrations.hdf5_aloha import Aloha
+from vla_rl.demonstrations.hdf5_arrays import find, has, members
+from vla_rl.demonstrations.hdf5_libero import Libero
+from vla_rl.demonstrations.hdf5_robotwin import RoboTwin, RoboTwinPairs
+from vla_rl.demonstrations.source import OpenFiles, Source, reading
 from vla_rl.errors import InputError
-from vla_rl.platforms import ALOHA, LIBERO, libero_instruction
 
-_ORIGINAL_SIDE = 128  # of the frames that LIBERO published
+_Reader = type[Libero | RoboTwin | Aloha]
+_CONVERT = "Convert it to LeRobot's format"
+_LISTED = 12  # names in a message
 
 
 def open_hdf5(files: Sequence[Path], settings: DemoSettings) -> Source:
     if settings.state:
         raise InputError("These HDF5 files have one state. Drop demos.state, or set it to [] to read none.")
-    assert settings.path
-    # Without a lock: many network file systems refuse one, and nothing is written.
-    opened = OpenFiles(lambda file: h5py.File(file, "r", locking=False))
-    with reading(files[0]):
-        groups = list(opened(files[0]))
-    for kind in (Libero, RoboTwin):
-        if kind.mark in groups:
-            return kind(settings.path, files, opened, with_state=settings.state is None)
-    raise InputError(
-        f"{files[0]} has neither LIBERO's data nor RoboTwin's joint_action, but {', '.join(groups) or 'nothing'}. "
-        "Convert it to LeRobot's format."
+    opened = OpenFiles(_open)
+    examples: dict[_Reader, Path] = {}
+    for file in files:
+        with reading(file):
+            examples.setdefault(_reader(opened(file), file), file)
+    if len(examples) > 1:
+        mixed = " and ".join(f"{file} ({reader.format})" for reader, file in examples.items())
+        raise InputError(f"{settings.path} mixes layouts: {mixed}. Keep each in its own folder.")
+    [reader] = examples
+    return reader(files, opened, settings)
+
+
+def _open(file: Path) -> h5py.File:
+    with file.open("rb") as stream:
+        start = stream.read(8)
+    if start.strip(b"\0") and not b"\x89HDF\r\n\x1a\n".startswith(start) and not h5py.is_hdf5(file):
+        raise InputError(f"{file} is not an HDF5 file: it starts with {start!r}. Unpack it, or move it out of the way.")
+    return h5py.File(file, "r", locking=False)  # many network file systems refuse a lock, and nothing is written
+
+
+def _reader(root: Any, file: Path) -> _Reader:
+    if has(root, "joint_action"):
+        return RoboTwin
+    if members(root, "action") and has(root, "vision"):
+        return RoboTwinPairs
+    if has(root, "action") and members(root, "observations/images"):
+        return Aloha
+    if _is_libero(root):
+        return Libero
+    raise InputError(f"{file} {_other_layout(root)}")
+
+
+def _first_demo(root: Any) -> Any:
+    return next((find(root, f"data/{name}") for name in members(root, "data") if name.startswith("demo_")), None)
+
+
+def _is_libero(root: Any) -> bool:
+    demo = _first_demo(root)
+    if demo is None:  # regenerating leaves no episode where every replay failed
+        return isinstance(find(root, "data"), h5py.Group) and not members(root, "data")
+    return has(demo, "obs/agentview_rgb")
+
+
+def _other_layout(root: Any) -> str:
+    """What a file that is not read holds, and what to do about it."""
+    if (demo := _first_demo(root)) is not None:
+        seen, from_libero = members(demo, "obs"), "problem_info" in find(root, "data").attrs
+        if not seen and from_libero:
+            return (
+                "is a raw recording of LIBERO's teleoperation: it has simulator states, and no frames. "
+                "Render them with LIBERO's scripts/create_dataset.py, and name the file that it writes."
+            )
+        if not seen:
+            return (
+                "is a raw recording of robosuite or robomimic: it has simulator states, and no frames. "
+                f"Render them with robomimic's dataset_states_to_obs.py. {_CONVERT} after that."
+            )
+        layout = "LIBERO's layout without its camera agentview_rgb" if from_libero else "robomimic's layout"
+        return f"has {layout}, which is not read. Its observations are {_listed(seen)}. {_CONVERT}, with its frames."
+    if any(name.startswith("traj_") for name in root):
+        return (
+            "has ManiSkill's layout, which is not read. Replay it with frames, as `python -m "
+            f"mani_skill.trajectory.replay_trajectory --save-traj -o rgb` does. {_CONVERT} after that."
+        )
+    if has(root, "action") and (has(root, "observations") or has(root, "state")):
+        return f"has actions, but no frames in observations/images (ALOHA) or vision (RoboTwin). {_CONVERT}."
+    return (
+        f"has none of the layouts of LIBERO, RoboTwin and ALOHA. It holds {_listed(list(root))}. "
+        f"{_CONVERT}, or move it away if it holds no demonstrations."
     )
 
 
-def _get(node: Any, path: str) -> Any:
-    """A group or an array, unless it would be read from another file."""
-    for name in path.split("/"):
-        link = node.get(name, getlink=True)
-        if link is None:
-            raise KeyError(f"{node.name.rstrip('/')}/{name}")
-        inner = node[name] if isinstance(link, h5py.HardLink) else None
-        if inner is None or (isinstance(inner, h5py.Dataset) and (inner.is_virtual or inner.external)):
-            raise InputError(
-                f"In {node.file.filename}, {name} is a link or is stored in another file, and those are not followed. "
-                "Write the data into the file itself."
-            )
-        node = inner
-    return node
-
-
-def _matrix(node: Any, path: str) -> np.ndarray:
-    array = _get(node, path)
-    check_bytes(f"{array.name} in {node.file.filename}", array.nbytes)
-    if array.ndim != 2 or array.dtype.kind not in "fiu":
-        raise ValueError(f"{array.name} should be a row of numbers for each step")
-    return array[()]
-
-
-def _frames(array: Any, steps: Sequence[int], length: int, file: Path) -> list[np.ndarray]:
-    """Of an array of pixels, or of JPEG files."""
-    if len(array) != length:
-        raise ValueError(f"{array.name} has {len(array)} frames for {length} steps")
-    if array.ndim == 1:
-        check_bytes(f"A frame of {file}", array.dtype.itemsize)
-        return [decode_image(bytes(array[step]), file) for step in steps]
-    if array.ndim != 4 or array.shape[3] != 3 or array.dtype != np.uint8:
-        raise ValueError(f"{array.name} should be uint8 [steps, height, width, 3]")
-    check_frame_size(file, *array.shape[1:3])
-    return [array[step] for step in steps]
-
-
-class Libero(Source):
-    """A file for each task: as LIBERO published it, or as OpenVLA's script regenerates it."""
-
-    mark = "data"
-    platform = LIBERO
-
-    def __init__(self, path: Path, files: Sequence[Path], opened: OpenFiles, with_state: bool) -> None:
-        self.name = path.name if path.is_dir() else _libero_task(path)
-        self._open, self._with_state = opened, with_state
-        self._episodes: list[tuple[Path, str]] = []
-        kinds = {}
-        for file in files:
-            with reading(file):
-                data = _get(opened(file), "data")
-                demos = sorted((name for name in data if name.startswith("demo_")), key=in_natural_order)
-                self._episodes += [(file, demo) for demo in demos]
-                if demos:  # regenerating leaves none where every replay failed
-                    seen = _get(data, f"{demos[0]}/obs")
-                    self.cameras = [name for name in seen if name.endswith("_rgb")]
-                    kinds[self._kind(data, _get(seen, "agentview_rgb").shape[1])] = file
-        if len(kinds) > 1:
-            mixed = " and ".join(f"{file} ({kind})" for kind, file in kinds.items())
-            raise InputError(f"{path} mixes files whose conventions differ: {mixed}. Keep each kind in its own folder.")
-        kind = next(iter(kinds), "regenerated")
-        self.format = f"LIBERO HDF5, {kind}"
-        self.known = {
-            "turn_images": Known(True, "LIBERO stores them upside down"),
-            "swap_colors": Known(False, "LIBERO stores RGB"),
-            "gripper": Known((-1, 1), "LIBERO's convention"),
-            "drop_noops": Known(True, "a policy that learns LIBERO's pauses stalls in them"),
-            "action_offset": {
-                "original": Known(1, "LIBERO's own files record an observation after its row's action"),
-                "regenerated": Known(0, "regenerated files record an observation before its row's action"),
-                "rewritten": Known(None, "the files have the attributes of LIBERO's own, but another size of frame"),
-            }[kind],
-        }
-
-    @staticmethod
-    def _kind(data: Any, side: int) -> str:
-        if "problem_info" not in data.attrs:
-            return "regenerated"
-        return "original" if side == _ORIGINAL_SIDE else "rewritten"
-
-    def __len__(self) -> int:
-        return len(self._episodes)
-
-    def where(self, index: int) -> str:
-        file, demo = self._episodes[index]
-        return f"{demo} of {file}"
-
-    def read(self, index: int) -> Episode:
-        file, demo = self._episodes[index]
-        task = _libero_task(file)
-        with reading(self.where(index)):
-            data = _get(self._open(file), "data")
-            rows = _get(data, demo)
-            actions = _matrix(rows, "actions")
-            parts = ("obs/ee_states", "obs/gripper_states")
-            state = np.hstack([_matrix(rows, part) for part in parts]) if self._with_state else None
-            # robosuite's other convention mirrors top and bottom, and is undone first.
-            upwards = -1 if data.attrs.get("macros_image_convention") == "opencv" else 1
-            instruction = libero_instruction(task)
-            if "problem_info" in data.attrs and "_" not in task:  # a file that was renamed
-                instruction = "".join(json.loads(data.attrs["problem_info"])["language_instruction"]).strip('"')
-
-        def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
-            with reading(self.where(index)):
-                array = _get(self._open(file), f"data/{demo}/obs/{camera}")
-                return [frame[::upwards] for frame in _frames(array, steps, len(actions), file)]
-
-        return Episode(task, [instruction], actions, state, frames)
-
-
-def _libero_task(file: Path) -> str:
-    return file.stem.removesuffix("_demo")
-
-
-class RoboTwin(Source):
-    """<task>/<config>/data/episode<N>.hdf5, with instructions/episode<N>.json beside data/."""
-
-    mark = "joint_action"
-    format = "RoboTwin HDF5"
-    platform = ALOHA
-
-    def __init__(self, path: Path, files: Sequence[Path], opened: OpenFiles, with_state: bool) -> None:
-        self._files, self._open, self._with_state = files, opened, with_state
-        tasks = {_robotwin_task(file) for file in files}
-        self.name = tasks.pop() if len(tasks) == 1 else path.name
-        with reading(files[0]):
-            seen = _get(opened(files[0]), "observation")
-            self.cameras = [name for name in seen if "rgb" in list(_get(seen, name))]
-            self.was_jpeg = all(_get(seen, f"{name}/rgb").ndim == 1 for name in self.cameras)
-        self.known = {
-            "swap_colors": Known(True, "RoboTwin hands RGB to OpenCV's encoder, which takes it for BGR")
-            if self.was_jpeg
-            else Known(None, "the frames are not JPEG, as RoboTwin's own are"),
-            "action_offset": Known(1, "RoboTwin stores joint targets alone, and the next is the action"),
-            "gripper": Known((1, 0), "RoboTwin's convention"),
-        }
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def where(self, index: int) -> str:
-        return str(self._files[index])
-
-    def read(self, index: int) -> Episode:
-        file = self._files[index]
-        with reading(file):
-            joints = _matrix(self._open(file), "joint_action/vector")
-
-        def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
-            with reading(file):
-                return _frames(_get(self._open(file), f"observation/{camera}/rgb"), steps, len(joints), file)
-
-        return Episode(_robotwin_task(file), _wordings(file), joints, joints if self._with_state else None, frames)
-
-
-def _robotwin_task(file: Path) -> str:
-    return file.parent.parent.parent.name if file.parent.name == "data" else file.parent.name
-
-
-def _wordings(file: Path) -> list[str]:
-    """The unseen ones are kept for evaluation."""
-    listing = file.parent.parent / "instructions" / f"{file.stem}.json"
-    if not listing.exists():
-        raise InputError(f"{listing} is missing. Copy RoboTwin's instructions/ folder too: it lies beside data/.")
-    seen = read_json(listing).get("seen")
-    if not (seen and isinstance(seen, list) and all(isinstance(wording, str) for wording in seen)):
-        raise InputError(f'{listing} should list the instructions for training under "seen". Generate it again.')
-    return seen
+def _listed(names: Sequence[str]) -> str:
+    return (", ".join(map(repr, names[:_LISTED])) or "nothing") + " and more" * (len(names) > _LISTED)

@@ -15,7 +15,17 @@ from vla_rl.config.demos import DemoSettings
 from vla_rl.config.files import read_json, read_record
 from vla_rl.demonstrations.base import Episode
 from vla_rl.demonstrations.parquet import Tables
-from vla_rl.demonstrations.source import Known, OpenFiles, Source, decode_image, fill_path, reading, state_keys
+from vla_rl.demonstrations.source import (
+    INSTRUCTION_KEY,
+    Known,
+    LayoutError,
+    OpenFiles,
+    Source,
+    decode_image,
+    fill_path,
+    reading,
+    state_keys,
+)
 from vla_rl.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,6 +48,8 @@ class Recorded(BaseModel):
 
 
 class LeRobot(Source):
+    where_instructions_are = "LeRobot's are in meta/tasks, or in a column of text such as language_instruction"
+
     def __init__(self, folder: Path, settings: DemoSettings) -> None:
         self._folder, self._tables, self._videos = folder, Tables(), OpenFiles(_open_video)
         self._info = read_json(folder / "meta/info.json")
@@ -56,13 +68,15 @@ class LeRobot(Source):
         if action is None:
             raise InputError(f"{folder} has no feature called action, only {', '.join(self._kinds)}. Rename one.")
         state = state_keys(settings.state, numeric, ("observation.state", "state"))
-        self._columns = ("episode_index", "task_index", action, *state)
+        self._columns = ("episode_index", action, *state)
+        self.notes = [f"The state is {', '.join(state)}."] if state else []
 
         self._tasks: list[str] = []
         if (folder / OWN_FILE).exists():
             recorded = read_record(folder / OWN_FILE, Recorded, FORMAT_VERSION)
             self._tasks, self.converted_dims = recorded.tasks, recorded.gripper_dims
-            self.known = dict.fromkeys(("turn_images", "swap_colors", "drop_noops"), Known(False, "vla-rl recorded it"))
+            conventions = ("turn_images", "swap_colors", "action_offset", "drop_noops")
+            self.known = dict.fromkeys(conventions, Known(False, "vla-rl recorded it"))
         self._instructions, self._episodes = self._index_v3() if self._joined else self._index_v2()
         if not settings.keep_failed and _SUCCEEDED in self._episodes:
             kept = self._episodes[_SUCCEEDED].astype(bool)
@@ -79,10 +93,10 @@ class LeRobot(Source):
         entry = {key: column[index].item() for key, column in self._episodes.items()}
         file, start = self._rows_of(entry)
         with reading(file):
-            numbers, tasks, actions, *state = self._tables.numbers(file, start, start + entry["length"], self._columns)
+            numbers, actions, *state = self._tables.numbers(file, start, start + entry["length"], self._columns)
             if (numbers != entry["episode_index"]).any():
                 raise ValueError(f"episode {entry['episode_index']} is not where the metadata says")
-            instructions = [self._instructions[task] for task in dict.fromkeys(tasks.ravel().tolist())]
+            instructions = self._texts(file, range(start, start + entry["length"])) or [""]
             if len(instructions) > 1:
                 raise InputError(f"The task changes during {self.where(index)}. Split it into an episode for each.")
             task = self._tasks[entry[TASK_COLUMN]] if self._tasks and TASK_COLUMN in entry else instructions[0]
@@ -95,6 +109,22 @@ class LeRobot(Source):
                 return [decode_image(cell["bytes"] or self._image_file(cell["path"]), file) for cell in cells]
 
         return Episode(task, instructions, actions, np.hstack(state) if state else None, frames)
+
+    def _texts(self, file: Path, rows: range) -> list[str]:
+        """The instructions of these rows: by task_index, or else from the first other usual column that has any."""
+        names = self._tables.names(file)
+        others = (name for name in names if INSTRUCTION_KEY.fullmatch(name.rpartition(".")[2]))
+        for column in ["task_index"] * ("task_index" in names) + list(others):
+            if column == "task_index" or column.startswith("annotation."):  # GR00T's are indices too
+                values = self._tables.numbers(file, rows.start, rows.stop, (column,))[0].ravel().tolist()
+                if unlisted := set(values) - self._instructions.keys():
+                    raise LayoutError(f"meta/tasks does not list its {column} {min(unlisted)}")
+                values = [self._instructions[number] for number in dict.fromkeys(values)]
+            else:
+                values = self._tables.cells(file, rows, column)
+            if texts := list(dict.fromkeys(text for text in values if isinstance(text, str) and text.strip())):
+                return texts
+        return []
 
     def _image_file(self, name: str) -> bytes:
         return limits.read_limited(fill_path(self._folder, name), limits.JSON_BYTES)
@@ -122,8 +152,8 @@ class LeRobot(Source):
         with reading(file):
             return self._videos(file).frames([start + step / self._fps for step in steps], self._fps)
 
-    def _index_v2(self) -> tuple[dict[int, str], dict[str, np.ndarray]]:
-        instructions = dict(self._lines("tasks.jsonl", lambda line: (line["task_index"], str(line["task"]))))
+    def _index_v2(self) -> tuple[dict[int, Any], dict[str, np.ndarray]]:
+        instructions = dict(self._lines("tasks.jsonl", lambda line: (line["task_index"], line["task"])))
         lengths = dict(self._lines("episodes.jsonl", lambda line: (line["episode_index"], line["length"])))
         episodes = {"episode_index": np.array(list(lengths), int), "length": np.array(list(lengths.values()), int)}
         if SUCCESS in self._kinds and (self._folder / "meta/episodes_stats.jsonl").exists():
@@ -141,12 +171,12 @@ class LeRobot(Source):
                     if line.strip():
                         yield pick(json.loads(line))
 
-    def _index_v3(self) -> tuple[dict[int, str], dict[str, np.ndarray]]:
+    def _index_v3(self) -> tuple[dict[int, Any], dict[str, np.ndarray]]:
         with reading(file := self._folder / "meta/tasks.parquet"):
             names = self._tables.names(file)
             text = "task" if "task" in names else "__index_level_0__"  # pandas' name for an index without one
             tasks = self._tables.whole(file, ["task_index", text]).to_pydict()
-            instructions = dict(zip(tasks["task_index"], map(str, tasks[text]), strict=True))
+            instructions = dict(zip(tasks["task_index"], tasks[text], strict=True))
 
         parts: dict[str, list[np.ndarray]] = {"episode_index": [], "length": []}
         for file in sorted(self._folder.glob("meta/episodes/*/*.parquet")):

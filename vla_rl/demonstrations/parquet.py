@@ -4,12 +4,13 @@ import bisect
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vla_rl.demonstrations.source import OpenFiles, check_bytes
+from vla_rl.demonstrations.source import LayoutError, OpenFiles, check_bytes
 from vla_rl.limits import KIB, MIB
 
 _KEPT_BYTES = 4 * MIB  # or two reads of any size, since one row group may hold a whole data set
@@ -20,6 +21,7 @@ class _File:
         self.parquet = pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
         groups = [self.parquet.metadata.row_group(group) for group in range(self.parquet.num_row_groups)]
         check_bytes(f"A row group of {path}", max((group.total_byte_size for group in groups), default=0))
+        self.names: list[str] = self.parquet.schema_arrow.names
         self.starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
 
     def close(self) -> None:
@@ -36,10 +38,10 @@ class Tables:
         return self._open(file).starts[-1]
 
     def names(self, file: Path) -> list[str]:
-        return self._open(file).parquet.schema_arrow.names
+        return self._open(file).names
 
     def whole(self, file: Path, columns: Sequence[str]) -> pa.Table:
-        return self._open(file).parquet.read(columns, use_threads=False)
+        return self._with(file, columns).read(columns, use_threads=False)
 
     def numbers(self, file: Path, start: int, stop: int, columns: tuple[str, ...]) -> list[np.ndarray]:
         """For each column, these rows as [rows, size]."""
@@ -59,7 +61,7 @@ class Tables:
         first = starts[groups[0]]
         return [matrix[start - first : stop - first] for matrix in matrices]
 
-    def cells(self, file: Path, rows: Sequence[int], column: str) -> list[dict]:
+    def cells(self, file: Path, rows: Sequence[int], column: str) -> list[Any]:
         starts = self._open(file).starts
         cells = {}
         for group, inside in itertools.groupby(sorted(rows), lambda row: bisect.bisect(starts, row) - 1):
@@ -68,7 +70,13 @@ class Tables:
         return [cells[row] for row in rows]
 
     def _group(self, file: Path, groups: Sequence[int], columns: Sequence[str]) -> pa.Table:
-        return self._open(file).parquet.read_row_groups(list(groups), list(columns), use_threads=False)
+        return self._with(file, columns).read_row_groups(list(groups), list(columns), use_threads=False)
+
+    def _with(self, file: Path, columns: Sequence[str]) -> pq.ParquetFile:
+        opened = self._open(file)
+        if missing := [column for column in columns if column not in opened.names]:
+            raise LayoutError(f"it has no column {', '.join(missing)}")
+        return opened.parquet
 
 
 def _size(matrices: list[np.ndarray]) -> int:
@@ -78,9 +86,11 @@ def _size(matrices: list[np.ndarray]) -> int:
 def _matrix(column: pa.ChunkedArray, name: str) -> np.ndarray:
     values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if values.null_count:
-        raise ValueError(f"{name} has empty cells")
-    if not pa.types.is_primitive(values.type):
+        raise LayoutError(f"{name} has empty cells")
+    while not pa.types.is_primitive(values.type):
+        if not hasattr(values.type, "value_field"):
+            raise LayoutError(f"{name} holds {values.type}, and not numbers")
         if not pa.types.is_fixed_size_list(values.type) and np.diff(values.offsets.to_numpy(), 2).any():
-            raise ValueError(f"the rows of {name} differ in length")
+            raise LayoutError(f"the rows of {name} differ in length")
         values = values.flatten()
     return values.to_numpy(zero_copy_only=False).reshape(len(column), -1).copy()  # frees Arrow's larger buffer

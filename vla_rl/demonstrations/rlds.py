@@ -15,9 +15,11 @@ import numpy as np
 from vla_rl import limits
 from vla_rl.config.demos import DemoSettings
 from vla_rl.config.files import read_json
-from vla_rl.demonstrations.base import Episode
+from vla_rl.demonstrations.base import FAILED, Episode
 from vla_rl.demonstrations.source import (
+    INSTRUCTION_KEY,
     Known,
+    LayoutError,
     OpenFiles,
     Source,
     check_bytes,
@@ -31,6 +33,7 @@ from vla_rl.platforms import LIBERO
 
 _SEEN = "steps/observation/"
 _INSTRUCTIONS = ("steps/language_instruction", f"{_SEEN}natural_language_instruction", f"{_SEEN}language_instruction")
+_CODED_LENGTH = 512  # Language-Table stores the bytes of an instruction as so many integers
 _SUCCESS = "episode_metadata/success"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _FRAMING = 16  # bytes around a record: its length and two checksums
@@ -38,6 +41,7 @@ _FRAMING = 16  # bytes around a record: its length and two checksums
 
 class RLDS(Source):
     format = "RLDS"
+    where_instructions_are = "In RLDS they are text under a key such as steps/language_instruction"
 
     def __init__(self, folder: Path, settings: DemoSettings) -> None:
         # The folder's name is the one that OpenVLA gives the statistics. The shards have the name in the JSON.
@@ -56,10 +60,15 @@ class RLDS(Source):
             self.cameras = sorted(key for key, image in images.items() if _shape(image)[-1:] == [3])
         self.was_jpeg = all(images[key].get("encodingFormat") == "jpeg" for key in self.cameras)
         if "tensor" not in self._features.get("steps/action", {}):
-            raise InputError(f"{folder} has no steps/action that is one array. Convert it so that it has.")
+            parts = [key for key in self._features if key.startswith("steps/action")]
+            found = f"its action is in parts ({', '.join(parts)})" if parts else "it has no steps/action"
+            raise InputError(f"{folder} cannot be read, since {found}. Write it with one array as steps/action.")
         numeric = [key for key, kind in seen.items() if "tensor" in kind]
         self._state = [_SEEN + key for key in state_keys(settings.state, numeric, ("state", "proprio"))]
+        self.notes = [f"The state is {', '.join(self._state)}."] if self._state else []
         self._keep_failed = settings.keep_failed
+        others = sorted(key for key in self._features if INSTRUCTION_KEY.fullmatch(key.rpartition("/")[2]))
+        self._instruction_keys = [_INSTRUCTIONS, *((key,) for key in others if key not in _INSTRUCTIONS)]
         if re.fullmatch(r"libero_\w+_no_noops", self.name):
             self.platform = LIBERO
             self.known = {"turn_images": Known(False, "OpenVLA's LIBERO sets were turned when they were made")}
@@ -83,25 +92,45 @@ class RLDS(Source):
             values = tf.train.Example.FromString(content).features.feature
             actions = self._matrix(values, "steps/action")
             state = np.hstack([self._matrix(values, key) for key in self._state]) if self._state else None
-            keys = (key + ending for key in _INSTRUCTIONS for ending in ("", "/ragged_flat_values"))
-            texts = dict.fromkeys(text for key in keys if key in values for text in values[key].bytes_list.value)
-            wordings = [text.decode() for text in texts if text] or [""]
+            wordings = self._wordings(values, where) or [""]
         length = len(actions)
-        if len(wordings) > 1 and any(
-            "text" in self._features.get(key, {}) and _varies(values[key]) for key in _INSTRUCTIONS
-        ):
-            raise InputError(f"The task changes during {where}. Split it into an episode for each.")
-        if not self._keep_failed and _SUCCESS in values and list(values[_SUCCESS].int64_list.value) == [0]:
-            actions, state = actions[:0], None if state is None else state[:0]  # opening cannot read every record
+        # Found only now, since opening cannot read every record.
+        failed = not self._keep_failed and _SUCCESS in values and list(values[_SUCCESS].int64_list.value) == [0]
 
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
             with reading(where):
                 files = values[_SEEN + camera].bytes_list.value
                 if len(files) != length:
-                    raise ValueError(f"{camera} has {len(files)} frames for {length} steps")
+                    raise LayoutError(f"{camera} has {len(files)} frames for {length} steps")
                 return [_decode(files[step], where) for step in steps]
 
-        return Episode(wordings[0] if len(wordings) == 1 else self.name, wordings, actions, state, frames)
+        task = wordings[0] if len(wordings) == 1 else self.name
+        return Episode(task, wordings, actions, state, frames, FAILED if failed else None)
+
+    def _wordings(self, values: Any, where: str) -> list[str]:
+        """From the first of the usual keys that has any."""
+        for keys in self._instruction_keys:
+            stored = {key: self._texts(values, key) for key in keys}
+            if any(len(texts) > 1 and not self._is_list(key) for key, texts in stored.items()):
+                raise InputError(f"The task changes during {where}. Split it into an episode for each.")
+            if wordings := list(dict.fromkeys(itertools.chain(*stored.values()))):
+                return wordings
+        return []
+
+    def _is_list(self, key: str) -> bool:
+        feature = self._features.get(key, {})
+        return "sequence" in feature or bool(_shape(feature.get("tensor", {})))
+
+    def _texts(self, values: Any, key: str) -> list[str]:
+        """The distinct ones that are not blank."""
+        tensor, names = self._features.get(key, {}).get("tensor", {}), (key, f"{key}/ragged_flat_values")
+        if tensor.get("encoding", "none") != "none":
+            return []
+        texts = [text for name in names if name in values for text in values[name].bytes_list.value]
+        if tensor.get("dtype") == "int32" and _shape(tensor) == [_CODED_LENGTH] and key in values:
+            codes = np.reshape(values[key].int64_list.value, (-1, _CODED_LENGTH))
+            texts = [row.astype(np.uint8).tobytes().rstrip(b"\0") for row in codes] if codes.max() < 256 else []
+        return [text.decode() for text in dict.fromkeys(texts) if text.strip()]
 
     def _place(self, index: int) -> tuple[int, int]:
         shard = bisect.bisect(self._starts, index) - 1
@@ -112,9 +141,12 @@ class RLDS(Source):
         if tensor.get("encoding", "none") != "none":
             raise InputError(f"{key} of {self.name} has the encoding {tensor['encoding']}. Write it without one.")
         if key not in values:
-            raise KeyError(key)
+            raise LayoutError(f"it has no {key}")
         numbers = values[key].float_list.value or values[key].int64_list.value
-        return np.array(numbers, np.float32).reshape(-1, int(np.prod(_shape(tensor))))
+        size = int(np.prod(_shape(tensor)))
+        if size < 1 or len(numbers) % size:
+            raise LayoutError(f"{key} does not have one fixed size in every step")
+        return np.array(numbers, np.float32).reshape(-1, size)
 
 
 @functools.cache
@@ -145,12 +177,13 @@ def _decode(content: bytes, where: str) -> np.ndarray:
     return _tensorflow().io.decode_image(content, channels=3, expand_animations=False).numpy()
 
 
-def _varies(texts: Any) -> bool:
-    return len(set(texts.bytes_list.value) - {b""}) > 1
-
-
 def _shards(folder: Path, name: str) -> tuple[list[Path], list[int]]:
     info = read_json(folder / "dataset_info.json")
+    if not isinstance(info.get("splits"), list):
+        maker = "was saved by Hugging Face's datasets, and " if "features" in info else ""
+        raise InputError(
+            f"{folder} {maker}is not RLDS: its dataset_info.json lists no splits. Convert it to LeRobot's."
+        )
     if info.get("fileFormat", "tfrecord") != "tfrecord":
         raise InputError(f"{folder} is stored as {info['fileFormat']}. Write it with file_format='tfrecord'.")
     splits = {split["name"]: split for split in info["splits"]}

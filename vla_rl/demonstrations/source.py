@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from vla_rl import limits
 from vla_rl.demonstrations.base import Episode
@@ -19,11 +19,19 @@ T = TypeVar("T")
 OPEN_FILES = 16
 MOST_BYTES = 2048 * limits.MIB  # read at once: a record, an array or a row group
 MOST_SIDE = 8192  # of a frame, in pixels
+INSTRUCTION_KEY = re.compile(  # the last part of the usual names
+    r"(natural_)?(language_)?instructions?(_\d)?|language(_raw)?|prompt|task(_description)?"
+)
+_OTHER_IMAGE = re.compile(rb"RIFF....WEBP|BM|GIF8|II\*\0|MM\0\*|....ftyp", re.DOTALL)
 _SMALL_PNG = re.compile(  # 8-bit RGB, not interlaced, in one chunk
     rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(?P<width>.{4})(?P<height>.{4})\x08\x02\0\0\0.{4}"
     rb"(?P<length>\0\0..)IDAT(?P<pixels>.*).{4}\0\0\0\0IEND.{4}",
     re.DOTALL,
 )
+
+
+class LayoutError(ValueError):
+    """A file can be read, and does not hold what its format should."""
 
 
 class Known(NamedTuple):
@@ -40,6 +48,8 @@ class Source:
     name: str
     cameras: Sequence[str]
     known: Mapping[str, Known] = {}  # by the name of the `demos.*` key; "gripper" is (open, closed)
+    where_instructions_are: str
+    notes: Sequence[str] = ()  # on what else it had to choose
     was_jpeg = False
     failed = 0  # episodes that were left out
     platform: RobotPlatform | None = None  # the one that such data is usually for
@@ -76,7 +86,7 @@ class OpenFiles(Generic[T]):
 
 @contextlib.contextmanager
 def reading(what: object) -> Iterator[None]:
-    """Each library fails on a damaged file in many ways of its own."""
+    """Each library fails on a damaged file in many ways of its own. A missing key or a wrong type is no damage."""
     try:
         yield
     except (InputError, MemoryError):
@@ -86,7 +96,13 @@ def reading(what: object) -> Iterator[None]:
     except PermissionError as error:
         raise InputError(f"Cannot read {error.filename or what}: permission denied.") from None
     except Exception as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0].rstrip(". ")
+        reason = str(error).partition("\n")[0].rstrip(". ")
+        is_missing = isinstance(error, KeyError) and "Unable to" not in reason  # h5py's words for a broken object
+        if is_missing or isinstance(error, LayoutError | TypeError | AttributeError | NotImplementedError):
+            raise InputError(
+                f"{what} does not have the layout that is read: {'it has no ' * is_missing}{reason}. "
+                "Write it as docs/demonstrations.md describes."
+            ) from None
         raise InputError(f"Cannot read {what}: {reason}. It may be damaged or cut short: copy it again.") from None
 
 
@@ -102,7 +118,12 @@ def check_frame_size(what: object, height: int, width: int) -> None:
 
 def open_image(content: bytes, what: object) -> Image.Image:
     """Reads the header only."""
-    image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG"))
+    try:
+        image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG"))
+    except UnidentifiedImageError:
+        if _OTHER_IMAGE.match(content):
+            raise LayoutError("its frames are neither PNG nor JPEG") from None
+        raise ValueError("a frame is not a PNG or JPEG file") from None
     check_frame_size(what, *image.size)
     return image
 

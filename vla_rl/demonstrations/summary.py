@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from vla_rl.demonstrations.conventions import Converted
+from vla_rl.demonstrations.left_out import LeftOut
 
 _LISTED_TASKS = 12
 _SHEET_ROWS, _SHEET_STEPS = 8, 6  # a row is one camera of one episode
@@ -24,14 +25,17 @@ class Summary:
         self._sizes: dict[str, tuple[int, ...]] = {}
         self._ranges: dict[str, np.ndarray] = {}
         self._open_steps, self._open_starts = 0, 0
+        self._left_out = LeftOut(data)
+        self._wordings: dict[str, str] = {}  # one of each task
         for index in indices:
             episode = data[index]
-            if not len(episode.actions):
+            if self._left_out.count(episode):
                 continue
             for camera in data.cameras:
                 self._sizes.setdefault(camera, episode.frames(camera, [len(episode.actions) - 1])[0].shape)
             self._lengths[index] = len(episode.actions)
             self._tasks.setdefault(episode.task, []).append(index)
+            self._wordings.setdefault(episode.task, episode.instructions[0])
             for part, values in (("action", episode.actions), ("state", episode.proprio)):
                 if values is not None:
                     seen = np.vstack([values, self._ranges.get(part, values)])
@@ -39,9 +43,7 @@ class Summary:
             opened = episode.actions[:, data.gripper_dims] > 0.5
             self._open_steps += int(opened.sum())
             self._open_starts += bool(opened[0].all())
-
-    def __bool__(self) -> bool:
-        return bool(self._lengths)
+        self._left_out.check_some_are_kept()
 
     def lines(self) -> Iterator[str]:
         data, lengths = self._data, list(self._lengths.values())
@@ -50,7 +52,7 @@ class Summary:
             "Name": _plain(data.name),
             "Format": data.source.format,
             "Platform": data.platform.name if data.platform else "none: --platform checks the data against one",
-            "Episodes": f"{len(lengths):,}" + (f", and {empty:,} that failed or have no step left" if empty else ""),
+            "Episodes": f"{len(lengths):,}" + (f", and {empty:,} that are left out" if empty else ""),
             "Frames": f"{sum(lengths):,}, from {min(lengths):,} to {max(lengths):,} an episode",
             "Cameras": ", ".join(f"{_plain(name)} ({size[1]} x {size[0]})" for name, size in self._sizes.items()),
         }
@@ -64,7 +66,9 @@ class Summary:
 
         yield f"\nTasks ({len(self._tasks):,}), with their episodes"
         counts = Counter({task: len(indices) for task, indices in self._tasks.items()})
-        yield from (f"{count:>8,}  {_plain(task)}" for task, count in counts.most_common(_LISTED_TASKS))
+        for task, count in counts.most_common(_LISTED_TASKS):
+            wording = self._wordings[task]
+            yield f"{count:>8,}  {_plain(task)}" + f': "{_plain(wording)}"' * (wording != task)
         if len(counts) > _LISTED_TASKS:
             yield f"{'':>8}  and {len(counts) - _LISTED_TASKS:,} more"
 
@@ -75,7 +79,7 @@ class Summary:
                 yield f"  {f'{part} {dim}':<10}{low:>10.4g}{high:>10.4g}{remark}{'  constant' * bool(low == high)}"
 
         yield "\nConventions"
-        yield from (f"  {_plain(note)}" for note in data.notes)
+        yield from (f"  {_plain(note)}" for note in [*data.notes, *self._left_out.notes()])
 
     def sheet(self) -> Image.Image:
         """Episodes of several tasks from start to end, as training would see them before its image steps."""
@@ -126,5 +130,5 @@ def _spread(items: Sequence[int], count: int) -> list[int]:
 
 def _plain(text: str) -> str:
     """One line, with nothing that a terminal would obey."""
-    shown = "".join(letter if letter.isprintable() else " " for letter in text[:200])
-    return shown + "..." * (len(text) > 200) or "(no instruction)"
+    shown = "".join(letter if letter.isprintable() else " " for letter in text[:300])
+    return shown + "..." * (len(text) > 300) or "(no instruction)"

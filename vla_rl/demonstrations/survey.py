@@ -13,6 +13,7 @@ from vla_rl.config.recipe import config_from, dotted
 from vla_rl.config.schema import Config, SftSettings
 from vla_rl.demonstrations import formats
 from vla_rl.demonstrations.base import Demonstrations
+from vla_rl.demonstrations.left_out import LeftOut
 from vla_rl.doctor.check import Check, Finding
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
@@ -30,6 +31,7 @@ class Survey(NamedTuple):
     held_out: list[tuple[int, int]]
     statistics: dict[str, Any]  # in the layout of OpenVLA's dataset_statistics.json
     sha256: str  # of the tasks, actions and states
+    percentiles: dict[str, list[list[float]]]  # of "action" and "proprio": [101, size]
 
     def describe(self) -> str:
         chunks = sum(starts for _, starts in self.training)
@@ -55,31 +57,30 @@ def probe(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
 
 def survey(data: Demonstrations, sft: SftSettings, platform: RobotPlatform) -> Survey:
     tasks, starts, digest = {}, {}, hashlib.sha256()
+    left_out = LeftOut(data)
     tail = 0 if sft.pad_chunks else platform.chunk_length - 1
     for index in range(len(data)):
         episode = data[index]
         digest.update(repr((episode.task, episode.actions.shape)).encode() + episode.actions.tobytes())
         digest.update(b"" if episode.proprio is None else episode.proprio.tobytes())
-        if len(episode.actions) > tail:
+        if not left_out.count(episode, shortest=tail + 1):
             tasks[index], starts[index] = episode.task, len(episode.actions) - tail
-    if not tasks:
-        raise InputError(
-            f"None of the {len(data)} episodes of {data.name} has a whole chunk of {platform.chunk_length} actions. "
-            "To learn from shorter ones, set sft.pad_chunks=true."
-        )
+    left_out.check_some_are_kept()
     training, held_out = choose_episodes(tasks, sft.demos_per_task, sft.held_out)
     for camera in data.cameras:  # a frame that cannot be decoded should not wait for the model to load
         data[training[0]].frames(camera, [0])
-    statistics = _statistics(data, training, sum(starts[index] + tail for index in training), platform)
+    statistics, percentiles = _statistics(data, training, sum(starts[index] + tail for index in training), platform)
     parts = ([(index, starts[index]) for index in part] for part in (training, held_out))
     count = len({tasks[index] for index in training})
-    notes = list(data.notes)
+    notes = [*data.notes, *left_out.notes()]
     if count > max(len(tasks) / 2, 1):
         notes.append(
             f"Its {len(tasks)} episodes have {count} different tasks or wordings. sft.demos_per_task keeps some of "
             "each, and only a task's later episodes can be held out."
         )
-    return Survey(data.name, notes, data.cameras, count, next(parts), next(parts), statistics, digest.hexdigest())
+    return Survey(
+        data.name, notes, data.cameras, count, next(parts), next(parts), statistics, digest.hexdigest(), percentiles
+    )
 
 
 def choose_episodes(tasks: dict[int, str], per_task: int | None, share: float) -> tuple[list[int], list[int]]:
@@ -95,7 +96,9 @@ def choose_episodes(tasks: dict[int, str], per_task: int | None, share: float) -
     return sorted(tasks.keys() - set(spare if per_task else held_out)), sorted(held_out)
 
 
-def _statistics(data: Demonstrations, episodes: list[int], steps: int, platform: RobotPlatform) -> dict[str, Any]:
+def _statistics(
+    data: Demonstrations, episodes: list[int], steps: int, platform: RobotPlatform
+) -> tuple[dict[str, Any], dict[str, Any]]:
     stride = math.ceil(steps / _QUANTILE_ROWS)
     actions, proprio = _Columns(stride), _Columns(stride)
     for index in episodes:
@@ -105,12 +108,11 @@ def _statistics(data: Demonstrations, episodes: list[int], steps: int, platform:
             proprio.add(episode.proprio)
     # As in OpenVLA, a gripper stays from 0 to 1, unless all dimensions are scaled by their extremes.
     unscaled = platform.gripper_dims if platform.bounds == "quantiles" else []
-    return {
-        "action": actions.summary() | {"mask": [dim not in unscaled for dim in range(platform.action_size)]},
-        **({"proprio": proprio.summary()} if proprio.count == steps else {}),
-        "num_transitions": steps,
-        "num_trajectories": len(episodes),
-    }
+    parts = {"action": actions} | ({"proprio": proprio} if proprio.count == steps else {})
+    statistics: dict[str, Any] = {part: columns.summary() for part, columns in parts.items()}
+    statistics["action"]["mask"] = [dim not in unscaled for dim in range(platform.action_size)]
+    statistics |= {"num_transitions": steps, "num_trajectories": len(episodes)}
+    return statistics, {part: columns.percentiles() for part, columns in parts.items()}
 
 
 class _Columns:
@@ -128,6 +130,9 @@ class _Columns:
         rows = rows.astype(np.float64)
         self._sums, self._squares = self._sums + rows.sum(0), self._squares + np.square(rows).sum(0)
         self._low, self._high = np.minimum(self._low, rows.min(0)), np.maximum(self._high, rows.max(0))
+
+    def percentiles(self) -> list[list[float]]:
+        return np.percentile(np.concatenate(self._sample), range(101), axis=0).tolist()
 
     def summary(self) -> dict[str, list[float]]:
         mean = self._sums / self.count

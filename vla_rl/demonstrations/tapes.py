@@ -12,7 +12,7 @@ from PIL import Image
 
 from vla_rl.demonstrations.base import Episode, Recording
 from vla_rl.demonstrations.source import decode_image
-from vla_rl.errors import InputError, unknown_version
+from vla_rl.errors import MachineError, unknown_version
 
 FORMAT_VERSION = 1
 
@@ -40,7 +40,7 @@ class Tape:
         try:
             file.write_bytes(content)
         except OSError as error:  # no fault of the simulator's, so playing it again would not help
-            raise InputError(f"Cannot write {file}: {error.strerror}. Make room, and run the same command.") from None
+            raise MachineError(f"Cannot write {file}: {error.strerror}. Make room, and run the same command.") from None
 
 
 def read_tape(file: Path) -> Recording:
@@ -67,6 +67,7 @@ class Tapes:
 
     was_jpeg = False
     notes: Sequence[str] = ()
+    where_instructions_are = "The env gives them"
 
     def __init__(self, name: str, cameras: Sequence[str], files: Sequence[Path]) -> None:
         self.name, self.cameras, self._files = name, cameras, files

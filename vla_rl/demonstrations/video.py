@@ -6,16 +6,20 @@ from pathlib import Path
 import av
 import numpy as np
 
-from vla_rl.demonstrations.source import check_frame_size
+from vla_rl.demonstrations.source import LayoutError, check_frame_size
 
 _SEEK_PAST = 8  # frames: a shorter gap is cheaper to decode through
 
 
 class Video:
     def __init__(self, file: Path) -> None:
+        if file.suffix.lower() in (".avi", ".mkv", ".webm"):
+            raise LayoutError("only MP4 videos are read")
         # The format is fixed, since FFmpeg would also take a playlist, which names other files and addresses.
         self._container = av.open(str(file), format="mp4")
         self._stream = self._container.streams.video[0]
+        if self._stream.codec_context is None:
+            raise LayoutError("PyAV has no decoder for its codec, as it has for H.264 and AV1")
         self._stream.thread_count = 1  # the loader has a process for each core that it may use
         check_frame_size(file, self._stream.height, self._stream.width)
 
@@ -29,7 +33,7 @@ class Video:
                 decoded = self._decode_from(time, half)
             frame = next((frame for frame in decoded if frame.time > time - half), None)
             if frame is None or frame.time > time + half:
-                raise ValueError(f"it has no frame at {time:.3f} s")
+                raise LayoutError(f"it has no frame at {time:.3f} s, where the metadata's {fps:g} fps puts one")
             found[time], reached = frame.to_ndarray(format="rgb24"), time
         return [found[time] for time in times]
 

@@ -1,0 +1,118 @@
+"""LIBERO's HDF5 files, one per task: as its create_dataset.py writes them, or as OpenVLA regenerates them."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl.config.demos import DemoSettings
+from vla_rl.demonstrations.base import Episode
+from vla_rl.demonstrations.hdf5_arrays import array_at, find, members, read_frames, read_joined, read_matrix, read_texts
+from vla_rl.demonstrations.source import Known, OpenFiles, Source, in_natural_order, reading
+from vla_rl.errors import InputError
+from vla_rl.libero_prompts import libero_prompt
+from vla_rl.platforms import LIBERO, libero_instruction
+
+_ORIGINAL_SIDE = 128  # of the frames that LIBERO published
+_SENTENCE = re.compile(r"[a-z]+( [a-z]+){2,}")  # as every stock task's name is
+
+
+class Libero(Source):
+    format = "LIBERO HDF5"
+    platform = LIBERO
+    where_instructions_are = "LIBERO's are in the attribute problem_info, or in a file name such as open_the_box_demo"
+
+    def __init__(self, files: Sequence[Path], opened: OpenFiles, settings: DemoSettings) -> None:
+        path = settings.path
+        assert path
+        self.name = path.name if path.is_dir() else _task(path)
+        self._open, self._with_state = opened, settings.state is None
+        self._episodes: list[tuple[Path, str]] = []
+        self._instructions: dict[Path, str] = {}
+        kinds = {}
+        for file in files:
+            with reading(file):
+                data = find(opened(file), "data")
+                demos = sorted((name for name in data if name.startswith("demo_")), key=in_natural_order)
+                self._episodes += [(file, demo) for demo in demos]
+                if demos:
+                    self.cameras = [name for name in members(data, f"{demos[0]}/obs") if name.endswith("_rgb")]
+                    kinds[_kind(data, array_at(data, f"{demos[0]}/obs/agentview_rgb"))] = file
+                    self._instructions[file] = _instruction(data, _task(file), settings, len(files) == 1)
+        if len(kinds) > 1:
+            mixed = " and ".join(f"{file} ({kind})" for kind, file in kinds.items())
+            raise InputError(f"{path} mixes files whose conventions differ: {mixed}. Keep each kind in its own folder.")
+        kind = next(iter(kinds), "regenerated")
+        self.format = f"LIBERO HDF5, {kind}"
+        self.known = {
+            "turn_images": Known(True, "LIBERO stores them upside down"),
+            "swap_colors": Known(False, "LIBERO stores RGB"),
+            "gripper": Known((-1, 1), "LIBERO's convention"),
+            "drop_noops": Known(True, "a policy that learns LIBERO's pauses stalls in them"),
+            "action_offset": {
+                "original": Known(1, "LIBERO's own files record an observation after its row's action"),
+                "regenerated": Known(0, "regenerated files record an observation before its row's action"),
+                "rewritten": Known(None, "the files have the attributes of LIBERO's own, but another size of frame"),
+            }[kind],
+        }
+        if named := sum(text == libero_instruction(_task(file)) for file, text in self._instructions.items()):
+            self.notes = [f"The instruction is the file's name in {named} of {len(self._instructions)} files."]
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    def where(self, index: int) -> str:
+        file, demo = self._episodes[index]
+        return f"{demo} of {file}"
+
+    def read(self, index: int) -> Episode:
+        file, demo = self._episodes[index]
+        with reading(self.where(index)):
+            data = find(self._open(file), "data")
+            actions = read_matrix(data, f"{demo}/actions")
+            parts = (f"{demo}/obs/ee_states", f"{demo}/obs/gripper_states")
+            state = read_joined(data, parts) if self._with_state else None
+            # robosuite's other convention mirrors top and bottom, and is undone first.
+            upwards = -1 if read_texts(data, "macros_image_convention") == ["opencv"] else 1
+
+        def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
+            with reading(self.where(index)):
+                array = array_at(self._open(file), f"data/{demo}/obs/{camera}")
+                return [frame[::upwards] for frame in read_frames(array, steps, len(actions), file)]
+
+        return Episode(_task(file), [self._instructions[file]], actions, state, frames)
+
+
+def _task(file: Path) -> str:
+    return file.stem.removesuffix("_demo")
+
+
+def _kind(data: Any, frames: Any) -> str:
+    if "problem_info" not in data.attrs:
+        return "regenerated"
+    return "original" if frames.shape[1:2] == (_ORIGINAL_SIDE,) else "rewritten"
+
+
+def _instruction(data: Any, task: str, settings: DemoSettings, is_alone: bool) -> str:
+    """What `env.bddl` would prompt with. A name stands in for a missing record only if it reads as a sentence."""
+    named, recorded = libero_instruction(task), _recorded_instruction(data)
+    if settings.name_is_instruction and ("_" in task or not recorded):
+        return named
+    if recorded:
+        return libero_prompt(task, recorded)
+    return named if _SENTENCE.fullmatch(named) and not (is_alone and settings.instruction) else ""
+
+
+def _recorded_instruction(data: Any) -> str:
+    for bddl in read_texts(data, "bddl_file_content"):  # it has the capitals, which problem_info has lost
+        if language := re.search(r"\(\s*:language\s+([^)]*)\)", re.sub(r";.*", "", bddl), re.IGNORECASE):
+            return language[1].strip()
+    for info in read_texts(data, "problem_info"):
+        text = json.loads(info).get("language_instruction") or ""
+        if isinstance(text, list):  # of words, or of letters
+            text = (" " if any(len(part) > 1 for part in text) else "").join(text)
+        return text.strip('" ')
+    return ""
