@@ -1,34 +1,26 @@
 """The files of a RoboTwin checkout, read without running any of its code."""
 
 import ast
+import copy
+import hashlib
 import importlib.util
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vla_rl.config.files import read_yaml
 from vla_rl.config.validation import expand_home
-from vla_rl.errors import InputError, MachineError, unknown
+from vla_rl.errors import MachineError, unknown
 from vla_rl.limits import refuse_lfs_pointer
 
-Embodiment = tuple[str] | tuple[str, str, float]  # one two-armed robot, or two arms and the metres between them
-_GET_ASSETS = "Download RoboTwin's assets into it, with its script/_download_assets.sh."
+from .embodiment import Embodiment
+from .task_config import TaskConfig, checked_horizon
 
-
-def parse_embodiment(given: str | Sequence[Any]) -> Embodiment:
-    parts = [given] if isinstance(given, str) else list(given)
-    if parts == ["piper"]:  # a single arm, which SimpleVLA-RL and RLinf pair like this
-        return "piper", "piper", 0.6
-    if len(parts) == 1:
-        return (str(parts[0]),)
-    try:
-        left, right, distance = parts
-        return str(left), str(right), float(distance)
-    except ValueError:
-        raise InputError(f"The embodiment {given} should be aloha-agilex, piper or [left, right, metres].") from None
+_GET_ASSETS = "Download RoboTwin's assets into it, with _download_assets.sh in its scripts/ or script/ folder."
+_CONFIG_FOLDERS = ("env_cfg/task_config", "task_config")  # since August 2026, and before
 
 
 @dataclass(frozen=True)
@@ -45,7 +37,12 @@ class Checkout:
             raise MachineError("Set ROBOTWIN_ROOT to your clone of RoboTwin-Platform/RoboTwin. See docs/robotwin.md.")
         root = expand_home(named).resolve()
         if (root / "envs" / "_base_task.py").is_file():
-            return cls(root, root, "envs", root / "task_config")
+            for configs in (root / name for name in _CONFIG_FOLDERS):
+                if (configs / "_embodiment_config.yml").is_file():
+                    return cls(root, root, "envs", configs)
+            raise MachineError(
+                f"{root} has no _embodiment_config.yml in {' or '.join(_CONFIG_FOLDERS)}. Clone it again."
+            )
         # The tests have RoboTwin's code as an installed package, and only its assets in the root.
         installed = importlib.util.find_spec("robotwin")
         if installed and installed.origin and (root / "assets").is_dir():
@@ -57,19 +54,45 @@ class Checkout:
         """What its code reads. An actor gets it at launch, since a write can crash Ray's threads as they read."""
         return {} if self.package == "envs" else {"ASSETS_PATH": str(self.root)}
 
-    def setup_arguments(self, task: str, task_config: str, embodiment: Embodiment) -> dict[str, Any]:
+    def task_config(self, name: str) -> TaskConfig:
+        # A clone that was updated keeps the user's own files in the earlier folder.
+        folders = (self.root / _CONFIG_FOLDERS[-1], self.configs)
+        files = {file.stem: file for folder in folders for file in sorted(folder.glob("[!_]*.yml"))}
+        if name not in files:
+            raise unknown("RoboTwin task_config", name, files)
+        return TaskConfig.read(files[name], read_yaml(self.configs / "_camera_config.yml"))
+
+    def step_limit(self, task: str) -> int | None:
+        """The horizon with which this checkout's own scripts score the task."""
+        file = self.configs / "_eval_step_limit.yml"
+        return checked_horizon(read_yaml(file).get(task), f"{task} in {file}") if file.exists() else None
+
+    def sha256(self, task: str, config: TaskConfig, embodiment: Embodiment) -> str:
+        """Of the code and assets that decide which scene a seed gives. Meshes are left out, being gigabytes."""
+        arguments, assets, total = (
+            self.setup_arguments(task, config, embodiment),
+            self.root / "assets",
+            hashlib.sha256(),
+        )
+        code = self.code / "envs"
+        files = [code / f"{task}.py", *sorted(code.glob("_*.py")), *sorted(code.glob("*/*.py"))]
+        files += [Path(arguments[f"{side}_robot_file"]) / "config.yml" for side in ("left", "right")]
+        for file in (*files, assets / "objects/objaverse/list.json", assets / "objects/same.json"):
+            total.update(file.read_bytes())
+        for folder in ("objects", "background_texture/unseen"):  # their sizes shift the random numbers
+            total.update(f"{sum(1 for _ in (assets / folder).glob('*'))},".encode())
+        return total.hexdigest()
+
+    def setup_arguments(self, task: str, config: TaskConfig, embodiment: Embodiment) -> dict[str, Any]:
         """What a task's `setup_demo` takes. RoboTwin reports a missing asset late and obscurely, so all are checked."""
         self._check_task(task)
-        names = sorted(file.stem for file in self.configs.glob("[!_]*.yml"))
-        if task_config not in names:
-            raise unknown("RoboTwin task_config", task_config, names)
-        arguments = read_yaml(self.configs / f"{task_config}.yml")
+        arguments = copy.deepcopy(config.content)
         _check_plain(self.configs.glob("_*.yml"))
         self._need("objects/objaverse/list.json", "objects/same.json")
-        if arguments.get("domain_randomization", {}).get("random_background"):
+        if config.has_textures:
             self._need("background_texture/unseen")
-        # Evaluation mode draws the unseen textures. Published seed lists were screened in it, and hold only in it.
-        arguments |= {"task_name": task, "task_config": task_config, "eval_mode": True, "render_freq": 0}
+        # Published seed lists were screened in evaluation mode. Outside it, a randomised seed is another scene.
+        arguments |= {"task_name": task, "task_config": config.file.stem, "eval_mode": True, "render_freq": 0}
         arguments |= {"embodiment": list(embodiment), "dual_arm_embodied": len(embodiment) == 1, "save_data": False}
         if len(embodiment) == 3:
             arguments["embodiment_dis"] = embodiment[2]
@@ -85,10 +108,12 @@ class Checkout:
             arguments[f"{side}_embodiment_config"] = read_yaml(folder / "config.yml")
         return arguments
 
-    def frame_shape(self, arguments: dict[str, Any], camera: str) -> tuple[int, int, int]:
-        model = arguments["camera"]["head_camera_type" if camera == "head_camera" else "wrist_camera_type"]
-        size = read_yaml(self.configs / "_camera_config.yml")[model]
-        return size["h"], size["w"], 3
+    def seen_textures(self) -> list[str]:
+        """As RoboTwin names them: without the suffix, and below assets/background_texture."""
+        folder = "background_texture/seen"
+        if not (names := sorted(file.stem for file in (self.root / "assets" / folder).glob("[!.]*.png"))):
+            raise MachineError(f"{self.root} has no textures in assets/{folder}. {_GET_ASSETS}")
+        return [f"seen/{name}" for name in names]
 
     def _check_task(self, task: str) -> None:
         tasks = sorted(file.stem for file in (self.code / "envs").glob("[!_]*.py"))

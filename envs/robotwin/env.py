@@ -17,9 +17,10 @@ from vla_rl.suite import StepResult, checked_actions
 
 from ..graphics import in_env_actor, make_room_for_a_model
 from . import upstream
-from .checkout import Checkout, arm_joints, parse_embodiment
+from .checkout import Checkout, arm_joints
+from .embodiment import parse_embodiment
 from .instructions import choose_instruction, rehearse
-from .settings import ChunkMode, InstructionType, Shader
+from .settings import ChunkMode, InstructionType, Shader, Textures
 from .shortcuts import without_repeats
 from .spline import play_spline
 from .tasks import Horizons, horizon
@@ -35,39 +36,44 @@ class RoboTwinEnv(gymnasium.Env):
         self,
         task: str,
         task_config: str = "demo_clean",
-        embodiment: str | Sequence[Any] = "aloha-agilex",
+        embodiment: str | Sequence[Any] | None = None,
         shader: Shader | None = None,
         chunk_mode: ChunkMode = "per_action",
         *,
-        instruction_type: InstructionType = "unseen",
+        instruction_type: InstructionType | None = None,
         horizons: Horizons = "robotwin",
         max_steps: int | None = None,
         cameras: Sequence[str] = ALOHA.cameras,
         root: str | os.PathLike[str] | None = None,
         render_mode: str | None = None,
     ) -> None:
+        """The robot, the instructions and the horizon default to what the task config and the checkout state."""
+        checkout = Checkout.find(root)
+        config = checkout.task_config(task_config)
+        self.instruction_type = instruction_type or config.instruction_type or "unseen"
         self.shader = shader or ("rt" if Hardware.of_this_machine().gpus else "default")
         self.cameras = (cameras,) if isinstance(cameras, str) else tuple(cameras)
         for what, value, choices in (
             ("shader", self.shader, get_args(Shader)),
             ("chunk_mode", chunk_mode, get_args(ChunkMode)),
-            ("instruction_type", instruction_type, get_args(InstructionType)),
+            ("instruction_type", self.instruction_type, get_args(InstructionType)),
             ("horizons", horizons, get_args(Horizons)),
             *(("RoboTwin camera", camera, ALOHA.cameras) for camera in self.cameras),
         ):
             if value not in choices:
                 raise unknown(what, value, choices)
-        self.chunk_mode, self.instruction_type, self.render_mode = chunk_mode, instruction_type, render_mode
-        self.max_steps = max_steps or horizon(task, horizons)
+        self.chunk_mode, self.render_mode = chunk_mode, render_mode
+        stated = (config.max_steps or checkout.step_limit(task)) if horizons == "robotwin" else None
+        self.max_steps = max_steps or stated or horizon(task, horizons)
 
-        checkout = Checkout.find(root)
-        self._arguments = checkout.setup_arguments(task, task_config, parse_embodiment(embodiment))
+        robot = parse_embodiment(embodiment) if embodiment else config.required_embodiment()
+        self._arguments = checkout.setup_arguments(task, config, robot)
         # Static cameras stay, read or not: each draws random numbers, so dropping one would move the objects.
         wrists = bool(set(self.cameras) - {"head_camera"})
         self._arguments["camera"] |= {"collect_head_camera": True, "collect_wrist_camera": wrists}
         self._action_size = sum(arm_joints(self._arguments)) + 2
         self.action_space = spaces.Box(-2 * np.pi, 2 * np.pi, (self._action_size,), np.float64)
-        frames = {c: spaces.Box(0, 255, checkout.frame_shape(self._arguments, c), np.uint8) for c in self.cameras}
+        frames = {c: spaces.Box(0, 255, config.frame_shape(c), np.uint8) for c in self.cameras}
         self.observation_space = spaces.Dict(
             images=spaces.Dict(dict(frames)), proprio=spaces.Box(-np.inf, np.inf, (self._action_size,), np.float64)
         )
@@ -83,14 +89,18 @@ class RoboTwinEnv(gymnasium.Env):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """`seed` is RoboTwin's scene seed. Raises `UnplayableScene` if its objects do not come to rest.
 
-        `options={"instruction_type": ...}` picks the pool for this episode.
+        `options={"instruction_type": ...}` picks the pool for this episode. `options={"textures": "seen"}` gives a
+        randomised scene the training backgrounds in place of the unseen ones, and changes nothing else in it.
         """
         super().reset(seed=seed)
         if (pool := (options or {}).get("instruction_type", self.instruction_type)) not in get_args(InstructionType):
             raise unknown("instruction_type", pool, get_args(InstructionType))
+        if (textures := (options or {}).get("textures", "unseen")) not in get_args(Textures):
+            raise unknown("textures", textures, get_args(Textures))
         seed = int(self.np_random.integers(2**32)) if seed is None else seed % 2**32
         with self._running():
-            self._set_up(seed, with_planner=False)
+            with self._upstream.seen_textures(seed) if textures == "seen" else contextlib.nullcontext():
+                self._set_up(seed, with_planner=False)
             placeholders = rehearse(self.task)
             name = self._arguments["task_name"]
             self._instruction = choose_instruction(self._upstream, name, placeholders, pool, seed)

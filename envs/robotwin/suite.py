@@ -1,6 +1,7 @@
 """RoboTwin as the core sees it: one task a run, whose trials are scene seeds."""
 
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +11,21 @@ import gymnasium
 
 from vla_rl.config.schema import Config
 from vla_rl.doctor.check import Check
-from vla_rl.errors import InputError
+from vla_rl.errors import InputError, MachineError
+from vla_rl.limits import GIB
 from vla_rl.platforms import ALOHA
+from vla_rl.runtime.hardware import Hardware
 from vla_rl.suite import Scene, Split, Suite
 
-from . import vulkan
-from .checkout import Checkout, Embodiment, arm_joints, parse_embodiment
+from . import protocols, screening, vulkan
+from .checkout import Checkout, arm_joints
+from .embodiment import Embodiment, parse_embodiment, spell_embodiment
 from .seeds import UNSCREENED, SeedList, read_seeds
 from .settings import RoboTwinSettings
+from .task_config import STOCK_SCENES, TaskConfig
 from .tasks import TASKS, horizon
+
+_MOST_HELD_OUT = 100_000  # the limit of eval.trials
 
 
 class RoboTwinSuite(Suite):
@@ -33,30 +40,53 @@ class RoboTwinSuite(Suite):
     def __init__(self, settings: RoboTwinSettings) -> None:
         super().__init__(settings)
         self.tasks = (settings.task,)
-        self.default_max_steps = horizon(settings.task, settings.horizons)
+        self.default_max_steps = horizon(settings.task, settings.horizons or "robotwin")
         self.chunk_is_one_motion = settings.chunk_mode == "spline"
-        self._embodiment = parse_embodiment(settings.embodiment)
 
     @classmethod
     def recipes(cls, name: str) -> dict[str, dict[str, Any]]:
-        return {f"{name}_{task}": {"env.task": task, "eval.trials": 100} for task in TASKS}
+        return {f"{name}_{task}": {"env.task": task} for task in TASKS}
 
     def defaults(self, device: str) -> dict[str, Any]:
         return {"shader": "rt" if device == "cuda" else "default"}
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         settings = self.settings
-        if not settings.allow_seed_overlap and (shared := self._overlap(config.eval.trials)):
-            raise InputError(
-                f"{len(shared)} validation seeds are training seeds too, such as {shared[0]}. Give env.train_seeds and "
-                "env.eval_seeds lists that are apart, or set env.allow_seed_overlap=true."
-            )
+        self._refuse_overlap(config.eval.trials)
         checkout = Checkout.find(settings.root)
-        joints = arm_joints(checkout.setup_arguments(settings.task, settings.task_config, self._embodiment))
+        task_config = checkout.task_config(settings.task_config)
+        joints = arm_joints(checkout.setup_arguments(settings.task, task_config, self._embodiment))
         if joints != (6, 6):
             raise InputError(f"env.embodiment has arms of {joints} joints, and the aloha platform needs 6 each.")
+        if task_config.has_textures and settings.train_textures == "seen":
+            checkout.seen_textures()
         vulkan.require_sapien()
-        return {"root": checkout.root}
+        if settings.screen_seeds and not screening.has_planner():
+            raise MachineError(
+                "env.screen_seeds=true needs cuRobo, for RoboTwin's expert. Install it, or set it to false."
+            )
+        # A dry run's config may be for another machine, so it leaves the choice open.
+        decides = settings.screen_seeds is None and download
+        return {"root": checkout.root} | ({"screen_seeds": screening.has_planner()} if decides else {})
+
+    def prepare_scenes(self, config: Config, purpose: str) -> dict[str, Any]:
+        """Screens the seeds that the job will score or train on, unless the user gave lists."""
+        if not self.settings.screen_seeds or purpose == "collect":  # which keeps only successes anyway
+            return {}
+        trials, arguments, filled = config.eval.trials, self._screening_arguments(), {}
+        wanted: list[tuple[Split, str, int]] = [("validation", "eval_seeds", trials)]
+        if purpose == "train":
+            wanted.append(("train", "train_seeds", self.settings.train_scenes + trials * config.eval.held_out))
+        elif config.eval.training_scenes:
+            wanted.append(("train", "train_seeds", min(self.settings.train_scenes, trials)))
+        for split, key, count in wanted:
+            file = screening.cache_file(arguments, split)
+            if getattr(self.settings, key) in (None, file):
+                first = UNSCREENED[split].start
+                screening.screen(self.settings.python, arguments, first, count, self._workers(), file, cached=True)
+                filled[key] = file
+        type(self)(self.settings.model_copy(update=filled))._refuse_overlap(trials)  # a screened pool reaches further
+        return filled
 
     def graphics_check(self, device: str, thorough: bool) -> Check:
         shader = self.settings.shader or (None if device == "auto" else self.defaults(device)["shader"])
@@ -73,8 +103,23 @@ class RoboTwinSuite(Suite):
         return RoboTwinEnv(**self._env_arguments(), cameras=cameras, render_mode="rgb_array")
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
-        pool = self.settings.train_instruction_type if split == "train" else self.settings.instruction_type
-        return Scene(self._seeds[split].seeds[trial], {"instruction_type": pool})
+        seed, pool = self._seeds[split].seeds[trial], self.settings.instruction_type
+        if split == "train":
+            return self._training_scene(seed)
+        return Scene(seed, {"instruction_type": pool} if pool else {})
+
+    def held_out_scene(self, task: int, trial: int) -> Scene:
+        """The training list's seeds after the pool, and when those run out, the pool's own from its end."""
+        if trial < len(self._spare_seeds):
+            return self._training_scene(self._spare_seeds[trial])
+        return self.scene("train", task, self.scene_count("train") - 1 - (trial - len(self._spare_seeds)))
+
+    def held_out_count(self, wanted: int) -> int:
+        spare = len(self._spare_seeds)
+        return min(wanted, max(spare, (self.scene_count("train") + spare) // 5))
+
+    def training_count(self, held_out: int) -> int:
+        return self.scene_count("train") - max(held_out - len(self._spare_seeds), 0)
 
     def scene_count(self, split: Split) -> int:
         listed = len(self._seeds[split].seeds)
@@ -84,10 +129,10 @@ class RoboTwinSuite(Suite):
         return min(wanted, self.scene_count("validation"))  # a seed list is the user's own choice of size
 
     def screen_seeds(self, split: Split, first: int | None, count: int, workers: int, output: Path) -> None:
-        from .screening import screen
-
-        first = UNSCREENED[split].start if first is None else first
-        screen(self._env_arguments() | {"shader": "default"}, first, count, workers, output)
+        first, arguments = UNSCREENED[split].start if first is None else first, self._screening_arguments()
+        screening.screen(
+            self.settings.python, arguments, first, count, workers or self._workers(), output, cached=False
+        )
 
     def actor_environment(self) -> dict[str, str]:
         # Asked in the rank, whose mask Ray has narrowed to its own card. SAPIEN draws on a card that CUDA can see.
@@ -95,9 +140,40 @@ class RoboTwinSuite(Suite):
         checkout = Checkout.find(self.settings.root).environment() if self.settings.root else {}
         return checkout | ({"CUDA_VISIBLE_DEVICES": card} if card else {})
 
+    def protocols(self) -> dict[str, dict[str, Any]]:
+        published, name = protocols.published_protocols(self.settings.task), self.settings.task_config
+        if name in STOCK_SCENES:
+            return published
+        try:
+            variant = Checkout.find(self.settings.root).task_config(name).variant
+        except InputError:  # a stored result's config may be on another machine
+            return published
+        own = {"env.task_config": name}  # it counts as the stock config whose scenes it gives
+        return {n: keys | own if keys["env.task_config"] == variant else keys for n, keys in published.items()}
+
+    def training_protocol(self, name: str) -> dict[str, Any]:
+        return {"env.train_textures": "unseen", "env.train_instruction_type": "seen"}
+
+    def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
+        return protocols.choose_settings(self.settings, suggested)
+
+    def departures(self, trials: int) -> list[str]:
+        found, name, scored = [], self.settings.task_config, self._seeds["validation"]
+        if self.settings.task not in TASKS:
+            found.append(f"env.task={self.settings.task}")
+        if name in STOCK_SCENES and self._task_config and self._task_config.variant != name:
+            found.append(f"an edited {name}.yml")
+        if scored.screening != "expert":
+            found.append("seeds that RoboTwin's expert has not screened")
+        elif not self._was_screened_here(scored):
+            found.append("seeds that were screened with another task config or robot")
+        return found
+
     def protocol(self, trials: int) -> dict[str, Any]:
+        config = self._task_config
         return {
             **self.settings.model_dump(include={"task", "task_config", "shader", "chunk_mode", "instruction_type"}),
+            **({"task_config_sha256": config.sha256} if config and config.variant != config.file.stem else {}),
             "train_instruction_type": self.settings.train_instruction_type,
             "embodiment": self._embodiment,
             "seed_screening": {split: listed.screening for split, listed in self._seeds.items()},
@@ -105,36 +181,47 @@ class RoboTwinSuite(Suite):
         }
 
     def warnings(self, trials: int) -> list[str]:
-        found = [self._difference_from_published()]
-        if (screening := self._seeds["validation"].screening) != "expert":
-            found.append(
-                f"Not comparable with published scores, whose scenes RoboTwin's expert can solve: the screening of "
-                f"these validation seeds is {screening!r}. Set env.eval_seeds to a list that the expert screened."
-            )
-        here = {"task_config": self.settings.task_config, "embodiment": list(self._embodiment)}
-        for split, listed in self._seeds.items():
-            if listed.screened_on not in ({}, here):
-                found.append(f"The {split} seeds were screened on {listed.screened_on}, so they are other scenes here.")
+        found, config = [], self._task_config
+        if config and config.embodiment and config.embodiment != self._embodiment and not config.is_stock:
+            ours, stated = spell_embodiment(self._embodiment), spell_embodiment(config.embodiment)
+            found.append(f"env.embodiment={ours} replaces the robot {stated} that {config.file.name} asks for.")
+        if not self._was_screened_here(listed := self._seeds["train"]):
+            found.append(f"The training seeds were screened on {listed.screened_on}, so they are other scenes here.")
         if self.settings.allow_seed_overlap and (shared := self._overlap(trials)):  # else `prepare` has refused it
             found.append(f"{len(shared)} validation seeds are training seeds too.")
-        return [warning for warning in found if warning]
+        return found
 
-    def _difference_from_published(self) -> str | None:
+    def _training_scene(self, seed: int) -> Scene:
         settings = self.settings
+        return Scene(seed, {"instruction_type": settings.train_instruction_type, "textures": settings.train_textures})
 
-        def protocol(embodiment: Embodiment, shader: str | None, chunk_mode: str, max_steps: int) -> list[str]:
-            arms = ",".join(map(str, embodiment))
-            return [f"embodiment={arms}", f"shader={shader}", f"chunk_mode={chunk_mode}", f"max_steps={max_steps}"]
+    def _was_screened_here(self, listed: SeedList) -> bool:
+        """Also true of a list that does not say."""
+        if not listed.screened_on:
+            return True
+        here = {"task_config": self.settings.task_config, "embodiment": list(self._embodiment)}
+        return listed.screened_on == here
 
-        ours = protocol(self._embodiment, settings.shader, settings.chunk_mode, self.max_steps)
-        published = {
-            "RoboTwin's": protocol(("aloha-agilex",), "rt", "per_action", horizon(settings.task, "robotwin")),
-            "SimpleVLA-RL's": protocol(parse_embodiment("piper"), "rt", "spline", horizon(settings.task, "simplevla")),
-        }
-        if ours in published.values():
+    @functools.cached_property
+    def _task_config(self) -> TaskConfig | None:
+        try:
+            return Checkout.find(self.settings.root).task_config(self.settings.task_config)
+        except MachineError:  # no checkout, which `prepare` reports
             return None
-        uses = (f"{whose} use {' '.join(s for s in theirs if s not in ours)}" for whose, theirs in published.items())
-        return f"Not comparable with published scores: {'; '.join(uses)}."
+
+    @property
+    def _embodiment(self) -> Embodiment:
+        if self.settings.embodiment:
+            return parse_embodiment(self.settings.embodiment)
+        return Checkout.find(self.settings.root).task_config(self.settings.task_config).required_embodiment()
+
+    @functools.cached_property
+    def _spare_seeds(self) -> list[int]:
+        """Those of the training list that are neither in the pool nor among the seeds to score."""
+        scored = self._seeds["validation"].seeds
+        is_scored = (scored if isinstance(scored, range) else set(scored)).__contains__
+        after_pool = self._seeds["train"].seeds[self.scene_count("train") :][:_MOST_HELD_OUT]
+        return list(itertools.filterfalse(is_scored, after_pool))
 
     @functools.cached_property
     def _seeds(self) -> dict[str, SeedList]:
@@ -144,9 +231,26 @@ class RoboTwinSuite(Suite):
             for split, file in files.items()
         }
 
+    def _refuse_overlap(self, trials: int) -> None:
+        if not self.settings.allow_seed_overlap and (shared := self._overlap(trials)):
+            raise InputError(
+                f"{len(shared)} validation seeds are training seeds too, such as {shared[0]}. Give env.train_seeds and "
+                "env.eval_seeds lists that are apart, or set env.allow_seed_overlap=true."
+            )
+
     def _overlap(self, trials: int) -> list[int]:
         training = set(self._seeds["train"].seeds[: self.scene_count("train")])
         return [seed for seed in self._seeds["validation"].seeds[:trials] if seed in training]
+
+    def _workers(self) -> int:
+        """One per core, up to 8, as memory allows."""
+        hardware = Hardware.of_this_machine()
+        assert hardware.machine
+        by_memory = int(hardware.machine.free_memory.amount / (self.actor_memory_gib * GIB))
+        return max(min(hardware.cores_per_rank(1), by_memory, 8), 1)
+
+    def _screening_arguments(self) -> dict[str, Any]:
+        return self._env_arguments() | {"shader": "default", "embodiment": self._embodiment}
 
     def _env_arguments(self) -> dict[str, Any]:
         keys = {"task", "task_config", "embodiment", "shader", "chunk_mode", "instruction_type", "root"}

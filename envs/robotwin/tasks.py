@@ -79,6 +79,15 @@ _SIMPLEVLA = {
     "stack_blocks_two": 400,
     "stack_bowls_two": 400,
 }
+RLINF_TASKS = (  # those that it trains OpenVLA-OFT on, with SimpleVLA-RL's horizons
+    "beat_block_hammer",
+    "handover_block",
+    "lift_pot",
+    "move_can_pot",
+    "pick_dual_bottles",
+    "place_container_plate",
+    "place_empty_cup",
+)
 
 
 def horizon(task: str, horizons: Horizons) -> int:

@@ -7,8 +7,9 @@ import importlib
 import importlib.util
 import io
 import os
+import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,7 +34,7 @@ class Upstream:
 
         self.checkout = checkout
         self._import_errors = io.StringIO()  # it prints a traceback if cuRobo is absent
-        with self.inside(), contextlib.redirect_stderr(self._import_errors):
+        with self.inside(), contextlib.redirect_stderr(self._import_errors), _own_data_package(checkout.code):
             self._robots = self._import_robots()
             self._base = self._import("_base_task").Base_Task
             self.unstable_error: type[Exception] = self._import("utils.create_actor").UnStableError
@@ -64,6 +65,31 @@ class Upstream:
                 patches.enter_context(mock.patch.object(self._robots.Robot, "set_planner", _set_no_planner))
             task.setup_demo(now_ep_num=0, seed=seed, is_test=True, **copy.deepcopy(arguments))
         return task
+
+    @contextlib.contextmanager
+    def seen_textures(self, seed: int) -> Iterator[None]:
+        """Swaps each unseen texture for a seen one as it is loaded.
+
+        RoboTwin's own switch also shifts its random numbers, and then a screened seed would be another scene.
+        """
+        module, rng = self._import("_base_task"), random.Random(seed)
+
+        def swapping(create: Callable[..., Any]) -> Callable[..., Any]:
+            def create_with_seen(*arguments: Any, **named: Any) -> Any:
+                if named.get("texture_id") is not None:
+                    named["texture_id"] = rng.choice(self._seen_textures)
+                return create(*arguments, **named)
+
+            return create_with_seen
+
+        with mock.patch.multiple(
+            module, create_box=swapping(module.create_box), create_table=swapping(module.create_table)
+        ):
+            yield
+
+    @functools.cached_property
+    def _seen_textures(self) -> list[str]:
+        return self.checkout.seen_textures()
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
@@ -131,6 +157,25 @@ def _without_python_tags() -> Iterator[None]:
         mock.patch.dict(yaml.FullLoader.yaml_multi_constructors, clear=True),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _own_data_package(code: Path) -> Iterator[None]:
+    """Newer checkouts put their root on sys.path and import from its `data` folder. The user may have a `data` too."""
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "data"}
+
+    path, callers = list(sys.path), take_out()
+    sys.modules["data"] = ModuleType("data")
+    sys.modules["data"].__path__ = [str(code / "data")]
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(callers)
+        if str(code) in sys.path and str(code) not in path:
+            sys.path.remove(str(code))
 
 
 def _set_no_planner(robot: Any, scene: Any = None) -> None:

@@ -17,7 +17,7 @@ _DENOISER_CURE = (
 )
 SCENE_CHECK = Check("vulkan", f"{_PROBES}:make_scene", _CURE)
 INSTALLATION_CHECK = Check(
-    "robotwin", f"{_PROBES}:check_installation", "Get RoboTwin's assets with its script/_download_assets.sh."
+    "robotwin", f"{_PROBES}:check_installation", "Get RoboTwin's assets with its _download_assets.sh."
 )
 
 

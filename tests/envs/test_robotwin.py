@@ -1,6 +1,7 @@
 """RoboTwin's real code on real SAPIEN. The code is RLinf's fork, and nothing that only the fork has is used."""
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import json
@@ -23,6 +24,7 @@ from vla_rl.envs.robotwin import upstream
 from vla_rl.envs.robotwin.checkout import Checkout
 from vla_rl.envs.robotwin.env import RoboTwinEnv
 from vla_rl.envs.robotwin.instructions import choose_instruction, rehearse
+from vla_rl.envs.robotwin.task_config import STOCK_SCENES
 from vla_rl.envs.robotwin.tasks import TASKS
 
 pytestmark = [pytest.mark.usefixtures("robotwin"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -176,6 +178,32 @@ def test_the_shortcuts_change_no_state_and_no_random_number(monkeypatch, mode, f
         assert data_equivalence(found, episode(env), exact=True)
 
 
+def test_seen_textures_change_the_background_and_nothing_else():
+    def scene(env, **options):
+        import sapien
+
+        with mock.patch.object(sapien.render, "RenderTexture2D", wraps=sapien.render.RenderTexture2D) as load:
+            env.reset(seed=100_001, options=options)
+        poses = [(actor.get_name(), actor.get_pose().p.tolist()) for actor in env.task.scene.get_all_actors()]
+        return [Path(call.args[0]).parts[-2:] for call in load.call_args_list], poses
+
+    with RoboTwinEnv("stack_blocks_two", "demo_randomized", cameras=()) as env:
+        (seen, poses), (unseen, scored_poses) = scene(env, textures="seen"), scene(env)
+        assert scene(env, textures="seen")[0] == seen
+    assert [folder for folder, _ in seen + unseen] == ["seen", "seen", "unseen", "unseen"] and poses == scored_poses
+
+
+@pytest.mark.parametrize("mode", ["per_action", "spline"])
+def test_a_success_that_lasts_one_physics_step_ends_the_episode(mode):
+    with RoboTwinEnv("handover_block", chunk_mode=mode, cameras=()) as env:
+        for play in (env.step, lambda action: env.step_chunk([action] * 4)):
+            start = env.reset(seed=0)[0]["proprio"]
+            env.task.check_success = functools.partial(next, iter([False, False, True]), False)
+            _, reward, terminated, truncated, info = play(start + 0.05)
+            assert (reward, terminated, truncated, info["success"]) == (1, True, False, True)
+            assert info["steps"] == 1 or mode == "spline"
+
+
 def test_an_unstable_scene_is_unplayable_and_the_env_goes_on(monkeypatch):
     with RoboTwinEnv("handover_block", cameras=()) as env:
         env.reset(seed=0)
@@ -191,10 +219,11 @@ def test_an_actors_memory_is_flat():
     assert "memory is flat" in run(sys.executable, ROOT / "benchmarks" / "robotwin_memory.py", "--episodes", 11).stdout
 
 
-def test_a_checkout_is_used_in_place_and_left_untouched(robotwin, tmp_path):
-    """The fork, laid out as a clone of RoboTwin is, and run from a folder that has an `envs` of its own."""
+@pytest.mark.parametrize("configs", ["env_cfg/task_config", pytest.param("task_config", marks=pytest.mark.long)])
+def test_a_checkout_is_used_in_place_and_left_untouched(robotwin, tmp_path, configs):
+    """The fork, laid out as a clone of RoboTwin is, and run by a program that has an `envs` and a `data` of its own."""
     fork, checkout = Path(importlib.util.find_spec("robotwin").origin).parent, tmp_path / "RoboTwin"
-    for source, target in (("envs", "envs"), ("configs/task", "task_config"), ("description", "description")):
+    for source, target in (("envs", "envs"), ("configs/task", configs), ("description", "description")):
         shutil.copytree(fork / source, checkout / target, ignore=shutil.ignore_patterns("__pycache__"))
     for file in (checkout / "envs").rglob("*.py"):
         file.write_text(file.read_text().replace("robotwin.envs", "envs").replace("def get_info(", "def _absent("))
@@ -203,13 +232,20 @@ def test_a_checkout_is_used_in_place_and_left_untouched(robotwin, tmp_path):
         checkout / "description/utils/generate_episode_instructions.py"
     )
     (checkout / "configs").mkdir()  # where the fork's own code looks
-    (checkout / "configs" / "task").symlink_to(checkout / "task_config")
+    (checkout / "configs" / "task").symlink_to(checkout / configs)
     (checkout / "assets").symlink_to(robotwin / "assets")
+    if configs.startswith("env_cfg"):  # such a clone extends sys.path, and imports from its `data` folder
+        (checkout / "data").mkdir()
+        (checkout / "data" / "decode_image_bit.py").write_text("images_encoding = None\n")
+        with (checkout / "envs" / "utils" / "__init__.py").open("a") as code:
+            code.write(f"\nimport sys\nsys.path.insert(0, {str(checkout)!r})\nimport data.decode_image_bit\n")
     before = fingerprint(checkout)
     source = """
 import gymnasium, sys, vla_rl
 from vla_rl.envs.robotwin.env import RoboTwinEnv
+sys.modules["data"], first = gymnasium, sys.path[0]
 env = RoboTwinEnv("stack_blocks_two", cameras=())
+assert sys.modules["data"] is gymnasium and sys.path[0] == first
 seen, info = env.reset(seed=100000)
 env.step(seen["proprio"])
 print(sys.modules[type(env.task).__module__].__file__, info["instruction"])
@@ -262,6 +298,7 @@ def test_the_tasks_and_horizons_are_robotwins():
     folder = Path(importlib.util.find_spec("robotwin").origin).parent
     assert {file.stem for file in (folder / "envs").glob("[!_]*.py")} >= set(TASKS)
     assert yaml.safe_load((SHARED / "robotwin" / "step_limits.yml").read_text()) == TASKS
+    assert all(Checkout.find().task_config(name).is_stock for name in STOCK_SCENES)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
-"""RoboTwin's seed lists and protocols, which need no simulator."""
+"""RoboTwin's seed lists and its checks of the machine, which need no simulator."""
 
 import json
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
 from helpers import SHARED, need, random_checkpoint
 from vla_rl import InputError
@@ -17,8 +19,15 @@ from vla_rl.suite import open_suite
 TASK = "stack_blocks_two"
 
 
-def suite_with(*settings):
-    return open_suite(load_config(f"robotwin2_{TASK}", settings).env)
+@pytest.fixture(autouse=True, scope="module")
+def no_checkout():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("ROBOTWIN_ROOT", raising=False)
+        yield
+
+
+def suite_with(*keys):
+    return open_suite(load_config(f"robotwin2_{TASK}", ["env.embodiment=piper", *keys]).env)
 
 
 def write(file, seeds, **more):
@@ -29,11 +38,12 @@ def write(file, seeds, **more):
 def test_simplevla_rls_own_lists():
     lists = [SHARED / "simplevla" / f"robotwin2_{split}_seeds.json" for split in ("train", "eval")]
     need(lists[0].is_file(), "the reference data in ../shared is absent")
-    suite = suite_with(f"env.train_seeds={lists[0]}", f"env.eval_seeds={lists[1]}", "env.shader=rt")
+    suite = suite_with(f"env.train_seeds={lists[0]}", f"env.eval_seeds={lists[1]}", "env.instruction_type=unseen")
     assert (suite.scene_count("train"), suite.scene_count("validation")) == (1000, 200)
     assert suite.scene("validation", 0, 7).seed == json.loads(lists[1].read_text())[TASK]["success_seeds"][7]
     assert suite.protocol(100)["seed_screening"] == {"train": "expert", "validation": "expert"}
-    assert suite.warnings(100) == []
+    assert suite.warnings(100) == suite.departures(100) == []
+    assert (suite.held_out_count(128), suite.training_count(128)) == (128, 872)
     assert [suite.scene(split, 0, 0).options["instruction_type"] for split in ("train", "validation")] == [
         "seen",
         "unseen",
@@ -74,23 +84,29 @@ def test_overlapping_seeds_are_refused_or_else_reported(tmp_path):
     assert "1 validation seeds are training seeds too." in suite_with(*settings, allowed).warnings(2)
 
 
-def test_a_score_says_when_it_cannot_be_compared(tmp_path):
-    screened = f"env.eval_seeds={write(tmp_path / 'eval.json', [1], screening='expert')}"
-    peers = [screened, "env.shader=rt", "env.embodiment=piper", "env.chunk_mode=spline", "env.horizons=simplevla"]
-    assert suite_with(*peers).warnings(1) == [] and suite_with(*peers).max_steps == 400
-    for change, theirs in [
-        ("env.shader=default", "shader=rt"),
-        ("env.embodiment=aloha-agilex", "embodiment=piper,piper,0.6"),
-        ("env.chunk_mode=per_action", "chunk_mode=spline"),
-        ("env.max_steps=300", "max_steps=400"),
-    ]:
-        [warning] = suite_with(*peers, change).warnings(1)
-        assert warning.endswith(f"SimpleVLA-RL's use {theirs}.")
-    write(
-        tmp_path / "eval.json", [1], screening="stability", task_config="demo_randomized", embodiment=["aloha-agilex"]
+@hypothesis.given(st.integers(1, 60), st.integers(1, 60), st.integers(1, 30), st.integers(0, 60))
+@hypothesis.settings(max_examples=60, derandomize=True, deadline=None)
+def test_held_out_seeds_are_neither_trained_on_nor_scored(tmp_path_factory, listed, pool, wanted, scored_place):
+    folder = tmp_path_factory.mktemp("seeds")
+    train, scored = (
+        write(folder / "train.json", list(range(listed))),
+        write(folder / "eval.json", [pool + scored_place]),
     )
-    screening, elsewhere = suite_with(*peers).warnings(1)
-    assert "'stability'" in screening and "demo_randomized" in elsewhere
+    suite = suite_with(f"env.train_seeds={train}", f"env.eval_seeds={scored}", f"env.train_scenes={pool}")
+    count = suite.held_out_count(wanted)
+    held_out = {suite.held_out_scene(0, trial).seed for trial in range(count)}
+    trained = {suite.scene("train", 0, trial).seed for trial in range(suite.training_count(count))}
+    assert len(held_out) == count <= wanted and (count or listed < 6)
+    assert trained and not held_out & (trained | {pool + scored_place})
+
+
+def test_only_scored_scenes_have_the_unseen_textures_and_instructions():
+    suite = suite_with("env.instruction_type=unseen")
+    assert (suite.held_out_count(100), suite.training_count(100)) == (100, 1000)
+    scenes = [suite.scene("train", 0, 0), suite.held_out_scene(0, 0), suite.demonstration_scene(0, 1)]
+    assert [scene.seed for scene in scenes] == [100_000, 101_000, 100_001]
+    assert all(scene.options == {"instruction_type": "seen", "textures": "seen"} for scene in scenes)
+    assert suite.scene("validation", 0, 0).options == {"instruction_type": "unseen"}
 
 
 def test_the_shader_follows_the_device_and_the_card_follows_the_rank(monkeypatch):

@@ -3,11 +3,10 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from vla_rl.config.recipe import load_config
+from vla_rl.config.recipe import changed, load_config
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.limits import GIB
-from vla_rl.runtime.hardware import Hardware
+from vla_rl.protocols import choose_protocol
 from vla_rl.suite import open_suite
 
 
@@ -28,9 +27,7 @@ def run(arguments: Namespace) -> None:
         or not 0 <= (arguments.first or 0) < 2**32
     ):
         raise InputError("--count and --workers must be 1 or more, and --first from 0 to 2**32 - 1.")
-    suite = open_suite(load_config(arguments.recipe, arguments.overrides).env)
-    hardware = Hardware.of_this_machine()
-    assert hardware.machine
-    by_memory = int(hardware.machine.free_memory.amount / (suite.actor_memory_gib * GIB))
-    workers = arguments.workers or max(min(hardware.cores_per_rank(1), by_memory), 1)
+    config = load_config(arguments.recipe, arguments.overrides)
+    suite = open_suite(changed(config, choose_protocol(config, open_suite(config.env), None)).env)
+    workers = arguments.workers or 0  # the suite then chooses
     suite.screen_seeds(arguments.split, arguments.first, arguments.count, workers, expand_home(arguments.output))
