@@ -114,7 +114,7 @@ class TaskCheck:
                 np.ndim(result[1]) == 0 and np.isfinite(result[1]), f"The reward {result[1]!r} is no finite number."
             )
             played.append(copy.deepcopy(result))
-            if result[2] or result[3]:
+            if self._suite.ends_episode(result[2], result[3], result[4]):
                 break
         return played
 
@@ -157,10 +157,10 @@ class TaskCheck:
             expert = self._suite.expert(self._env, np.random.default_rng(trial))
             for _ in range(self._suite.max_steps):
                 _, _, terminated, truncated, info = self._env.step(self._platform.to_env(expert()[1]))
-                if succeeded(terminated, info):
-                    return
-                if terminated or truncated:
+                if self._suite.ends_episode(terminated, truncated, info):
                     break
+            if succeeded(terminated, info):
+                return
         raise _Breach("The expert never succeeded in 5 episodes. Check it, the success flag and the horizon.")
 
 

@@ -18,6 +18,7 @@ from vla_rl.platforms import RobotPlatform
 Split = Literal["train", "validation"]
 Scenes = Literal["train", "validation", "held_out"]  # the scored ones are "validation", and training watches "held_out"
 StepResult = tuple[dict[str, Any], float, bool, bool, dict[str, Any]]
+TRAINED_TASKS = "trained_tasks"  # in a checkpoint's `trained_with`: their names, if its run had train.tasks
 GPU_UUID_VARIABLE = "VLA_RL_GPU_UUID"  # set in every env actor: its rank's card, or empty on the CPU
 
 
@@ -67,6 +68,7 @@ class Suite(ABC):
     actor_memory_gib: float = 1.0  # of a process with that many envs; it bounds the default number of envs
     actor_gpu_gib: float = 0.0  # what such a process takes of its rank's GPU, to draw
     success_at_end: bool = False  # if so, an episode goes on after a success, and only its last step counts
+    chunk_stops_at_success: bool = False  # if not, `step_chunk` is used only once the env has terminated at a success
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
     saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
     chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
@@ -106,6 +108,10 @@ class Suite(ABC):
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         """Checks what the envs need, before any worker starts. Returns the `env` keys that it filled in."""
+        return {}
+
+    def prepare_scenes(self, config: Config, purpose: str) -> dict[str, Any]:
+        """Slow work on the scenes, after every check and never in a dry run. Returns the `env` keys that it filled."""
         return {}
 
     def graphics_check(self, device: str, thorough: bool) -> Check | None:
@@ -187,6 +193,10 @@ class Suite(ABC):
     def screen_seeds(self, split: Split, first: int | None, count: int, workers: int, output: Path) -> None:
         raise InputError(f"{self.settings.suite} has no seeds to screen. `vla-rl seeds` is for the robotwin2 recipes.")
 
+    def ends_episode(self, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> bool:
+        """Apart from the horizon. The episode's outcome is `succeeded` at that step."""
+        return bool(terminated or truncated or (not self.success_at_end and succeeded(terminated, info)))
+
     @property
     def expert_tasks(self) -> Sequence[int]:
         return () if type(self).expert is Suite.expert else range(len(self.tasks))
@@ -218,6 +228,16 @@ def open_suite(settings: EnvSettings) -> Suite:
     if not isinstance(suite.actor_memory_gib, int | float) or not 0 < suite.actor_memory_gib < 1024:
         raise InputError(f"The suite {settings.suite} needs `actor_memory_gib` as a number of GiB, such as 1.5.")
     return suite
+
+
+def held_out_count(config: Config, suite: Suite) -> int:
+    """Scenes per task on which training validates."""
+    return suite.held_out_count(config.eval.trials) if config.eval.held_out else 0
+
+
+def training_count(config: Config, suite: Suite) -> int:
+    """Scenes per task that training and recording may use."""
+    return suite.training_count(held_out_count(config, suite))
 
 
 def succeeded(terminated: bool, info: Mapping[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from helpers import ROOT
 from vla_rl.config.recipe import config_from
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.training.groups import Batch, sample_groups
-from vla_rl.training.grpo import _verdict, _why_no_update
+from vla_rl.training.stalling import Stall, why_no_update
 
 EXAMPLE = ROOT / "examples" / "custom_algorithm.py"
 
@@ -99,9 +99,9 @@ def test_a_custom_reward_teaches_from_successes_alone_if_the_filter_lets_it():
     example = {"reward": f"{EXAMPLE}:quick_success", "advantage": f"{EXAMPLE}:centred_ranks"}
     kept, dropped = one_group([1] * 4, **example, filter_high=1), one_group([1] * 4, **example)
     assert kept.minibatches(4) == [{0: 1, 1: 1 / 3, 2: -1 / 3, 3: -1}]
-    assert kept.has_signal and _verdict(kept) == "mixed"
-    assert not dropped.has_signal and _verdict(dropped) == "all succeeded" and "widen" in _why_no_update(dropped)
-    assert _why_no_update(one_group([1] * 4)) is None
+    assert kept.has_signal and not Stall().after(kept).steps
+    assert not dropped.has_signal and Stall().after(dropped).is_solved and "widen" in why_no_update(dropped)
+    assert why_no_update(one_group([1] * 4)) == "every episode succeeded."
 
 
 def test_a_custom_advantage_decides_whether_there_is_signal(tmp_path):
@@ -112,9 +112,9 @@ against_a_half = partial(shifted, by=0.5)
 def nothing(rewards): return rewards * 1e-12
 """)
     failures = one_group([0] * 4, advantage=f"{tmp_path}/own.py:against_a_half", filter=False)
-    assert failures.minibatches(4) == [dict.fromkeys(range(4), -0.5)] and _verdict(failures) == "mixed"
+    assert failures.minibatches(4) == [dict.fromkeys(range(4), -0.5)] and failures.has_signal
     mixed = one_group([1, 0, 0, 0], advantage=f"{tmp_path}/own.py:nothing")
-    assert not mixed.has_signal and "every advantage is 0" in _why_no_update(mixed)
+    assert not mixed.has_signal and "every advantage is 0" in why_no_update(mixed)
 
 
 @given(st.integers(0, 1000))

@@ -59,7 +59,7 @@ def test_a_change_that_matters_is_named_and_can_be_allowed(tmp_path):
     assert fingerprint(tmp_path) == before
 
     changed = begin("output_dir=run", "train.lr=1e-3", "allow_changes=train.lr")
-    assert changed.record.changes == [{"key": "train.lr", "before": 0.0002, "now": 0.001}]
+    assert changed.record.changes == [{"key": "train.lr", "before": 0.0002, "now": 0.001, "step": 0}]
     assert begin("output_dir=run", "train.lr=1e-3").continued
 
 

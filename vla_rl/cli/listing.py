@@ -6,6 +6,7 @@ from vla_rl import plugins
 from vla_rl.config.recipe import HARDWARE, config_from, load_config, named_recipes
 from vla_rl.errors import InputError
 from vla_rl.platforms import find_platform
+from vla_rl.real_robot import RealRobot
 from vla_rl.suite import Suite, open_suite
 
 
@@ -31,6 +32,8 @@ def run(arguments: Namespace) -> None:
 
 
 def _show_suite(name: str, suite: Suite) -> None:
+    if isinstance(suite, RealRobot):
+        return print(f"  {name}: no simulator, for `vla-rl sft` on any platform")
     only_task = f", task {suite.tasks[0]}" if len(suite.tasks) == 1 else ""
     print(f"  {name}: platform {suite.platform.name}, {suite.max_steps} actions{only_task}")
     if not only_task:

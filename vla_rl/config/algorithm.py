@@ -24,7 +24,7 @@ class AlgorithmSettings(Settings):
     group_size: roles.RL[Annotated[int, Field(ge=2, le=1024)]] = 8
     """Episodes a group. A group shares one scene."""
     filter: roles.RL[bool] = True
-    """Drop groups whose success rate is outside the bounds, and play others in their place."""
+    """Replace groups whose success rate is outside the bounds. Failures whose rewards differ are always kept."""
     filter_low: roles.RL[Share] = 0.1
     """Lowest success rate of a kept group, 0 to 1."""
     filter_high: roles.RL[Share] = 0.9
@@ -40,7 +40,7 @@ class AlgorithmSettings(Settings):
     old_logprobs: roles.RL[Literal["rollout", "recompute"]] = "rollout"
     """In bf16, the ratio's denominator after the first minibatch: the rollout's own, or from an extra forward pass."""
     reward: roles.RL[Annotated[str, _file_or()] | None] = None
-    """Your own reward of an episode, as file.py:name. Default: the sum of the env's rewards."""
+    """Your own reward of an episode, as file.py:name. Default: the env's return, with successes ranked first."""
     advantage: roles.RL[Annotated[str, _file_or("grpo", "rloo")]] = "grpo"
     """grpo (reward less the group's mean), rloo (less the mean of the others), or your own as file.py:name."""
     divide_by_deviation: roles.RL[bool | None] = None

@@ -3,8 +3,9 @@
 Resuming, `table` and the protocol of a result all go by these roles.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from vla_rl.config.validation import Settings, keys
 
@@ -27,6 +28,9 @@ class Role:
     effect: Effect
     commands: tuple[str, ...] = ("train", "sft", "eval", "collect")
     needs: str | None = None  # a key without which this one is not read
+
+    def is_read(self, command: str, settings: Mapping[str, Any]) -> bool:
+        return command in self.commands and bool(not self.needs or settings.get(self.needs))
 
 
 T = TypeVar("T")

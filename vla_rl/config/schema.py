@@ -20,6 +20,7 @@ from vla_rl.config.validation import CommaList, Settings, UserPath, expand_home
 from vla_rl.plugins import PluginName
 
 Tasks = Annotated[CommaList[str], Field(min_length=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class EnvSettings(Settings):
@@ -67,6 +68,8 @@ class TrainSettings(Settings):
     """Training steps over which the learning rate rises from 0 to train.lr."""
     weight_decay: roles.Optimizer[NonNegativeFloat] = 0.01
     """AdamW's weight decay."""
+    betas: roles.RL[Annotated[CommaList[Decay], Field(min_length=2, max_length=2)]] = Field(default=[0.9, 0.999])
+    """AdamW's two decay rates in RL, such as [0.9,0.95]."""
     max_grad_norm: roles.Optimizer[PositiveFloat] = 1.0
     """The gradient's norm is clipped to this."""
     save_every: roles.Operation[NonNegativeInt] = 25
@@ -74,7 +77,7 @@ class TrainSettings(Settings):
     save_minutes: roles.Operation[NonNegativeFloat] = 60
     """Minutes after a save at which another is made, only to resume from: the next one replaces it. 0 makes none."""
     keep_checkpoints: roles.Operation[PositiveInt | None] = None
-    """How many of the latest checkpoints to keep. Default: as many as fit in 256 GB and on the disk."""
+    """Latest checkpoints to keep, beside the best one. Default: as many as fit in 256 GB and on the disk."""
     patience: roles.Length[PositiveInt] = 3
     """Steps in a row without an update that end the run."""
     max_logprob_gap: roles.Operation[PositiveFloat | None] = None
@@ -113,8 +116,8 @@ class SftSettings(Settings):
     """Crop the frames of demos.path at random and change their colours, as OpenVLA does."""
     pad_chunks: roles.Demos[bool] = False
     """Learn from the last steps of demos.path's episodes too, repeating the last action to fill their chunks."""
-    statistics: roles.Demos[Literal["demos", "checkpoint"]] = "demos"
-    """With demos.path, what scales actions and proprio: statistics computed from the demos, or the checkpoint's."""
+    statistics: roles.Demos[Literal["auto", "demos", "checkpoint"]] = "auto"
+    """What scales demos.path's actions and states. auto keeps the checkpoint's if they are this robot's, else demos."""
     loaders: roles.Operation[Annotated[int, Field(gt=0, le=256)] | None] = None
     """Processes that read and augment demonstrations for each rank. Default: one a spare core, up to 4."""
     steps: roles.SFT[PositiveInt] = 2000
@@ -123,6 +126,8 @@ class SftSettings(Settings):
     """Chunks an optimiser step, over all ranks."""
     lr: roles.SFT[PositiveFloat] = 5e-5
     """Peak learning rate of the one-cycle schedule. With LoRA the default is 5e-4."""
+    cycle_beta1: roles.SFT[bool] = False
+    """Let the one-cycle schedule also move AdamW's beta1, from 0.95 to 0.85 and back. Otherwise it stays at 0.9."""
     label_smoothing: roles.SFT[NonNegativeFloat] = 0.0
     """Deviation of the Gaussian that spreads a label over nearby bins, in normalised action units (-1 to 1)."""
     from_scratch: roles.SFT[bool] = False
@@ -132,7 +137,7 @@ class SftSettings(Settings):
     eval_every: roles.Operation[NonNegativeInt] = 0
     """Steps between validations in the simulator. The last step is always validated; 0 adds no other."""
     evaluate: roles.Operation[bool] = True
-    """Validate in the simulator at all. With false, no env is started, and no assets or renderer are needed."""
+    """Validate in the simulator at all. With false, no env is started, and model.platform may be any robot."""
 
 
 class CollectSettings(Settings):

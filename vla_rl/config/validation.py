@@ -60,7 +60,8 @@ def keys(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, Fiel
 
 def defaults(settings: type[Settings]) -> dict[str, Any]:
     """By dotted key, as they come back from JSON."""
-    return {key: to_jsonable_python(field.default) for key, field in keys(settings) if not field.is_required()}
+    optional = ((key, field) for key, field in keys(settings) if not field.is_required())
+    return {key: to_jsonable_python(field.get_default(call_default_factory=True)) for key, field in optional}
 
 
 def validate(settings: type[S], values: Mapping[str, Any], reference: str = "`vla-rl train --help`") -> S:

@@ -36,13 +36,7 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
 
 def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     config, suite = job.config, job.suite
-    ordered = sorted(outcomes, key=lambda outcome: outcome.spec.id)
-    validation, training = ([o for o in ordered if o.spec.split == split] for split in ("validation", "train"))
-    scores = _scores(validation, suite.tasks)
-    if training:
-        scores["training_scenes"] = _scores(training, suite.tasks)
-    if config.eval.training_scenes:
-        scores["mean_success_rate"] = (scores["success_rate"] + scores["training_scenes"]["success_rate"]) / 2
+    scores = score(job, *([o for o in outcomes if o.spec.split == split] for split in ("validation", "train")))
     unplayed = sum(outcome.fault is not None for outcome in outcomes)
     return {
         "format_version": FORMAT_VERSION,
@@ -57,6 +51,7 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
             "trials": config.eval.trials,
             "max_steps": suite.max_steps,
             **suite.protocol(config.eval.trials),
+            **({"success_at_end": True} if suite.success_at_end else {}),
             "decoding": "sampled" if config.eval.temperature else "greedy",
             **({"temperature": config.eval.temperature} if config.eval.temperature else {}),
             **job.checkpoint.recorded_settings(),
@@ -67,13 +62,34 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
         },
         "versions": {"python": python_version(), **{name: version(name) for name in PACKAGES}} | job.simulator_versions,
         "checkpoint": weights._asdict(),
-        **({"trained_from": {"path": config.model.path, "sha256": job.checkpoint_sha256}} if weights.step else {}),
+        **({"trained_from": _trained_from(job)} if weights.step else {}),
     }
 
 
+def _trained_from(job: Job) -> dict[str, str | None]:
+    if job.from_scratch:
+        return {"path": None, "sha256": None, "architecture": job.config.model.path}
+    return {"path": job.config.model.path, "sha256": job.checkpoint_sha256}
+
+
+def score(job: Job, outcomes: Sequence[Outcome], on_training_scenes: Sequence[Outcome]) -> dict[str, Any]:
+    """Tasks that were trained on and tasks that were not are also given apart, if there are both."""
+    scores, trained = _scores(outcomes, job.suite.tasks), job.suite.select_tasks(job.config.train.tasks)
+    seen, unseen = ([o for o in outcomes if o.is_scored and (o.spec.task in trained) == side] for side in (True, False))
+    if seen and unseen:
+        scores |= {"trained_tasks": _rate(seen), "unseen_tasks": _rate(unseen)}
+    if on_training_scenes:
+        scores["training_scenes"] = _scores(on_training_scenes, job.suite.tasks)
+        if job.config.eval.training_scenes:
+            same_tasks = scores.get("trained_tasks", scores)
+            scores["mean_success_rate"] = (same_tasks["success_rate"] + scores["training_scenes"]["success_rate"]) / 2
+    return scores
+
+
 def _scores(outcomes: Sequence[Outcome], names: Sequence[str]) -> dict[str, Any]:
+    outcomes = sorted(outcomes, key=lambda outcome: outcome.spec.id)
     first, skipped, unplayed = outcomes[0], [o for o in outcomes if o.skipped], [o for o in outcomes if o.fault]
-    outcomes = [o for o in outcomes if not (o.skipped or o.fault)]
+    outcomes = [o for o in outcomes if o.is_scored]
     if not outcomes:
         raise RunError(f"None of the {first.spec.split} scenes can be played: {first.skipped or first.fault}")
     tasks = sorted({outcome.spec.task for outcome in outcomes})
@@ -108,10 +124,15 @@ def format_table(results: dict[str, Any]) -> str:
     for title, scores in splits.items():
         if scores:
             cells = {task["task"]: cell(task) for task in scores["tasks"]}
-            columns.append([f"{title} [95% interval]", *(cells.get(task, "skipped") for task in names), cell(scores)])
+            absent = {one["task"] for one in scores["skipped"] + scores["unplayed"]}
+            rows = (cells.get(task, "skipped" if task in absent else "not trained on") for task in names)
+            columns.append([f"{title} [95% interval]", *rows, cell(scores)])
     columns.append(["task", *(f"{task:<2} {name}" for task, name in names.items()), "all"])
     widths = [max(map(len, column)) for column in columns]
     lines = ["    ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+    if "unseen_tasks" in results:
+        lines += [f"{cell(results[f'{side}_tasks'])}    {side} tasks" for side in ("trained", "unseen")]
     if "mean_success_rate" in results:
-        lines.append(f"{results['mean_success_rate']:6.1%} is the mean of the two")
+        lines.append(f"{results['mean_success_rate']:6.1%} is the mean of validation and training scenes")
+    lines.append(f"Protocol: {results['protocol']['name']}")
     return "\n".join(["", *lines, *results["warnings"], ""])

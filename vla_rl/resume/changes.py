@@ -11,10 +11,11 @@ from vla_rl.config.recipe import dotted
 from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import defaults
+from vla_rl.resume.earlier import FORMERLY
 from vla_rl.suite import Suite
 
 _FREE = ("machine", "location", "operation", "length")  # effects that a continued run may change
-PROTOCOL = "protocol"
+PROTOCOL, SMALL_FILES = "protocol", "model.small_files"
 Changes = dict[str, tuple[Any, Any]]  # before and now, by key
 
 
@@ -40,18 +41,19 @@ def describe_small_files(checkpoint: Checkpoint) -> dict[str, str]:
     for name in sorted({file.name for folder in folders for file in folder.glob("*.json") if file.is_file()}):
         with checkpoint.file(name).open("rb") as file:
             total.update(file.read(1 << 26))
-    return {"model.small_files": total.hexdigest()[:12]}
+    return {SMALL_FILES: total.hexdigest()[:12]}
 
 
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:
-    # A key that an earlier release did not have behaved as its default does.
-    before = defaults(type(config)) | before
+    # A key that an earlier release did not have behaved as its default does, unless it is listed.
+    recorded, before = before, defaults(type(config)) | FORMERLY | before
+    if isinstance(old := before.get(PROTOCOL), dict) and "eval.protocol" not in recorded:
+        now = now | {PROTOCOL: {part: now[PROTOCOL].get(part) for part in old}}  # that release recorded fewer parts
     declared = declared_roles(type(config))
 
     def matters(key: str) -> bool:
         role = role_of(key, declared)
-        is_read = purpose in role.commands and (not role.needs or now.get(role.needs) or before.get(role.needs))
-        return bool(is_read) and role.effect not in _FREE
+        return role.effect not in _FREE and (role.is_read(purpose, now) or role.is_read(purpose, before))
 
     changes = {key: (old, new) for key, new in now.items() if matters(key) and (old := before.get(key)) != new}
     if any(key.startswith(("env.", "eval.")) for key in changes):

@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import json
+import os
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError
 from vla_rl.resume.changes import changes_that_matter, spell
 from vla_rl.resume.lock import FolderInUse, lock_folder
-from vla_rl.tracking.run_folder import RECORD, RunFolder
+from vla_rl.resume.manifest import Manifest, read_manifest, verify
+from vla_rl.tracking.run_folder import CONFIG, RECORD, REPORT, RunFolder
 
 FORMAT_VERSION = 1
 
@@ -31,6 +33,8 @@ class RunRecord(BaseModel):
     changes: list[dict[str, Any]] = []  # those that allow_changes let through
     saved: str | None = None  # the latest checkpoint that it is known to have had
     finished: bool = False
+    # An earlier release's defaults, which the run keeps. None if such a release wrote this record.
+    inherited: dict[str, Any] | None = None
 
 
 @dataclass
@@ -38,6 +42,33 @@ class Claim:
     folder: RunFolder
     record: RunRecord
     continued: bool
+    resumed: Manifest | None = None  # of the checkpoint that it goes on from
+    _before: dict[str, str] = field(default_factory=dict)  # the files that claiming replaced, by name
+    _work_before: tuple[object, ...] = ()
+
+    def begin(self, config: Config) -> None:
+        files = [self.folder.path / name for name in (RECORD, CONFIG, REPORT)] if self.continued else []
+        self._before = {file.name: file.read_text("utf-8", "replace") for file in files if file.is_file()}
+        self.save()
+        self.folder.write_config(config.model_copy(update={"output_dir": self.folder.path}))
+        (self.folder.path / REPORT).unlink(missing_ok=True)
+        self.folder.rewind(self.resumed.step if self.resumed else 0)
+        self._work_before = self._work()
+
+    def undo(self, only_if_finished: bool) -> bool:
+        """Puts a continued run's files back as they were, unless it has done any work since. Says whether it did."""
+        if not self._before or self._work() != self._work_before:
+            return False
+        if only_if_finished and not json.loads(self._before[RECORD]).get("finished"):
+            return False
+        with contextlib.suppress(OSError):
+            for name, text in self._before.items():
+                write_whole(self.folder.path / name, text)
+        return True
+
+    def _work(self) -> tuple[object, ...]:
+        folder = self.folder
+        return folder.saved_steps(), *(len(lines.rows) for lines in (folder.metrics, folder.episodes, folder.recorded))
 
     def save(self) -> None:
         write_whole(self.folder.path / RECORD, json.dumps(self.record.model_dump(), indent=1) + "\n")
@@ -62,20 +93,36 @@ def claim_folder(config: Config, wanted: RunRecord) -> Iterator[Claim]:
     with contextlib.ExitStack() as stack:
         try:
             folder = _lock(config, wanted, stack)
-            found = _read_record(folder) if folder.has_results() else None
+            stack.enter_context(folder.tracked())
+            wanted = wanted.model_copy(update={"settings": wanted.settings | {"output_dir": str(folder.path)}})
+            found = read_run_record(folder) if folder.has_results() else None
             claim = Claim(folder, _continue(found, wanted, config, folder) if found else wanted, found is not None)
+            if not claim.record.finished:
+                claim.resumed = resume_point(folder)  # it may refuse the run, so nothing is written before it
             if found is None:
                 folder.forget_faults()
             elif claim.record.changes != found.changes:
                 folder.forget_episodes()  # they were played under other settings
                 folder.forget_tapes()
             if not claim.record.finished:
-                claim.save()
-                folder.write_config(config.model_copy(update={"output_dir": folder.path}))
+                claim.begin(config)
         except OSError as error:
             place = config.output_dir or Path("runs").resolve()
             raise MachineError(f"Cannot write to output_dir={place}: {error.strerror}. Choose another.") from None
         yield claim
+
+
+def resume_point(folder: RunFolder) -> Manifest | None:
+    """The manifest of its latest checkpoint, whose files are checked."""
+    manifest = None
+    for latest in folder.checkpoints()[-1:]:
+        if (manifest := read_manifest(latest)) is None:
+            raise InputError(
+                f"Cannot resume from {latest}: it holds weights alone, as only a run's latest checkpoint keeps the "
+                f"optimiser's state. To train on from those, set model.path={latest} and a new output_dir."
+            )
+        verify(latest, manifest)
+    return manifest
 
 
 def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> RunFolder:
@@ -87,7 +134,7 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
         return folder
     for earlier in RunFolder.named_like(config):
         with contextlib.suppress(InputError, OSError):
-            found = _read_record(earlier)
+            found = read_run_record(earlier)
             if not found.finished and earlier.has_results() and _same_command(found, wanted, config):
                 stack.enter_context(lock_folder(earlier.path))
                 return earlier
@@ -103,14 +150,15 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
 def _same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
     """Stricter than for a named folder: a short trial must not take over a long run."""
     declared = declared_roles(type(config))
-    keys = [key for key in wanted.settings if key in found.settings and role_of(key, declared).effect != "machine"]
+    shared = [key for key in wanted.settings if key in found.settings and key in declared]
+    keys = [key for key in shared if declared[key].effect != "machine" and key not in (wanted.inherited or {})]
     same = all(found.settings[key] == wanted.settings[key] for key in keys)
     # Keys that an earlier release lacked count only if they change the run.
     same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.command.split()[0])
     return same and (found.command, found.start_sha256) == (wanted.command, wanted.start_sha256)
 
 
-def _read_record(folder: RunFolder) -> RunRecord:
+def read_run_record(folder: RunFolder) -> RunRecord:
     return read_record(folder.path / RECORD, RunRecord, FORMAT_VERSION)
 
 
@@ -141,9 +189,15 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
             f"The run in {folder.path} had saved checkpoints/{found.saved}, and now has no checkpoint. Put it back to "
             "continue the run, or choose a new output_dir."
         )
-    allowed = [{"key": key, "before": old, "now": new} for key, (old, new) in changes.items()]
+    step = max(folder.saved_steps(), default=0)
+    allowed = [{"key": key, "before": old, "now": new, "step": step} for key, (old, new) in changes.items()]
+    # A copy must not log into its original's run in wandb.
+    place = Path(str(found.settings.get("output_dir") or folder.path))
+    is_copy = os.path.isfile(place / RECORD) and not place.samefile(folder.path)  # noqa: PTH113
     return found.model_copy(
         update={
+            "id": wanted.id if is_copy else found.id,
+            "inherited": wanted.inherited,
             "settings": wanted.settings,
             "changes": found.changes + allowed,
             "finished": found.finished and not longer,

@@ -67,6 +67,8 @@ class _Slot:
     def __init__(self, suite: Suite, platform: RobotPlatform, cameras: Sequence[str]) -> None:
         self._suite, self._platform, self._cameras = suite, platform, cameras
         self._task: int | None = None
+        # Otherwise `step_chunk` might run past a success that does not last.
+        self._chunks_are_safe = suite.chunk_stops_at_success or suite.success_at_end or suite.chunk_is_one_motion
 
     def start(self, spec: EpisodeSpec) -> Reply:
         name = self._suite.tasks[spec.task]
@@ -117,13 +119,15 @@ class _Slot:
         activity.note("playing", self._episode)
         actions = self._platform.to_env(chunk)[: self._horizon - self._steps]
         # A tape has a frame for each action. So has a film, unless splitting the chunk up would change the episode.
-        each = self._tape or (self.spec.video and not self._suite.chunk_is_one_motion) or not plays_chunks(self.env)
+        each = self._tape or (self.spec.video and not self._suite.chunk_is_one_motion)
+        each = each or not (self._chunks_are_safe and plays_chunks(self.env))
         seen, reward, terminated, truncated, info = self._step_each(actions, labels) if each else self._step(actions)
         check_state(self.env, seen, float(reward))
         self._steps += info["steps"]
-        if not (terminated or truncated or self._steps >= self._horizon):
+        if not (self._suite.ends_episode(terminated, truncated, info) or self._steps >= self._horizon):
             return Reply(None, float(reward), info["steps"]), False
         success = bool(succeeded(terminated, info))
+        self._chunks_are_safe |= success and bool(terminated)
         if self._tape and self.spec.tape:
             self._tape.save(self.spec.tape, success)
         if self.spec.video:
@@ -147,7 +151,7 @@ class _Slot:
             seen, reward, terminated, truncated, info = self.env.step(action)
             rewards.append(float(reward))
             self._see(seen)
-            if terminated or truncated:
+            if self._suite.ends_episode(terminated, truncated, info):
                 break
         return seen, sum(rewards), terminated, truncated, {**info, "steps": len(rewards)}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from vla_rl.errors import RunError
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.runtime.job import Job
-from vla_rl.suite import EpisodeSpec
+from vla_rl.suite import EpisodeSpec, training_count
 from vla_rl.tracking import console
 
 
@@ -39,7 +39,7 @@ def record(
 
 
 def _specs(job: Job, count: int, by_expert: bool, temperature: float | None) -> list[EpisodeSpec]:
-    tasks, scenes = job.suite.select_tasks(job.config.train.tasks), job.suite.scene_count("train") or count
+    tasks, scenes = job.suite.select_tasks(job.config.train.tasks), training_count(job.config, job.suite)
     if not (by_expert or temperature) and count > len(tasks) * scenes:
         count = len(tasks) * scenes
         console.warn(f"Only {count} episodes are played: one a scene. Set collect.temperature to get others there.")

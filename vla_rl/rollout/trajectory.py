@@ -23,6 +23,11 @@ class Outcome(NamedTuple):
     steps: int
     skipped: str | None = None  # why the scene could not be played; such an episode is never scored
     fault: str | None = None  # the last of the faults for which it was given up; nor is this one scored
+    peak_reward: float = 0.0  # per action, in the best of its chunks before the last
+
+    @property
+    def is_scored(self) -> bool:
+        return not (self.skipped or self.fault)
 
 
 @dataclass
@@ -39,7 +44,9 @@ class Trajectory:
         return sum(chunk.steps for chunk in self.chunks)
 
     def outcome(self) -> Outcome:
-        return Outcome(self.spec, self.success, sum(chunk.reward for chunk in self.chunks), self.steps, self.skipped)
+        reward = sum(chunk.reward for chunk in self.chunks)
+        peak = max((chunk.reward / max(chunk.steps, 1) for chunk in self.chunks[:-1]), default=0.0)
+        return Outcome(self.spec, self.success, reward, self.steps, self.skipped, peak_reward=peak)
 
 
 class Reaction(NamedTuple):

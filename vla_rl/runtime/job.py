@@ -33,6 +33,7 @@ class Job:
     survey: Survey | None = None  # of demos.path
     resumed: Manifest | None = None  # of the checkpoint that the ranks have loaded, if it is the run's own
     restarts: int = 0
+    from_scratch: bool = False  # its weights began at random, and not as the checkpoint's
 
     def log(self, metrics: dict[str, Any]) -> None:
         self.logger(metrics | {f"faults/{where}": count for where, count in self.count_faults().items()})

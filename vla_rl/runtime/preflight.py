@@ -13,7 +13,7 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.expert import ScriptedExpert
-from vla_rl.protocols import choose_protocol
+from vla_rl.protocols import choose_protocol, name_protocol
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
 from vla_rl.runtime.choosing import choose_platform, open_policy_and_demos, open_policy_for
@@ -22,7 +22,7 @@ from vla_rl.runtime.fitting import Room, fit_envs
 from vla_rl.runtime.gpus import count_gpus, read_cards
 from vla_rl.runtime.hardware import ENOUGH_ACTORS, Hardware
 from vla_rl.runtime.memory import LEARNING, Purpose, actors_per_rank, simulates
-from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
+from vla_rl.suite import GPU_UUID_VARIABLE, TRAINED_TASKS, Suite, held_out_count, open_suite
 from vla_rl.tracking.loggers import check_backends
 from vla_rl.tracking.run_folder import RECORD, RunFolder
 from vla_rl.training.scoring import try_custom_functions
@@ -83,6 +83,10 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
         config = fill("", lora_rates(as_given))
     config = fill("", choose_protocol(as_given, suite, checkpoint))
+    if purpose == "eval" and checkpoint and config.train.tasks is None:
+        trained = checkpoint.trained_with().get(TRAINED_TASKS)
+        if isinstance(trained, list) and trained and all(task in suite.tasks for task in trained):
+            config = fill("train.", {"tasks": trained})
     with on_this_machine():
         config = fill("eval.", {"trials": open_suite(config.env).fit_trials(config.eval.trials)})
     if simulates(config, purpose):
@@ -114,6 +118,8 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
             notices += check_graphics(suite, job.device, actors_per_rank(job)) if prepared is not None else []
     elif job.device == "cuda" and job.ray.env_nodes != "cpu" and prepared is not None and count_gpus():
         notices += check_graphics(suite, job.device, actors_per_rank(job))  # this node stands in for the others
+    if warn is None and prepared is not None:
+        job = changed(job, {f"env.{key}": value for key, value in suite.prepare_scenes(job, purpose).items()})
     # A dry run's config is a recipe, perhaps for another machine.
     return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
 
@@ -188,6 +194,10 @@ def find_versions_and_warnings(
     if not simulates(config, purpose):
         return {}, []
     versions, warnings = simulator.describe(config)
+    if departures := name_protocol(config, suite).departures:
+        warnings = [*warnings, f"A custom protocol, not comparable with published scores: {'; '.join(departures)}."]
+    if purpose == "train" and config.eval.held_out and config.eval.every and not held_out_count(config, suite):
+        warnings = [*warnings, "The training pool is too small to hold scenes out, so there are no validations."]
     if purpose == "train" and config.rollout.noise_correlation and not checkpoint.correlates_noise:
         warnings = [*warnings, f"rollout.noise_correlation has no effect on models of kind {config.model.kind!r}."]
     if (horizon := suite.protocols().get(checkpoint.protocol or "", {}).get("env.max_steps")) not in (

@@ -86,10 +86,13 @@ class Rank(Player):
         torch.manual_seed(config.seed)
         activity.note("importing and loading the model")
         from_scratch = purpose == "sft" and config.sft.from_scratch and not latest
-        origin = reopen_checkpoint(first, config.model, platform, statistics=statistics)
+        needs_start = not latest or config.model.lora_rank or (purpose == "train" and config.algorithm.kl_coef)
+        origin = reopen_checkpoint(first, config.model, platform, statistics=statistics) if needs_start else None
         # What the run saved has been adapted already, and keeps its statistics whatever became of the data.
         adapted = config.model.model_copy(update={"adapt": False})
-        policy = (reopen_checkpoint(latest, adapted, platform, origin) if latest else origin).load(from_scratch)
+        current = reopen_checkpoint(latest, adapted, platform, origin) if latest else origin
+        assert current
+        policy, origin = current.load(from_scratch), origin or current
         if device.type == "cpu" and config.precision == "bf16" and is_large(policy) and not cpu_has_bf16():
             Float32Products().__enter__()  # for the life of the process
         blocks = CompiledBlocks(policy) if should_compile(config, purpose, policy) else None

@@ -49,9 +49,10 @@ class Ranks:
         cores_per_rank: int,
         stop: StopRequest,
         on_env_fault: Callable[[Failure], None],
+        check_folder: Callable[[], None] = lambda: None,
     ) -> None:
         self._config, self._cluster, self._cores = config, cluster, cores_per_rank
-        self._stop, self._on_env_fault = stop, on_env_fault
+        self._stop, self._on_env_fault, self._check_folder = stop, on_env_fault, check_folder
         self._workers: list[Worker] = []
         self._in_call = self._in_update = False
         self._micro_batch = 0  # its size on the ranks, or 0 until they have told
@@ -122,6 +123,7 @@ class Ranks:
         dealer.follow(Reaction(specs))
         while any(dealer.unfinished):
             self._stop.check()
+            self._check_folder()
             for rank, worker in enumerate(self._workers):
                 if dealer.unfinished[rank] and worker.pending is None:
                     worker.send("advance", dealer.errand(rank))

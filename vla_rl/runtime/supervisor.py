@@ -1,6 +1,7 @@
 """From a config to a finished run: starts the ranks, starts them again if one is lost, and reports the end."""
 
 import contextlib
+import functools
 import os
 import socket
 import time
@@ -14,20 +15,20 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError, RunError, Stopped
 from vla_rl.failures import Failure, ProcessFailed, RankLost, without_secrets
 from vla_rl.limits import GIB
-from vla_rl.resume.changes import describe_run, describe_small_files
-from vla_rl.resume.claim import Claim, RunRecord, claim_folder
-from vla_rl.resume.manifest import Manifest, read_manifest, verify
+from vla_rl.resume.claim import Claim, claim_folder, resume_point
 from vla_rl.runtime.autopsy import excerpt
 from vla_rl.runtime.cluster import joined_ray, private_ray
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.job import Job
-from vla_rl.runtime.memory import Purpose
-from vla_rl.runtime.preflight import find_versions_and_warnings, plan_job
+from vla_rl.runtime.memory import Purpose, simulates
+from vla_rl.runtime.planning import plan_run
+from vla_rl.runtime.preflight import find_versions_and_warnings
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console, disk
 from vla_rl.tracking.loggers import never_fatal, open_loggers
-from vla_rl.tracking.run_folder import REPORT, RunFolder
+from vla_rl.tracking.run_folder import PAGE, RECORD, REPORT, RunFolder
+from vla_rl.training.retention import last_good_step
 
 
 def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags: str = "") -> RunFolder:
@@ -36,34 +37,24 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
     with stop.listening(), _stopped_by(stop), contextlib.ExitStack() as stack:
         address = config.ray.address
         cluster, hardware = stack.enter_context(joined_ray(address)) if address else (None, Hardware.of_this_machine())
-        plan = plan_job(config, purpose, hardware)
+        plan, wanted = plan_run(config, purpose, hardware, f"{purpose} {flags}".strip())
         config, checkpoint, suite = plan.config, plan.checkpoint, open_suite(plan.config.env)
         assert checkpoint and config.ranks
-        console.say(checkpoint.describe())
-        checkpoint.fetch_weights()
-        sha256, ranks = checkpoint.sha256(), config.ranks
-
-        wanted = RunRecord(
-            command=f"{purpose} {flags}".strip(),
-            start_sha256=sha256,
-            settings=describe_run(config, suite)
-            | describe_small_files(checkpoint)
-            | {"demos.content": plan.survey and plan.survey.sha256[:12]},
-        )
+        ranks = config.ranks
         claim = stack.enter_context(claim_folder(config, wanted))
         folder, config = claim.folder, config.model_copy(update={"output_dir": claim.folder.path})
         if claim.record.finished:
             console.say(f"The run in {folder.path} has already finished. For a new one, choose another output_dir.")
+            if purpose != "collect" and not _has_final_page(folder):
+                _write_page(folder, stop)
             return folder
-        resumed = _resume_point(folder, config)
-        console.say(_describe(config, claim, resumed, plan.host_memory))
+        resumed = claim.resumed
+        stack.enter_context(_reporting(claim, stop, with_page=purpose != "collect"))
+        console.say(_describe(config, purpose, claim, plan.host_memory))
         versions, warnings = find_versions_and_warnings(config, purpose, suite, checkpoint)
         for warning in plan.notices + warnings:
             console.warn(warning)
 
-        if purpose != "collect":
-            stack.callback(_write_page, folder, stop)
-        stack.enter_context(_reporting(folder, stop))
         logger = stack.enter_context(open_loggers(config, folder, claim.record.id))
         gpus = ranks if config.device == "cuda" else 0
         cluster = cluster or stack.enter_context(private_ray(max(hardware.cores, ranks), gpus))
@@ -74,15 +65,19 @@ def run_job(config: Config, purpose: Purpose, work: Callable[[Job], None], flags
             console.warn(f"{failure.headline}. It is replaced, and its episodes are played again.")
 
         def log(metrics: dict[str, Any]) -> None:
+            folder.follow()
             claim.note_checkpoint()
             logger(metrics)
 
-        handle = Ranks(config, cluster, hardware.cores_per_rank(ranks), stop, on_env_fault)
-        job = Job(
-            config, suite, checkpoint, sha256, folder, handle, log, warnings, versions, stop, plan.survey, resumed
+        handle = Ranks(config, cluster, hardware.cores_per_rank(ranks), stop, on_env_fault, folder.check_in_place)
+        job = Job(config, suite, checkpoint, wanted.start_sha256, folder, handle, log, warnings, versions, stop)
+        job = replace(
+            job, survey=plan.survey, resumed=resumed, from_scratch=purpose == "sft" and config.sft.from_scratch
         )
         _work_through_lost_ranks(job, purpose, work)
         disk.insist("finish the run's files", claim.finish, config.faults.disk_timeout)
+        if purpose != "collect":
+            _write_page(folder, stop)  # before Ray is shut down, which may take long or fail
     return folder
 
 
@@ -95,6 +90,8 @@ def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], N
             started = True
             return work(job)
         except MachineError as error:
+            if lost is None and started and (folder.has_results() or folder.tapes.exists()):
+                raise RunError(str(error)) from None  # such as a full disk: the command itself was right
             if lost is None:
                 raise
             raise RankLost(replace(lost, advice=f"The ranks could not be started again. {error}")) from None
@@ -115,21 +112,14 @@ def _work_through_lost_ranks(job: Job, purpose: Purpose, work: Callable[[Job], N
             _record(folder, lost, "ranks")
             console.warn(f"{lost}\nThe ranks are started again ({in_a_row} of at most {most} times in a row).")
         job.ranks.end()
-        job = replace(job, resumed=_resume_point(folder, job.config), restarts=job.restarts + 1)
+        job = replace(job, resumed=resume_point(folder), restarts=job.restarts + 1)
+        rewind = functools.partial(folder.rewind, job.resumed.step if job.resumed else 0)
+        disk.insist("bring the run's logs up to date", rewind, job.config.faults.disk_timeout)
 
 
-def _resume_point(folder: RunFolder, config: Config) -> Manifest | None:
-    manifest = None
-    for latest in folder.checkpoints()[-1:]:
-        if (manifest := read_manifest(latest)) is None:
-            raise InputError(
-                f"Cannot resume from {latest}: it holds weights alone, as only a run's latest checkpoint keeps the "
-                f"optimiser's state. To train on from those, set model.path={latest} and a new output_dir."
-            )
-        verify(latest, manifest)
-    step = manifest.step if manifest else 0
-    disk.insist("bring the run's logs up to date", lambda: folder.rewind(step), config.faults.disk_timeout)
-    return manifest
+def _has_final_page(folder: RunFolder) -> bool:
+    page = folder.path / PAGE
+    return page.is_file() and page.stat().st_mtime >= (folder.path / RECORD).stat().st_mtime
 
 
 def _write_page(folder: RunFolder, stop: StopRequest) -> None:
@@ -137,7 +127,7 @@ def _write_page(folder: RunFolder, stop: StopRequest) -> None:
         with never_fatal("Writing report.html"):
             from vla_rl.reading.report import write_report
 
-            write_report([folder.path], folder.path / "report.html")
+            write_report([folder.path], folder.path / PAGE)
 
 
 def _record(folder: RunFolder, failure: Failure, replaced: str | None) -> None:
@@ -157,25 +147,33 @@ def _stopped_by(stop: StopRequest) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reporting(folder: RunFolder, stop: StopRequest) -> Iterator[None]:
-    """Whatever ends the run, the user is told why, and what is kept. The folder gets the same report."""
-    report = folder.path / REPORT
-    report.unlink(missing_ok=True)
+def _reporting(claim: Claim, stop: StopRequest, with_page: bool) -> Iterator[None]:
+    """Whatever ends the run, the user is told why, and what is kept. The folder gets the same report.
+
+    A continued run that is refused before it has done anything stays as it was. So does a finished one.
+    """
+    folder = claim.folder
     try:
         yield
     except KeyboardInterrupt:
+        if not claim.undo(only_if_finished=True) and with_page:
+            _write_page(folder, stop)
         if stop.signal is None:
             raise
         late = ", without waiting for a save (faults.stop_timeout)" if stop.forced else ""
         raise Stopped(f"Stopped by {stop.signal.name}{late}. {_what_is_kept(folder)}", stop.signal) from None
     except Exception as raised:
+        folder.follow()
         error = raised if isinstance(raised, InputError | RunError) else ProcessFailed(_driver_failure(raised))
-        if isinstance(error, ProcessFailed):
-            _record(folder, error.failure, None)
-        text = without_secrets(f"{error}\n{_what_is_kept(folder)}")
-        with contextlib.suppress(OSError):
-            write_whole(report, text + "\n")
-            text += f"\nThis report is in {report}."
+        text = without_secrets(f"{error}\n{_what_is_kept(folder)}".rstrip())
+        if folder.path.exists() and not claim.undo(only_if_finished=not isinstance(error, InputError)):
+            if isinstance(error, ProcessFailed):
+                _record(folder, error.failure, None)
+            with contextlib.suppress(OSError):
+                write_whole(folder.path / REPORT, text + "\n")
+                text += f"\nThis report is in {folder.path / REPORT}."
+            if with_page:
+                _write_page(folder, stop)
         raise (InputError if isinstance(error, InputError) else RunError)(text) from None
 
 
@@ -188,17 +186,27 @@ def _driver_failure(error: Exception) -> Failure:
 
 
 def _what_is_kept(folder: RunFolder) -> str:
-    if saved := folder.checkpoints():
-        return f"The same command continues from {saved[-1]}."
+    command = f"With output_dir={folder.path}, the same command" if folder.moved_from else "The same command"
+    if steps := folder.saved_steps():
+        good = last_good_step(folder.metrics.rows, steps)
+        kept = f"{command} continues from {folder.checkpoint(steps[-1])}."
+        if good and good != steps[-1] and folder.metrics.rows[-1].get("rollout/success_rate") == 0:
+            kept += f" The last checkpoint that was seen to succeed is {folder.checkpoint(good)}."
+        return kept
+    if not folder.path.exists():
+        return ""
+    if recorded := folder.recorded.rows:
+        return f"{command} continues the run, with the {len(recorded)} episodes that it has recorded."
     if played := [row for row in folder.episodes.rows if row["step"] == 0]:
-        return f"The same command continues the run, with the {len(played)} evaluation episodes that it has played."
+        return f"{command} continues the run, with the {len(played)} evaluation episodes that it has played."
     return "No step had been saved."
 
 
-def _describe(config: Config, claim: Claim, resumed: Manifest | None, memory: int) -> str:
-    continued = f", continued from step {resumed.step if resumed else 0}" if claim.continued else ""
+def _describe(config: Config, purpose: Purpose, claim: Claim, memory: int) -> str:
+    continued = f", continued from step {claim.resumed.step if claim.resumed else 0}" if claim.continued else ""
+    suite = f"Suite: {config.env.suite}, at most {config.env.max_steps} actions per episode\n"
     return (
-        f"Suite: {config.env.suite}, at most {config.env.max_steps} actions an episode\n"
+        f"{suite if simulates(config, purpose) else ''}"
         f"Workers: ranks={config.ranks} device={config.device} precision={config.precision} "
         f"envs_per_rank={config.rollout.envs_per_rank}, in at most about {memory / GIB:.1f} GiB of memory\n"
         f"Output: {config.output_dir}{continued}"

@@ -1,5 +1,6 @@
 """The files of a run. docs/outputs.md describes them."""
 
+import contextlib
 import glob
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import socket
 import time
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,13 +16,14 @@ from typing import Any
 from vla_rl.config.files import write_whole
 from vla_rl.config.recipe import to_yaml
 from vla_rl.config.schema import Config
-from vla_rl.errors import MachineError
+from vla_rl.errors import MachineError, RunError
 from vla_rl.tracking.json_lines import JsonLines
 
 LINES_VERSION = 1
 RECORD, REPORT = "run.json", "failure.txt"
 CONFIG, METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
 RESULTS, INCOMPLETE, FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
+START_RESULTS, PAGE = "results.start.json", "report.html"
 _TAPES, _RECORDED = ".tapes", ".tapes/played.jsonl"
 _PRODUCTS = (METRICS, _EPISODES, _RECORDED, RESULTS, "checkpoints")
 
@@ -28,6 +31,8 @@ _PRODUCTS = (METRICS, _EPISODES, _RECORDED, RESULTS, "checkpoints")
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.moved_from: Path | None = None
+        self._descriptor: int | None = None
 
     @classmethod
     def choose(cls, config: Config) -> "RunFolder":
@@ -64,6 +69,38 @@ class RunFolder:
                 "system that all nodes share."
             )
 
+    @contextlib.contextmanager
+    def tracked(self) -> Iterator[None]:
+        """Meanwhile, `follow` finds the folder if it is renamed."""
+        self._descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            yield
+        finally:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def follow(self) -> None:
+        """From here on, files are written where the folder is now."""
+        if self._descriptor is None or os.path.lexists(self.path / RECORD):
+            return
+        with contextlib.suppress(OSError):
+            now = Path(f"/proc/self/fd/{self._descriptor}").readlink()
+            if (now / RECORD).exists() and now != self.path:
+                for lines in filter(lambda value: isinstance(value, JsonLines), vars(self).values()):
+                    lines.file = now / lines.file.relative_to(self.path)
+                self.moved_from, self.path = self.moved_from or self.path, now
+
+    def check_in_place(self) -> None:
+        """Workers and loggers know only the path that the run began with."""
+        self.follow()
+        if self.moved_from:
+            raise RunError(
+                f"output_dir={self.moved_from} was moved to {self.path} while the job ran. To continue the run, set "
+                "output_dir to the new place."
+            )
+        if self._descriptor is not None and not os.path.lexists(self.path):
+            raise RunError(f"output_dir={self.path} was deleted, or moved to another disk, while the job ran.")
+
     def has_results(self) -> bool:
         """A job that never got going leaves its folder free for any other."""
         return bool(self._present(*_PRODUCTS))
@@ -98,6 +135,25 @@ class RunFolder:
         found = (path for path in self.path.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name))
         return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
+    def saved_steps(self) -> list[int]:
+        return [int(path.name.removeprefix("step_")) for path in self.checkpoints()]
+
+    @property
+    def best(self) -> Path:
+        return self.path / "checkpoints" / "best"
+
+    def link_best(self, step: int) -> None:
+        """The link is relative, so it holds in a copy of the run."""
+        target, partial = Path(self.checkpoint(step).name), self.best.with_name(".best.partial")
+        with contextlib.suppress(OSError):  # the checkpoint is kept on a file system without links too
+            if self.best.is_symlink() and self.best.readlink() == target:
+                return
+            partial.unlink(missing_ok=True)
+            partial.symlink_to(target)
+            if self.best.is_dir() and not self.best.is_symlink():  # from a copy that followed links
+                shutil.rmtree(self.best)
+            partial.replace(self.best)
+
     def videos(self, step: int) -> Path:
         return self.path / "videos" / f"step_{step:06d}"
 
@@ -111,6 +167,9 @@ class RunFolder:
         if complete:
             (self.path / INCOMPLETE).unlink(missing_ok=True)
         return file
+
+    def write_start_results(self, results: dict[str, Any]) -> None:
+        write_whole(self.path / START_RESULTS, json.dumps(results, indent=1) + "\n")
 
     def rewind(self, step: int) -> None:
         """Drops what was logged of later steps, whose weights are lost."""

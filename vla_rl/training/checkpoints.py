@@ -16,10 +16,13 @@ from vla_rl.evaluation.results import Weights
 from vla_rl.failures import ProcessFailed, SimulatorBroken
 from vla_rl.resume.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
 from vla_rl.runtime.job import Job
+from vla_rl.suite import TRAINED_TASKS
 from vla_rl.tracking import console, disk
-from vla_rl.training.retention import CheckpointBytes, count_saves
+from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.training.retention import CheckpointBytes, best_step, count_saves, last_good_step
 
 _SPARE_BYTES = 8 << 20  # for the small files and the logs
+_TEMPORARY = "temporary"  # in a manifest: earlier steps that were not scheduled, and are kept only as best or last good
 
 
 class Saver:
@@ -36,6 +39,7 @@ class Saver:
         for leftover in job.folder.path.glob("checkpoints/.step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
         self._default_keep = job.resumed.default_keep if job.resumed else self._choose_keep(sizes, steps)
+        self._temporary = set(job.resumed.progress.get(_TEMPORARY, ()) if job.resumed else ())
         if job.resumed:
             self._prune()
         elif not job.restarts:
@@ -54,6 +58,17 @@ class Saver:
             disk.insist(f"save step {step}", lambda: self._save(scheduled=True), self._job.config.faults.disk_timeout)
         elif scheduled or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
             self._owed = not self._try_to_save(scheduled) and scheduled
+
+    def step_logged(self) -> None:
+        """Its scores may make it the best step, or show that the weights before it are not needed as a fallback."""
+        if best_step(self._job.folder.metrics.rows) == self._step:
+            self.save_to_resume()
+        self._prune()
+
+    def announce_best(self) -> None:
+        folder = self._job.folder
+        if (step := best_step(folder.metrics.rows, folder.saved_steps())) not in (None, self._step):
+            console.say(f"Step {step} had the best validation. To use it, set model.path={folder.best}")
 
     @property
     def is_saved(self) -> bool:
@@ -98,8 +113,8 @@ class Saver:
         keep, saves = sizes.default_keep(shutil.disk_usage(self._job.folder.path).free), count_saves(self._every, steps)
         if keep < saves and not self._job.config.train.keep_checkpoints:
             console.say(
-                f"The latest {keep} of {saves} checkpoints will be kept, in up to {sizes.peak(keep) / 1e9:.3g} GB. "
-                "For another number, set train.keep_checkpoints."
+                f"The best and the latest {keep} of {saves} checkpoints will be kept, in up to "
+                f"{sizes.peak(keep) / 1e9:.3g} GB. For another number, set train.keep_checkpoints."
             )
         return keep
 
@@ -113,9 +128,11 @@ class Saver:
 
     def _save(self, scheduled: bool) -> None:
         """A checkpoint gets its name only once it is whole, and only then do older ones go."""
+        self._job.folder.follow()
         job, folder = self._job, self._job.folder.checkpoint(self._step)
         self._check_room()
         job.folder.flush()
+        self._temporary |= {step for step in job.folder.saved_steps()[-1:] if not _is_scheduled(job.folder, step)}
         # A name of its own, since the ranks of a killed driver may still be writing.
         partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
         (partial / RESUME).mkdir(parents=True)
@@ -138,6 +155,8 @@ class Saver:
             sealed |= written.files
         keys = [f"env.{key}" for key in job.suite.saved_keys]
         trained_with = {key: value for key, value in dotted(job.config).items() if key in keys}
+        if job.config.train.tasks:
+            trained_with[TRAINED_TASKS] = [job.suite.tasks[i] for i in job.suite.select_tasks(job.config.train.tasks)]
         base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
         job.checkpoint.write_record(partial, trained_with, base)
         files = {
@@ -148,7 +167,11 @@ class Saver:
         if sealed:
             raise OSError(f"{', '.join(sealed)} cannot be seen from the driver's node")
         manifest = Manifest(
-            step=self._step, scheduled=scheduled, progress=self._progress, files=files, default_keep=self._default_keep
+            step=self._step,
+            scheduled=scheduled,
+            progress=self._progress | {_TEMPORARY: sorted(self._temporary.intersection(job.folder.saved_steps()))},
+            files=files,
+            default_keep=self._default_keep,
         )
         write_manifest(partial, manifest)
 
@@ -159,11 +182,23 @@ class Saver:
             raise OSError(errno.ENOSPC, message)
 
     def _prune(self) -> None:
-        *older, _ = self._job.folder.checkpoints()
-        kept = [folder for folder in older if (manifest := read_manifest(folder)) is None or manifest.scheduled]
+        """Beside the latest scheduled checkpoints, it keeps the best one and the last that is known to work."""
+        run = self._job.folder
+        if not (steps := run.saved_steps()):
+            return
+        kept = [step for step in steps[:-1] if step not in self._temporary and _is_scheduled(run, step)]
         if most := self._job.config.train.keep_checkpoints or self._default_keep:
             kept = kept[max(len(kept) + 1 - most, 0) :]
-        for folder in older:
-            doomed = folder / RESUME if folder in kept else folder
+        best, last_good = best_step(run.metrics.rows, steps), last_good_step(run.metrics.rows, steps)
+        if best is not None:
+            run.link_best(best)
+        for step in steps[:-1]:
+            folder = run.checkpoint(step)
+            doomed = folder / RESUME if step in (*kept, best, last_good) else folder
             with contextlib.suppress(OSError):  # renamed first, so that no half of it is ever seen
                 shutil.rmtree(doomed.rename(folder.with_name(f".{folder.name}.pruned")))
+
+
+def _is_scheduled(run: RunFolder, step: int) -> bool:
+    manifest = read_manifest(run.checkpoint(step))
+    return manifest is None or manifest.scheduled

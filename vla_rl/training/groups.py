@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from vla_rl.algorithms.advantages import rewards_differ
 from vla_rl.config.schema import Config
 from vla_rl.rollout.trajectory import Outcome, Reaction
 from vla_rl.suite import EpisodeSpec
@@ -75,8 +76,8 @@ class Batch:
 
     @property
     def dropped_signal(self) -> bool:
-        """The filter, which sees only successes, dropped a group whose rewards differ."""
-        return any(len({self.rewards[outcome.spec.id] for outcome in group}) > 1 for group in self.dropped)
+        """The filter dropped a group whose rewards differ."""
+        return any(rewards_differ([self.rewards[outcome.spec.id] for outcome in group]) for group in self.dropped)
 
     def minibatches(self, episodes: int) -> list[dict[int, float]]:
         """Advantages by episode id, in the sampler's order. The last minibatch may be short."""
@@ -85,9 +86,9 @@ class Batch:
 
     def _judge(self, group: list[Outcome]) -> bool:
         """Scores a group, and says whether the filter keeps it."""
-        ids, rewards = [outcome.spec.id for outcome in group], [self._scorer.reward(outcome) for outcome in group]
+        ids, rewards = [outcome.spec.id for outcome in group], self._scorer.rewards(group)
         self.rewards.update(zip(ids, rewards, strict=True))
-        if not self._scorer.keeps([outcome.success for outcome in group]):
+        if not self._scorer.keeps([outcome.success for outcome in group], rewards):
             return False
         advantages = self._scorer.advantages(group, rewards)
         self._advantages.update(zip(ids, advantages.tolist(), strict=True))

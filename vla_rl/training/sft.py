@@ -13,7 +13,7 @@ from vla_rl.demonstrations import formats
 from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.survey import survey
 from vla_rl.demonstrations.tapes import Tapes
-from vla_rl.evaluation.evaluate import evaluate
+from vla_rl.evaluation.evaluate import validate
 from vla_rl.rollout.recording import record
 from vla_rl.runtime.job import Job
 from vla_rl.tracking import console
@@ -43,6 +43,7 @@ def fine_tune(job: Job) -> None:
                 _report(job, progress, saver, validates)
                 progress = Progress(step=progress.step)
             job.stop.check()
+            job.folder.check_in_place()
             began = time.perf_counter()
             loss, waited = job.ranks.imitate(progress.step)
             progress.step += 1
@@ -79,7 +80,7 @@ def _report(job: Job, progress: Progress, saver: Saver, validates: bool) -> None
         "time/loading": progress.waited,
     }
     if validates and job.config.sft.evaluate:
-        last = progress.step == job.config.sft.steps
-        evaluate(job, saver.weights(), row, in_full=last, final=last)
+        validate(job, saver.weights(), row, job.config.sft.eval_every, last=progress.step == job.config.sft.steps)
+        saver.step_logged()
     else:
         job.log(row)

@@ -28,6 +28,7 @@ from vla_rl.training.retention import CheckpointBytes
 from vla_rl.training.shards import optimizer_tensors, size_of, write_shards
 
 _MOST_SKIPS = 5  # optimiser steps in a row
+_MOST_GROWTH, _SMALL_RMS = 3, 0.02  # of the weights in one optimiser step; smaller ones may be new, and grow faster
 _LARGE_MODEL = 10_000_000  # parameters
 
 
@@ -56,6 +57,7 @@ class ShardedPolicy:
         self.parameters = self._trained()
         self.filler = self._shards.first_decision  # for a rank that must join a pass, and has no chunk left
         self._skips = 0
+        self._rms: float | None = None  # of the trained weights, after the latest optimiser step
 
     def _shard(self, dtype: torch.dtype) -> Shards:
         # LoRA's base stays out of FSDP, whose gathering would copy it even on one rank.
@@ -123,10 +125,8 @@ class ShardedPolicy:
         self.reshard()
         value = self._clip(max_grad_norm)
         finite = np.isfinite([loss, value]).all()
-        if finite and self._memory.offload == "optimizer":
-            step_from_host(optimizer, self.parameters)
-        elif finite:
-            optimizer.step()
+        if finite:
+            self._apply(optimizer)
         optimizer.zero_grad()
         self._skips = 0 if finite else self._skips + 1
         if self._skips == _MOST_SKIPS:
@@ -136,16 +136,38 @@ class ShardedPolicy:
             )
         return value if finite else None
 
+    def _apply(self, optimizer: torch.optim.Optimizer) -> None:
+        """Raises if the weights blow up, so that they are never saved."""
+        before = self._weight_rms() if self._rms is None else self._rms
+        if self._memory.offload == "optimizer":
+            step_from_host(optimizer, self.parameters)
+        else:
+            optimizer.step()
+        self._rms = self._weight_rms()
+        if not self._rms <= _MOST_GROWTH * max(before, _SMALL_RMS):
+            raise RunError(
+                f"Training diverged: one optimiser step took the weights' root mean square from {before:.3g} to "
+                f"{self._rms:.3g}. They were not saved. Lower the learning rate, which was "
+                f"{optimizer.param_groups[0]['lr']:g}."
+            )
+
+    @torch.no_grad()
+    def _weight_rms(self) -> float:
+        weights: list[Any] = self.parameters
+        return self._norm([weight.to_local() for weight in weights]) / math.sqrt(sum(w.numel() for w in weights))
+
     @torch.no_grad()
     def _clip(self, most: float) -> float:
-        """On each rank's own shards, since torch would ask NCCL to reduce a norm that is in host memory."""
         gradients: list[Any] = [parameter.grad for parameter in self.parameters]
         shards = [gradient.to_local() for gradient in gradients if gradient is not None]
-        [squares] = self.reduce([torch.nn.utils.get_total_norm(shards).double().square().item()])
-        norm = math.sqrt(squares * self._group / dist.get_world_size())  # each group holds the whole gradient
-        if norm > most:
+        if (norm := self._norm(shards)) > most:
             torch._foreach_mul_(shards, most / (norm + 1e-6))
         return norm
+
+    def _norm(self, shards: list[Tensor]) -> float:
+        """From each rank's own shards, since torch would ask NCCL to reduce a norm that is in host memory."""
+        [squares] = self.reduce([torch.nn.utils.get_total_norm(shards).double().square().item()])
+        return math.sqrt(squares * self._group / dist.get_world_size())  # each group holds every tensor whole
 
     def reduce(self, values: Any, op: Any = dist.ReduceOp.SUM) -> list[float]:
         """A list of numbers, combined over the ranks."""

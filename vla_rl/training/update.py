@@ -16,6 +16,7 @@ from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import Config
 from vla_rl.copies import to_device
+from vla_rl.errors import RunError
 from vla_rl.policy import Policy
 from vla_rl.rollout.records import recall
 from vla_rl.rollout.trajectory import Chunk, Trajectory
@@ -29,6 +30,7 @@ from vla_rl.training.sharding import ShardedPolicy
 
 Minibatch = Sequence[tuple[Trajectory, float]]  # this rank's episodes, with their advantages
 _LEARNING_COST = 3  # of a forward and a backward pass, in forward passes
+_LARGEST_GAP = {"float32": 0.05, "bf16": 0.5}  # nats per token
 
 
 class Row(NamedTuple):
@@ -59,8 +61,9 @@ class Update:
     def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint) -> None:
         """`first` is the checkpoint that the run began from."""
         self._sharded, self._config = sharded, config
+        train, (beta1, beta2) = config.train, config.train.betas
         self.optimizer = torch.optim.AdamW(
-            sharded.parameters, lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True
+            sharded.parameters, lr=train.lr, betas=(beta1, beta2), weight_decay=train.weight_decay, fused=True
         )
         self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
         self._custom_loss = Custom.of(config.algorithm, "loss")
@@ -94,6 +97,8 @@ class Update:
                 next(passes)
                 yield UpdateProgress((done := done + _LEARNING_COST) / total, weights_changed=number > 0)
             measures = finish(passes)
+            if number == 0:
+                self._check_gap(measures["logprob_mismatch"])
             norm = self._sharded.step(self.optimizer, measures["loss"], self._config.train.max_grad_norm)
             if norm is not None:
                 steps.append(measures | {"grad_norm": norm})
@@ -166,6 +171,19 @@ class Update:
         # Weights that do not add up to 1 belong in the loss, and not in a mean such as the entropy.
         weight = measures.pop("weight", 1.0)
         return {name: value if name.endswith("loss") else value / weight for name, value in measures.items()}
+
+    def _check_gap(self, gap: float) -> None:
+        """The weights are still the rollout's, so any gap beyond rounding makes the gradient wrong."""
+        config = self._config
+        most = config.train.max_logprob_gap or _LARGEST_GAP[config.precision or "float32"]
+        if math.isfinite(gap) and gap > most:
+            raise RunError(
+                f"At equal weights, the log-probabilities of the rollout and the update differ by {gap:.3g} nats per "
+                f"token, and at most {most:g} is allowed. The update was not applied. The policy's `act` and "
+                "`evaluate` must agree: look for dropout or other noise, batch statistics, and a temperature that "
+                "only one of them applies. Rounding causes it at a very low rollout.temperature or model.action_std; "
+                "then raise those, set precision=float32, or raise train.max_logprob_gap."
+            )
 
     def _terms(self, share: Share, rows: slice, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
         """Each token's loss, and what else is measured."""

@@ -1,0 +1,61 @@
+"""A job's plan, and the record by which its run is told from others. A run that is continued has a say in both."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from vla_rl.config.recipe import changed, dotted, given_keys
+from vla_rl.config.schema import Config
+from vla_rl.errors import InputError
+from vla_rl.reading.text import spell
+from vla_rl.resume.changes import SMALL_FILES, describe_run, describe_small_files
+from vla_rl.resume.claim import RunRecord
+from vla_rl.resume.continuing import EarlierRun, with_given
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.memory import Purpose
+from vla_rl.runtime.preflight import Plan, plan_job
+from vla_rl.suite import open_suite
+from vla_rl.tracking import console
+
+
+def plan_run(config: Config, purpose: Purpose, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
+    earlier = EarlierRun.find(config, command)
+    inherited = earlier.inherited(config) if earlier else {}
+    if earlier and inherited:
+        now = dotted(config)
+        if kept := [f"{key}={spell(value)}" for key, value in inherited.items() if now[key] not in (None, value)]:
+            console.say(f"An earlier release began this run, and it keeps that release's {' '.join(kept)}")
+        config = with_given(config, inherited | {"output_dir": earlier.folder.path})
+    try:
+        plan, record = _plan(config, purpose, hardware, command)
+    except InputError:
+        if not (earlier and (latest := earlier.own_weights(config))):
+            raise
+        plan, record = _plan_without_start(config, purpose, hardware, earlier, latest)
+    return plan, record.model_copy(update={"inherited": inherited})
+
+
+def _plan(config: Config, purpose: Purpose, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
+    plan = plan_job(config, purpose, hardware)
+    assert plan.checkpoint
+    console.say(plan.checkpoint.describe())
+    plan.checkpoint.fetch_weights()
+    settings = describe_run(plan.config, open_suite(plan.config.env)) | describe_small_files(plan.checkpoint)
+    settings["demos.content"] = plan.survey and plan.survey.sha256[:12]
+    return plan, RunRecord(command=command, start_sha256=plan.checkpoint.sha256(), settings=settings)
+
+
+def _plan_without_start(
+    config: Config, purpose: Purpose, hardware: Hardware, earlier: EarlierRun, latest: Path
+) -> tuple[Plan, RunRecord]:
+    """The starting checkpoint cannot be opened, and a full fine-tune needs only its own. The record still names it."""
+    found, given = earlier.record, given_keys(config)
+    own = {"model.path": str(latest), "model.adapt": False, "model.fallback_path": None}
+    plan, record = _plan(
+        with_given(config, own | {"output_dir": earlier.folder.path}), purpose, hardware, found.command
+    )
+    # Planning derived these from the checkpoint, and a run's own gives some of them in another form.
+    derived = {key for key in dotted(config) if key.startswith("model.") or key == "sft.statistics"} - given
+    as_begun = {key: found.settings[key] for key in own.keys() | derived if key in found.settings}
+    settings = record.settings | as_begun | {SMALL_FILES: found.settings.get(SMALL_FILES)}
+    record = record.model_copy(update={"start_sha256": found.start_sha256, "settings": settings})
+    return replace(plan, config=changed(plan.config, as_begun)), record
