@@ -65,6 +65,7 @@ class LiberoSuite(Suite):
     platform = LIBERO
     actor_memory_gib = 0.9
     actor_gpu_gib = 0.5  # a guess
+    chunk_stops_at_success = True
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
     _has_endless_scenes = True  # held-out scenes are fresh, so they take none from training

@@ -34,6 +34,7 @@ class RoboTwinSuite(Suite):
     platform = ALOHA
     actor_memory_gib = 1.3
     actor_gpu_gib = 2.0  # a guess
+    chunk_stops_at_success = True
     packages = ("sapien", "toppra")
     saved_keys = ("embodiment", "chunk_mode", "shader")
 

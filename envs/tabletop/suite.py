@@ -41,6 +41,7 @@ class TabletopSuite(Suite):
     default_checkpoint = Path(__file__).parent / "checkpoint"
     envs_per_actor = 64
     actor_memory_gib = 0.125
+    chunk_stops_at_success = True
     packages = ("mujoco",)
     _has_endless_scenes = True
 

@@ -145,6 +145,13 @@ def test_before_it_settles_a_trial_is_its_stored_row(stove, monkeypatch):
     assert len(np.unique(stored, axis=0)) == 50
 
 
+def test_a_chunk_ends_at_its_first_success_even_if_that_would_not_last(stove, monkeypatch):
+    stove.reset(options={"trial": 3})
+    monkeypatch.setattr(stove.unwrapped.simulation, "succeeded", iter([False, False, True, False]).__next__)
+    _, reward, terminated, truncated, info = stove.unwrapped.step_chunk([[0, 0, -1, 0, 0, 0, -1]] * 8)
+    assert (reward, terminated, truncated, info["success"], info["steps"]) == (1, True, False, True, 3)
+
+
 def test_an_episode_ends_at_its_horizon_and_does_not_reset_itself(stove):
     seen, info = stove.reset(options={"trial": 3})
     assert info["instruction"] == "turn on the stove"

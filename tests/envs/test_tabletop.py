@@ -32,6 +32,17 @@ def test_the_expert_lifts_the_block_that_was_asked_for(seed, task):
     assert env.data.body(info["instruction"].split()[-2]).xpos[2] > 0.07
 
 
+@pytest.mark.parametrize("env", [TabletopEnv(0), StackEnv(0, 48)])
+def test_a_chunk_ends_at_its_first_success(env):
+    env.reset(seed=0)
+    actions = [expert_action(env)]
+    while not any(env.step(actions[-1])[2:4]):
+        actions.append(expert_action(env))
+    env.reset(seed=0)
+    _, reward, terminated, _, info = env.step_chunk([*actions, *[np.array([1, 1, -1, -1])] * 8])
+    assert (reward, terminated, info["success"], info["steps"]) == (1, True, True, len(actions))
+
+
 @given(seeds, st.integers(0, 1))
 def test_the_expert_stacks_and_the_stack_stands(seed, task):
     env = StackEnv(task, 48)
