@@ -1,6 +1,9 @@
 """Run folders with chosen outcomes, written by the code that writes real ones."""
 
+import csv
 import functools
+import io
+import json
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -10,10 +13,12 @@ from helpers import SHIPPED
 from vla_rl.checkpoint import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
-from vla_rl.config.recipe import load_config
+from vla_rl.config.recipe import changed, load_config
 from vla_rl.evaluation.results import Weights, build_results
+from vla_rl.protocols import choose_protocol
 from vla_rl.resume.changes import describe_run
 from vla_rl.resume.claim import RunRecord, claim_folder
+from vla_rl.resume.earlier import FORMERLY
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.runtime import simulator
 from vla_rl.suite import EpisodeSpec, open_suite
@@ -32,23 +37,38 @@ def _outcome(task, trial, sign):
     return outcome._replace(**why.get(sign, {}))
 
 
-def write_run(path, played, *settings, command="train", rows=(), finished=True, start="start", **edits):
+def _results(job, weights, played):
+    outcomes = [_outcome(task, *trial) for task, word in enumerate(played.split()) for trial in enumerate(word)]
+    return build_results(job, weights, outcomes)
+
+
+def write_run(
+    path, played, *settings, recipe="tabletop", command="train", rows=(), finished=True, start="start", **edits
+):
     """`played` has a word a task and a sign a trial: 1, 0, s (skipped) or u (unplayed).
 
-    `edits` are `names` of the tasks, and what to add to the results' `protocol`, `versions` or `checkpoint`.
+    `edits` are `names` of the tasks, what was played `before` training, and what to add to the results' `protocol`,
+    `versions` or `checkpoint`.
     """
-    words = played.split()
-    config = load_config("tabletop", [f"output_dir={path}", f"model.path={start}", "train.steps=2", *settings])
-    suite = open_suite(config.env)
+    config = load_config(recipe, [f"output_dir={path}", f"model.path={start}", "train.steps=2", *settings])
+    config = changed(config, choose_protocol(config, open_suite(config.env), None))
+    suite, start = open_suite(config.env), str(start)
     record = RunRecord(command=command, start_sha256=start, settings=describe_run(config, suite))
     with claim_folder(config, record) as claim:
-        if words:
-            job = SimpleNamespace(config=config, suite=suite, checkpoint=_shipped(), checkpoint_sha256=start)
+        if played:
+            checkpoint = SimpleNamespace(folder=path.parent / start, platform=_shipped().platform)
+            checkpoint.recorded_settings = _shipped().recorded_settings
+            job = SimpleNamespace(config=config, suite=suite, checkpoint=checkpoint, checkpoint_sha256=start)
             job.warnings, job.count_faults, job.simulator_versions = [], dict, simulator.describe(config).versions
-            step = rows[-1]["step"] if rows else config.train.steps
-            weights = Weights(0, start, start) if command == "eval" else Weights(step, f"{path}/weights", str(path))
-            outcomes = [_outcome(task, *trial) for task, word in enumerate(words) for trial in enumerate(word)]
-            results = build_results(job, weights, outcomes)
+            job.folder, job.from_scratch = claim.folder, False
+            weights = at_start = Weights(0, start, start)
+            if command != "eval":
+                step = rows[-1]["step"] if rows else config.train.steps
+                (saved := claim.folder.checkpoint(step)).mkdir(parents=True)
+                weights = Weights(step, str(saved), str(saved))
+            if before := edits.pop("before", None):
+                claim.folder.write_start_results(_results(job, at_start, before))
+            results = _results(job, weights, played)
             for task, name in zip(results["tasks"], edits.pop("names", ()), strict=False):
                 task["name"] = name
             for part, more in edits.items():
@@ -56,7 +76,7 @@ def write_run(path, played, *settings, command="train", rows=(), finished=True, 
             claim.folder.write_results(results, complete="u" not in played)
         for row in rows:
             claim.folder.metrics.append(row)
-        if finished and words and "u" not in played:
+        if finished and played and "u" not in played:
             claim.finish()
     return path
 
@@ -70,6 +90,40 @@ def make_run(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def edit():
+    """Changes a JSON file through a function that takes its content."""
+
+    def apply(file, change):
+        change(content := json.loads(file.read_text()))
+        file.write_text(json.dumps(content))
+
+    return apply
+
+
+@pytest.fixture
+def as_earlier(edit):
+    """Takes out of a run what the releases before protocols had names did not write."""
+
+    def strip_results(results):
+        results.pop("training", None)
+        for key in ("name", "departures", "settings", "source_sha256"):
+            results["protocol"].pop(key, None)
+        if ".py:" in results["protocol"]["suite"]:
+            results["versions"].pop("mujoco", None)
+
+    def strip_record(record):
+        for key in FORMERLY.keys() - {"model.head", "model.stop_token", "sft.held_out", "env.fidelity"}:
+            record["settings"].pop(key, None)
+
+    def apply(run):
+        edit(run / "results.json", strip_results)
+        edit(run / "run.json", strip_record)
+        return run
+
+    return apply
+
+
+@pytest.fixture
 def command(capsys):
     """Runs a command in this process, and returns what it printed."""
 
@@ -78,3 +132,11 @@ def command(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def table(command):
+    """The lines of `vla-rl table`'s CSV."""
+    return lambda *arguments, **options: list(
+        csv.DictReader(io.StringIO(command("table", *arguments, "--format=csv", **options)))
+    )

@@ -62,9 +62,10 @@ def test_other_protocols_are_refused_with_the_reason(make_run, refusal, played, 
     assert reason in refusal("compare", "a", "b")
 
 
-def test_the_policy_its_training_and_the_release_may_differ(make_run, command):
+def test_the_policy_its_training_and_the_release_may_differ(make_run, command, as_earlier):
     libero, old = {"hf-libero": "0.1.4"}, {"chunk_length": 4, "image_steps": [], "platform": "tabletop"}
-    file = make_run("a", "10", protocol=ROBOTWIN | old | {"train_starts": "fresh"}, versions=libero) / "results.json"
+    first = make_run("a", "10", protocol=ROBOTWIN | old | {"train_starts": "fresh"}, versions=libero)
+    file = as_earlier(first) / "results.json"
     first_release = {
         k: v for k, v in json.loads(file.read_text()).items() if k not in ("warnings", "skipped", "unplayed")
     }

@@ -71,24 +71,12 @@ def test_fine_tuning_held_nothing_out_before_that_was_a_setting(make_run, comman
     assert "(n=2)" in command("table", "old", make_run("new", "11", "sft.held_out=0", command="sft"))
 
 
-def test_training_on_fast_frames_is_another_method(make_run, command):
-    exact = {"env.fidelity": "exact", "env.fast_frame_size": 256}
-    for name, more in {"earlier": {}, "exact": exact, "fast": exact | {"env.fidelity": "fast"}}.items():
-        record = json.loads((file := make_run(name, "10") / "run.json").read_text())
-        file.write_text(json.dumps(record | {"settings": record["settings"] | more}))
-    rows = records(command("table", "earlier", "exact", "fast", "--format=csv"))
-    assert [(row["method"].split()[1], row["runs"]) for row in rows] == [
-        ("env.fidelity=exact", "2"),
-        ("env.fidelity=fast", "1"),
-    ]
-
-
-def test_the_user_names_methods_and_hears_what_they_mix(make_run, command, refusal):
+def test_the_user_names_methods_and_cannot_mistake_them(make_run, command, refusal):
     make_run("a", "10")
-    make_run("b", "11", "train.lr=1")
+    make_run("b", "11", "seed=1")
     make_run("c", "00", command="eval")
     shown = command("table", "c", "a", "--method", "Ours", "a", "./b")
-    assert "| eval | 0.0 [" in shown and "| Ours | 75.0 ±" in shown and "averaged differ in train.lr." in shown
+    assert "| eval | 0.0 [" in shown and "| Ours | 75.0 ±" in shown
     assert "names no runs" in refusal("table", "--method", "Ours")
     assert "is a run, and not a name" in refusal("table", "--method", "./a", "./b")
     assert "under both" in refusal("table", "--method", "X", "a", "--method", "Y", "./a")
@@ -99,9 +87,9 @@ def test_protocols_never_share_a_column(make_run, command):
     make_run("a", "10")
     make_run("b", "11", "env.max_steps=9")
     shown = command("table", "a", "b")
-    assert "| Method | tabletop (max_steps=32) | tabletop (max_steps=9) |\n" in shown and "kept apart" in shown
+    assert "| Method | tabletop | tabletop (custom: env.max_steps=9) |\n" in shown and "kept apart" in shown
     make_run("going", "11", "env.max_steps=9", command="sft", finished=False)
-    assert "| sft |  | failed |" in command("table", "a", "b", "going", code=1)
+    assert "| sft |  | unfinished |" in command("table", "a", "b", "going", code=1)
 
 
 def test_runs_without_a_final_score_are_named_and_fail_the_command(make_run, command):
@@ -133,19 +121,6 @@ def test_demonstrations_count_by_their_content_and_join_across_suites(make_run, 
             file.write_text(json.dumps(record))
     rows = [(row["method"], row["runs"]) for row in records(command("table", *runs, "--format=csv"))]
     assert rows == [("sft demos.path=/{}/few", "2")] * 2 + [("sft demos.path=/{}/many", "1")] * 2
-
-
-def test_results_without_their_folder_are_given_no_settings_that_they_may_not_have_had(make_run, command, tmp_path):
-    (make_run("a", "10", command="eval") / "results.json").rename("greedy.json")
-    (make_run("b", "11", "eval.temperature=1", command="eval") / "results.json").rename("sampled.json")
-    shown = command("table", "greedy.json", "sampled.json")
-    assert "| eval eval.temperature=unset | 50.0" in shown and "| eval eval.temperature=1.0 | 100.0" in shown
-
-    (tmp_path / "copied").mkdir()
-    (make_run("c", "10", "train.lr=1") / "results.json").rename("copied/results.json")
-    (make_run("d", "11", "train.lr=2") / "results.json").rename("d.json")
-    shown = command("table", make_run("whole", "00", "train.lr=1"), "copied", "d.json")
-    assert "| train | 0.0 [" in shown and "| trained | 75.0 ±" in shown and "trained differently" in shown
 
 
 def test_the_sweeps_table(make_run, command, monkeypatch, capsys):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from vla_rl.tracking.json_lines import Row
 
 _MOST_POINTS, _MOST_MARKS = 400, 40
+_MARKS_ONLY = ("test", "best")
 _LARGEST = 1e100  # beyond this, the arithmetic of the axes would overflow
 
 
@@ -24,7 +25,11 @@ class Line:
     run: int  # chooses the colour
     label: str
     points: list[Point]
-    style: str = "solid"  # or thin, or faint, or level for a score that has no steps
+    style: str = "solid"  # or thin, faint or dotted; level for a score that has no steps; or one of _MARKS_ONLY
+
+    @property
+    def is_joined(self) -> bool:
+        return self.style not in _MARKS_ONLY
 
 
 @dataclass
@@ -56,8 +61,8 @@ class Chart:
     def marks(self, line: Line) -> list[Point]:
         """Dots for a lone point, and for the main lines while they have room."""
         has_room = all(len(other.points) <= _MOST_MARKS for other in self.lines if other.style == "solid")
-        is_marked = (line.style == "solid" and has_room) or (line.style != "level" and len(line.points) == 1)
-        return line.points if is_marked else []
+        is_lone = line.style != "level" and len(line.points) == 1
+        return line.points if (line.style == "solid" and has_room) or is_lone or not line.is_joined else []
 
     def path(self, line: Line) -> str:
         return " ".join(f"{self.x(point.step)},{self.y(point.value)}" for point in self._drawn(line))

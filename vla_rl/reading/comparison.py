@@ -6,18 +6,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vla_rl.errors import InputError
+from vla_rl.reading import protocols
+from vla_rl.reading.exposure import GROUPS, leak, task_groups
 from vla_rl.reading.protocols import policy_differences, protocol_differences, spell_difference
 from vla_rl.reading.results import Results
 from vla_rl.reading.runs import Run, unfinished
 from vla_rl.reading.statistics import LEVEL, holm, mcnemar, paired_interval
-from vla_rl.reading.text import counted, one_line, points
+from vla_rl.reading.text import counted, one_line, points, spell_briefly
 
 FORMAT_VERSION = 1
 _MOST_LISTED = 20
 
 
 def compare(run_a: Run, run_b: Run) -> dict[str, Any]:
-    """Differences are B less A. docs/reading.md describes the keys."""
+    """Differences are B minus A. docs/reading.md describes the keys."""
     a, b = _scored(run_a), _scored(run_b)
     if differences := protocol_differences(a, b):
         reasons = "".join(f"  {one_line(spell_difference(key, *pair))}\n" for key, pair in differences.items())
@@ -35,12 +37,16 @@ def compare(run_a: Run, run_b: Run) -> dict[str, Any]:
     tasks = [{"task": task, "name": a.task_names.get(task, ""), **_test(found)} for task, found in by_task.items()]
     corrected = holm([task["p"] for task in tasks])
     why_a, why_b = _absences(a), _absences(b)
+    side, groups = ("b", task_groups(run_b)) if task_groups(run_b) else ("a", task_groups(run_a))
+    in_groups = {group: [pair for task in chosen for pair in by_task.get(task, [])] for group, chosen in groups.items()}
+    doubts = [f"The protocols may differ: {doubt}." for doubt in protocols.doubts(a, b)]
     return {
         "format_version": FORMAT_VERSION,
-        "a": {"path": str(run_a.path), "checkpoint": a.checkpoint.model_dump()},
-        "b": {"path": str(run_b.path), "checkpoint": b.checkpoint.model_dump()},
+        "a": _side(run_a, a),
+        "b": _side(run_b, b),
         "settings": {key: {"a": pair[0], "b": pair[1]} for key, pair in policy_differences(a, b).items()},
         "overall": _test(list(pairs.values())),
+        **{group: {"of": side, "tasks": groups[group], **_test(found)} for group, found in in_groups.items() if found},
         "tasks": [task | {"p_holm": p} for task, p in zip(tasks, corrected, strict=True)],
         "gained": [{"task": task, "trial": trial} for (task, trial), pair in pairs.items() if pair == (False, True)],
         "lost": [{"task": task, "trial": trial} for (task, trial), pair in pairs.items() if pair == (True, False)],
@@ -48,7 +54,18 @@ def compare(run_a: Run, run_b: Run) -> dict[str, Any]:
             {"task": task, "trial": trial, "a": why_a.get((task, trial)), "b": why_b.get((task, trial))}
             for task, trial in sorted({*a.scenes, *b.scenes} - pairs.keys())
         ],
-        "warnings": [*_warnings("A", run_a, a), *_warnings("B", run_b, b)],
+        "warnings": [*_warnings("A", run_a, a), *_warnings("B", run_b, b), *doubts],
+    }
+
+
+def _side(run: Run, results: Results) -> dict[str, Any]:
+    return {
+        "path": str(run.path),
+        "checkpoint": results.checkpoint.model_dump(),
+        "suite": run.suite,
+        "protocol": protocols.protocol_name(results),
+        "departures": protocols.departures(results),
+        "leak": leak(run),
     }
 
 
@@ -91,10 +108,17 @@ def _warnings(side: str, run: Run, results: Results) -> list[str]:
 def format_comparison(comparison: dict[str, Any]) -> str:
     overall, unpaired = comparison["overall"], comparison["unpaired"]
     lines = [f"{side.upper()}: {_describe(comparison[side])}" for side in "ab"]
+    a, b = (_protocol(comparison[side]) for side in "ab")
+    lines += [f"Protocol: {a}"] if a == b else [f"Protocol of A: {a}", f"Protocol of B: {b}"]
     lines += [f"   {spell_difference(key, pair['a'], pair['b'])}" for key, pair in comparison["settings"].items()]
     rows = [["A", "B", "B - A", "95% interval", "gained", "lost", "p", "Holm p"]]
-    rows += [_cells(test) for test in (*comparison["tasks"], overall)]
-    names = ["task", *(f"{task['task']:<2} {task['name']}" for task in comparison["tasks"]), "all"]
+    groups = {name: comparison[group] for group, name in GROUPS.items() if group in comparison}
+    rows += [_cells(test) for test in (*comparison["tasks"], *groups.values(), overall)]
+    names = ["task", *(f"{task['task']:<2} {task['name']}" for task in comparison["tasks"])]
+    names += [
+        *(f"{test['of'].upper()}'s {name} {spell_briefly(test['tasks'])}" for name, test in groups.items()),
+        "all",
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["", *("  ".join([*map(str.rjust, row, widths), name]) for row, name in zip(rows, names, strict=True)), ""]
     lines += _flips("Gained (A failed, B succeeded)", comparison["gained"])
@@ -108,7 +132,13 @@ def format_comparison(comparison: dict[str, Any]) -> str:
 
 def _describe(side: dict[str, Any]) -> str:
     weights = side["checkpoint"]
-    return side["path"] + (f", at step {weights['step']}" if weights["step"] else f", of {weights['path']}")
+    scored = f"at step {weights['step']}" if weights["step"] else f"of {weights['path']}"
+    return ", ".join(filter(None, (side["path"], scored, side["leak"])))
+
+
+def _protocol(side: dict[str, Any]) -> str:
+    departures = f" ({', '.join(side['departures'])})" if side["departures"] else ""
+    return f"{side['protocol']}{departures}, on {side['suite']}"
 
 
 def _cells(test: dict[str, Any]) -> list[str]:

@@ -3,63 +3,52 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
-from vla_rl.config.schema import Config
-from vla_rl.config.validation import defaults
-from vla_rl.reading.runs import Run
+from vla_rl.reading.results import Training
+from vla_rl.reading.roles import schema_of
+from vla_rl.reading.runs import LEARNING, TRAINED, Run
 from vla_rl.reading.text import spell
 
-_WEIGHTS, _DEMOS = "model.path", "demos.path"
-_ALWAYS = ("model.", "precision", "eval.temperature", "checkpoint.step")
-_TRAINING_SCENES = ("env.train_", "env.fidelity", "env.fast_frame_size")
-_OF_A_METHOD = {
-    "eval": _ALWAYS,
-    "train": (*_ALWAYS, "algorithm.", "train.", "rollout.temperature", "memory.freeze_vision", *_TRAINING_SCENES),
-    "sft": (*_ALWAYS, "sft.", "demos.", "train.tasks", "train.weight_decay", "train.max_grad", "memory.freeze_vision"),
-}
-_WITHOUT_EFFECT = (
-    *("model.fallback_path", "model.base_path", "model.small_files"),
-    *("train.save_", "train.keep_", "train.micro_batch_chunks"),
-    *("sft.save_", "sft.eval", "sft.loaders", "demos.content"),
-)
-# How a release behaved that lacked a key, where that is not the key's default.
-_FORMERLY = {"model.head": "tokens", "model.stop_token": True, "env.fidelity": "exact", "sft.held_out": 0.0}
+WEIGHTS, STEP = "model.path", "checkpoint.step"
+_DEMOS, _SIDE_FILES = "demos.path", "model.small_files"
+
+
+class Method(NamedTuple):
+    command: str
+    settings: dict[str, Any]  # those that affect what was learnt, or how it acts. `{}` stands for the suite's name
+    digests: dict[str, str]
 
 
 def name_methods(runs: Sequence[Run]) -> dict[Run, str]:
-    """The command, and the settings in which runs of that command on one suite differ.
-
-    What differs only from suite to suite, as the checkpoint and often the recipe do, does not split a method.
-    """
-    settings = method_settings(runs)
-    telling: dict[str, dict[str, None]] = defaultdict(dict)
-    for (command, _), peers in _grouped(runs).items():
-        telling[command] |= dict.fromkeys(_telling_keys([settings[run] for run in peers]))
-    return {
-        run: " ".join([run.command, *(f"{key}={spell(settings[run].get(key))}" for key in telling[run.command])])
-        for run in runs
-    }
+    """The command, and the settings in which runs of that command on one suite differ."""
+    methods = find_methods(runs)
+    telling = _telling(methods)
+    return {run: " ".join([methods[run].command, *telling[run]]) for run in runs}
 
 
-def method_settings(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
-    """Those that bear on what each run learnt and how it acts. `{}` stands for the suite's name in them."""
-    unless_set = defaults(Config) | _FORMERLY
-    weights = _name_by_hash(runs, _WEIGHTS, lambda run: run.start_sha256)
-    demos = _name_by_hash(runs, _DEMOS, lambda run: run.settings.get("demos.content"))
-    settings = {
-        run: {
-            key: _without_suite(value, run)
-            for key, value in (unless_set | run.settings | {_WEIGHTS: weights[run], _DEMOS: demos[run]}).items()
-            if key.startswith(_OF_A_METHOD.get(run.command, _ALWAYS)) and not key.startswith(_WITHOUT_EFFECT)
-        }
-        for run in runs
-    }
-    for values in settings.values():
-        if values.get("env.fidelity") == "exact":
-            values.pop("env.fast_frame_size", None)  # it is not read then, and earlier releases lack it
-    return settings
+def split_method(name: str, runs: Sequence[Run]) -> dict[Run, str]:
+    """The rows of runs that the user gave one name. Those that are not seeds of one method get their own."""
+    methods = find_methods([run for run in runs if run.command != "eval" or run.latest], as_seeds=True)
+    telling, commands = _telling(methods), defaultdict(set)
+    for run, method in methods.items():
+        commands[run.suite].add(method.command)
+    is_mixed = any(len(found) > 1 for found in commands.values())
+    names = {run: " ".join([name, *[method.command] * is_mixed, *telling[run]]) for run, method in methods.items()}
+    return {run: names.get(run) or next(iter(names.values()), name) for run in runs}
+
+
+def find_methods(runs: Sequence[Run], as_seeds: bool = False) -> dict[Run, Method]:
+    """With `as_seeds`, the user says that they are: an evaluation then counts by how its weights were trained."""
+    methods = {run: _method(run, as_seeds) for run in runs}
+    for peers in _grouped(methods).values():
+        if as_seeds and all(run.training and run.training.best for run in peers):
+            for run in peers:
+                methods[run].settings[STEP] = "best"
+        _tell_files_by_content({run: methods[run] for run in peers})
+    return methods
 
 
 def differing(settings: Iterable[dict[str, Any]]) -> list[str]:
@@ -68,34 +57,95 @@ def differing(settings: Iterable[dict[str, Any]]) -> list[str]:
     return [key for key in every_key if any(other.get(key) != first.get(key) for other in others)]
 
 
+def _method(run: Run, as_seeds: bool) -> Method:
+    if run.training and run.command in LEARNING:
+        return _of_training(run.training, run)
+    scored = schema_of(None).method_of("eval", run.settings)
+    if run.command == TRAINED:
+        step = run.latest and run.latest.checkpoint.step
+        scored |= {STEP: step} if as_seeds else {"run": run.name}  # nothing says that another was trained alike
+    elif as_seeds:
+        for key in (_SIDE_FILES, "model.adapt"):  # each checkpoint has its own, and is adapted once
+            scored.pop(key, None)
+        return _scored_with(_of_training(run.training, run), scored) if run.training else Method("eval", scored, {})
+    digests = {WEIGHTS: run.start_sha256} if run.start_sha256 else {}
+    return Method(run.command, {WEIGHTS: run.settings.get(WEIGHTS)} | scored, digests)
+
+
+def _of_training(training: Training, run: Run) -> Method:
+    recorded, command = training.settings, training.command
+    schema = schema_of(recorded.get("env.suite"))
+    settings = {WEIGHTS: recorded.get(WEIGHTS)} | ({_DEMOS: recorded.get(_DEMOS)} if command == "sft" else {})
+    settings |= schema.method_of(command, recorded) | {k: v for k, v in recorded.items() if k.startswith("protocol.")}
+    settings |= {"env.suite": PurePath(str(recorded.get("env.suite"))).name, STEP: training.step}
+    settings.pop("demos.content", None)  # it is the digest of demos.path
+    digests = dict(training.digests)
+    for change in reversed(training.changes):
+        key = {"demos.content": _DEMOS}.get(name := str(change.get("key")), name)
+        if key in settings or not key.startswith("eval."):
+            # Without the step, nothing says that another run made the change at the same point.
+            when = f"step {change['step']}" if "step" in change else f"a step of {run.name}"
+            settings[key] = f"{spell(change.get('before'))} until {when}, then {spell(settings.get(key))}"
+            if key in digests:
+                digests[key] += str(settings[key])
+    return Method(command, settings, digests)
+
+
+def _scored_with(method: Method, scored: dict[str, Any]) -> Method:
+    """Adds the settings with which the weights were scored, where they are not those of the training."""
+    settings = method.settings | {"eval.temperature": scored.get("eval.temperature")}
+    for key, value in scored.items():
+        if value is not None and value != settings.get(key) and key not in method.digests:
+            settings[key] = f"{spell(settings.get(key))}, scored with {spell(value)}"
+    return method._replace(settings=settings)
+
+
+def _tell_files_by_content(peers: dict[Run, Method]) -> None:
+    """Each file is called by the first path at which its content was met. Two contents at one path get a suffix."""
+    for run, method in peers.items():
+        method.settings.update({key: _without_suite(value, run) for key, value in method.settings.items()})
+    for key in {key for method in peers.values() for key in method.digests}:
+        names: dict[str, str] = {}
+        paths = {run: spell(method.settings.get(key)) for run, method in peers.items()}
+        at_path = {paths[run]: method.digests[key] for run, method in peers.items() if key in method.digests}
+        for run, method in peers.items():
+            path = paths[run]
+            identity = method.digests.get(key) or at_path.get(path, path)
+            if identity not in names:
+                suffix = identity.removeprefix("sha256:")[:8]
+                names[identity] = f"{path}@{suffix}" if path in names.values() else path
+            method.settings[key] = names[identity]
+    # A results file and the first release say nothing of the files beside the weights.
+    side_files = {m.settings[WEIGHTS]: m.settings[_SIDE_FILES] for m in peers.values() if _SIDE_FILES in m.settings}
+    for method in peers.values():
+        method.settings.setdefault(_SIDE_FILES, side_files.get(method.settings.get(WEIGHTS)))
+
+
+def _telling(methods: dict[Run, Method]) -> dict[Run, list[str]]:
+    """What differs only from suite to suite, as the checkpoint and often the recipe do, does not split a method."""
+    keys: dict[str, dict[str, None]] = defaultdict(dict)
+    for (command, _), peers in _grouped(methods).items():
+        keys[command] |= dict.fromkeys(_telling_keys([methods[run].settings for run in peers]))
+    return {
+        run: [f"{key}={spell(method.settings.get(key))}" for key in keys[method.command]]
+        for run, method in methods.items()
+    }
+
+
 def _telling_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
     """Other weights bring their own `model.*` keys, which would only lengthen the name."""
     by_weights = defaultdict(list)
     for values in settings:
-        by_weights[values[_WEIGHTS]].append(values)
-    chosen = {_WEIGHTS, *(key for same in by_weights.values() for key in differing(same))}
+        by_weights[spell(values.get(WEIGHTS))].append(values)
+    chosen = {WEIGHTS, *(key for same in by_weights.values() for key in differing(same))}
     return [key for key in differing(settings) if key in chosen or not key.startswith("model.")]
 
 
-def _grouped(runs: Sequence[Run]) -> dict[tuple[str, str], list[Run]]:
+def _grouped(methods: dict[Run, Method]) -> dict[tuple[str, str], list[Run]]:
     groups = defaultdict(list)
-    for run in runs:
-        groups[run.command, run.suite].append(run)
+    for run, method in methods.items():
+        groups[method.command, run.suite].append(run)
     return groups
-
-
-def _name_by_hash(runs: Sequence[Run], key: str, digest: Callable[[Run], str | None]) -> dict[Run, str]:
-    """Weights and data are told apart by their hash, and called by the first path at which they were met."""
-    names = {}
-    for peers in _grouped(runs).values():
-        paths: dict[str, str] = {}
-        for run in peers:
-            path = spell(run.settings.get(key))
-            identity = str(digest(run) or path)
-            if identity not in paths:
-                paths[identity] = f"{path}@{identity[:8]}" if path in paths.values() else path
-            names[run] = paths[identity]
-    return names
 
 
 def _without_suite(value: Any, run: Run) -> Any:

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 from vla_rl import __version__
 from vla_rl.config.files import write_whole
 from vla_rl.limits import MIB
-from vla_rl.reading import text
+from vla_rl.reading import protocols, text
 from vla_rl.reading.charts import Chart, Line, Point, is_number, series
+from vla_rl.reading.columns import find_columns
+from vla_rl.reading.exposure import GROUPS, group_rates, leak, task_groups, validation_warnings
 from vla_rl.reading.protocols import protocol_differences, spell_difference
-from vla_rl.reading.results import Task
-from vla_rl.reading.runs import TRAINED, Run, read_runs
+from vla_rl.reading.results import Rate, Task
+from vla_rl.reading.runs import TRAINED, Run, read_run
 from vla_rl.reading.videos import MOST_VIDEOS, gather_videos
 
 VIDEO_MIB = 12  # mail adds a third, and is commonly refused at 20 MB
 MARK = '<meta name="generator" content="vla-rl'  # by which a report is told from a user's own file
 
 _VALIDATION = ("eval/success_rate", "eval/interval_low", "eval/interval_high")
+_TEST = ("test/success_rate", "test/interval_low", "test/interval_high")  # where validations are on held-out scenes
 _PHASES = {"time/rollout": "rollout", "time/loading": "loading", "time/update": "update", "time/eval": "evaluation"}
 _BUSY = {
     "time/rollout": ("time/simulator", "time/inference"),
@@ -53,7 +56,11 @@ class Summary(NamedTuple):
     number: int
     run: Run
     step: int
-    start: Point | None  # the validation before any training, if there has been a later one
+    title: str  # the suite, with the protocol unless that is its default
+    holds_out: bool  # its validations are not on the scored scenes
+    start: Point | None  # the score before any training, if there has been a later one
+    best: Point | None  # the validation of checkpoints/best
+    groups: dict[str, Rate]  # the trained tasks and the unseen ones, by name
     actions: float | None
     phases: list[Phase]
     seconds: float
@@ -61,14 +68,16 @@ class Summary(NamedTuple):
 
 
 def write_report(runs: Sequence[Path], file: Path) -> None:
-    write_page(read_runs(runs), file, VIDEO_MIB)
+    """For a job that is ending, and so still holds its folder's lock."""
+    write_page([read_run(folder, folder.name, has_ended=True) for folder in runs], file, VIDEO_MIB)
 
 
 def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
-    summaries = [_summarise(number, run) for number, run in enumerate(runs)]
+    columns = find_columns(runs, {run: run.latest for run in runs if run.latest})
+    summaries = [_summarise(number, run, columns[run].title) for number, run in enumerate(runs)]
     suites: dict[str, list[Summary]] = defaultdict(list)
     for summary in summaries:
-        suites[summary.run.suite].append(summary)
+        suites[summary.title].append(summary)
     curves = [_success_chart(f"Success on {suite}", group) for suite, group in suites.items()]
     diagnostics = [Chart(title, _lines(summaries, key, "", "thin")) for key, title in _DIAGNOSTICS.items()]
     page = _template().render(
@@ -79,6 +88,7 @@ def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
         curves=[chart for chart in (*curves, _loss_chart(summaries)) if _shows_change(chart)],
         diagnostics=[chart for chart in diagnostics if _shows_change(chart)],
         tasks={suite: rows for suite, group in suites.items() if (rows := _tasks(group))},
+        unseen=task_groups(runs[0]).get("unseen_tasks", []),
         videos=gather_videos(runs, int(video_mib * MIB)),
         video_mib=video_mib,
         most_videos=MOST_VIDEOS,
@@ -99,13 +109,16 @@ def _template() -> Any:
         lstrip_blocks=True,
     )
     pages.filters |= {"counted": text.counted, "duration": text.duration, "points": text.points}
+    pages.filters |= {"protocol": protocols.protocol_label}
     pages.filters |= {"spell": text.spell_briefly, "percent": text.percent}
     return pages.get_template("report.html")
 
 
-def _summarise(number: int, run: Run) -> Summary:
+def _summarise(number: int, run: Run, title: str) -> Summary:
     scored = run.latest.checkpoint.step if run.latest else 0
-    start = series(run.metrics[:1], *_VALIDATION) if scored else []
+    holds_out = any(row.get("eval/held_out") or _TEST[0] in row for row in run.metrics)
+    start = series(run.metrics[:1], *(_TEST if holds_out else _VALIDATION)) if scored else []
+    best = series([row for row in run.metrics if row["step"] == run.best_step], *_VALIDATION)
     actions = series(run.metrics[-1:], "env_steps")
     phases = [
         Phase(name, seconds, [min(_total(run, part) / seconds, 1) for part in _BUSY.get(key, ()) if _total(run, part)])
@@ -116,7 +129,11 @@ def _summarise(number: int, run: Run) -> Summary:
         number,
         run,
         step=max([scored, *(row["step"] for row in run.metrics)]),
+        title=title if run.latest else run.suite,
+        holds_out=holds_out,
         start=start[0] if start and start[0].step == 0 else None,
+        best=best[0] if best else None,
+        groups={GROUPS[group]: rate for group, rate in group_rates(run).items()},
         actions=actions[0].value if actions else None,
         phases=phases,
         seconds=sum(phase.seconds for phase in phases),
@@ -138,10 +155,15 @@ def _success_chart(title: str, summaries: Sequence[Summary]) -> Chart:
     sampled = [s for s in trained if len(trained) == 1 or len(series(s.run.metrics, *_VALIDATION)) < 3]
     lines = _lines(sampled, "rollout/success_rate", "training scenes, sampled", "faint")
     for summary in summaries:
+        number, metrics = summary.number, summary.run.metrics
         label, style = ("evaluation alone", "level") if summary.run.command == "eval" else ("validation", "solid")
-        lines.append(
-            Line(summary.number, f"{label}, with 95% interval", series(summary.run.metrics, *_VALIDATION), style)
-        )
+        if summary.holds_out:
+            label, style = "validation on held-out scenes", "solid"
+        elif style == "solid" and any(other.holds_out for other in summaries):
+            label, style = "validation on the scored scenes", "dotted"
+        lines.append(Line(number, f"{label}, with 95% interval", series(metrics, *_VALIDATION), style))
+        lines.append(Line(number, "best checkpoint", [summary.best] if summary.best else [], "best"))
+        lines.append(Line(number, "test on the scored scenes, before and after", series(metrics, *_TEST), "test"))
     return Chart(title, lines, is_share=True)
 
 
@@ -175,13 +197,17 @@ def _warnings(runs: Sequence[Run]) -> dict[str, list[str]]:
             if differences := protocol_differences(a, b):
                 spelt = "; ".join(spell_difference(key, *pair) for key, pair in differences.items())
                 found[f"{first} and {other} were scored under different protocols ({spelt})."] = []
+            else:
+                found |= {f"The protocols of {first} and {other} may differ: {d}.": [] for d in protocols.doubts(a, b)}
     return found
 
 
 def _warnings_of(run: Run) -> list[str]:
     found = [f"Left out of this page: {damage}" for damage in run.damage]
     if results := run.latest:
-        found += results.warnings
+        if mark := leak(run):
+            found.append(f"The score may overstate success on new scenes: {mark}.")
+        found += [*validation_warnings(run), *results.warnings]
         for what, absences in (("skipped", results.skipped), ("given up after faults", results.unplayed)):
             if absences:
                 first = absences[0]

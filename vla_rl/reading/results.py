@@ -43,17 +43,33 @@ class Weights(BaseModel):
     sha256: str | None = None
 
 
+class Training(BaseModel):
+    """How some weights were trained."""
+
+    command: str  # train or sft
+    settings: dict[str, Any]  # by dotted key
+    digests: dict[str, str] = {}  # for the keys that name a file or a folder
+    changes: list[dict[str, Any]] = []  # those that allow_changes let in
+    step: int | None = None  # None for the weights that the run ended with
+    best: bool = False  # its validations chose them
+    picked_on_scored_scenes: bool = False  # they are from along the way, and the run showed their score
+    on_scored_scenes: bool = False  # it trained on them, in this run or in the one that it started from
+
+
 class Results(Rate):
     tasks: list[Task]
     episodes: Annotated[list[Episode], Field(min_length=1)]
     skipped: list[Absence] = []
     unplayed: list[Absence] = []
     training_scenes: Rate | None = None
+    trained_tasks: Rate | None = None
     warnings: list[str] = []
     protocol: dict[str, Any]
     versions: dict[str, str]
     checkpoint: Weights
     trained_from: Weights | None = None
+    training: Training | None = None
+    is_earlier: bool = False  # its release did not name the protocol, and recorded less of it
 
     @property
     def task_names(self) -> dict[int, str]:

@@ -8,6 +8,14 @@ _CONFIDENCE = 0.95
 LEVEL = 0.05  # of the tests
 
 
+def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
+    """The 95% interval of a success rate. Unlike the normal one, it holds near 0 and 1."""
+    z = NormalDist().inv_cdf(0.975)
+    centre = (successes + z * z / 2) / (episodes + z * z)
+    half = z * math.sqrt(successes * (episodes - successes) / episodes + z * z / 4) / (episodes + z * z)
+    return (0.0 if successes == 0 else centre - half), (1.0 if successes == episodes else centre + half)
+
+
 def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
     """For the difference of two rates on the same episodes: Bonett and Price's adjusted Wald interval (2012).
 

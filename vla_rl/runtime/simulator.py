@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from vla_rl.config.recipe import config_from, dotted
 from vla_rl.config.schema import Config
 from vla_rl.doctor.check import Check, Finding
 from vla_rl.errors import InputError, MachineError
-from vla_rl.suite import open_suite
+from vla_rl.runtime.suite_code import simulator_packages
+from vla_rl.suite import Suite, open_suite
 
 _CURE = (
     "Make an environment with the simulator in it, and the same Python, Ray and vla-rl as this one. "
@@ -31,7 +32,12 @@ class Simulator(NamedTuple):
 
 
 def describe(config: Config) -> Simulator:
-    return Simulator(*_ask(config, "describe", False))
+    return Simulator(*_ask(config, "describe", False)[:2])
+
+
+def departures(config: Config, suite: Suite) -> list[str]:
+    """How the installation and the suite's files depart from every published protocol."""
+    return _ask(config, "describe", False)[2] if config.env.python else suite.departures(config.eval.trials)
 
 
 def _ask(config: Config, question: str, download: bool) -> Any:
@@ -44,7 +50,17 @@ def _answer(config: Config, question: str, download: bool) -> Any:
     suite = open_suite(config.env)
     if question == "prepare":
         return suite.prepare(config, download)
-    return {name: version(name) for name in suite.packages}, suite.warnings(config.eval.trials)
+    return _versions(suite), suite.warnings(config.eval.trials), suite.departures(config.eval.trials)
+
+
+def _versions(suite: Suite) -> dict[str, str]:
+    try:
+        return {name: version(name) for name in vars(suite).get("packages") or simulator_packages(type(suite))}
+    except PackageNotFoundError as error:
+        raise MachineError(
+            f"The suite {suite.settings.suite} lists {error.name!r} in its `packages`, which is not installed. "
+            "Install it, or list the name that pip shows."
+        ) from None
 
 
 @functools.cache
