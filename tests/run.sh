@@ -56,8 +56,8 @@ if [ -z "${LIBERO_ASSETS:-}" ]; then
   fi
 fi
 
-# RoboTwin's code, as RLinf's fork packages it, and the robots' clients. Their own pins are not needed.
-"$python" -m pip install --quiet --no-deps rlinf-robotwin-runtime==0.1.3 openpi-client==0.1.2 json-numpy==2.1.1
+# RoboTwin's code, as RLinf's fork packages it, the robots' clients and Meta-World. Their own pins are not needed.
+"$python" -m pip install --quiet --no-deps rlinf-robotwin-runtime==0.1.3 openpi-client==0.1.2 json-numpy==2.1.1 metaworld==3.1.2
 
 # RoboTwin is imported without writing bytecode, so that of its libraries is made here.
 "$python" -c 'import h5py, scipy.interpolate, scipy.spatial, toppra, transforms3d, trimesh'

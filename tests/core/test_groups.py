@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ROOT
+from vla_rl.algorithms.advantages import successes_first
 from vla_rl.config.recipe import config_from
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.training.groups import Batch, sample_groups
@@ -125,3 +126,49 @@ def test_an_epoch_visits_each_scene_once_and_each_episode_has_its_own_noise(seed
     assert sorted(scenes[:20]) == sorted(scenes[20:]) == list(itertools.product([1, 3], range(10)))
     assert scenes[:20] != scenes[20:]
     assert len({spec.sample_seed for group in groups for spec in group}) == 160
+
+
+@given(st.lists(st.tuples(st.floats(-1e4, 1e4), st.booleans(), st.floats(0, 1e3)), min_size=2, max_size=8))
+def test_no_failure_outranks_a_success_and_failures_keep_their_rewards(episodes):
+    returns, successes, forgone = zip(*episodes, strict=True)
+    ranked = list(zip(successes_first(returns, successes, forgone), successes, strict=True))
+    assert all(won > lost for won, success in ranked if success for lost, other in ranked if not other)
+    assert [reward for reward, success in ranked if not success] == [r for r, success, _ in episodes if not success]
+    sparse = list(map(float, successes))
+    assert successes_first(sparse, successes, [0] * len(sparse)) == sparse
+
+
+def dense_group(*episodes):
+    """Each is (success, steps, reward per step)."""
+    batch = Batch(sample_groups([0], 5, 4, 0), settings(**{"train.groups": 1, "train.top_up": 0, "env.max_steps": 90}))
+    for spec, (success, steps, reward) in zip(batch.first_episodes(), episodes, strict=True):
+        batch.add(Outcome(spec, success, reward * steps, steps, peak_reward=reward))
+    return batch
+
+
+def test_a_dense_reward_pays_neither_for_failing_nor_for_succeeding_late():
+    [advantages] = dense_group((True, 10, 1.5), (True, 60, 1.5), (False, 90, 2), (False, 90, 1)).minibatches(4)
+    assert advantages[0] > advantages[1] > advantages[2] > advantages[3]
+
+
+def test_a_group_without_a_success_learns_from_a_shaped_reward():
+    shaped = dense_group(*[(False, 90, reward) for reward in (1, 2, 3, 4)])
+    assert shaped.has_signal and sorted(shaped.minibatches(4)[0], key=shaped.minibatches(4)[0].get) == [0, 1, 2, 3]
+    assert not dense_group(*[(False, 90, 1)] * 4).kept
+
+
+@pytest.mark.parametrize(
+    ("succeeds", "cause"),
+    [
+        (lambda spec: spec.task == 0, "tasks [0] always succeeded and tasks [1] always failed"),
+        (lambda spec: spec.trial % 2 == 0, "does not explore. Raise rollout.temperature"),
+        (lambda spec: False, "No episode succeeded in 2 steps in a row"),
+    ],
+)
+def test_steps_without_an_update_are_counted_and_explained(succeeds, cause):
+    config, stall = settings(**{"train.groups": 4}), Stall()
+    for step in range(2):
+        play(batch := Batch(sample_groups([0, 1], 50, 4, step), config), succeeds, random.Random(0))
+        stall = stall.after(batch)
+    assert stall.steps == 2 and not stall.is_solved and cause in stall.explain(config)
+    assert stall.after(one_group([1, 0, 0, 0])).steps == 0

@@ -123,6 +123,22 @@ class Faulty(TabletopSuite):
         return Faults(super().make_env(task, cameras))
 
 
+class Watched(TabletopSuite):
+    """Adds the seed of each reset to the file $SEEDS."""
+
+    def make_env(self, task, cameras):
+        class Watch(gymnasium.Wrapper):
+            def reset(self, *, seed, options):
+                with Path(os.environ["SEEDS"]).open("a") as file:
+                    print(seed, file=file)
+                return super().reset(seed=seed, options=options)
+
+            def step_chunk(self, actions):
+                return self.env.step_chunk(actions)
+
+        return Watch(super().make_env(task, cameras))
+
+
 class RoboTwinElbow(RoboTwinSuite):
     """A reward that varies, even for a policy that never succeeds."""
 

@@ -1,0 +1,130 @@
+"""What counts as a success, in an env actor and in `vla-rl check`, for envs that go on after one."""
+
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+
+from helpers import PLUGINS, need, python
+from vla_rl.config.recipe import dotted, load_config
+from vla_rl.contract import TaskCheck
+from vla_rl.rollout.host import EnvHost
+from vla_rl.suite import EpisodeSpec, open_suite
+
+SUITES = """
+import gymnasium, numpy as np
+from vla_rl import RobotPlatform, Suite
+
+class Passing(gymnasium.Env):
+    '''It never terminates, and succeeds at steps 6 to `until`.'''
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+    observation_space = gymnasium.spaces.Dict(
+        images=gymnasium.spaces.Dict(top=gymnasium.spaces.Box(0, 255, (4, 4, 3), np.uint8)))
+    terminates, chunks = False, 0
+    def __init__(self, until): self.until = until
+    def reset(self, *, seed, options):
+        self.frame, self.steps = np.random.default_rng(seed).integers(0, 255, (4, 4, 3), np.uint8), 0
+        return {"images": {"top": self.frame}}, {}
+    def step(self, action):
+        self.steps += 1
+        success = 6 <= self.steps <= self.until
+        return {"images": {"top": self.frame}}, 1.0, success and self.terminates, False, {"success": float(success)}
+
+class InChunks(Passing):
+    def step_chunk(self, actions):
+        self.chunks, before = self.chunks + 1, self.steps
+        for action in actions:
+            seen, _, terminated, _, info = self.step(action)
+            if terminated: break
+        return seen, self.steps - before, terminated, False, info | {"steps": self.steps - before}
+
+class Terminating(InChunks):
+    terminates = True
+
+class First(Suite):
+    platform = RobotPlatform(name="dot", action_size=1, chunk_length=4, cameras=["top"], image_size=4)
+    tasks, default_max_steps, env = ("briefly", "for_good"), 12, Passing
+    def make_env(self, task, cameras): return self.env([6, 12][task])
+    def expert(self, env, rng): return lambda: (np.zeros(1), np.zeros(1))
+
+class Chunked(First): env = InChunks
+class Ends(First): env = Terminating
+class AtEnd(Chunked): success_at_end = True
+"""
+
+
+@pytest.fixture
+def config_of(tmp_path):
+    (tmp_path / "mine.py").write_text(SUITES)
+    return lambda name: load_config(f"{tmp_path}/mine.py:{name}")
+
+
+def play(host, task):
+    reply, steps = host.serve({0: EpisodeSpec(0, "validation", task, 0)})[0][0], 0
+    while reply.observation:
+        reply = host.serve({0: np.zeros((4, 1))})[0][0]
+        steps += reply.steps
+    return reply.success, steps
+
+
+@pytest.mark.parametrize(
+    ("name", "outcomes"),
+    [("First", [(True, 6), (True, 6)]), ("Chunked", [(True, 6), (True, 6)]), ("AtEnd", [(False, 12), (True, 12)])],
+)
+def test_the_first_success_counts_unless_the_suite_asks_for_the_last_step(config_of, name, outcomes):
+    suite = open_suite((config := config_of(name)).env)
+    assert [play(EnvHost(dotted(config), suite.platform), task) for task in (0, 1)] == outcomes
+    failed = [[check for check, problem in TaskCheck(suite, suite.platform, task).run() if problem] for task in (0, 1)]
+    assert failed == [[] if success else ["expert"] for success, _ in outcomes]
+
+
+def test_whole_chunks_are_played_once_the_env_has_terminated_at_a_success(config_of):
+    config = config_of("Ends")
+    host = EnvHost(dotted(config), open_suite(config.env).platform)
+    assert play(host, 0) == play(host, 0) == (True, 6)
+    assert host._slots[0].env.chunks == 2
+
+
+META_WORLD = """
+import json, numpy as np
+from vla_rl.config.recipe import dotted, load_config
+from vla_rl.rollout.host import EnvHost
+from vla_rl.rollout.trajectory import Chunk, Trajectory
+from vla_rl.suite import open_suite
+from vla_rl.training.groups import Batch, sample_groups
+
+config = load_config({suite!r}, ["algorithm.group_size=4", "train.groups=1", "env.max_steps=80"])
+suite = open_suite(config.env)
+batch, host = Batch(sample_groups([0], 9, 4, 0), config), EnvHost(dotted(config), suite.platform)
+env = suite.make_env(0, [])
+found = []
+# The scripted policy reaches the goal and stays, reaches it and leaves, stops just short of it, or does nothing.
+for spec, style in zip(batch.first_episodes(), ["stays", "leaves", "hovers", "idles"]):
+    suite.scene("train", 0, spec.trial).reset(env)
+    expert, actions, flags = suite.expert(env, None), [], []
+    for step in range(80):
+        near = np.linalg.norm(env.unwrapped.tcp_center - env.state[-3:]) < 0.085
+        still = style == "idles" or (style == "hovers" and near)
+        actions.append(np.zeros(4) if still else np.ones(4) if style == "leaves" and any(flags) else expert()[1])
+        flags.append(bool(env.step(actions[-1])[4]["success"]))
+    trajectory, reply = Trajectory(spec), host.serve({{0: spec}})[0][0]
+    while reply.observation:
+        reply = host.serve({{0: np.array(actions[trajectory.steps :][:4])}})[0][0]
+        trajectory.chunks.append(Chunk(None, None, reply.reward, reply.steps))
+    trajectory.success = reply.success
+    batch.add(outcome := trajectory.outcome())
+    found.append(dict(flags=flags, success=outcome.success, steps=outcome.steps, reward=outcome.reward))
+print(json.dumps([found, list(batch.minibatches(4)[0].values())]))
+"""
+
+
+def test_meta_world_is_scored_and_ranked_with_its_own_flag_and_dense_reward():
+    need(importlib.util.find_spec("metaworld"), "Meta-World is not installed; tests/run.sh installs it")
+    source = META_WORLD.format(suite=f"{PLUGINS / 'meta_world.py'}:MetaWorld")
+    episodes, advantages = json.loads(python(source, env={"MUJOCO_GL": "egl"}).stdout.splitlines()[-1])
+    stays, leaves, hovers, _ = episodes
+    assert [episode["success"] for episode in episodes] == [any(episode["flags"]) for episode in episodes]
+    assert not leaves["flags"][-1] and leaves["steps"] == leaves["flags"].index(True) + 1
+    assert not hovers["success"] and hovers["reward"] > stays["reward"]
+    assert min(advantages[:2]) > advantages[2] > advantages[3]
