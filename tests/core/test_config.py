@@ -104,3 +104,40 @@ def test_every_key_is_explained_in_the_docs():
     assert reference.markdown_table() in (ROOT / "docs" / "settings.md").read_text(), (
         "python -m vla_rl.config.reference"
     )
+
+
+def test_a_script_with_windows_line_ends_gives_the_same_settings():
+    assert dotted(load_config("tabletop", ["output_dir=run\r"])) == dotted(load_config("tabletop", ["output_dir=run"]))
+    assert load_config("tabletop\r").env.suite == "tabletop"
+
+
+def test_an_empty_value_in_a_recipe_is_an_error_and_an_empty_section_is_not(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("base: tabletop\nmodel:\ntrain:\n  lr:\n")
+    with pytest.raises(InputError, match=r"line 4: train\.lr has no value"):
+        load_config(str(file))
+    file.write_text("base: tabletop\nmodel:\n")
+    assert dotted(load_config(str(file))) == dotted(load_config("tabletop"))
+
+
+def saved_run(folder, command, *settings, recorded="/elsewhere/run"):
+    folder.mkdir()
+    (folder / "config.yaml").write_text(to_yaml(load_config("tabletop", ["output_dir=/elsewhere/run", *settings])))
+    (folder / "run.json").write_text(json.dumps({"command": command, "settings": {"output_dir": recorded}}))
+    return str(folder / "config.yaml")
+
+
+def test_only_the_user_discards_the_weights_that_they_name(tmp_path):
+    def from_scratch(*words):
+        return load_config(words[0], words[1:]).sft.from_scratch
+
+    (own := tmp_path / "own.yaml").write_text("base: tabletop\nsft.from_scratch: true")
+    trained, made = saved_run(tmp_path / "rl", "train"), saved_run(tmp_path / "sft", "sft")
+    assert from_scratch("tabletop") and from_scratch(made) and from_scratch(str(own), "model.path=mine")
+    assert from_scratch("tabletop", "model.path=mine", "sft.from_scratch=true")
+    assert not any(from_scratch(recipe, "model.path=mine") for recipe in ("tabletop", trained, made))
+
+
+def test_a_runs_config_means_the_folder_that_it_is_in_unless_it_was_edited(tmp_path):
+    assert load_config(saved_run(tmp_path / "copy", "train")).output_dir == tmp_path / "copy"
+    edited = saved_run(tmp_path / "edited", "train", recorded=str(tmp_path / "edited"))
+    assert str(load_config(edited).output_dir) == "/elsewhere/run"

@@ -16,6 +16,8 @@ from vla_rl.failures import Failure, without_secrets
 from vla_rl.resume.changes import describe_run
 from vla_rl.resume.claim import RunRecord, claim_folder
 from vla_rl.resume.manifest import Manifest, read_manifest, seal_file, verify, write_manifest
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.planning import plan_run
 from vla_rl.suite import open_suite
 from vla_rl.tracking.json_lines import JsonLines
 from vla_rl.tracking.loggers import open_loggers
@@ -200,3 +202,55 @@ def test_a_report_holds_no_secret(secret, before, after):
         failure = Failure("rank 0", "exception", f"raised {secret}", "acting", log=before + secret + after)
         assert secret not in str(failure) + "".join(map(str, failure.as_row().values()))
         assert without_secrets("TOKENIZERS_PARALLELISM=false") == "TOKENIZERS_PARALLELISM=false"
+
+
+@pytest.mark.parametrize(
+    ("command", "change"),
+    [("eval", "env.python=/moved/python"), ("collect", "train.top_up=9"), ("collect", "train.weight_decay=0")],
+)
+def test_a_key_without_effect_on_the_command_may_change(command, change):
+    begin("output_dir=run", command=command)
+    assert begin("output_dir=run", change, command=command).continued
+
+
+def test_a_run_that_cannot_be_extended_stays_finished(tmp_path):
+    begin("output_dir=run", finish=True).folder.checkpoint(3).mkdir(parents=True)
+    before = fingerprint(tmp_path)
+    with pytest.raises(InputError, match="weights alone"):
+        begin("output_dir=run", "train.steps=99")
+    assert fingerprint(tmp_path) == before
+
+
+def test_a_copy_does_not_log_as_its_original(tmp_path):
+    first = begin("output_dir=run").record.id
+    shutil.copytree("run", "copy")
+    assert begin("output_dir=copy").record.id != first
+    (tmp_path / "run").rename("moved")
+    assert begin("output_dir=moved").record.id == first
+
+
+def planned(*words, command="train"):
+    plan, record = plan_run(load_config(words[0], words[1:]), command, Hardware(2, 0), command)
+    with claim_folder(plan.config, record) as claimed:
+        claimed.folder.metrics.append({"step": 0})
+    return plan.config, claimed
+
+
+@pytest.mark.parametrize("place", [["output_dir=run"], []])
+def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_began_with(place):
+    _, first = planned("tabletop+1x24gb", *place)
+    record = json.loads((file := first.folder.path / "run.json").read_text())
+    del record["inherited"]
+    later = ("eval.held_out", "eval.protocol", "train.protocol", "algorithm.old_logprobs")
+    record["settings"] = {key: value for key, value in record["settings"].items() if key not in later}
+    record["settings"] |= {"train.lr": 5e-5, "train.groups": 64, "env.max_steps": 30}
+    file.write_text(json.dumps(record))
+    for _ in range(2):  # the second time, from the record that this release wrote
+        config, again = planned("tabletop+1x24gb", *place)
+        assert again.continued and again.folder.path == first.folder.path and not again.record.changes
+        assert (config.train.lr, config.train.groups, config.env.max_steps) == (5e-5, 64, 30)
+        assert not config.eval.held_out and config.algorithm.old_logprobs == "recompute"
+    with pytest.raises(InputError, match=r"train\.lr was 5e-05, and is now 0\.0001"):
+        planned("tabletop+1x24gb", "train.lr=1e-4", f"output_dir={first.folder.path}")
+    fresh, _ = planned("tabletop+1x24gb", "seed=1")
+    assert fresh.eval.held_out and fresh.train.lr == 1e-4

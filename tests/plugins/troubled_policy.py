@@ -29,7 +29,7 @@ class Troubled(OFTCheckpoint):
                 time.sleep(0.07)
             if fault == "slow" and progress["step"] == 2 and str(progress["weights changed"]) == details[1]:
                 Path(details[0]).touch()
-            return evaluate(records, temperature)
+            return evaluate(records, temperature * (2 if fault == "temperature" else 1))
 
         policy.evaluate, Update.run = troubled, note_progress
         return policy

@@ -17,7 +17,7 @@ SMALL = ["train.groups=4", "eval.trials=2", "rollout.envs_per_rank=16"]
 
 
 def checkpoints(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+    return sorted(path.name for path in (folder / "checkpoints").iterdir() if path.name != "best")
 
 
 @pytest.mark.parametrize("device", devices())
@@ -40,7 +40,7 @@ def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_r
         assert min(row["time/simulator"], row["time/inference"], row["time/update"]) > 0
     assert Image.open(run / "learning_curve.png").size[0] > 500
     assert fingerprint(SHIPPED) == before
-    assert [path.parent.name for path in run.glob("checkpoints/*/resume")] == ["step_000003"]
+    assert [path.parent.name for path in run.glob("checkpoints/step_*/resume")] == ["step_000003"]
     assert {w.dtype for w in load_file(run / "checkpoints/step_000003/model.safetensors").values()} == {torch.float32}
 
     vla_rl("eval", "--val-only", run / "config.yaml", f"model.path={run}", f"output_dir={again}")
@@ -56,12 +56,34 @@ def test_nothing_but_successes_saves_and_ends_well(tmp_path):
     assert checkpoints(tmp_path) == ["step_000003"] and read_results(tmp_path)["checkpoint"]["step"] == 3
 
 
-def test_a_short_batch_updates_and_a_wrecked_policy_is_named(tmp_path):
-    settings = ["train.groups=24", "train.top_up=0", "train.minibatch_episodes=999", "train.lr=1e30", "eval.trials=1"]
-    done = vla_rl("train", "tabletop", *settings, f"output_dir={tmp_path}", code=1)
+def test_diverged_weights_never_replace_the_last_good_ones(tmp_path):
+    """Also a short batch, which still updates."""
+    job = ["train", "tabletop", "train.groups=24", "train.top_up=0", "train.minibatch_episodes=999", "eval.trials=1"]
+    job += ["train.save_every=1", "train.keep_checkpoints=1", "train.warmup_steps=1", "eval.every=0"]
+    done = vla_rl(*job, "train.lr=1e30", f"output_dir={tmp_path}", code=1)  # the warm-up spares the first step
     step = read_metrics(tmp_path)[1]
     assert 0 < step["groups/kept"] < 24 and step["update/grad_norm"] > 0
-    assert "NaN or infinite" in done.stderr
+    assert "Training diverged" in done.stderr and checkpoints(tmp_path) == ["step_000001"]
+
+    # At this rate the weights stay of their size, and the policy is lost all the same.
+    done = vla_rl(*job, "train.lr=0.03", "allow_changes=train.lr", f"output_dir={tmp_path}", code=1)
+    assert "No episode succeeded in 3 steps" in done.stderr and checkpoints(tmp_path) == ["step_000001", "step_000005"]
+    assert f"seen to succeed is {tmp_path}/checkpoints/step_000001" in done.stderr
+
+
+def test_a_run_that_makes_no_update_stops_with_the_cause(tmp_path):
+    done = vla_rl("train", "tabletop", *SMALL, "rollout.temperature=1e-6", f"output_dir={tmp_path}", code=1)
+    assert "No update was made in 3 steps in a row" in done.stderr and "rollout.temperature" in done.stderr
+    assert read_results(tmp_path)["checkpoint"]["step"] == 3
+
+
+def test_an_update_that_disagrees_with_its_rollout_stops_the_run(tmp_path):
+    policy = [f"model.kind={PLUGINS / 'troubled_policy.py'}:Troubled", "eval.at_start=false"]
+    done = vla_rl(
+        "train", "tabletop", *SMALL, *policy, f"output_dir={tmp_path}", env={"UPDATE_FAULT": "temperature"}, code=1
+    )
+    assert "the log-probabilities of the rollout and the update differ" in done.stderr
+    assert not (tmp_path / "checkpoints").exists()
 
 
 @pytest.mark.long
@@ -91,7 +113,7 @@ def test_lora_trains_with_every_memory_lever(tmp_path):
     vla_rl("train", "tabletop", *SMALL, *levers, "train.steps=2", f"output_dir={tmp_path / 'rl'}")
     _, first, second = read_metrics(tmp_path / "rl")
     assert first["update/reference_kl"] < 1e-9 < second["update/reference_kl"]
-    assert [file.name for file in tmp_path.glob("rl/checkpoints/*/*.safetensors")] == ["adapter_model.safetensors"]
+    assert [file.name for file in tmp_path.glob("rl/checkpoints/step_*/*.safetensors")] == ["adapter_model.safetensors"]
 
 
 def test_unplayable_scenes_are_skipped_and_an_epoch_ends_the_run(tmp_path):

@@ -17,7 +17,7 @@ JOB += ["algorithm.cutoff=null", "algorithm.first_cutoff=null", "deterministic=t
 
 
 def checkpoints(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+    return sorted(path.name for path in (folder / "checkpoints").iterdir() if path.name != "best")
 
 
 def weights(folder):

@@ -1,15 +1,15 @@
 """results.json: a score, with all that stands behind it."""
 
-import math
 from collections.abc import Sequence
 from importlib.metadata import version
 from platform import python_version
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from vla_rl.errors import RunError
-from vla_rl.protocols import name_protocol, suite_settings
+from vla_rl.protocols import describe_protocol
+from vla_rl.provenance import describe_training
 from vla_rl.reading.results import FORMAT_VERSION, PACKAGES
+from vla_rl.reading.statistics import wilson_interval
 from vla_rl.rollout.trajectory import Outcome
 from vla_rl.runtime.job import Job
 
@@ -26,14 +26,6 @@ class Weights(NamedTuple):
         return cls(0, job.config.model.path, job.checkpoint_sha256)
 
 
-def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
-    """The 95% interval of a success rate. Unlike the normal one, it holds near 0 and 1."""
-    z = NormalDist().inv_cdf(0.975)
-    centre = (successes + z * z / 2) / (episodes + z * z)
-    half = z * math.sqrt(successes * (episodes - successes) / episodes + z * z / 4) / (episodes + z * z)
-    return (0.0 if successes == 0 else centre - half), (1.0 if successes == episodes else centre + half)
-
-
 def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     config, suite = job.config, job.suite
     scores = score(job, *([o for o in outcomes if o.spec.split == split] for split in ("validation", "train")))
@@ -44,9 +36,7 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
         **scores,
         "faults": job.count_faults(),
         "protocol": {
-            **name_protocol(config, suite)._asdict(),
-            "suite": config.env.suite,
-            "settings": suite_settings(config),
+            **describe_protocol(config, suite),
             "tasks": suite.select_tasks(config.eval.tasks),
             "trials": config.eval.trials,
             "max_steps": suite.max_steps,
@@ -62,6 +52,7 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
         },
         "versions": {"python": python_version(), **{name: version(name) for name in PACKAGES}} | job.simulator_versions,
         "checkpoint": weights._asdict(),
+        "training": describe_training(job, weights.step),
         **({"trained_from": _trained_from(job)} if weights.step else {}),
     }
 

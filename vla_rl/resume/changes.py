@@ -11,17 +11,20 @@ from vla_rl.config.recipe import dotted
 from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import defaults
+from vla_rl.protocols import file_digests
 from vla_rl.resume.earlier import FORMERLY
 from vla_rl.suite import Suite
 
 _FREE = ("machine", "location", "operation", "length")  # effects that a continued run may change
 PROTOCOL, SMALL_FILES = "protocol", "model.small_files"
+_CONTENT = ".sha256"  # after a key that names a file
 Changes = dict[str, tuple[Any, Any]]  # before and now, by key
 
 
 def describe_run(config: Config, suite: Suite) -> dict[str, Any]:
     """The settings, and what the suite read from the files that they name. As it comes back from JSON."""
     read = describe_functions(config) | {PROTOCOL: suite.protocol(config.eval.trials)}
+    read |= {f"{key}{_CONTENT}": digest for key, digest in file_digests(config).items()}
     return json.loads(json.dumps(dotted(config) | read))
 
 
@@ -52,7 +55,9 @@ def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Con
     declared = declared_roles(type(config))
 
     def matters(key: str) -> bool:
-        role = role_of(key, declared)
+        if key.endswith(_CONTENT) and key not in recorded:
+            return False  # an earlier release did not record it, or the key itself has changed
+        role = role_of(key.removesuffix(_CONTENT), declared)
         return role.effect not in _FREE and (role.is_read(purpose, now) or role.is_read(purpose, before))
 
     changes = {key: (old, new) for key, new in now.items() if matters(key) and (old := before.get(key)) != new}

@@ -194,8 +194,8 @@ def find_versions_and_warnings(
     if not simulates(config, purpose):
         return {}, []
     versions, warnings = simulator.describe(config)
-    if departures := name_protocol(config, suite).departures:
-        warnings = [*warnings, f"A custom protocol, not comparable with published scores: {'; '.join(departures)}."]
+    if (protocol := name_protocol(config, suite)).departures:
+        warnings = [*warnings, protocol.warning]
     if purpose == "train" and config.eval.held_out and config.eval.every and not held_out_count(config, suite):
         warnings = [*warnings, "The training pool is too small to hold scenes out, so there are no validations."]
     if purpose == "train" and config.rollout.noise_correlation and not checkpoint.correlates_noise:
