@@ -9,8 +9,21 @@ from typing import Any, Literal
 from vla_rl.errors import RunError
 
 Kind = Literal["exception", "death", "hang", "nan", "leak"]
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
-_SHORTEST_SECRET = 6  # shorter values are switches, such as TOKENIZERS_PARALLELISM=false
+# Whole words of a variable's name, so that AUTH is not found in GIT_AUTHOR_NAME, nor TOKEN in TOKENIZERS_PARALLELISM.
+_SECRET_NAME = re.compile(
+    r"(KEYS?|TOKENS?|SECRETS?|PASS(WORD|WD|PHRASE|CODE)?|_PWD|_PAT|CREDENTIALS?|AUTH|AUTHORIZATION|COOKIES?)\d*(_|$)"
+)
+# These describe a secret or say where it is, or mean another kind of key or token.
+_ORDINARY_NAME = re.compile(
+    r"_(FILE|PATH|DIR|SOCK|MODE|TYPE|METHOD|BACKEND|NAME|USER|USERNAME|HOST|LEN|LENGTH)$|BYPASS"
+    r"|(NORM|STATS|DATASET|TASK|IMAGE|CAMERA|ACTION|STATE|PUBLIC)_?KEYS?$|(^|_)(MAX|NUM)_.*TOKENS"
+)
+# Secrets that are known by where they stand, or by their form, since a file may hold them and no variable.
+_SECRET_IN_TEXT = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|(?:(?<=Bearer )|(?<=Api-Key ))[\w.~+/=-]{16,}|\bhf_[A-Za-z0-9]{30,}"
+    r"|(?:(?<=[?&]token=)|(?<=[?&]api_key=)|(?<=[?&]access_token=))[\w.~%+/=-]+"
+)
+_SHORTEST_SECRET = 6  # shorter values are switches, such as USE_AUTH=false
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,14 @@ class SimulatorFault(Exception):
 
 def without_secrets(text: str) -> str:
     """Libraries print keys and URLs into their errors, and reports get pasted into bug trackers."""
-    secrets = [v for name, v in os.environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET]
+    secrets = [value for name, value in os.environ.items() if _is_secret(name.upper(), value)]
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
+    return _SECRET_IN_TEXT.sub("***", text)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if len(value) < _SHORTEST_SECRET or not _SECRET_NAME.search(name) or _ORDINARY_NAME.search(name):
+        return False
+    # GOOGLE_APPLICATION_CREDENTIALS, for one, names a file. Path.exists raises on a value that is too long for a path.
+    return not (value.startswith("/") and os.path.exists(value))  # noqa: PTH110

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import signal
 import sys
 import time
@@ -75,6 +76,9 @@ if "import_aborts" in FAULTS:
 if "agent_dies" in FAULTS and "dashboard/agent.py" in COMMAND:
     note("aborted", f"{os.getpid()} {time.time()}")
     os.kill(os.getpid(), signal.SIGKILL)
+if "agent_is_slow" in FAULTS and re.search(r"(dashboard/agent|agent/main)\.py", COMMAND):
+    note("slow", os.getpid())
+    time.sleep(float(os.environ["DELAY"]))
 if IN_WORKER and "no_event_loop" in FAULTS:
     import asyncio
 

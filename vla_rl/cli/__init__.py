@@ -1,8 +1,7 @@
-"""The `vla-rl` command. It exits with 2 on bad input, and with 1 when a job fails after it has started."""
+"""The `vla-rl` command. It exits with 2 on bad input, with 1 when a started job fails, and with 128 + n at signal n."""
 
 import argparse
 import importlib
-import io
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -10,29 +9,22 @@ from types import ModuleType
 from vla_rl import __version__
 from vla_rl.config import reference
 from vla_rl.errors import InputError, RunError, Stopped
+from vla_rl.runtime.stopping import stopped_by_signals
+from vla_rl.tracking import streams
 
 _MODULES = {"eval": "evaluate", "list": "listing"}  # where a command's name is Python's own
 _COMMANDS = (
     *("collect", "data", "sft", "train", "eval", "report", "compare", "table", "export", "serve"),
     *("plan", "list", "check", "doctor", "download", "seeds"),
 )
+_PRINTING = ("data", "compare", "table", "plan", "list", "check", "doctor")  # what they print is their result
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
-    words = sys.argv[1:] if argv is None else argv
-    parser = _parser([name for name in _COMMANDS if name in words[:1]] or _COMMANDS)
-    # argparse stops collecting words at the first flag, and leaves the rest over.
-    arguments, rest = parser.parse_known_args(words)
-    if flags := [word for word in rest if word.startswith("-")]:
-        parser.error(f"unknown option {flags[0]}. Settings are written key=value, without dashes.")
-    if hasattr(arguments, "overrides"):
-        arguments.overrides = [*arguments.overrides, *rest]
-    elif rest:
-        parser.error(f"unexpected {rest[0]!r}. Give the options after the other arguments.")
+    streams.protect()
     try:
-        _module(arguments.command).run(arguments)
+        with stopped_by_signals():
+            _run(sys.argv[1:] if argv is None else argv)
     except (InputError, RunError) as error:
         print(f"vla-rl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -43,6 +35,36 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("vla-rl: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _run(words: Sequence[str]) -> None:
+    try:
+        arguments = _parse(words)
+    except SystemExit as ended:
+        if not ended.code:  # after --help or --version
+            _check_output()
+        raise
+    _module(arguments.command).run(arguments)
+    if arguments.command in _PRINTING or getattr(arguments, "dry_run", False):
+        _check_output()
+
+
+def _check_output() -> None:
+    if cause := streams.lost_output():
+        raise RunError(f"Cannot write to standard output: {cause}. The output is incomplete.")
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _parser([name for name in _COMMANDS if name in words[:1]] or _COMMANDS)
+    # argparse stops collecting words at the first flag, and leaves the rest over.
+    arguments, rest = parser.parse_known_args(words)
+    if flags := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unknown option {flags[0]}. Settings are written key=value, without dashes.")
+    if hasattr(arguments, "overrides"):
+        arguments.overrides = [*arguments.overrides, *rest]
+    elif rest:
+        parser.error(f"unexpected {rest[0]!r}. Give the options after the other arguments.")
+    return arguments
 
 
 class _Parser(argparse.ArgumentParser):

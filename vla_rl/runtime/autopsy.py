@@ -1,6 +1,7 @@
 """What a node can tell of one of its processes. These functions run on that node."""
 
 import contextlib
+import itertools
 import re
 import signal
 import time
@@ -14,10 +15,14 @@ from vla_rl.runtime.activity import Activity, read_activity
 DUMP_STACK = signal.SIGQUIT
 # Lines that say nothing of the cause. Ray logs each native frame twice.
 NOISE = (
-    r"^:(job_id|actor_name|task_name):|^Extension modules:|logging\.cc:\d+: |\(unknown\)\s+\(unknown\)$"
+    r"^:(job_id|actor_name|task_name):|^Extension modules:|logging\.cc:\d+: (?!Unhandled)|\(unknown\)\s+\(unknown\)$"
     r"|@ +0x\w+ +\d+ +\(unknown\)$|<frozen importlib|/ray/(_private|util)/|python/ray/|/vla_rl/runtime/worker\.py"
+    r"|^ ?\S*/ray/\S*\(\S*\+0x\w+\) ?\[0x|^\*\*\* StackTrace Information"
 )
-_LINES, _FRAMES, _WIDTH = 14, 8, 300
+NATIVE_FRAME = r"^\s*(PC: )?@ +0x\w+ |^ ?\S*\(\S*\+0x\w+\) ?\[0x\w+\]|^\S* ?\[0x\w+\]"
+# What stands before the cause in each of Ray's failed checks, and the frame that follows an exception on its line.
+_BOILERPLATE = r" ?An unexpected system state has occurred\..*? to fix it\. |(?<=\S) \S+\(\+0x\w+\) \[0x.*"
+_LINES, _FRAMES, _NATIVE_FRAMES, _WIDTH = 14, 8, 3, 300
 
 
 class Identity(NamedTuple):
@@ -82,7 +87,12 @@ def read_end(file: Path) -> str:
 
 def excerpt(log: str) -> str:
     """The telling lines at the end of a log. A crash dump lists the innermost call first, so its top is kept."""
-    lines = [line[:_WIDTH] for line in log.splitlines() if line.strip() and not re.search(NOISE, line)]
+    telling = (line for line in log.splitlines() if line.strip() and not re.search(NOISE, line))
+    lines = []
+    # A native stack comes after the line with the cause, and must not push that out.
+    for native, run in itertools.groupby(telling, lambda line: bool(re.search(NATIVE_FRAME, line))):
+        kept = itertools.islice(run, _NATIVE_FRAMES if native else None)
+        lines += [re.sub(_BOILERPLATE, "", line)[:_WIDTH] for line in kept]
     dumps = [i for i, line in enumerate(lines) if "(most recent call first)" in line]
     if not dumps:
         return "\n".join(lines[-_LINES:])

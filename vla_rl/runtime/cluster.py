@@ -21,9 +21,11 @@ from vla_rl.failures import Failure, ProcessFailed
 from vla_rl.runtime.autopsy import NOISE
 from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.lifetime import after_this_process, children_deaf_to_stop_signals
+from vla_rl.runtime.lifetime import after_this_process
 from vla_rl.runtime.machine import object_store_bytes
 from vla_rl.runtime.placement import Node
+from vla_rl.runtime.startup import outliving_the_raylet, starting_node, without_rays_signal_handlers
+from vla_rl.runtime.stopping import signals_held
 
 # We call and patch private parts of Ray, which any release may change. pyproject.toml has the same range.
 RAY_RELEASES = ("2.60", "2.61")
@@ -57,7 +59,6 @@ PRIVATE_ENVIRONMENT = {
     "RAY_raylet_start_wait_time_s": "1",  # a wait that cannot be interrupted, inside a loop that can
 }
 _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limited to 107 bytes
-START_ATTEMPTS = 3
 _MARK = "VLA_RL_CLUSTER"
 # For a driver that is killed. Processes that are still starting have not yet tied their fate to their parent's.
 _SWEEP = f"""
@@ -99,13 +100,14 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     check_ray_version()
     with scratch_folder() as folder:
-        daemons = _start(folder, cpus, gpus)
+        daemons = Daemons(folder)
 
         def check() -> None:
             if failure := daemons.first_death("serving the job"):
                 raise ProcessFailed(failure)
 
         try:
+            _start(daemons, folder, cpus, gpus)
             yield Cluster(check, folder)
         finally:
             _shut_down(daemons)
@@ -123,7 +125,7 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
     import ray
 
     try:
-        with children_deaf_to_stop_signals(), _outside_any_checkpoint():
+        with outliving_the_raylet(), without_rays_signal_handlers(), _outside_any_checkpoint():
             ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(f"Cannot join the Ray cluster at ray.address={address}: {error}") from None
@@ -131,7 +133,8 @@ def joined_ray(address: str) -> Iterator[tuple[Cluster, Hardware]]:
         cluster = Cluster(_head_check(ray.get_runtime_context().gcs_address))
         yield cluster, Hardware.of_cluster(cluster.nodes())
     finally:
-        ray.shutdown()
+        with signals_held():
+            ray.shutdown()
 
 
 def check_ray_version() -> None:
@@ -160,49 +163,51 @@ def scratch_folder() -> Iterator[Path]:
             raise type(error)(replace(error.failure, advice=advice)) from None
         raise
     finally:
-        del os.environ[_MARK]
-        sweeper.kill()
-        sweeper.communicate()
-        if not keep:
-            shutil.rmtree(folder, ignore_errors=True)
+        with signals_held():
+            del os.environ[_MARK]
+            sweeper.kill()
+            sweeper.communicate()
+            if not keep:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
-def _start(folder: Path, cpus: int, gpus: int) -> Daemons:
+def _start(daemons: Daemons, folder: Path, cpus: int, gpus: int) -> None:
     import ray
-    from ray._private import node, ray_constants
+    from ray._private import ray_constants
 
-    for attempt in range(1, START_ATTEMPTS + 1):
-        daemons = Daemons(folder)
-        try:
-            # `patch` raises if a later Ray renames any of these.
-            with (
-                # It asks cloud metadata addresses who we are, even with the dashboard and statistics off.
-                mock.patch.object(node.Node, "start_api_server"),
-                mock.patch.object(node.Node, "start_monitor"),  # the autoscaler
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before
-                _interrupted_by_a_death(daemons),
-                children_deaf_to_stop_signals(),
-                _outside_any_checkpoint(),
-            ):
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    object_store_memory=object_store_bytes(),
-                    logging_level=logging.ERROR,
-                    _temp_dir=str(folder),
-                )
-            break
-        except BaseException as error:
-            failure, try_again = daemons.first_death("starting"), daemons.agent_was_only_slow()
-            _shut_down(daemons)
-            if failure is None and not isinstance(error, Exception):
-                raise
-            if not try_again or attempt == START_ATTEMPTS:
-                failure = failure or Failure("Ray", "death", f"raised {error!r}", "starting", socket.gethostname())
-                raise ProcessFailed(failure) from None
-    return daemons
+    with (
+        signals_held() as check_stop,
+        contextlib.ExitStack() as stack,
+        explaining_failure(daemons),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before
+        _interrupted_by_a_death(daemons),
+        starting_node(daemons, lambda: stack.enter_context(outliving_the_raylet()), check_stop),
+        _outside_any_checkpoint(),
+    ):
+        ray.init(
+            address="local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            include_dashboard=False,
+            object_store_memory=object_store_bytes(),
+            logging_level=logging.ERROR,
+            _temp_dir=str(folder),
+        )
+
+
+@contextlib.contextmanager
+def explaining_failure(daemons: Daemons) -> Iterator[None]:
+    """Whatever Ray raises while it starts, the cause is the first of its processes that died, if one has."""
+    try:
+        yield
+    except ProcessFailed:
+        raise
+    except BaseException as error:
+        failure = daemons.first_death("starting")
+        if failure is None and not isinstance(error, Exception):
+            raise
+        failure = failure or Failure("Ray", "death", f"raised {error!r}", "starting", socket.gethostname())
+        raise ProcessFailed(failure) from None
 
 
 @contextlib.contextmanager
@@ -215,7 +220,11 @@ def _interrupted_by_a_death(daemons: Daemons) -> Iterator[None]:
             if daemons.first_death("starting"):
                 return _thread.interrupt_main(signal.SIGRTMIN)
 
-    before = signal.signal(signal.SIGRTMIN, signal.default_int_handler)
+    def interrupt(*_: object) -> None:
+        if not done.is_set():
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGRTMIN, interrupt)
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
@@ -238,10 +247,12 @@ def _outside_any_checkpoint() -> Iterator[None]:
 
 
 def _shut_down(daemons: Daemons) -> None:
+    """The processes are killed first, so that one which hangs cannot hold the driver up."""
     import ray
 
-    daemons.end_all()
-    ray.shutdown()
+    with signals_held():
+        daemons.end_all()
+        ray.shutdown()
 
 
 def _head_check(address: str) -> Callable[[], None]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from vla_rl.failures import Failure
-from vla_rl.runtime.autopsy import excerpt, read_end
+from vla_rl.runtime.autopsy import NATIVE_FRAME, excerpt, read_end
 
 # By the name of their logs, with what their command lines hold. Each dies with those before it.
 _DAEMONS = {
@@ -19,7 +19,6 @@ _DAEMONS = {
     "dashboard_agent": r"^ray::DashboardAgent|dashboard/agent\.py",
     "runtime_env_agent": r"^ray::RuntimeEnvAgent|runtime_env/agent/main\.py",
 }
-_SLOW_AGENT = "Timed out waiting for file"
 _ADVICE = (
     "`vla-rl doctor` tries Ray alone, and shows the limits on threads, files and memory that most often end it. "
     "See docs/troubleshooting.md."
@@ -46,10 +45,13 @@ class Daemons:
         pid = self._found[name].pid if name in self._found else None
         return Failure(f"Ray's {name}", "death", _cause(pid), phase, socket.gethostname(), pid, None, log, _ADVICE)
 
-    def agent_was_only_slow(self) -> bool:
-        """The raylet gives its agents a fixed 15 s, which a cold shared file system can exceed."""
-        log = read_end(self._logs / "raylet.out") + read_end(self._logs / "raylet.err")
-        return _SLOW_AGENT in log and "Agent process with name" not in log
+    def too_slow(self, name: str, seconds: float) -> Failure:
+        pid = self._found[name].pid if name in self._found else None
+        cause = f"was too slow: it had not started after {seconds:g} s"
+        advice = "Install the environment on a local disk, or use a node that is less busy."
+        return Failure(
+            f"Ray's {name}", "hang", cause, "starting", socket.gethostname(), pid, None, self._complaints(name), advice
+        )
 
     def end_all(self) -> None:
         """Ray would ask them first, and they are deaf to that. Workers die with the raylet."""
@@ -58,10 +60,12 @@ class Daemons:
                 process.kill()
 
     def _complaints(self, name: str) -> str:
-        """Its logs without their routine lines."""
+        """Its logs without their routine lines, their stack frames and their repeats."""
         python, native, stderr = (read_end(self._logs / f"{name}.{suffix}") for suffix in ("log", "out", "err"))
         lines = [line for line in python.splitlines() if "\tINFO " not in line]
-        return excerpt("\n".join([*lines, *re.findall(r"^\[.{23} [WEC] .*", native, re.MULTILINE), stderr]))
+        said = [*re.findall(r"^\[.{23} [WEC] .*", native, re.MULTILINE), *stderr.splitlines()]
+        lines += dict.fromkeys(line for line in said if not re.search(NATIVE_FRAME, line))
+        return excerpt("\n".join(lines))
 
     def _look(self) -> None:
         for process in self._processes():

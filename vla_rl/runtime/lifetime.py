@@ -58,11 +58,9 @@ def live_and_die_with_the_job() -> None:
 
 @contextlib.contextmanager
 def children_deaf_to_stop_signals() -> Iterator[None]:
-    """Processes started in here inherit them as blocked. It also undoes the handler that Ray sets."""
-    handler = signal.getsignal(signal.SIGTERM)
+    """Processes started in here inherit them as blocked."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -12,23 +12,24 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from unittest import mock
 
 from vla_rl.errors import InputError, RunError
-from vla_rl.failures import Failure, ProcessFailed
+from vla_rl.failures import ProcessFailed
 from vla_rl.runtime.cluster import (
     COMMON_ENVIRONMENT,
     PRIVATE_ENVIRONMENT,
-    START_ATTEMPTS,
     check_ray_version,
     connection_error,
+    explaining_failure,
     scratch_folder,
 )
 from vla_rl.runtime.cuda_check import require_cuda
 from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.gpus import count_gpus
-from vla_rl.runtime.lifetime import STOP_SIGNALS, children_deaf_to_stop_signals
+from vla_rl.runtime.lifetime import STOP_SIGNALS
 from vla_rl.runtime.machine import Machine, object_store_bytes
+from vla_rl.runtime.startup import starting_node
+from vla_rl.tracking import streams
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
@@ -56,7 +57,7 @@ def run_node(head: str | None, host: str | None) -> None:
     with scratch_folder() as folder:
         daemons = Daemons(folder)
         try:
-            print(_start(folder, head, host), flush=True)
+            print(_start(daemons, folder, head, host), flush=True)
             while not _input_has_closed():
                 if failure := daemons.first_death("serving the job"):
                     raise ProcessFailed(failure)
@@ -64,7 +65,7 @@ def run_node(head: str | None, host: str | None) -> None:
             daemons.end_all()
 
 
-def _start(folder: Path, head: str | None, host: str | None, attempts: int = START_ATTEMPTS) -> str:
+def _start(daemons: Daemons, folder: Path, head: str | None, host: str | None) -> str:
     from ray._private import node, parameter, services
 
     logging.getLogger("ray").setLevel(logging.ERROR)
@@ -78,21 +79,9 @@ def _start(folder: Path, head: str | None, host: str | None, attempts: int = STA
         object_store_memory=object_store_bytes(),
         temp_dir=str(folder),
         include_dashboard=False,
-        no_monitor=True,  # the autoscaler
     )
-    try:
-        # The API server asks cloud metadata addresses who we are, even with the dashboard and statistics off.
-        with mock.patch.object(node.Node, "start_api_server"), children_deaf_to_stop_signals():
-            return node.Node(settings, head=head is None, shutdown_at_exit=False).address
-    except Exception as error:
-        daemons = Daemons(folder)
-        failure, try_again = daemons.first_death("starting"), daemons.agent_was_only_slow()
-        daemons.end_all()
-        if try_again and attempts > 1:
-            return _start(folder, head, host, attempts - 1)
-        raise ProcessFailed(
-            failure or Failure("Ray", "death", f"raised {error!r}", "starting", socket.gethostname())
-        ) from None
+    with explaining_failure(daemons), starting_node(daemons):
+        return node.Node(settings, head=head is None, shutdown_at_exit=False).address
 
 
 def _input_has_closed() -> bool:
@@ -101,6 +90,7 @@ def _input_has_closed() -> bool:
 
 
 def main() -> int:
+    streams.protect()
     parser = argparse.ArgumentParser(prog="python -m vla_rl.runtime.node", description=__doc__)
     parser.add_argument("--join", metavar="HOST:PORT", help="what the head printed; without it, this is the head")
     parser.add_argument("--host", help="the name or address at which the other nodes reach this one")

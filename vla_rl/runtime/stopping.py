@@ -1,10 +1,13 @@
-"""A signal asks the driver to save and stop."""
+"""A signal ends a command with a message, and asks the driver of a job to save first."""
 
 import contextlib
+import os
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from vla_rl.errors import Stopped
 from vla_rl.runtime.lifetime import STOP_SIGNALS
 from vla_rl.tracking import console
 
@@ -21,16 +24,13 @@ class StopRequest:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        # One that is ignored, as under nohup, stays so.
-        wanted = [number for number in (signal.SIGINT, *STOP_SIGNALS) if signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, self._receive) for number in wanted}
-        before[signal.SIGALRM] = signal.signal(signal.SIGALRM, self._force)
+        before = signal.signal(signal.SIGALRM, self._force)
         try:
-            yield
+            with _handled_by(self._receive):
+                yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            signal.signal(signal.SIGALRM, before)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -63,3 +63,65 @@ class StopRequest:
     def _force(self, *_: Any) -> None:
         self.forced = True
         raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def stopped_by_signals() -> Iterator[None]:
+    """A signal raises KeyboardInterrupt in here, so that `finally` blocks run. It leaves as `Stopped`."""
+    received: list[signal.Signals] = []
+
+    def receive(number: int, _: Any) -> None:
+        received.append(signal.Signals(number))
+        if len(received) == 1 or number == signal.SIGINT:  # only Ctrl-C may cut the clean-up short
+            raise KeyboardInterrupt
+
+    try:
+        with _handled_by(receive):
+            yield
+    except (KeyboardInterrupt, Exception):  # an import that is interrupted, for one, fails with another error
+        if not received:
+            raise
+    if received:
+        raise Stopped(f"Stopped by {received[0].name}.", received[0])
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[Callable[[], None]]:
+    """For code that must not be left at any line. Signals take effect at its end.
+
+    A long wait in it calls the function that this yields, which raises KeyboardInterrupt once a signal has come.
+    """
+    held: list[int] = []
+
+    def check() -> None:
+        if held:
+            raise KeyboardInterrupt
+
+    try:
+        with _handled_by(lambda number, _: held.append(number)):
+            yield check
+    finally:
+        for number in held:
+            signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """A signal that is ignored, as under nohup, stays so."""
+    owner = os.getpid()
+
+    def receive(number: int, frame: Any) -> None:
+        if os.getpid() == owner:
+            return handler(number, frame)
+        signal.signal(number, signal.SIG_DFL)  # a forked child, which its pool has to be able to end
+        signal.raise_signal(number)
+
+    numbers = (signal.SIGINT, *STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: old for number in numbers if (old := signal.getsignal(number)) != signal.SIG_IGN}
+    try:
+        for number in before:
+            signal.signal(number, receive)
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)

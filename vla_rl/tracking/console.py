@@ -35,7 +35,7 @@ def warn(text: str) -> None:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    with contextlib.suppress(OSError):  # a closed pipe, a lost terminal or a full disk must not end a run
+    with contextlib.suppress(OSError):  # for streams that `streams.protect` has not replaced
         if sys.stderr.isatty():
             tqdm.write(text, stream)  # above the bars
         else:
