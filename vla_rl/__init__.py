@@ -40,6 +40,7 @@ def load_policy(
     kind: str | None = None,
     attention: str | None = None,
     *,
+    preset: str | None = None,
     use_proprio: bool | None = None,
     head: str | None = None,
     stop_token: bool | None = None,
@@ -51,14 +52,15 @@ def load_policy(
 ) -> Policy:
     """Loads a checkpoint folder, a run folder or a Hub id, ready for `predict`.
 
-    An argument left out comes from the checkpoint if vla-rl saved it. Otherwise it is `platform="libero"` (or
-    ROBOT_PLATFORM), `num_images=1`, `kind="openvla_oft"`, `attention="bidirectional"`, `stop_token=True`, the
-    head that the files hold, and the only `unnorm_key` present.
+    An argument left out comes from the checkpoint's record, from its files, or from `preset`, which a known Hub id
+    chooses itself. If one that changes the actions is still unknown, the error says what to add.
     """
     from vla_rl.checkpoint import open_checkpoint
+    from vla_rl.resolving import MissingSettings
 
     given = {
         "path": os.fspath(path),
+        "preset": preset,
         "platform": platform and os.fspath(platform),
         "unnorm_key": unnorm_key,
         "num_images": num_images,
@@ -71,9 +73,11 @@ def load_policy(
         "fallback_path": fallback_path,
         "base_path": base_path and os.fspath(base_path),
     }
-    checkpoint = open_checkpoint(validate(ModelSettings, given))
+    try:
+        checkpoint = open_checkpoint(validate(ModelSettings, given))
+    except MissingSettings as error:
+        raise error.in_python() from None
     print(checkpoint.describe(), file=sys.stderr)
-    checkpoint.fetch_weights()
-    policy = checkpoint.load()
+    policy = checkpoint.load_for_acting()
     policy.place(device, precision)
     return policy

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
-from vla_rl.checkpoint import Base, Checkpoint, hash_files
+from vla_rl.checkpoint import MERGED_LORA, Checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.limits import refuse_lfs_pointer
-from vla_rl.published import HORIZONS
+from vla_rl.record import Base
+from vla_rl.resume import readers
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
@@ -47,12 +48,8 @@ class AdapterCheckpoint(Checkpoint):
     def describe(self) -> str:
         return f"{super().describe()}\n  on the base {self._base.settings.path}"
 
-    def trained_with(self) -> dict[str, Any]:
-        horizons = self._base.trained_with().get(HORIZONS)
-        return ({HORIZONS: horizons} if horizons else {}) | super().trained_with()
-
-    def fetch_weights(self) -> None:
-        super().fetch_weights()
+    def fetch_and_check_files(self) -> None:
+        super().fetch_and_check_files()
         file = self.folder / WEIGHTS
         refuse_lfs_pointer(file)
         try:
@@ -63,9 +60,9 @@ class AdapterCheckpoint(Checkpoint):
 
         self._base.fetch_weights()
         names = self._trained_on.files
-        self._base.fetch(names)
+        self._base.location.fetch(names)
         same_files = set(self._base.weight_files()) <= set(names)
-        if not same_files or hash_files(self._base.folder, names) != self._trained_on.sha256:
+        if not same_files or self._base.hash_of(names) != self._trained_on.sha256:
             raise InputError(
                 f"{self.settings.path} is a LoRA adapter, and {self._base.settings.path} does not hold the weights "
                 f"that it was trained on (sha256 {self._trained_on.sha256}). Name those as model.base_path."
@@ -75,7 +72,8 @@ class AdapterCheckpoint(Checkpoint):
         from vla_rl.training.lora import Adapter
 
         policy = self._base.load()
-        policy.adapter = Adapter.read(policy, self.folder / WEIGHTS)
+        with readers.reading(self.folder):
+            policy.adapter = Adapter.read(policy, self.folder / WEIGHTS)
         return policy
 
     def export(self, folder: Path, precision: str | None) -> None:
@@ -90,6 +88,8 @@ class AdapterCheckpoint(Checkpoint):
         write_merged(self.load(), merged, precision)
         settings = self.settings.model_copy(update={"path": str(merged)})
         kind(merged, settings, self.platform).export(folder, precision)
+        if not (folder / MERGED_LORA).exists():  # a plugin's export need not know of it
+            (merged / MERGED_LORA).parent.rename((folder / MERGED_LORA).parent)
         shutil.rmtree(merged)
 
     def copy_adapter(self, folder: Path) -> None:

@@ -1,48 +1,30 @@
-"""Finding a checkpoint and learning what it is, without torch: bad input should fail before any worker starts."""
+"""Opening a checkpoint and learning what it is, without torch: bad input should fail before any worker starts."""
 
 from __future__ import annotations
 
 import functools
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
-
-from pydantic import BaseModel, Field, ValidationError
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl import plugins
-from vla_rl.config.files import read_json, sha256_of
 from vla_rl.config.model import ModelSettings
-from vla_rl.config.validation import expand_home, validate
-from vla_rl.errors import InputError, MachineError, unknown_version
-from vla_rl.network import from_hub
-from vla_rl.platforms import LIBERO, RobotPlatform, default_platform, find_platform, read_platform
-from vla_rl.published import HORIZONS, known_of
-from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.errors import InputError
+from vla_rl.hashes import SavedHashes, hash_weights
+from vla_rl.locating import Location, locate
+from vla_rl.platforms import RobotPlatform
+from vla_rl.published import PRESETS, preset_of_path
+from vla_rl.record import LORA, PLATFORM, RECORDED, Base, Record
+from vla_rl.resolving import Dataset, Evidence, check_kind, resolve
+from vla_rl.resume import readers
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
     from vla_rl.sizes import Sizes
 
-FORMAT_VERSION = 1
-_ADAPTER_VERSION = 2  # of a LoRA checkpoint, which releases that know only the first refuse
-_RECORD, _PLATFORM = "vla_rl.json", "platform.yaml"  # what no published file records
-_RECORDED = ("kind", "attention", "unnorm_key", "num_images", "use_proprio", "head", "stop_token", "action_std")
-_LORA = ("lora_rank", "lora_alpha")
+MERGED_LORA = "merged_lora/factors.safetensors"  # in the export of a LoRA run
 NO_STATE = "The model reads the robot's state, and the demonstrations have none. Set model.use_proprio=false."
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-class Base(BaseModel):
-    """What a LoRA checkpoint records of the weights under it."""
-
-    path: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4000)]
-    revision: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None = None  # the commit, if the path is a Hub id
-    files: list[Annotated[str, Field(pattern=r"^[^/\x00][^\x00]{0,250}$")]]
-    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-    adapt: bool  # they were opened with model.adapt
 
 
 class _UnderAdapter(ModelSettings):
@@ -54,6 +36,7 @@ class Checkpoint(ABC):
 
     # A platform's keys that this kind's published checkpoints have on every robot.
     platform_as_published: ClassVar[dict[str, Any]] = {}
+    required: ClassVar[tuple[str, ...]] = ()  # settings that change its actions, and so are never left to a default
     correlates_noise: ClassVar[bool] = False  # its policy has an `explore` of its own
 
     def __init__(
@@ -68,6 +51,21 @@ class Checkpoint(ABC):
         self.folder = folder
         self.settings = settings
         self.platform = platform
+        self.hold: readers.Hold | None = None  # keeps the run that saved it from pruning it
+        self._record = Record.read(folder)
+        self.preset = settings.preset or self._record.preset or preset_of_path(settings.path)
+        self.saved_hashes = [SavedHashes(folder)]
+        self._hashes: dict[tuple[str, ...], str] = {}
+
+    @classmethod
+    def read_evidence(cls, location: Location, settings: ModelSettings, download: bool) -> Evidence:
+        """`settings` are those that the user and the record give."""
+        return Evidence({})
+
+    @classmethod
+    def read_dataset(cls, location: Location, settings: ModelSettings) -> Dataset | None:
+        """It may show the platform, where nothing else names one."""
+        return None
 
     @abstractmethod
     def weight_files(self) -> list[str]:
@@ -90,13 +88,16 @@ class Checkpoint(ABC):
         """The one with the model's own weights, which differs only for a LoRA checkpoint."""
         return self
 
+    @property
+    def location(self) -> Location:
+        return Location(self.folder, str(self.settings.path))
+
     def as_base(self, sha256: str) -> Base:
         """For the record of an adapter that is trained from here. `sha256` is this checkpoint's."""
         return Base(**self.whereabouts(), files=self.weight_files(), sha256=sha256, adapt=self.settings.adapt)
 
     def whereabouts(self) -> dict[str, Any]:
-        on_hub = self.settings.path != str(self.folder)
-        return {"path": self.settings.path, "revision": self.folder.name if on_hub else None}
+        return {"path": self.settings.path, "revision": self.folder.name if self.location.is_on_hub else None}
 
     @property
     def is_under_adapter(self) -> bool:
@@ -109,53 +110,64 @@ class Checkpoint(ABC):
         own, fallback = self.folder / name, self.settings.fallback_path
         return fallback / name if fallback and not own.exists() and (fallback / name).exists() else own
 
-    def fetch(self, names: list[str]) -> None:
-        if self.settings.path != str(self.folder):
-            # A snapshot's folder is named after its commit.
-            _from_hub(str(self.settings.path), names, revision=self.folder.name)
-        if missing := [name for name in names if not (self.folder / name).is_file()]:
-            raise InputError(f"The checkpoint {self.folder} lacks {', '.join(missing)}. Download or copy it again.")
-
     def fetch_weights(self) -> None:
-        self.fetch(self.weight_files())
+        """Downloads them if need be, and checks them, also against the hashes that they were saved with."""
+        with readers.reading(self.folder):
+            self.fetch_and_check_files()
+            if any(saved.files for saved in self.saved_hashes):
+                self.sha256()
+            if self.folder / MERGED_LORA in self.saved_hashes[0].files:
+                self.location.fetch([MERGED_LORA])
+                self.hash_of([MERGED_LORA])
+
+    def fetch_and_check_files(self) -> None:
+        """A kind adds the checks of its own formats."""
+        self.location.fetch(self.weight_files())
+
+    def load_for_acting(self) -> Policy:
+        """Fetches, checks and loads. The policy outlives its files, so their run may then prune them."""
+        try:
+            with readers.reading(self.folder):
+                self.fetch_weights()
+                return self.load()
+        finally:
+            self.hold = self.base.hold = None
 
     def sha256(self) -> str:
         """Of the weight files, end to end in the order of their names."""
-        return hash_files(self.folder, self.weight_files())
+        with readers.reading(self.folder):
+            return self.hash_of(self.weight_files())
+
+    def hash_of(self, names: list[str]) -> str:
+        """The files are read once, however often this is asked."""
+        if (key := tuple(sorted(names))) not in self._hashes:
+            self._hashes[key] = hash_weights((self.folder / name for name in key), self.saved_hashes)
+        return self._hashes[key]
 
     def recorded_settings(self) -> dict[str, Any]:
-        return {key: getattr(self.settings, key) for key in _RECORDED}
+        return {key: getattr(self.settings, key) for key in RECORDED}
 
     def describe(self) -> str:
-        shown = self.recorded_settings() | self.settings.model_dump(include=set(_LORA))
+        shown = {"preset": self.preset} | self.recorded_settings() | self.settings.model_dump(include=set(LORA))
         settings = " ".join(f"{key}={value}" for key, value in shown.items() if value is not None)
         platform = f"platform={self.platform.name} chunk_length={self.platform.chunk_length}"
-        return f"Model: {self.settings.path}\n  {settings} {platform}"
+        steps = f"image_steps=[{','.join(self.platform.image_steps)}]"
+        return f"Model: {self.settings.path}\n  {settings} {platform} {steps}"
 
     def trained_with(self) -> dict[str, Any]:
-        """The suite's settings that this checkpoint remembers from its training, as dotted keys, and its horizons."""
-        remembered = read_json(self.folder / _RECORD).get("trained_with") if (self.folder / _RECORD).exists() else None
-        return known_of(self.settings.path) | (remembered if isinstance(remembered, dict) else {})
+        """The suite's settings that this checkpoint remembers from its training, as dotted keys."""
+        return dict(self._record.trained_with)
 
     @property
     def protocol(self) -> str | None:
         """That of the published scores of this checkpoint, or of the one that it was trained from."""
-        return "simplevla" if self.trained_with().get(HORIZONS) else None
+        return PRESETS[self.preset].protocol if self.preset else None
 
     def write_record(self, folder: Path, trained_with: dict[str, Any] | None = None, base: Base | None = None) -> None:
         """With `base`, the folder holds an adapter."""
-        inherited = {key: value for key, value in self.trained_with().items() if key == HORIZONS}
-        trained_with = inherited | (trained_with or {})
-        record = {"format_version": FORMAT_VERSION, **self.recorded_settings(), "trained_with": trained_with}
-        if base:
-            record |= self.settings.model_dump(include=set(_LORA))
-            record |= {"format_version": _ADAPTER_VERSION, "base": base.model_dump()}
-        (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
-        (folder / _PLATFORM).write_text(self.platform.to_yaml(), encoding="utf-8")
-
-
-def hash_files(folder: Path, names: list[str]) -> str:
-    return sha256_of(*(folder / name for name in sorted(names)))
+        settings = self.recorded_settings() | (self.settings.model_dump(include=set(LORA)) if base else {})
+        Record(settings, self.preset, trained_with or {}, base).write(folder)
+        (folder / PLATFORM).write_text(self.platform.to_yaml(), encoding="utf-8")
 
 
 def open_checkpoint(
@@ -163,49 +175,29 @@ def open_checkpoint(
     robot: RobotPlatform | None = None,
     download: bool = True,
     statistics_for: Callable[[RobotPlatform], tuple[str, dict[str, Any]]] | None = None,
+    from_scratch: bool = False,
 ) -> Checkpoint:
-    """Settings that were not given come from the checkpoint's record, or else take their default.
+    """Raises `MissingSettings` if neither `given` nor the checkpoint says how it was trained.
 
-    The platform is the first there is of: the given one, the saved one, ROBOT_PLATFORM, the suite's `robot`, LIBERO.
-    `statistics_for` gives the name and the content of new statistics.
+    `robot` is the suite's platform. `statistics_for` gives the name and the content of new statistics.
+    With `from_scratch` the weights will be discarded, so it does not matter how they were trained.
     """
     if given.path is None:
         raise InputError("No checkpoint is named. Give a folder or a Hub id as the path.")
     check_kind(given.kind)
-    folder, path = _locate(given.path, download)
-    settings = _with_record(given, folder, path)
-    check_kind(settings.kind)
-    kind = plugins.load("model kind", settings.kind)
-    saved = read_platform(folder / _PLATFORM) if (folder / _PLATFORM).exists() else None
-    binding = None if given.adapt else saved
-    platform = find_platform(given.platform) if given.platform else binding or default_platform() or robot or LIBERO
-    if not given.adapt:
-        fixed = getattr(kind, "platform_as_published", {})
-        platform = platform.model_copy(update={key: getattr(saved, key, value) for key, value in fixed.items()})
-    if robot and (reason := platform.misfit(robot)):
-        raise InputError(
-            f"The checkpoint {path} does not fit this robot: it was trained for {platform.name!r}, and {reason}. "
-            "Choose another model.path, or set model.adapt=true."
-        )
-    for key in ("action_size", "chunk_length", "proprio_size", "bounds") if binding else ():
-        if getattr(platform, key) != getattr(binding, key):
-            raise InputError(
-                f"The checkpoint {path} does not fit this robot: it was trained with {key}={getattr(binding, key)}, "
-                f"and the {platform.name!r} platform has {getattr(platform, key)}. "
-                "To go on from it, set model.adapt=true."
-            )
-
-    if (settings.num_images or 1) > len(platform.cameras):
-        raise InputError(
-            f"model.num_images={settings.num_images}, but the {platform.name!r} platform has only these cameras: "
-            f"{', '.join(platform.cameras)}. Set it to {len(platform.cameras)} or fewer."
-        )
-    if statistics_for is None:
-        return _build(folder, settings, platform, download)
-    name, statistics = statistics_for(platform)
-    # A recipe's key has to find them again when it trains on from here.
-    settings = settings.model_copy(update={"unnorm_key": given.unnorm_key or name})
-    return _build(folder, settings, platform, download, statistics)
+    location = locate(given.path, download)
+    if given.fallback_path:
+        SavedHashes(given.fallback_path).check_small_files(whole=False)
+    with readers.reading(location.folder):
+        settings, platform, preset = resolve(given, location, robot, download, from_scratch)
+        statistics = None
+        if statistics_for:
+            name, statistics = statistics_for(platform)
+            # A recipe's key has to find them again when it trains on from here.
+            settings = settings.model_copy(update={"unnorm_key": given.unnorm_key or name})
+        checkpoint = _build(location.folder, settings, platform, download, statistics)
+    checkpoint.preset, checkpoint.hold = preset, location.hold
+    return checkpoint
 
 
 def reopen_checkpoint(
@@ -220,11 +212,14 @@ def reopen_checkpoint(
     `first` is where the run that saved it began. If it is an adapter, that tells where its base is now.
     """
     if not folder.is_dir():
+        if folder.parent.is_dir() and readers.is_in_a_run(folder):
+            raise readers.deleted(folder)
         raise InputError(
             f"A rank's node cannot see {folder}. Put the checkpoint on a file system that all nodes share."
         )
     places = {"path": str(folder)} | ({"base_path": str(first.base.folder)} if first else {})
-    return _build(folder, settings.model_copy(update=places), platform, False, statistics)
+    with readers.reading(folder):
+        return _build(folder, settings.model_copy(update=places), platform, False, statistics)
 
 
 def _build(
@@ -236,112 +231,23 @@ def _build(
 ) -> Checkpoint:
     from vla_rl.adapter import AdapterCheckpoint
 
-    kind, trained_on = plugins.load("model kind", settings.kind), _read_base(folder)
+    kind, trained_on = plugins.load("model kind", settings.kind), Record.read(folder).base
     if statistics:
         kind = functools.partial(kind, new_statistics=statistics)
     if trained_on is None:
         return kind(folder, settings, platform)
     wanted, revision = (settings.base_path, None) if settings.base_path else (trained_on.path, trained_on.revision)
     try:
-        base_folder, path = _locate(wanted, download, revision)
-        if _read_base(base_folder):
+        location = locate(wanted, download, revision)
+        if Record.read(location.folder).base:
             raise InputError("It is an adapter too.")
-        own = dict(settings) | {"path": path, "adapt": trained_on.adapt, "adapter": folder}
-        base = kind(base_folder, _UnderAdapter(**own), platform)
+        own = dict(settings) | {"path": location.path, "adapt": trained_on.adapt, "adapter": folder}
+        base = kind(location.folder, _UnderAdapter(**own), platform)
     except InputError as error:
         raise type(error)(
             f"{settings.path} is a LoRA adapter, and its base cannot be opened at {wanted}. If those weights (sha256 "
             f"{trained_on.sha256}) have moved, name them as model.base_path.\n"
             f"{str(error).replace('model.path', 'model.base_path')}"
         ) from None
+    base.hold = location.hold
     return AdapterCheckpoint(folder, settings, base, trained_on)
-
-
-def _read_base(folder: Path) -> Base | None:
-    file = folder / _RECORD
-    if not file.exists() or (record := read_json(file)).get("format_version") != _ADAPTER_VERSION:
-        return None
-    try:
-        base = Base.model_validate(record.get("base"))
-    except ValidationError:
-        base = None
-    if not (base and all(record.get(key) for key in _LORA)) or any(".." in Path(name).parts for name in base.files):
-        raise InputError(f"{file} does not say what the adapter was trained on. Download or copy it again.")
-    return base
-
-
-def check_kind(kind: str | None) -> None:
-    if kind and not plugins.in_file(kind) and kind not in (built := plugins.names("model kind")):
-        raise InputError(f"Models of kind {kind!r} are not built yet. model.kind can be: {', '.join(built)}.")
-
-
-def _locate(path: str, download: bool, revision: str | None = None) -> tuple[Path, str]:
-    """The folder, and the name under which to record it."""
-    folder = expand_home(path)
-    if folder.is_dir():
-        folder = [folder, *RunFolder(folder).checkpoints()][-1].resolve()
-        return folder, str(folder)
-    if folder.exists():
-        raise InputError(f"model.path={path} is a file. Name the folder that holds config.json.")
-    repo = path.rstrip("/")
-    if not _HUB_ID.fullmatch(repo) or folder.parent.is_dir():
-        raise MachineError(f"model.path={path} does not exist. Name a checkpoint folder, or a Hub id as owner/name.")
-    # The shards come later, once all that is quick to check has been checked.
-    return _from_hub(repo, ["*.json", _PLATFORM, "*_checkpoint.pt"], download=download, revision=revision), repo
-
-
-def _from_hub(repo: str, patterns: list[str], **options: Any) -> Path:
-    try:
-        return from_hub(repo, patterns, **options)
-    except ConnectionError as error:
-        raise MachineError(
-            f"model.path={repo} is not a folder here, and the Hugging Face Hub did not give it: {error}\nCheck the "
-            "name. If this machine is offline, run `vla-rl download` with the same arguments on one that shares its "
-            "home folder or HF_HOME."
-        ) from None
-
-
-def _with_record(given: ModelSettings, folder: Path, path: str) -> ModelSettings:
-    record = _read_record(folder / _RECORD)
-    if plugins.in_file(record.get("kind", "")) and given.kind is None:
-        raise InputError(f"{path} asks for the code in {record['kind']}. If you trust it, name it as model.kind.")
-    if given.adapt:
-        record.pop("use_proprio", None)
-    if given.kind in plugins.names("model kind") and given.kind != record.get("kind", given.kind):
-        if given.adapt:
-            record = {key: value for key, value in record.items() if key not in ("attention", "head", "stop_token")}
-        elif record["kind"] in plugins.names("model kind"):
-            raise InputError(
-                f"model.kind={given.kind}, but {path} was trained as {record['kind']}. Leave model.kind out or, "
-                "to fine-tune it into the other kind, set model.adapt=true."
-            )
-    values = {"kind": "openvla_oft", "num_images": 1} | record | given.model_dump(exclude_none=True) | {"path": path}
-    return validate(ModelSettings, values | _lora_settings(given, record, folder, path))
-
-
-def _lora_settings(given: ModelSettings, record: dict[str, Any], folder: Path, path: str) -> dict[str, Any]:
-    if _read_base(folder):
-        changed = [key for key in _LORA if getattr(given, key) not in (None, record[key])] + ["adapt"] * given.adapt
-        if changed:
-            raise InputError(
-                f"{path} is a LoRA adapter of rank {record['lora_rank']} and alpha {record['lora_alpha']:g}, and goes "
-                f"on as it is. Leave model.{changed[0]} out, or first merge the adapter with `vla-rl export`."
-            )
-        return {}
-    if given.base_path:
-        raise InputError(f"model.base_path is for a LoRA checkpoint, and {path} is none. Set model.path alone.")
-    if given.lora_alpha and given.lora_rank is None:
-        raise InputError("model.lora_alpha has no effect without model.lora_rank. Set both, or neither.")
-    rank = given.lora_rank or None
-    return {"lora_rank": rank, "lora_alpha": rank and (given.lora_alpha or rank)}
-
-
-def _read_record(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    record = read_json(file)
-    if record.get("format_version") not in (FORMAT_VERSION, _ADAPTER_VERSION):
-        raise unknown_version(file)
-    keys = _RECORDED + _LORA
-    recorded = validate(ModelSettings, {key: record.get(key) for key in keys})
-    return recorded.model_dump(include=set(keys), exclude_none=True)

@@ -1,6 +1,5 @@
 """From a checkpoint to a folder that the model's original code loads."""
 
-import os
 import shutil
 import uuid
 from pathlib import Path
@@ -10,6 +9,8 @@ from safetensors import SafetensorError
 from vla_rl.adapter import AdapterCheckpoint
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.errors import InputError, RunError
+from vla_rl.resume import readers
+from vla_rl.resume.manifest import HASHES, seal_file, write_hashes
 
 
 def check_destination(destination: Path) -> None:
@@ -29,16 +30,15 @@ def export(checkpoint: Checkpoint, destination: Path, precision: str | None = No
     except OSError as error:
         raise InputError(f"Cannot write in {destination.parent}: {error.strerror}. Name another folder.") from None
     try:
-        if adapter and isinstance(checkpoint, AdapterCheckpoint):
-            checkpoint.copy_adapter(partial)
-            checkpoint.write_record(partial, checkpoint.trained_with(), checkpoint.as_base(checkpoint.sha256()))
-        else:
-            checkpoint.export(partial, precision)
-            checkpoint.write_record(partial, checkpoint.trained_with())
-        for file in partial.iterdir():
-            file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
-            with file.open("rb") as stream:
-                os.fsync(stream.fileno())
+        with readers.reading(checkpoint.folder):
+            if adapter and isinstance(checkpoint, AdapterCheckpoint):
+                checkpoint.copy_adapter(partial)
+                checkpoint.write_record(partial, checkpoint.trained_with(), checkpoint.as_base(checkpoint.sha256()))
+            else:
+                checkpoint.export(partial, precision)
+                checkpoint.write_record(partial, checkpoint.trained_with())
+        files = sorted(file for file in partial.rglob("*") if file.is_file() and file.name != HASHES)
+        write_hashes(partial, {str(file.relative_to(partial)): seal_file(file) for file in files})
         partial.rename(destination)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Nothing was exported to {destination}: {error}") from None

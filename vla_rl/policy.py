@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import Observation
+from vla_rl.training.merged_lora import read_updates, split_off
 
 if TYPE_CHECKING:
     from vla_rl.training.lora import Adapter
@@ -31,6 +32,7 @@ class Policy(ABC):
     """Users call `predict` and `to_env`. The rest is for the trainer."""
 
     new_modules: Sequence[str] = ()  # names of those that the checkpoint lacked. Under LoRA they train whole
+    has_train_mode: ClassVar[bool] = True  # `sft` learns with the module in train mode, for dropout and batch norm
     adapter: "Adapter | None" = None
     compute_device: torch.device | None = None  # set by the trainer, whose weights may wait elsewhere
 
@@ -39,6 +41,7 @@ class Policy(ABC):
         self.checkpoint = checkpoint
         self.platform = checkpoint.platform
         self.cameras = self.platform.cameras[: checkpoint.settings.num_images]
+        self.merged_updates = read_updates(checkpoint.folder, module)  # of the LoRA runs that it is the export of
 
     @abstractmethod
     def act(
@@ -106,7 +109,12 @@ class Policy(ABC):
     def place(self, device: str | torch.device, precision: str) -> None:
         if precision not in DTYPES:
             raise unknown("precision", precision, DTYPES)
+        self.split_merged_updates(precision)
         cast(self.module.modules(), torch.device(device), DTYPES[precision])
+
+    def split_merged_updates(self, precision: str) -> None:
+        """Call it before weights that will not train are cast."""
+        self.merged_updates = split_off(self.module, self.merged_updates, DTYPES[precision])
 
     def predict(
         self,

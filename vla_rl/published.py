@@ -1,22 +1,83 @@
-"""What is known of published checkpoints, and is in none of their files."""
+"""Presets: what is known of each published family of checkpoints, and is in none of their files."""
 
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from vla_rl.config.model import ModelSettings
+from vla_rl.platforms import ALOHA, BRIDGE, LIBERO, RobotPlatform
 
-HORIZONS = "published_horizons"  # by suite, in what a checkpoint was trained with
 SIMPLEVLA_HORIZON = 512  # on every LIBERO suite, where OpenVLA-OFT's scores have from 220 to 520
-_LIBERO_SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90")
+ROBOTS = {platform.name: platform for platform in (LIBERO, ALOHA, BRIDGE)}
 
 
-def known_of(path: str | None) -> dict[str, Any]:
-    """For a Hub id."""
-    if re.fullmatch(r"Haozhan72/[^/]*libero[^/]*/?", path or "", re.IGNORECASE):
-        return {HORIZONS: dict.fromkeys(_LIBERO_SUITES, SIMPLEVLA_HORIZON)}
-    return {}
+@dataclass(frozen=True)
+class Preset:
+    title: str
+    protocol: str  # of its published scores
+    hub_ids: str  # a regular expression
+    settings: dict[str, Any]  # on every robot
+    by_robot: dict[str, dict[str, Any]] = field(default_factory=dict)
+    image_steps: dict[str, list[str]] = field(default_factory=dict)  # by robot, where the platform has others
+
+    def settings_on(self, platform: RobotPlatform | None) -> dict[str, Any]:
+        return self.settings | self.by_robot.get(robot_of(platform) or "", {})
+
+
+_OFT = {"kind": "openvla_oft", "attention": "bidirectional"}
+PRESETS = {
+    "simplevla": Preset(
+        "SimpleVLA-RL, as in Haozhan72/*",
+        "simplevla",
+        r"Haozhan72/.*(openvla-oft|libero).*",
+        _OFT | {"head": "tokens", "stop_token": True, "num_images": 1},
+    ),
+    "rlinf": Preset(
+        "RLinf's OpenVLA-OFT, as in RLinf/RLinf-OpenVLAOFT-*",
+        "rlinf",
+        r"RLinf/RLinf-OpenVLAOFT-.*(libero|robotwin|maniskill).*",
+        _OFT | {"head": "tokens"},
+        # RLinf has two implementations. It runs its own on LIBERO and ManiSkill, and the official one on RoboTwin.
+        by_robot={
+            "libero": {"stop_token": False, "num_images": 1},
+            "bridge": {"stop_token": False, "num_images": 1},
+            "aloha": {"stop_token": True, "num_images": 1},
+        },
+        image_steps={"libero": [], "bridge": []},
+    ),
+    "oft": Preset(
+        "the official OpenVLA-OFT, as in moojink/openvla-7b-oft-*",
+        "openvla",
+        r"moojink/openvla-7b-oft-.*",
+        _OFT | {"stop_token": True},
+        by_robot={"libero": {"num_images": 2}, "aloha": {"num_images": 3}},
+        image_steps={"aloha": ["bicubic_256", "jpeg", "lanczos", "center_crop"]},
+    ),
+    "openvla": Preset(
+        "autoregressive OpenVLA, as in openvla/openvla-7b*",
+        "openvla",
+        r"openvla/openvla-7b(-finetuned-.*)?",
+        {"kind": "openvla", "attention": "causal", "head": "tokens", "stop_token": False, "num_images": 1},
+        image_steps={"bridge": ["jpeg", "lanczos"]},
+    ),
+}
+
+
+def preset_of_path(path: str | None) -> str | None:
+    """For a known Hub id, or its folder in the Hub's cache. The name of any other folder proves nothing."""
+    cached = re.search(r"(?:^|/)models--([^/]+?)--([^/]+)(?:/snapshots/\w+)?/?$", path or "")
+    hub_id = "/".join(cached.groups()) if cached else (path or "").rstrip("/")
+    if hub_id.count("/") != 1:
+        return None
+    return next((name for name, preset in PRESETS.items() if re.fullmatch(preset.hub_ids, hub_id, re.I)), None)
 
 
 def protocol_of(settings: ModelSettings) -> str | None:
-    """The evaluation protocol of a checkpoint that is not on this machine, as far as its name tells."""
-    return "simplevla" if known_of(settings.path) else None
+    """The evaluation protocol of a checkpoint that is not on this machine, as far as its settings and name tell."""
+    name = settings.preset or preset_of_path(settings.path)
+    return PRESETS[name].protocol if name else None
+
+
+def robot_of(platform: RobotPlatform | None) -> str | None:
+    """Which of `ROBOTS` a platform is for, whatever its chunk length and image steps."""
+    return next((name for name, robot in ROBOTS.items() if platform and not platform.misfit(robot)), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,23 +12,23 @@ from vla_rl.checkpoint import NO_STATE, Checkpoint
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
+from vla_rl.hashes import SavedHashes
 from vla_rl.importing import hidden, without_collecting
 from vla_rl.limits import JSON_BYTES, read_limited
+from vla_rl.locating import Location
 from vla_rl.platforms import RobotPlatform
+from vla_rl.resolving import Dataset, Evidence
+from vla_rl.resume import readers
 from vla_rl.sizes import Sizes
 
+from .files import STATISTICS, Files
 from .normalization import Bounds, choose_statistics, statistics_of
 from .schemas import Architecture, Llama, Preprocessor
-from .shards import shard_names
-from .side_files import side_file_shapes
 from .sizes import sizes_of
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
-_INDEX = "model.safetensors.index.json"
-_SHARD = re.compile(r"[^/\0]{1,200}\.safetensors")
-_STATISTICS = "dataset_statistics.json"
 _PREPROCESSOR = "preprocessor_config.json"
 _FALLBACK = "Copy it from the checkpoint that this one was trained from, or name that folder as model.fallback_path."
 _OPENVLA_PIXELS = [  # DINOv2's, rounded to bf16, and SigLIP's
@@ -43,6 +42,7 @@ _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_
 class OFTCheckpoint(Checkpoint):
     autoregressive = False
     correlates_noise = True
+    required: ClassVar[tuple[str, ...]] = ("kind", "attention", "stop_token", "num_images")
 
     def __init__(
         self,
@@ -52,9 +52,11 @@ class OFTCheckpoint(Checkpoint):
         new_statistics: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(folder, settings, platform, new_statistics)
-        self.config = read_json(folder / "config.json")
-        self._check_kind()
-        Architecture.check(self.config, folder / "config.json")
+        self.files = Files(self.location, settings, under_adapter=self.is_under_adapter)
+        if self.files.adapter:
+            self.saved_hashes.append(SavedHashes(self.files.base.folder))
+        self.config = self.files.config
+        Architecture.check(self.config, self.files.config_file)
         self.preprocessor = self._read_preprocessor()
         if not self.file("tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json. {_FALLBACK}")
@@ -71,7 +73,7 @@ class OFTCheckpoint(Checkpoint):
 
         key, self.statistics = self._read_statistics()
         self.action_bounds = Bounds.read(self.statistics, key, "action", platform)
-        has_projector = self._has("proprio_projector")
+        has_projector = self.files.has("proprio_projector")
         use_proprio = (
             has_projector and platform.proprio_size > 0 if settings.use_proprio is None else settings.use_proprio
         )
@@ -85,13 +87,45 @@ class OFTCheckpoint(Checkpoint):
         self.proprio_bounds = Bounds.read(self.statistics, key, "proprio", platform) if use_proprio else None
         self.settings = settings.model_copy(update={"unnorm_key": key, "use_proprio": use_proprio} | self._decoding())
 
+    @classmethod
+    def read_evidence(cls, location: Location, settings: ModelSettings, download: bool) -> Evidence:
+        """Only OpenVLA-OFT has a proprio projector. Only its official code, which appends STOP, has L1 or FiLM."""
+        files, shown = Files(location, settings, download), {}
+        if files.has("proprio_projector"):
+            shown |= {"kind": "openvla_oft"}
+        if files.has("action_head") or files.has_film():
+            shown |= {"kind": "openvla_oft", "stop_token": True}
+        if files.has("action_head"):
+            shown |= {"head": "l1"}
+        return Evidence(shown, files.base.path if files.adapter else None)
+
+    @classmethod
+    def read_dataset(cls, location: Location, settings: ModelSettings) -> Dataset | None:
+        files = Files(location, settings)
+        file = files.small_file(STATISTICS) or (settings.fallback_path or location.folder) / STATISTICS
+        key, statistics = _saved_statistics(file, files.config, settings.unnorm_key)
+        match statistics[key]:
+            case {"action": {"q01": list(low)} | {"min": list(low)}}:
+                return Dataset(key, len(low))
+        raise InputError(f"The statistics {key!r} have no list q01 or min under 'action'. Use the checkpoint's own.")
+
     def load(self, random_weights: bool = False) -> Policy:
         with without_collecting(), hidden("wandb"):  # timm would spend most of a second on it
             from .policy import AutoregressivePolicy, GaussianPolicy, OFTPolicy
 
-        if self.autoregressive:
-            return AutoregressivePolicy(self, random_weights)
-        return (GaussianPolicy if self.settings.head == "l1" else OFTPolicy)(self, random_weights)
+        with readers.reading(self.folder):
+            if self.autoregressive:
+                return AutoregressivePolicy(self, random_weights)
+            return (GaussianPolicy if self.settings.head == "l1" else OFTPolicy)(self, random_weights)
+
+    def describe(self) -> str:
+        base = f"\n  a LoRA adapter, merged on loading into {self.files.base.path}" if self.files.adapter else ""
+        return super().describe() + base
+
+    def file(self, name: str) -> Path:
+        if self.files.adapter and name == "config.json":
+            return self.files.config_file
+        return (self.files.adapter and self.files.small_file(name)) or super().file(name)
 
     def export(self, folder: Path, precision: str | None) -> None:
         from .publishing import publish
@@ -102,19 +136,10 @@ class OFTCheckpoint(Checkpoint):
         return sizes_of(self, number_bytes)
 
     def has_film(self) -> bool:
-        return bool(self.side_file("vision_backbone")) or self._has("vision_backbone.featurizer.blocks.0.scale")
+        return self.files.has_film()
 
     def shards(self) -> list[str]:
-        if not (self.folder / _INDEX).exists():
-            return ["model.safetensors"]
-        return sorted(set(self._weight_map().values()))
-
-    def side_file(self, part: str) -> str | None:
-        """The name of `<part>--<step>_checkpoint.pt`, if there is one."""
-        names = sorted(file.name for file in self.folder.glob(f"{part}--*_checkpoint.pt"))
-        if len(names) > 1:
-            raise InputError(f"{self.settings.path} has several {part} files: {', '.join(names)}. Keep one.")
-        return names[0] if names else None
+        return self.files.shards()
 
     def optional_parts(self) -> dict[str, bool]:
         """Whether each is in use. They are in the shards or in side files."""
@@ -122,18 +147,15 @@ class OFTCheckpoint(Checkpoint):
 
     def weight_files(self) -> list[str]:
         parts = ["vision_backbone", *(part for part, used in self.optional_parts().items() if used)]
-        return self.shards() + [name for part in parts if (name := self.side_file(part))]
+        return self.shards() + list(filter(None, [*map(self.files.side_file, parts), self.files.adapter_file()]))
 
-    def fetch_weights(self) -> None:
-        super().fetch_weights()
-        shards = self.shards()
-        for name in self.weight_files():
-            (shard_names if name in shards else side_file_shapes)(self.folder / name)
+    def fetch_and_check_files(self) -> None:
+        self.files.fetch_and_check(self.weight_files())
 
     def small_files(self) -> dict[str, bytes]:
         """What a saved checkpoint needs beside its weights."""
         files = {"config.json": self._read("config.json"), **self._tokenizer_files}
-        in_use = {_PREPROCESSOR: self.preprocessor, _STATISTICS: self.statistics}
+        in_use = {_PREPROCESSOR: self.preprocessor, STATISTICS: self.statistics}
         return files | {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in in_use.items()}
 
     def _read(self, name: str) -> bytes:
@@ -171,23 +193,11 @@ class OFTCheckpoint(Checkpoint):
             return str(self.settings.unnorm_key), {str(self.settings.unnorm_key): self.new_statistics}
         if self.settings.adapt and self.platform.action_low is not None and not self.is_under_adapter:
             return self.platform.name, {self.platform.name: statistics_of(self.platform)}
-        has_file = self.file(_STATISTICS).exists()
-        statistics = read_json(self.file(_STATISTICS)) if has_file else self.config.get("norm_stats") or {}
-        hint = "" if has_file else f" It has no {_STATISTICS}, which a fine-tuned checkpoint needs. {_FALLBACK}"
-        return choose_statistics(statistics, self.settings.unnorm_key, hint), statistics
-
-    def _check_kind(self) -> None:
-        if self.config.get("model_type") != "openvla":
-            raise InputError(f"config.json of {self.settings.path} is not OpenVLA's. Choose another model.path.")
-        if projector := self.side_file("noisy_action_projector"):
-            raise InputError(
-                f"{self.settings.path} was trained with a diffusion head ({projector}), which is not built. "
-                "Use a checkpoint with the token head or the L1 head."
-            )
+        return _saved_statistics(self.file(STATISTICS), self.config, self.settings.unnorm_key)
 
     def _decoding(self) -> dict[str, Any]:
         """The settings of the sequence and its head, filled in."""
-        given, trained = self.settings, "l1" if self._has("action_head") else "tokens"
+        given, trained = self.settings, "l1" if self.files.has("action_head") else "tokens"
         head = given.head or trained
         if head != trained and not given.adapt:
             cause = (
@@ -200,27 +210,15 @@ class OFTCheckpoint(Checkpoint):
                 "To fine-tune a new head, set model.adapt=true."
             )
         return {
-            "attention": given.attention or "bidirectional",
             "head": head,
-            "stop_token": given.stop_token is not False,
             "action_std": (given.action_std or _ACTION_STD) if head == "l1" else None,
         }
 
-    def _weight_map(self) -> dict[str, str]:
-        files = read_json(self.folder / _INDEX).get("weight_map")
-        if not (isinstance(files, dict) and files and all(_SHARD.fullmatch(str(name)) for name in files.values())):
-            raise InputError(f"{self.folder / _INDEX} should list files of its own folder. Download it again.")
-        return files
 
-    def _has(self, part: str) -> bool:
-        if self.side_file(part):
-            return True
-        if (self.folder / _INDEX).exists():
-            names = list(self._weight_map())
-        else:
-            self.fetch(self.shards())
-            names = shard_names(self.folder / self.shards()[0])
-        return any(name.startswith(f"{part}.") for name in names)
+def _saved_statistics(file: Path, config: dict[str, Any], wanted: str | None) -> tuple[str, dict[str, Any]]:
+    statistics = read_json(file) if file.exists() else config.get("norm_stats") or {}
+    hint = "" if file.exists() else f" It has no {STATISTICS}, which a fine-tuned checkpoint needs. {_FALLBACK}"
+    return choose_statistics(statistics, wanted, hint), statistics
 
 
 class OpenVLACheckpoint(OFTCheckpoint):
@@ -228,6 +226,7 @@ class OpenVLACheckpoint(OFTCheckpoint):
 
     autoregressive = True
     correlates_noise = False
+    required = ("kind",)  # its attention and sequence are fixed, and OpenVLA's own code reads one image
     platform_as_published: ClassVar[dict[str, Any]] = {"chunk_length": 1, "bounds": "quantiles"}
 
     def _decoding(self) -> dict[str, Any]:

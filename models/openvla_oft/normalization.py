@@ -39,8 +39,9 @@ class Bounds:
         if len(low) != size:
             raise InputError(
                 f"The checkpoint does not fit this robot: its statistics {key!r} have {len(low)} {part} dimensions, "
-                f"and the {platform.name!r} platform has {size}. Choose another model.path or model.unnorm_key, "
-                f"or give the platform {part}_low and {part}_high and set model.adapt=true."
+                f"and the {platform.name!r} platform has {size}. Choose another model.path, model.platform or "
+                f"model.unnorm_key. To fine-tune it for this robot, give the platform {part}_low and {part}_high and "
+                "set model.adapt=true."
             )
         return cls(low, high, mask.astype(bool))
 

@@ -42,6 +42,7 @@ class GaussianRecord(NamedTuple):
 
 class VLAPolicy(Policy):
     module: VisionLanguageModel
+    has_train_mode = False  # it has no dropout or batch norm, and a change of mode would miss its compiled graphs
 
     def __init__(self, checkpoint: OFTCheckpoint, random_weights: bool = False) -> None:
         super().__init__(load_model(checkpoint, random_weights), checkpoint)

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from vla_rl.config.files import read_json
 from vla_rl.errors import MachineError
 from vla_rl.policy import DTYPES
+from vla_rl.training.merged_lora import Updates, merge, without, write_updates
 
 from .checkpoint import OFTCheckpoint
 from .weights import Weights
@@ -23,12 +24,17 @@ _PROCESSOR = {"processor_class": "PrismaticProcessor"}
 
 
 def publish(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> None:
-    weights = dict(checkpoint.load().module.state_dict())  # checked against the config, and still only mapped
+    weights, updates = _load(checkpoint)
     dtype = DTYPES[precision] if precision else None
     needed, free = sum(_nbytes(weight, dtype) for weight in weights.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise MachineError(f"The export needs {needed / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free.")
 
+    if updates:
+        write_updates(updates, folder)
+    for layer, merged in updates.items():
+        if dtype not in (None, (weight := weights[f"{layer}.weight"]).dtype):
+            weights[f"{layer}.weight"] = merge(without(weight, merged), merged, DTYPES[str(precision)])
     _write_small_files(checkpoint, folder, dtype or weights["language_model.lm_head.weight"].dtype)
     for part in checkpoint.optional_parts():
         names = [name for name in weights if name.startswith(f"{part}.")]
@@ -38,6 +44,12 @@ def publish(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> N
         for name in film:
             del weights[name]
     _write_shards(weights, folder, dtype)
+
+
+def _load(checkpoint: OFTCheckpoint) -> tuple[Weights, Updates]:
+    """The weights are checked against the config, and still only mapped."""
+    policy = checkpoint.load()
+    return dict(policy.module.state_dict()), policy.merged_updates
 
 
 def _nbytes(weight: torch.Tensor, dtype: torch.dtype | None) -> int:

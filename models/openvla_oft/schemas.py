@@ -1,7 +1,7 @@
 """What a checkpoint's JSON files may hold. The limits are far above any real model, and far below a hang."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -105,6 +105,31 @@ class Architecture(Schema):
         if not all(1 <= self.image_sizes[0] // t.patch_size <= _MAX_PATCHES_A_SIDE for t in self.timm_model_kwargs):
             raise ValueError(f"an image must be from 1 to {_MAX_PATCHES_A_SIDE} times patch_size wide")
         return self
+
+
+class PeftConfig(Schema):
+    """adapter_config.json, of an adapter that other code trained."""
+
+    peft_type: Literal["LORA"]
+    base_model_name_or_path: Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=4000)] | None = None
+    lora_alpha: Positive
+    use_rslora: bool | None = None
+    use_dora: bool | None = None
+    fan_in_fan_out: bool | None = None
+    alpha_pattern: dict[str, Any] | None = None
+    init_lora_weights: bool | str | None = None
+
+    @model_validator(mode="after")
+    def _is_plain_lora(self) -> "PeftConfig":
+        unusual = [key for key in ("use_dora", "fan_in_fan_out", "alpha_pattern") if getattr(self, key)]
+        # PiSSA and its like also change the base's weights.
+        unusual += ["init_lora_weights"] * (self.init_lora_weights not in (None, True, False, "gaussian"))
+        if unusual:
+            raise ValueError(f"this adapter uses {unusual[0]}, so only peft's merge_and_unload() can merge it")
+        return self
+
+    def scale(self, rank: int) -> float:
+        return self.lora_alpha / (rank**0.5 if self.use_rslora else rank)
 
 
 class PixelConstants(Schema):

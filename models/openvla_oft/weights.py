@@ -14,10 +14,14 @@ from .checkpoint import OFTCheckpoint
 from .configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
 from .heads import L1Head
 from .modeling import OpenVLAOFT, Projector, VisionLanguageModel
+from .schemas import PeftConfig
 from .shards import map_shard
 from .side_files import read_side_file
 
 Weights = dict[str, Tensor]
+# PPO's critic, as RLinf, verl and TRL name it. It has no part in choosing actions.
+_CRITIC = re.compile(r"(module\.|language_model\.)?([vq]_head|value_?(head|net|model)\w*|critic\w*|score)\.", re.I)
+_LORA_DOWN = re.compile(r"^(.+)\.lora_(embedding_)?A(\.weight)?$")
 
 
 def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> VisionLanguageModel:
@@ -84,18 +88,57 @@ def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
     weights: Weights = {}
     for shard in checkpoint.shards():
         weights |= map_shard(checkpoint.folder / shard)
-    if name := checkpoint.side_file("vision_backbone"):
+    files = checkpoint.files
+    replaced = tuple(f"{part}." for part in checkpoint.optional_parts() if files.was_trained_with_adapter(part))
+    weights = _without(weights, replaced)
+    if name := files.side_file("vision_backbone"):
         weights = _without(weights, "vision_backbone.") | _merge_film_towers(_read_side_file(checkpoint.folder / name))
+        replaced += ("vision_backbone.",) * files.was_trained_with_adapter("vision_backbone")
+    unused = tuple(f"{part}." for part, used in checkpoint.optional_parts().items() if not used)
     for part, used in checkpoint.optional_parts().items():
-        if not used:
-            weights = _without(weights, f"{part}.")
         # A part in the shards was trained further by RL; a side file beside it is the older one.
-        elif not any(key.startswith(f"{part}.") for key in weights) and (name := checkpoint.side_file(part)):
+        if used and not any(key.startswith(f"{part}.") for key in weights) and (name := files.side_file(part)):
             weights |= {f"{part}.{key}": w for key, w in _read_side_file(checkpoint.folder / name).items()}
-    return weights
+    if files.adapter:
+        file = checkpoint.folder / str(files.adapter_file())
+        _merge_adapter(weights, _without(_read_adapter(file), replaced + unused), files.adapter, file)
+    return _without_critic(_without(weights, unused))
 
 
-def _without(weights: Weights, prefix: str) -> Weights:
+def _read_adapter(file: Path) -> Weights:
+    saved = map_shard(file) if file.suffix == ".safetensors" else read_side_file(file)
+    wrappers = r"^base_model\.model\.|\.(default|base_layer|modules_to_save)(?=\.|$)"
+    return _without_critic({re.sub(wrappers, "", key): weight for key, weight in saved.items()})
+
+
+def _merge_adapter(weights: Weights, saved: Weights, config: PeftConfig, file: Path) -> None:
+    """In float32, since bf16 would round much of the update away. What PEFT saved whole replaces the base's."""
+    if not saved:
+        raise InputError(f"The LoRA adapter {file} holds no weights for this model. Save or copy it again.")
+    weights |= {key: weight for key, weight in saved.items() if ".lora_" not in key}
+    factors = {key: weight for key, weight in saved.items() if ".lora_" in key}
+    while factors:
+        key = min(factors)  # a layer's A comes before its B
+        try:
+            layer, embedding, suffix = _LORA_DOWN.findall(key)[0]
+            down, up = factors.pop(key), factors.pop(f"{layer}.lora_{embedding}B{suffix}")
+            update, weight = up.float().flatten(1) @ down.float().flatten(1), weights[f"{layer}.weight"]
+            update = update.T if embedding else update
+            if update.shape != weight.flatten(1).shape:
+                raise ValueError
+            weights[f"{layer}.weight"] = weight.float() + config.scale(len(down)) * update.reshape(weight.shape)
+        except (LookupError, RuntimeError, ValueError, ZeroDivisionError):
+            raise InputError(
+                f"The LoRA adapter {file} does not fit its base at {key[:200]}. Name the checkpoint that it was "
+                "trained on as model.base_path, or merge it with the code that trained it."
+            ) from None
+
+
+def _without_critic(weights: Weights) -> Weights:
+    return {key: weight for key, weight in weights.items() if not _CRITIC.match(key)}
+
+
+def _without(weights: Weights, prefix: str | tuple[str, ...]) -> Weights:
     return {key: weight for key, weight in weights.items() if not key.startswith(prefix)}
 
 

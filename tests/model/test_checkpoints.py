@@ -114,8 +114,9 @@ def test_what_simplevla_rl_saves_loads_with_its_source_as_a_fallback(tmp_path):
     edit_json(saved / "config.json", text_config=spelt_out, torch_dtype="float32", use_proprio=True, proprio_dim=14)
 
     with pytest.raises(InputError, match=r"model\.fallback_path"):
-        load_policy(saved, "aloha", "tiny_aloha")
+        load_policy(saved, "aloha", "tiny_aloha", preset="simplevla")
     inputs = np.random.default_rng(0).integers(256, size=(240, 320, 3), dtype=np.uint8), "lift it", np.zeros(14)
-    assert np.array_equal(load_policy(saved, "aloha", fallback_path=source).predict(*inputs), original.predict(*inputs))
+    expected = original.predict(*inputs)
+    assert np.array_equal(load_policy(saved, preset="simplevla", fallback_path=source).predict(*inputs), expected)
     shutil.copyfile(source / "dataset_statistics.json", saved / "dataset_statistics.json")
-    assert np.array_equal(load_policy(saved, "aloha").predict(*inputs), original.predict(*inputs))
+    assert np.array_equal(load_policy(saved, preset="simplevla").predict(*inputs), expected)

@@ -6,8 +6,12 @@ from vla_rl.checkpoint import open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import parse_overrides
 from vla_rl.config.validation import Settings, expand_home, validate
+from vla_rl.errors import Stopped
 from vla_rl.export import check_destination, export
+from vla_rl.runtime.stopping import StopRequest
 from vla_rl.tracking import console
+
+_CLEAN_UP_SECONDS = 600  # to delete a partial export after a signal
 
 
 class _Keys(Settings):
@@ -32,8 +36,15 @@ def run(arguments: Namespace) -> None:
     destination = expand_home(arguments.destination).resolve()
     check_destination(destination)
     keys = validate(_Keys, parse_overrides(arguments.overrides) | {"model.path": arguments.source}, "docs/model.md")
-    checkpoint = open_checkpoint(keys.model)
-    console.say(checkpoint.describe())
-    checkpoint.fetch_weights()
-    export(checkpoint, destination, arguments.precision, arguments.adapter)
+    stop = StopRequest(_CLEAN_UP_SECONDS)
+    try:
+        with stop.listening():
+            checkpoint = open_checkpoint(keys.model)
+            console.say(checkpoint.describe())
+            checkpoint.fetch_weights()
+            export(checkpoint, destination, arguments.precision, arguments.adapter)
+    except KeyboardInterrupt:
+        if stop.signal is None:
+            raise
+        raise Stopped(f"Stopped by {stop.signal.name}. Nothing was exported.", stop.signal) from None
     console.say(f"Exported {destination}")

@@ -12,22 +12,24 @@ from vla_rl.plugins import PluginName
 class ModelSettings(Settings):
     path: roles.Location[str | None] = None
     """Checkpoint: a folder, a run folder (its latest checkpoint) or a Hub id. Default: the suite's own, if any."""
+    preset: roles.Model[Literal["simplevla", "rlinf", "oft", "openvla"] | None] = None
+    """Published family, with its settings and protocol: simplevla, rlinf, oft, openvla. Default: a known Hub id's."""
     kind: roles.Model[PluginName | None] = None
-    """Kind of model: openvla_oft, or openvla for autoregressive decoding. Default: as saved, else openvla_oft."""
+    """Kind of model: openvla_oft, or openvla for autoregressive decoding. Default: as saved, or the preset's."""
     attention: roles.Model[Literal["bidirectional", "causal"] | None] = None
-    """bidirectional or causal, as it was trained. Default: as saved, else bidirectional (openvla: causal)."""
+    """bidirectional or causal, as it was trained. Default: as saved, or the preset's. openvla is always causal."""
     head: roles.Model[Literal["tokens", "l1"] | None] = None
     """What reads the actions out: tokens or l1. Default: l1 if the checkpoint has that head."""
     action_std: roles.Model[PositiveFloat | None] = None
     """Deviation of samples around the L1 head's normalised output, at temperature 1. Default: as saved, else 0.1."""
     stop_token: roles.Model[bool | None] = None
-    """End OpenVLA-OFT's sequence with STOP; false for weights that RLinf trained. Default: as saved, else true."""
+    """End OpenVLA-OFT's sequence with STOP; false if RLinf trained it. Default: as saved, or the preset's."""
     platform: roles.Model[PluginName | None] = None
     """Robot: a platform's name, a YAML file or file.py:name. Default: as saved, $ROBOT_PLATFORM or the suite's."""
     unnorm_key: roles.Model[str | None] = None
     """Data set whose statistics scale actions; KEY_no_noops is tried too. Default: as saved, else the only one."""
     num_images: roles.Model[PositiveInt | None] = None
-    """Cameras that the policy reads, main camera first. Default: as saved, else 1."""
+    """Cameras that the policy reads, main camera first. Default: as saved, or the preset's."""
     use_proprio: roles.Model[bool | None] = None
     """Give the policy the robot's state. Default: true if the checkpoint has a proprio projector."""
     adapt: roles.Model[bool] = False
@@ -39,4 +41,4 @@ class ModelSettings(Settings):
     lora_alpha: roles.Model[PositiveFloat | None] = None
     """The adapter's output is scaled by this over its rank. Default: as saved, else the rank."""
     base_path: roles.Location[str | None] = None
-    """Folder or Hub id of the weights under a LoRA checkpoint, if they have moved. Default: as saved."""
+    """Folder or Hub id of the weights under a LoRA adapter. Default: those that the adapter names."""

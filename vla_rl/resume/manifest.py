@@ -1,5 +1,6 @@
 """resume/manifest.json: a checkpoint's files with their hashes, and where the run stood."""
 
+import contextlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,8 @@ from vla_rl.errors import InputError
 
 FORMAT_VERSION = 1
 RESUME = "resume"  # the folder, within a checkpoint, that only resuming needs
-_MANIFEST = f"{RESUME}/manifest.json"
+MANIFEST = f"{RESUME}/manifest.json"
+HASHES = "vla_rl.sha256"  # in sha256sum's format. It stays when resume/ is pruned
 
 
 class Seal(BaseModel):
@@ -39,7 +41,9 @@ class Manifest(BaseModel):
 
 
 def seal_file(file: Path) -> Seal:
-    """Puts the file on the disk for good."""
+    """Puts the file on the disk for good, and gives it the permissions that its folder got from the umask."""
+    with contextlib.suppress(OSError):  # some mounts have no permissions
+        file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone
     sync(file)
     return Seal(bytes=file.stat().st_size, sha256=sha256_of(file))
 
@@ -52,15 +56,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write_hashes(checkpoint: Path, files: dict[str, Seal]) -> None:
+    lines = (f"{seal.sha256}  {name}\n" for name, seal in files.items() if not name.startswith(f"{RESUME}/"))
+    write_whole(checkpoint / HASHES, "".join(lines))
+
+
 def write_manifest(checkpoint: Path, manifest: Manifest) -> None:
-    write_whole(checkpoint / _MANIFEST, json.dumps(manifest.model_dump(), indent=1) + "\n")
+    if not (checkpoint / HASHES).exists():
+        write_hashes(checkpoint, manifest.files)
+    write_whole(checkpoint / MANIFEST, json.dumps(manifest.model_dump(), indent=1) + "\n")
     for path in (checkpoint / RESUME, checkpoint):
         sync(path)
 
 
 def read_manifest(checkpoint: Path) -> Manifest | None:
     """None for a checkpoint of weights alone."""
-    file = checkpoint / _MANIFEST
+    file = checkpoint / MANIFEST
     return read_record(file, Manifest, FORMAT_VERSION) if file.exists() else None
 
 

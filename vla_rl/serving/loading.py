@@ -19,8 +19,7 @@ def load_for_serving(checkpoint: Checkpoint, device: str, precision: str | None,
         device = "cuda" if gpus else "cpu"
     if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
         raise MachineError(f"--device {device} is not here: torch sees {gpus} GPUs. Choose one of them, or cpu.")
-    checkpoint.fetch_weights()
-    policy = checkpoint.load()
+    policy = checkpoint.load_for_acting()
     try:
         policy.place(device, precision or ("float32" if device == "cpu" else "bf16"))
         # The first pass is slow, and shows broken weights. No robot should be the one to find that out.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vla_rl.errors import InputError
 from vla_rl.policy import Policy
+from vla_rl.training.merged_lora import Factors
 
 _NAME = "default"  # peft's name for an only adapter, which its files leave out
 _PREFIX = "base_model.model."
@@ -87,9 +88,9 @@ class Adapter:
         state = self._module.state_dict().items()
         return {n.replace(".base_layer.", "."): w for n, w in state if ".lora_A." not in n and ".lora_B." not in n}
 
-    def change(self, layer: str) -> Tensor:
-        """What merging adds to a layer's weight."""
-        return self.layers[layer].get_delta_weight(_NAME).detach()
+    def factors(self, layer: str) -> Factors:
+        wrapped = self.layers[layer]
+        return Factors(wrapped.lora_A[_NAME].weight, wrapped.lora_B[_NAME].weight, torch.tensor(wrapped.scaling[_NAME]))
 
 
 def _misfit(file: Path, where: str = "any layer") -> Any:

@@ -10,14 +10,18 @@ from torch import Tensor
 from vla_rl.errors import MachineError
 from vla_rl.policy import DTYPES, Policy
 from vla_rl.runtime.tensors import FILE_BYTES
+from vla_rl.training.merged_lora import merge, without, write_updates
 from vla_rl.training.shards import split_into_files, write_index
 
 
 def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
-    """Uses up the policy. The default is float32, since bf16 would round away much of what RL has changed."""
+    """Uses up the policy. The default is float32, since other loaders lose in bf16 much of what RL has changed."""
     adapter, dtype = policy.adapter, DTYPES[precision or "float32"]
     assert adapter
     policy.save_small_files(folder)
+    earlier = policy.merged_updates
+    updates = earlier | {layer: [*earlier.get(layer, []), adapter.factors(layer)] for layer in adapter.layers}
+    write_updates(updates, folder)
     weights = adapter.base_weights()
     for name, parameter in policy.module.named_parameters():
         if ".lora_" not in name:
@@ -28,8 +32,8 @@ def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
 
     def merged(name: str) -> Tensor:
         weight, layer = weights.pop(name), name.removesuffix(".weight")
-        if layer in adapter.layers:
-            weight = weight.float() + adapter.change(layer)
+        if layer in updates:
+            weight = merge(without(weight, earlier.get(layer, [])), updates[layer], dtype)
         kept_type = dtype if weight.is_floating_point() else weight.dtype
         return weight.to(kept_type, copy=True, memory_format=torch.contiguous_format)
 

@@ -1,0 +1,99 @@
+"""The export of a LoRA run keeps the factors that were merged into it.
+
+The run added their product to each layer's output. Added to a bf16 weight instead, a small update is rounded away.
+So wherever bf16 is involved, the update is taken out of the weights again, and applied as the run applied it.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from vla_rl.checkpoint import MERGED_LORA
+from vla_rl.errors import InputError
+
+
+class Factors(NamedTuple):
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: Tensor  # one number
+
+
+Updates = dict[str, list[Factors]]  # by layer; one for each adapter that was trained on the export of the one before
+
+
+def read_updates(folder: Path, module: nn.Module) -> Updates:
+    file, updates = folder / MERGED_LORA, defaultdict(list)
+    if not file.exists():
+        return {}
+    try:
+        saved = load_file(file)
+        for prefix in sorted({name.rpartition("/")[0] for name in saved}):
+            layer = prefix.partition("/")[0]
+            factors = Factors(*(saved[f"{prefix}/{part}"] for part in Factors._fields))
+            (rank, inputs), (outputs, same_rank) = factors.down.shape, factors.up.shape
+            if (outputs, inputs) != _linear(module, layer).weight.shape or rank != same_rank or factors.scale.ndim:
+                raise ValueError(f"it does not fit {layer}")
+            updates[layer].append(factors)
+    except (SafetensorError, OSError, LookupError, ValueError, AttributeError) as error:
+        raise InputError(f"{file} is damaged ({error}). Download or copy it again.") from None
+    return dict(updates)
+
+
+def write_updates(updates: Updates, folder: Path) -> None:
+    tensors = {
+        f"{layer}/{number:03}/{part}": tensor.detach().clone(memory_format=torch.contiguous_format)
+        for layer, merged in updates.items()
+        for number, factors in enumerate(merged)
+        for part, tensor in factors._asdict().items()
+    }
+    (folder / MERGED_LORA).parent.mkdir(exist_ok=True)
+    save_file(tensors, folder / MERGED_LORA)
+
+
+def product(merged: list[Factors]) -> Tensor:
+    """What they add to a layer's weight, in float32."""
+    return torch.stack([up.float() @ down.float() * scale for down, up, scale in merged]).sum(0).detach()
+
+
+def without(weight: Tensor, merged: list[Factors]) -> Tensor:
+    """The weight from before the merge, in its own type."""
+    return (weight.float() - product(merged)).to(weight.dtype) if merged else weight
+
+
+def merge(weight: Tensor, merged: list[Factors], dtype: torch.dtype) -> Tensor:
+    """The weight is rounded before the update is added, so that `without` gives it back as the run had it."""
+    return (weight.to(dtype).float() + product(merged)).to(dtype)
+
+
+def split_off(module: nn.Module, updates: Updates, dtype: torch.dtype) -> Updates:
+    """Returns the updates that are still in the weights, which is all of them if everything is float32."""
+    if dtype == torch.float32 and all(_linear(module, name).weight.dtype == dtype for name in updates):
+        return updates
+    for name, merged in updates.items():
+        layer = _linear(module, name)
+        layer.weight.data = without(layer.weight.data, merged).to(dtype)
+        for number, (down, up, scale) in enumerate(merged):
+            layer.register_buffer(f"merged_down_{number}", down.to(dtype, copy=True), persistent=False)
+            layer.register_buffer(f"merged_up_{number}", up.to(dtype, copy=True), persistent=False)
+            layer.register_forward_hook(_AddUpdate(number, float(scale)))
+        torch.backends.mha.set_fastpath_enabled(False)  # that path reads the layers' weights, and skips their hooks
+    return {}
+
+
+class _AddUpdate(NamedTuple):
+    number: int
+    scale: float
+
+    def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        down, up = (getattr(layer, f"merged_{part}_{self.number}").to(output.dtype) for part in ("down", "up"))
+        return output + nn.functional.linear(nn.functional.linear(inputs[0], down), up) * self.scale
+
+
+def _linear(module: nn.Module, name: str) -> Any:
+    layer = module.get_submodule(name)
+    return getattr(layer, "base_layer", layer)  # a new adapter may wrap it
