@@ -14,7 +14,7 @@ from vla_rl.errors import InputError
 from vla_rl.hashes import SavedHashes, hash_weights
 from vla_rl.locating import Location, locate
 from vla_rl.platforms import RobotPlatform
-from vla_rl.published import PRESETS, preset_of_path
+from vla_rl.published import PRESETS, family_of
 from vla_rl.record import LORA, PLATFORM, RECORDED, Base, Record
 from vla_rl.resolving import Dataset, Evidence, check_kind, resolve
 from vla_rl.resume import readers
@@ -53,7 +53,7 @@ class Checkpoint(ABC):
         self.platform = platform
         self.hold: readers.Hold | None = None  # keeps the run that saved it from pruning it
         self._record = Record.read(folder)
-        self.preset = settings.preset or self._record.preset or preset_of_path(settings.path)
+        self.preset = family_of(settings, self._record.preset)
         self.saved_hashes = [SavedHashes(folder)]
         self._hashes: dict[tuple[str, ...], str] = {}
 
@@ -196,6 +196,8 @@ def open_checkpoint(
             # A recipe's key has to find them again when it trains on from here.
             settings = settings.model_copy(update={"unnorm_key": given.unnorm_key or name})
         checkpoint = _build(location.folder, settings, platform, download, statistics)
+    if checkpoint.base is not checkpoint and not checkpoint.base.settings.adapt:
+        preset = preset or checkpoint.base.preset  # early adapters did not record it
     checkpoint.preset, checkpoint.hold = preset, location.hold
     return checkpoint
 

@@ -72,9 +72,14 @@ def preset_of_path(path: str | None) -> str | None:
     return next((name for name, preset in PRESETS.items() if re.fullmatch(preset.hub_ids, hub_id, re.I)), None)
 
 
+def family_of(settings: ModelSettings, recorded: str | None = None) -> str | None:
+    """The preset that the user names, else the one in the checkpoint's record, else that of its Hub id."""
+    return next((name for name in (settings.preset, recorded, preset_of_path(settings.path)) if name in PRESETS), None)
+
+
 def protocol_of(settings: ModelSettings) -> str | None:
     """The evaluation protocol of a checkpoint that is not on this machine, as far as its settings and name tell."""
-    name = settings.preset or preset_of_path(settings.path)
+    name = family_of(settings)
     return PRESETS[name].protocol if name else None
 
 

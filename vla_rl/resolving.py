@@ -23,7 +23,7 @@ from vla_rl.platforms import (
     find_platform,
     read_platform,
 )
-from vla_rl.published import PRESETS, ROBOTS, preset_of_path, robot_of
+from vla_rl.published import PRESETS, ROBOTS, family_of, robot_of
 from vla_rl.record import LORA, PLATFORM, Record
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ def resolve(
     given: ModelSettings, location: Location, robot: RobotPlatform | None, download: bool, from_scratch: bool
 ) -> Resolved:
     record, path = Record.read(location.folder), location.path
-    preset = given.preset or record.preset or preset_of_path(path)
+    family = family_of(given.model_copy(update={"path": path}), record.preset)
+    preset = None if given.preset == "none" else family
     stated = given.model_dump(exclude_none=True) | {"path": path}
     values = _recorded(given, record, path) | stated
     kind_before = record.settings.get("kind") or (PRESETS[preset].settings["kind"] if preset else None)
@@ -96,7 +97,7 @@ def resolve(
     candidates: list[RobotPlatform] = []
     if platform is None and robot:
         chunk_matters = kind.required and "chunk_length" not in kind.platform_as_published
-        is_open = robot == ALOHA and chunk_matters and not (preset or given.adapt or from_scratch)
+        is_open = robot == ALOHA and chunk_matters and not (given.preset or preset or given.adapt or from_scratch)
         platform, candidates = (None, list(_ALOHAS)) if is_open else (robot, [])
     elif platform is None:
         platform, candidates = _platform_of_dataset(kind.read_dataset(location, known), preset)
@@ -126,7 +127,7 @@ def resolve(
     _check_fit(settings, platform, None if given.adapt else saved, robot)
     robot_before = robot_of(saved) if saved else next((name for name in ROBOTS if name in path.lower()), None)
     moved = robot_of(platform) != robot_before and bool(saved or (given.adapt and robot_before))
-    return Resolved(settings, platform, given.preset or (None if moved else preset))
+    return Resolved(settings, platform, None if moved and family != given.preset else family)
 
 
 def _recorded(given: ModelSettings, record: Record, path: str) -> dict[str, Any]:

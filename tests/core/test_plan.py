@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import SHARED, SHIPPED, need, python
+from helpers import SHARED, SHIPPED, add_record, need, python
 from vla_rl.checkpoint import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
@@ -35,6 +35,7 @@ def seven_b(tmp_path):
     need(METADATA.is_dir(), "the reference data in ../shared is absent")
     folder = tmp_path / "7b"
     shutil.copytree(SHIPPED, folder, ignore=shutil.ignore_patterns("*.safetensors", "vla_rl.json", "platform.yaml"))
+    add_record(folder)
     for name in ("config.json", "model.safetensors.index.json"):
         shutil.copyfile(METADATA / name, folder / name)
     (folder / "platform.yaml").write_text((SHIPPED / "platform.yaml").read_text().replace("size: 32", "size: 224"))

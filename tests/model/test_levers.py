@@ -18,7 +18,6 @@ from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import config_from
 from vla_rl.platforms import Observation
-from vla_rl.published import HORIZONS
 from vla_rl.resume.manifest import Manifest, write_manifest
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.preflight import plan_job
@@ -232,7 +231,7 @@ def test_going_on_from_an_adapter_has_loras_learning_rates_unless_others_are_giv
 
 def test_an_adapter_has_the_published_horizons_of_its_base(adapter, tmp_path):
     base = shutil.copytree(SHIPPED, tmp_path / "base")
-    open_checkpoint(ModelSettings(path=str(base))).write_record(base, {HORIZONS: {"tabletop": 7}})
+    open_checkpoint(ModelSettings(path=str(base))).write_record(base, {"published_horizons": {"tabletop": 7}})
     checkpoint = open_checkpoint(ModelSettings(path=str(adapter), base_path=str(base)))
     assert checkpoint.protocol == "simplevla"
 

@@ -12,8 +12,8 @@ from vla_rl.plugins import PluginName
 class ModelSettings(Settings):
     path: roles.Location[str | None] = None
     """Checkpoint: a folder, a run folder (its latest checkpoint) or a Hub id. Default: the suite's own, if any."""
-    preset: roles.Model[Literal["simplevla", "rlinf", "oft", "openvla"] | None] = None
-    """Published family, with its settings and protocol: simplevla, rlinf, oft, openvla. Default: a known Hub id's."""
+    preset: roles.Model[Literal["simplevla", "rlinf", "oft", "openvla", "none"] | None] = None
+    """Published family, for its settings and protocol: simplevla, rlinf, oft, openvla or none. Default: by Hub id."""
     kind: roles.Model[PluginName | None] = None
     """Kind of model: openvla_oft, or openvla for autoregressive decoding. Default: as saved, or the preset's."""
     attention: roles.Model[Literal["bidirectional", "causal"] | None] = None
