@@ -1,6 +1,7 @@
 import ctypes.util
 import importlib.util
 import os
+import shutil
 import socket
 import tarfile
 
@@ -43,6 +44,13 @@ def libero():
 def tiny_checkpoint(tmp_path_factory):
     """For the libero platform. Tests must not change it."""
     return random_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_foreign(tiny_checkpoint, tmp_path_factory):
+    """The same without a record, as other code saves a checkpoint."""
+    folder = tmp_path_factory.mktemp("foreign") / "checkpoint"
+    return shutil.copytree(tiny_checkpoint, folder, ignore=shutil.ignore_patterns("vla_rl.json"))
 
 
 @pytest.fixture(scope="session")

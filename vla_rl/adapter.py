@@ -88,8 +88,7 @@ class AdapterCheckpoint(Checkpoint):
         write_merged(self.load(), merged, precision)
         settings = self.settings.model_copy(update={"path": str(merged)})
         kind(merged, settings, self.platform).export(folder, precision)
-        if not (folder / MERGED_LORA).exists():  # a plugin's export need not know of it
-            (merged / MERGED_LORA).parent.rename((folder / MERGED_LORA).parent)
+        (merged / MERGED_LORA).replace(folder / MERGED_LORA)  # a plugin's export need not know of it
         shutil.rmtree(merged)
 
     def copy_adapter(self, folder: Path) -> None:

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from vla_rl.policy import Policy
     from vla_rl.sizes import Sizes
 
-MERGED_LORA = "merged_lora/factors.safetensors"  # in the export of a LoRA run
+MERGED_LORA = (
+    "merged_lora.factors"  # in a LoRA run's export. Safetensors, under a name that no loader takes for a shard
+)
 NO_STATE = "The model reads the robot's state, and the demonstrations have none. Set model.use_proprio=false."
 
 

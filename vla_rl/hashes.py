@@ -14,7 +14,7 @@ from vla_rl.record import PLATFORM, RECORD
 from vla_rl.resume.manifest import HASHES, MANIFEST, RESUME, read_manifest
 
 _LINE = re.compile(r"([0-9a-f]{64}) [ *](.+)")
-_WEIGHTS = (".safetensors", ".pt")
+_WEIGHTS = (".safetensors", ".pt", ".factors")
 _BLOCK_BYTES = 1 << 24
 
 

@@ -99,6 +99,8 @@ def resolve(
         chunk_matters = kind.required and "chunk_length" not in kind.platform_as_published
         is_open = robot == ALOHA and chunk_matters and not (given.preset or preset or given.adapt or from_scratch)
         platform, candidates = (None, list(_ALOHAS)) if is_open else (robot, [])
+    elif platform is None and saved:  # under model.adapt
+        platform = saved
     elif platform is None:
         platform, candidates = _platform_of_dataset(kind.read_dataset(location, known), preset)
     likely = platform or next(iter(candidates), None)
@@ -119,7 +121,8 @@ def resolve(
         values = {key: _USUAL[key] for key in kind.required} | values  # these choose how it will be trained
     missing = [key for key in kind.required if key not in values]
     if missing or platform is None:
-        raise _missing(path, evidence, missing, None if platform else candidates, likely, offer_presets=not preset)
+        sure = evidence._replace(settings=shown | ({"kind": name} if name else {}))
+        raise _missing(path, sure, missing, None if platform else candidates, likely, offer_presets=not preset)
 
     settings = validate(ModelSettings, {"num_images": 1} | values | _lora_settings(given, record, evidence, path))
     if not given.adapt:
@@ -267,7 +270,7 @@ def _missing(
         "  " + " ".join(f"model.{key}={_spell(value)}" for key, value in example.items()),
         *(f"    {note}" for note in notes),
     ]
-    if offer_presets and (keys or platforms == list(_ALOHAS)):
+    if offer_presets and families and (keys or platforms == list(_ALOHAS)):
         lines.append("Or, if it comes from a published family and kept that family's settings, add its preset:")
         lines += [f"  model.preset={name}  ({preset.title})" for name, preset in families.items()]
     return MissingSettings("\n".join(lines))

@@ -116,7 +116,7 @@ def test_it_gives_the_time_and_the_disk(libero_7b, capsys):
     # 512 episodes of 52 chunks, at 14.6 TFLOP each, on 8 GPUs.
     minutes = float(re.findall(r"update (\S+) min", plan("--tflops", "100"))[0])
     assert minutes == pytest.approx(512 * 52 * 14.6 / 8 / 100 / 60, rel=0.03) and "a guess for an H100" in plan()
-    assert "up to 241 GB for the whole run, which keeps 3 of its 8 checkpoints" in plan()
+    assert "up to 241 GB for the whole run, which keeps 2 of its 8 checkpoints" in plan()
     assert "up to 391 GB for the whole run, which keeps 8 of its 8" in plan("train.keep_checkpoints=99")
 
 

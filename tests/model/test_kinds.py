@@ -140,8 +140,8 @@ def test_a_record_of_the_first_release_means_tokens_and_stop():
     assert (settings.head, settings.stop_token, settings.action_std) == ("tokens", True, None)
 
 
-def test_published_openvla_gives_one_action_also_once_it_is_saved(tiny_checkpoint, tmp_path):
-    save_policy(load_policy(tiny_checkpoint, kind="openvla"), tmp_path)
+def test_published_openvla_gives_one_action_also_once_it_is_saved(tiny_foreign, tmp_path):
+    save_policy(load_policy(tiny_foreign, kind="openvla"), tmp_path)
     for platform in (None, "libero"):
         assert load_policy(tmp_path, platform).predict(SEEN[0].images, "stack").shape == (1, 7)
 
@@ -161,13 +161,13 @@ def test_another_kind_than_was_trained_is_refused(arguments, cause):
 
 
 def test_the_untrained_token_head_of_an_official_checkpoint_is_only_for_fine_tuning(tmp_path):
-    folder = published_checkpoint(tmp_path / "official", "libero_l1")
-    for arguments in ({"head": "tokens"}, {"kind": "openvla"}):
+    folder = published_checkpoint(tmp_path / "official", "libero_l1", record=False)
+    for arguments in ({"preset": "oft", "head": "tokens"}, {"kind": "openvla"}):
         with pytest.raises(InputError, match="about 0%"):
             load_policy(folder, **arguments)
-    assert load_policy(folder, head="tokens", adapt=True).module.action_head is None
+    assert load_policy(folder, preset="oft", head="tokens", adapt=True).module.action_head is None
 
-    policy = load_policy(folder)
+    policy = load_policy(folder, preset="oft")
     policy.module.action_head.model.fc2.bias.data += 1
     save_policy(policy, tmp_path / "trained")
     shutil.copy(next(folder.glob("action_head*")), tmp_path / "trained")  # the shards' head is the newer one

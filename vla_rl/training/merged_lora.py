@@ -51,7 +51,6 @@ def write_updates(updates: Updates, folder: Path) -> None:
         for number, factors in enumerate(merged)
         for part, tensor in factors._asdict().items()
     }
-    (folder / MERGED_LORA).parent.mkdir(exist_ok=True)
     save_file(tensors, folder / MERGED_LORA)
 
 
