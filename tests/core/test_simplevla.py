@@ -98,7 +98,7 @@ def test_the_robotwin_evaluation_line(dry_run, tmp_path, command):
     }
     assert {key: config[key] for key in expected} == expected
     assert ("not training" in warnings) == (command == "train")
-    assert "ROBOTWIN_ROOT" in warnings and "seeds are unscreened" in warnings
+    assert "ROBOTWIN_ROOT" in warnings and "seeds are not SimpleVLA" in warnings
 
     seeds = tmp_path / "verl/utils/envs/robotwin2/seeds"
     seeds.mkdir(parents=True)
@@ -106,7 +106,10 @@ def test_the_robotwin_evaluation_line(dry_run, tmp_path, command):
         listed = {"place_container_plate": {"success_seeds": list(range(first, first + 200))}}
         (seeds / f"robotwin2_{split}_seeds.json").write_text(json.dumps(listed))
     config, warnings = dry_run(command, *line)
-    assert config["env.eval_seeds"] == str(seeds / "robotwin2_eval_seeds.json") and "unscreened" not in warnings
+    assert (
+        config["env.eval_seeds"] == str(seeds / "robotwin2_eval_seeds.json")
+        and "seeds are not SimpleVLA" not in warnings
+    )
 
 
 def test_hydras_spellings_and_our_own_keys(dry_run):
@@ -219,7 +222,7 @@ def translated(words, training=True):
         ("+~actor.optim.weight_decay=0.1", {"train.weight_decay": 0.1}),
         ("+~actor.fsdp_config.mixed_precision.param_dtype=fp32", {"precision": "float32"}),
         ("+~actor.fsdp_config.mixed_precision={param_dtype:fp32,reduce_dtype:fp32}", {"precision": "float32"}),
-        ("+~actor.optim.betas=[0.9,0.999]", {}),
+        ("+~actor.optim.betas=[0.9,0.95]", {"train.betas": [0.9, 0.95]}),
         ("+~rollout.robotwin_version='2.0'", {}),
         ("~model.override_config={}", {}),
         ("~rollout.temperature=''", {}),

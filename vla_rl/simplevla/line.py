@@ -43,7 +43,7 @@ class Line:
             return default
         try:
             if isinstance(default, list):
-                items = [item.strip(" '\"") for item in text.strip("[]").split(",")]
+                items = [item.strip(" '\"") for item in text.strip("[]()").split(",")]
                 return [type(default[0])(item) for item in items if item]
             return TypeAdapter(type(default)).validate_python(text)
         except ValueError as error:

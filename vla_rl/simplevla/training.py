@@ -72,6 +72,7 @@ def _training(theirs: Line, prompts: int) -> dict[str, Any]:
         "train.micro_batch_chunks": theirs["~actor.traj_mini_batch_size"],
         "train.lr": theirs["~actor.optim.lr"],
         "train.weight_decay": theirs["~actor.optim.weight_decay"],
+        "train.betas": theirs["~actor.optim.betas"],
         "train.max_grad_norm": theirs["~actor.grad_clip"],
         "train.save_every": max(theirs["trainer.save_freq"], 0),
         "eval.every": abs(every),  # they test for a remainder of 0, so -1 means every step

@@ -12,7 +12,6 @@ from vla_rl.simplevla.line import Line
 from vla_rl.simplevla.training import translate_training
 
 _LIBERO_TASKS = {"libero_spatial": 10, "libero_object": 10, "libero_goal": 10, "libero_10": 10, "libero_90": 90}
-_LIBERO_HORIZON = 512
 _ROBOTWIN = "robotwin2_"
 _ROBOTWIN_TRIALS = 128  # in each of its two validation sets
 _SEED_LISTS = Path("verl/utils/envs/robotwin2/seeds")  # within its checkout, from which its scripts are run
@@ -24,8 +23,7 @@ _PRECISIONS = {
 # What a line implies, unless it names another preset or protocol with one of our own keys.
 _IMPLIED = {
     "model.preset": ("model.kind", "model.attention", "model.stop_token", "model.num_images", "eval.protocol"),
-    "eval.protocol": ("env.max_steps", "env.embodiment", "env.chunk_mode", "env.horizons"),
-    "train.protocol": ("env.train_starts", "eval.held_out"),
+    "train.protocol": ("eval.held_out",),
 }
 
 
@@ -71,9 +69,7 @@ def translate(overrides: Mapping[str, str | None], training: bool) -> Translatio
 def _libero(theirs: Line, suite: str) -> dict[str, Any]:
     return {
         "env.suite": suite,
-        "env.max_steps": _LIBERO_HORIZON,
         "env.settle_steps": theirs["~rollout.num_steps_wait"],
-        "env.train_starts": "benchmark",
         "env.train_scenes": theirs["data.num_trials_per_task"],
         "eval.trials": theirs["data.num_trials_per_task"],
     }
@@ -86,9 +82,6 @@ def _robotwin(theirs: Line, suite: str, training: bool, native: Mapping[str, Any
         "env.task_config": theirs["~rollout.twin2_task_config"],
         "env.instruction_type": theirs["~rollout.twin2_instruction_type"],
         "env.train_instruction_type": theirs["~rollout.twin2_instruction_type"],
-        "env.embodiment": "piper",
-        "env.chunk_mode": "spline",
-        "env.horizons": "simplevla",
         "env.train_scenes": theirs["data.num_trials_per_task"] if training else _ROBOTWIN_TRIALS,
         "eval.trials": _ROBOTWIN_TRIALS,
         "eval.training_scenes": True,
@@ -98,9 +91,7 @@ def _robotwin(theirs: Line, suite: str, training: bool, native: Mapping[str, Any
         if file.is_file():
             values[key] = file
         elif key not in native:
-            notes.append(
-                f"There is no {file} here, so the seeds are unscreened. Add {key}=FILE for SimpleVLA-RL's own."
-            )
+            notes.append(f"There is no {file} here, so the seeds are not SimpleVLA-RL's. For those, add {key}=FILE.")
     return values
 
 

@@ -44,6 +44,7 @@ def _write(text: str, stream: TextIO) -> None:
 
 
 def log_metrics(metrics: dict[str, Any]) -> None:
+    validation = "held-out validation" if metrics.get("eval/held_out") else "validation"
     parts = [
         ("sft/loss", "loss {sft/loss:.3f}"),
         ("sft/held_out_loss", "held out {sft/held_out_loss:.3f}"),
@@ -51,7 +52,8 @@ def log_metrics(metrics: dict[str, Any]) -> None:
         ("rollout/success_rate", "sampled success {rollout/success_rate:6.1%}"),
         ("groups/kept", "groups {groups/kept} kept, {groups/dropped} dropped"),
         ("groups/kept", "simulator {time/simulator:.1f}s, inference {time/inference:.1f}s, update {time/update:.1f}s"),
-        ("eval/success_rate", "validation {eval/success_rate:.1%}"),
+        ("eval/success_rate", validation + " {eval/success_rate:.1%}"),
+        ("test/success_rate", "test {test/success_rate:.1%}"),
         ("eval/train_success_rate", "training scenes {eval/train_success_rate:.1%}"),
     ]
     line = [f"step {metrics['step']:>3}", *(text.format_map(metrics) for key, text in parts if key in metrics)]
