@@ -5,6 +5,7 @@ import importlib.util
 import json
 import threading
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,3 +83,19 @@ class Served:
 def serve():
     with contextlib.ExitStack() as stack:
         yield lambda policy, **options: stack.enter_context(contextlib.closing(Served(policy, **options)))
+
+
+@pytest.fixture
+def held(tabletop, monkeypatch):
+    """The model waits for `release`, and fails on a batch with the instruction "fail"."""
+    act, state = tabletop.act, SimpleNamespace(release=threading.Event(), sizes=[])
+
+    def slow(batch):
+        state.sizes.append(len(batch))
+        assert state.release.wait(60)
+        if any(observation.instruction == "fail" for observation in batch):
+            raise MemoryError("no room")
+        return act(batch)
+
+    monkeypatch.setattr(tabletop, "act", slow)
+    return state

@@ -44,6 +44,8 @@ def no_weights(monkeypatch):
         ([SHIPPED, "model.adapt=true"], "untrained"),
         ([SHIPPED, "deterministic=true"], "as --deterministic"),
         ([SHIPPED, "--instruction", "a" * 1001], "1,000 bytes"),
+        ([SHIPPED, "--instruction", ""], "--instruction is empty"),
+        ([SHIPPED, "model.path=other"], "Give only one"),
         ([SHIPPED, "--api-key-file", "absent"], "Cannot read --api-key-file"),
         ([SHIPPED, "--api-key-file", ""], "not a regular file"),
         ([SHIPPED, "--device", "cuda:99"], "is not here"),

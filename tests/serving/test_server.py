@@ -4,58 +4,19 @@ import itertools
 import json
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import msgpack
 import numpy as np
 import pytest
+from robot_requests import oft, openpi, scene, until
 
 from helpers import SHIPPED
 from vla_rl import load_policy
 from vla_rl.serving import wire
 
 LIMIT = 2**18
-PROMPTS = ("pick up the red block", "pick up the blue block", "stack", "put the green block on the yellow block")
 equal = np.testing.assert_array_equal
-
-
-def scene(seed):
-    rng = np.random.default_rng(seed)
-    return rng.integers(256, size=(32, 32, 3), dtype=np.uint8), PROMPTS[seed % 4], rng.uniform(0, 0.05, 4)
-
-
-def openpi(frame, prompt, state):
-    return {"images": {"wrist": frame}, "prompt": prompt, "state": state}
-
-
-def oft(frame, prompt, state):
-    return {"full_image": frame, "instruction": prompt, "state": state}
-
-
-def until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("It never happened.")
-
-
-@pytest.fixture
-def held(tabletop, monkeypatch):
-    """The model waits for `release`, and fails on a batch with the instruction "fail"."""
-    act, state = tabletop.act, SimpleNamespace(release=threading.Event(), sizes=[])
-
-    def slow(batch):
-        state.sizes.append(len(batch))
-        assert state.release.wait(60)
-        if any(observation.instruction == "fail" for observation in batch):
-            raise MemoryError("no room")
-        return act(batch)
-
-    monkeypatch.setattr(tabletop, "act", slow)
-    return state
 
 
 def malformed(form, array, write):

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import socket
+import threading
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from vla_rl.serving.server import Server
 
 _MAX_BATCH = 16
+_STOP_SECONDS = 9.5
 
 
 class _Keys(Settings):
@@ -55,6 +57,10 @@ def run(arguments: Namespace) -> None:
 
     model = _model_settings(arguments)
     if arguments.instruction is not None:
+        if not arguments.instruction.strip():
+            raise InputError(
+                "--instruction is empty. Is a shell variable unset? Give the text, or leave the option out."
+            )
         check_instruction(arguments.instruction, "--instruction")
     options = Options(
         max_batch=1 if arguments.deterministic else arguments.max_batch or _MAX_BATCH,
@@ -77,28 +83,41 @@ def run(arguments: Namespace) -> None:
         key = "required" if options.key else "none"
         console.say(f"  cameras={','.join(policy.cameras)} device={policy.device} api_key={key}")
         server = Server(policy, options)
-        asyncio.run(_serve_until_signal(server, reserved))
+        deadline = threading.Timer(_STOP_SECONDS, _exit_now, ["Stopped while the model was still in a pass.", 0])
+        try:
+            asyncio.run(_serve_until_signal(server, reserved, deadline))
+        finally:
+            deadline.cancel()
     console.say(f"Answered {server.answered} requests in {server.batcher.batches} batches, refused {server.refused}")
 
 
-async def _serve_until_signal(server: Server, reserved: socket.socket) -> None:
+async def _serve_until_signal(server: Server, reserved: socket.socket, deadline: threading.Timer) -> None:
     stop = asyncio.Event()
 
-    def on_signal() -> None:
-        if stop.is_set():  # a second one does not wait
-            os._exit(1)
+    def on_signal(number: signal.Signals) -> None:
+        if stop.is_set():
+            _exit_now(f"Stopped at once by a second signal, {number.name}.", 128 + number)
+        deadline.start()
         stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     async with server.serving(reserved):
         address = access.address_of(reserved)
         console.say(f"Serving ws://{address} (openpi) and http://{address}/act (OpenVLA)")
         await stop.wait()
 
 
+def _exit_now(message: str, code: int) -> None:
+    """A thread that is in the model cannot be interrupted, and Python would wait for it."""
+    console.warn(message)
+    os._exit(code)
+
+
 def _model_settings(arguments: Namespace) -> ModelSettings:
     given = parse_overrides(arguments.overrides)
+    if "model.path" in given:
+        raise InputError(f"model.path would be ignored, since {arguments.source} is the checkpoint. Give only one.")
     for key in given:
         if (name := key.replace("-", "_")) in vars(arguments).keys() - {"command", "source", "overrides"}:
             raise InputError(f"{key} is an option of this command. Write it as --{name.replace('_', '-')}.")

@@ -41,7 +41,7 @@ def reserve(host: str, port: int) -> socket.socket:
 def listen(reserved: socket.socket) -> None:
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # so that the next server can have it at once
     try:
-        reserved.listen()
+        reserved.listen(socket.SOMAXCONN)
     except OSError as error:
         raise InputError(f"Cannot listen on {address_of(reserved)}: {error.strerror}. Choose another --port.") from None
 

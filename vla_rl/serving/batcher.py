@@ -21,7 +21,13 @@ class Batcher:
         self._act, self._max_batch = act, max_batch
         self._waiting: dict[asyncio.Future[Answer | RunError], Observation] = {}
         self._arrived = asyncio.Event()
+        self._began: float | None = None
         self.batches = 0
+        self.last_pass_failed = False
+
+    def busy_seconds(self) -> float:
+        """How long the pass that is under way has taken."""
+        return 0 if self._began is None else time.perf_counter() - self._began
 
     async def infer(self, observation: Observation) -> Answer:
         future = asyncio.get_running_loop().create_future()
@@ -46,14 +52,16 @@ class Batcher:
                 futures = list(islice(self._waiting, self._max_batch))
                 batch = [self._waiting.pop(future) for future in futures]
                 results = await asyncio.wrap_future(thread.submit(self._answers, batch))
+                self._began = None
                 self.batches += 1
+                self.last_pass_failed = all(isinstance(result, RunError) for result in results)
                 for future, result in zip(futures, results, strict=True):
                     if not future.done():
                         future.set_result(result)
 
     def _answers(self, batch: list[Observation]) -> list[Answer | RunError]:
         """A pass that fails is tried again in halves, which finds a bad observation and also fits a full GPU."""
-        began = time.perf_counter()
+        began = self._began = time.perf_counter()
         try:
             chunks = self._act(batch)
             if len(chunks) != len(batch) or not np.isfinite(chunks).all():

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -20,14 +20,19 @@ from vla_rl import limits
 from vla_rl.errors import InputError, RunError
 from vla_rl.serving import access
 from vla_rl.serving.batcher import Batcher
+from vla_rl.serving.connections import Connections
 from vla_rl.serving.protocols import Protocols, Request
+from vla_rl.serving.seats import Seat, Seats
 from vla_rl.tracking import console
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 _UPLOAD_SECONDS = 60
-_FAREWELL_SECONDS = 10
+_FAREWELL_SECONDS = 8  # which leaves the process time to exit within 10
+_CLOSING_SECONDS = 1
+_STUCK_SECONDS = 60
+_STOPPING = "The server is stopping."
 _READING_THREADS = 4
 _ERROR_LENGTH = 500  # an error may quote the request
 _ERRORS_SHOWN = 100
@@ -50,49 +55,69 @@ class _Refusal(Exception):
 
 class Server:
     def __init__(self, policy: Policy, options: Options) -> None:
-        self._options = options
+        self._options, self._policy = options, policy
         self._protocols = Protocols(policy, options.instruction)
         self.batcher = Batcher(lambda batch: [decision.actions for decision in policy.act(batch)], options.max_batch)
         self._readers = ThreadPoolExecutor(_READING_THREADS, "reader")
-        self._websockets: dict[web.WebSocketResponse, asyncio.Task[None] | None] = {}  # each with its latest reply
+        self._connections = Connections(options.max_clients)
+        self._seats = Seats(self._connections.clients)
+        if self._seats.count < options.max_clients:
+            console.warn(f"the limit on open files allows only {self._seats.count} clients. Raise `ulimit -n`.")
+        self._requests: set[asyncio.Task[Any]] = set()
+        self._stopping = False
         self._shown: set[str] = set()
-        self.clients = self.answered = self.refused = 0
+        self.answered = self.refused = 0
+
+    @property
+    def clients(self) -> int:
+        return len(self._seats.held)
 
     @contextlib.asynccontextmanager
     async def serving(self, reserved: socket.socket) -> AsyncIterator[None]:
         """On leaving, the requests that have arrived are still answered."""
-        app = web.Application(middlewares=[self._guard], client_max_size=self._options.max_request_bytes)
+        app = web.Application(middlewares=[self._guard])
         app.add_routes(
-            [web.get("/healthz", _health), web.post("/act", self._openvla), web.route("*", "/{path:.*}", self._openpi)]
+            [
+                web.get("/healthz", self._health),
+                web.post("/act", self._openvla),
+                web.route("*", "/{path:.*}", self._openpi),
+            ]
         )
         silent = logging.Logger("aiohttp", logging.CRITICAL)  # it quotes broken headers, and one may hold the key
         runner = web.AppRunner(
-            app,
-            access_log=None,
-            logger=silent,
-            auto_decompress=False,
-            handler_cancellation=True,
-            shutdown_timeout=_FAREWELL_SECONDS,
+            app, access_log=None, logger=silent, auto_decompress=False, handler_cancellation=True, shutdown_timeout=0.1
         )
         await runner.setup()
+        assert runner.server
+        access.listen(reserved)
         batching = asyncio.create_task(self.batcher.run())
+        accepting = asyncio.create_task(self._connections.accept(reserved, runner.server))
         try:
-            access.listen(reserved)
-            site = web.SockSite(runner, reserved)
-            await site.start()
             yield
-            await site.stop()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*map(self._dismiss, self._websockets)), _FAREWELL_SECONDS)
         finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            reserved.close()
+            await self._finish_requests()
+            self._connections.abort_all()
             await runner.cleanup()
             batching.cancel()
             await asyncio.wait([batching])
             self._readers.shutdown(cancel_futures=True)
 
+    async def _finish_requests(self) -> None:
+        self._stopping = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                while self._requests:
+                    for seat in [seat for seat in self._seats.held if not seat.is_waiting]:
+                        self._seats.take_away(seat)
+                    await asyncio.wait(self._requests, timeout=0.05)
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         key, headers = self._options.key, request.headers
+        self._connections.note_request(request.transport)
         try:
             if access.is_from_web_page(headers.get("Origin"), request.host):
                 raise _Refusal(HTTPStatus.FORBIDDEN, "Web pages may not use this server. Send no Origin header.")
@@ -104,17 +129,45 @@ class Server:
             challenge = {"WWW-Authenticate": "Api-Key"} if status == HTTPStatus.UNAUTHORIZED else None
             return web.json_response({"error": message}, status=status, headers=challenge)
 
+    async def _health(self, request: web.Request) -> web.Response:
+        """OK only if a new client could be answered. It needs no key, so it quotes no error."""
+        if self.batcher.busy_seconds() > _STUCK_SECONDS:
+            problem = f"The model has been in one pass for over {_STUCK_SECONDS} s."
+        elif self.batcher.last_pass_failed and not await self._model_works():
+            problem = "The model fails, even on a blank observation."
+        else:
+            problem = self._why_no_seat()
+        return web.Response(text=f"{problem or 'OK'}\n", status=HTTPStatus.SERVICE_UNAVAILABLE if problem else 200)
+
+    async def _model_works(self) -> bool:
+        """Tells a broken model from a request that it could not handle."""
+        try:
+            await self.batcher.infer(self._policy.blank_observation("wait"))
+        except RunError:
+            return False
+        return True
+
     async def _openvla(self, request: web.Request) -> web.Response:
-        with self._seat():
-            self._check_size(request.content_length or 0)
-            try:
-                body = await asyncio.wait_for(request.read(), _UPLOAD_SECONDS)
-            except web.HTTPRequestEntityTooLarge:
-                raise self._too_large() from None
-            except TimeoutError:
-                raise _Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took over {_UPLOAD_SECONDS} s to come.") from None
-            reply = await self._answer(self._protocols.read_openvla, body)
-            return web.Response(body=reply, content_type="application/json")
+        self._check_size(request.content_length or 0)
+        try:
+            async with self._seat(request) as seat:
+                body = await self._upload(request, seat)
+                reply = await self._answer(self._protocols.read_openvla, body, seat)
+        except TimeoutError:
+            raise self._seat_lost() from None
+        return web.Response(body=reply, content_type="application/json")
+
+    async def _upload(self, request: web.Request, seat: Seat) -> bytes:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                async for part in request.content.iter_any():
+                    body += part
+                    seat.received(len(part))
+                    self._check_size(len(body))
+        except TimeoutError:
+            raise _Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took over {_UPLOAD_SECONDS} s to come.") from None
+        return bytes(body)
 
     async def _openpi(self, request: web.Request) -> web.WebSocketResponse:
         """On any path, as openpi's own server."""
@@ -122,59 +175,83 @@ class Server:
         websocket = web.WebSocketResponse(max_msg_size=2 * self._options.max_request_bytes, compress=False)
         if not websocket.can_prepare(request):
             raise _Refusal(HTTPStatus.NOT_FOUND, "This server has POST /act, GET /healthz and openpi's websocket.")
-        with self._seat(), contextlib.suppress(ConnectionError):
-            await websocket.prepare(request)
-            replying = self._websockets[websocket] = None
-            try:
-                metadata = self._protocols.metadata() | {"max_batch": self._options.max_batch}
-                await websocket.send_bytes(msgpack.packb(metadata))
-                # Reading goes on during a reply, because a client hangs up if its pings go unanswered.
-                async for message in websocket:
-                    if replying:
-                        await replying
-                    if message.type in (WSMsgType.BINARY, WSMsgType.TEXT):
-                        replying = asyncio.create_task(self._reply(websocket, message.data))
-                        self._websockets[websocket] = replying
-                    else:
-                        self._explain(InputError(f"A websocket was closed: {message.data}"))
-            finally:
-                if replying := self._websockets.pop(websocket):
-                    replying.cancel()
+        try:
+            async with self._seat(request) as seat:
+                with contextlib.suppress(ConnectionError):
+                    await websocket.prepare(request)
+                    await self._converse(websocket, seat)
+        except TimeoutError:
+            if not websocket.prepared:
+                raise self._seat_lost() from None
+            await self._dismiss(websocket, request.transport)
         return websocket
 
-    async def _reply(self, websocket: web.WebSocketResponse, body: bytes | str) -> None:
+    async def _converse(self, websocket: web.WebSocketResponse, seat: Seat) -> None:
+        metadata = self._protocols.metadata() | {"max_batch": self._options.max_batch}
+        await websocket.send_bytes(msgpack.packb(metadata))
+        replying = None
+        try:
+            # Reading goes on during a reply, because a client hangs up if its pings go unanswered.
+            async for message in websocket:
+                if replying:
+                    await replying
+                if message.type in (WSMsgType.BINARY, WSMsgType.TEXT):
+                    replying = asyncio.create_task(self._reply(websocket, message.data, seat))
+                else:
+                    self._explain(InputError(f"A websocket was closed: {message.data}"))
+        finally:
+            if replying:
+                replying.cancel()
+
+    async def _reply(self, websocket: web.WebSocketResponse, body: bytes | str, seat: Seat) -> None:
         """An error is a text frame. The connection stays open for the next request."""
         with contextlib.suppress(ConnectionError):
             try:
-                reply = await self._answer(self._protocols.read_openpi, body)
+                reply = await self._answer(self._protocols.read_openpi, body, seat)
             except Exception as error:
                 await websocket.send_str(self._explain(error)[1])
             else:
                 await websocket.send_bytes(reply)
 
-    async def _dismiss(self, websocket: web.WebSocketResponse) -> None:
-        if replying := self._websockets.get(websocket):
-            await asyncio.wait([replying])
-        await websocket.close(code=WSCloseCode.GOING_AWAY, message=b"The server is stopping.")
+    async def _dismiss(self, websocket: web.WebSocketResponse, transport: asyncio.Transport | None) -> None:
+        code = WSCloseCode.GOING_AWAY if self._stopping else WSCloseCode.TRY_AGAIN_LATER
+        message = _STOPPING if self._stopping else self._explain(self._seat_lost())[1]
+        try:
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                await websocket.close(code=code, message=message.encode())
+        except TimeoutError:
+            if transport:
+                transport.abort()
 
-    async def _answer(self, read: Callable[[Any], Request], body: bytes | str) -> bytes:
+    async def _answer(self, read: Callable[[Any], Request], body: bytes | str, seat: Seat) -> bytes:
         self._check_size(len(body))
-        request = await asyncio.wrap_future(self._readers.submit(read, body))
-        reply = request.reply(*await self.batcher.infer(request.observation))
+        with seat.waiting():
+            request = await asyncio.wrap_future(self._readers.submit(read, body))
+            reply = request.reply(*await self.batcher.infer(request.observation))
         self.answered += 1
         return reply
 
-    @contextlib.contextmanager
-    def _seat(self) -> Iterator[None]:
-        """A client has one request under way at a time, so this bounds the queue and its memory."""
-        if self.clients >= self._options.max_clients:
-            message = f"The server is full, at --max-clients={self._options.max_clients}. Try again later."
-            raise _Refusal(HTTPStatus.SERVICE_UNAVAILABLE, message)
-        self.clients += 1
-        try:
-            yield
-        finally:
-            self.clients -= 1
+    def _seat(self, request: web.Request) -> contextlib.AbstractAsyncContextManager[Seat]:
+        if problem := self._why_no_seat():
+            raise _Refusal(HTTPStatus.SERVICE_UNAVAILABLE, problem)
+        task = asyncio.current_task()  # it ends once the response is written
+        assert task
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+        return self._seats.hold(self._connections.of(request.transport))
+
+    def _why_no_seat(self) -> str | None:
+        if self._stopping:
+            return _STOPPING
+        if not self._seats.has_room():
+            return f"The server is full, at --max-clients={self._seats.count}. Try again later."
+        return None
+
+    def _seat_lost(self) -> _Refusal:
+        idle = (
+            f"This client was idle, and a new one needed its place (--max-clients={self._seats.count}). Connect again."
+        )
+        return _Refusal(HTTPStatus.SERVICE_UNAVAILABLE, _STOPPING if self._stopping else idle)
 
     def _check_size(self, size: int) -> None:
         if size > self._options.max_request_bytes:
@@ -200,7 +277,3 @@ class Server:
             if len(self._shown) == _ERRORS_SHOWN:
                 console.warn("further errors go only to their clients.")
         return status, message
-
-
-async def _health(request: web.Request) -> web.Response:
-    return web.Response(text="OK\n")
