@@ -38,7 +38,7 @@ def check_names(task: Task, assets: Path) -> None:
     for kind in problem["objects"]:
         need("object type", kind, types)
     for kind in problem["fixtures"] if workspace else ():  # a user's own problem may build any fixture itself
-        need("fixture type", kind, [*types, workspace])
+        need("fixture type", kind, [*types, str(workspace)])
 
     things = [name for section in ("objects", "fixtures") for names in problem[section].values() for name in names]
     regions = problem["regions"]

@@ -37,7 +37,7 @@ class LiberoSettings(EnvSettings):
     """LIBERO: score the benchmark's 50 initial states, or any number of fresh ones."""
     bddl: roles.Location[UserPath | None] = None
     """LIBERO: your own .bddl file, or a folder of them, in place of the suite's tasks. All starts are then fresh."""
-    bddl_instructions: roles.Env[Instructions] = "trained"
+    bddl_instructions: Annotated[Instructions, roles.Role("scoring", needs="env.bddl")] = "trained"
     """LIBERO: a stock task in env.bddl gets the instruction that policies were trained on, or its (:language) text."""
     settle_steps: roles.Env[NonNegativeInt] = benchmark.SETTLE_STEPS
     """LIBERO: idle actions before an episode, in which objects fall into place. They are outside the horizon."""

@@ -34,12 +34,16 @@ def has_planner() -> bool:
     return importlib.util.find_spec("curobo") is not None
 
 
+def cache_folder() -> Path:
+    return cache_home() / "vla-rl" / "robotwin"
+
+
 def cache_file(env_arguments: dict[str, Any], split: str) -> Path:
     """Named by all that decides which scene a seed gives, and whether the expert solves it."""
     checkout, task, robot = Checkout.find(env_arguments["root"]), env_arguments["task"], env_arguments["embodiment"]
     config = checkout.task_config(env_arguments["task_config"])
     key = json.dumps([config.file.stem, config.sha256, robot, checkout.sha256(task, config, robot)])
-    return cache_home() / "vla-rl" / "robotwin" / f"{task}-{split}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    return cache_folder() / f"{task}-{split}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def screen(

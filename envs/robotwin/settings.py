@@ -42,7 +42,7 @@ class RoboTwinSettings(EnvSettings):
     """RoboTwin: the pool of instructions for the training scenes."""
     train_textures: roles.TrainingScenes[Textures] = "seen"
     """RoboTwin: the backgrounds of randomised training scenes. Scored scenes have the unseen ones."""
-    train_seeds: roles.TrainingScenes[UserPath | None] = None
+    train_seeds: roles.Location[UserPath | None] = None
     """RoboTwin: a JSON list of screened training seeds. Default: from 100000 on."""
     eval_seeds: roles.Location[UserPath | None] = None
     """RoboTwin: a JSON list of screened seeds to score. Default: from 100100000 on."""

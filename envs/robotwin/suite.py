@@ -1,6 +1,7 @@
 """RoboTwin as the core sees it: one task a run, whose trials are scene seeds."""
 
 import functools
+import hashlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -158,6 +159,14 @@ class RoboTwinSuite(Suite):
     def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
         return protocols.choose_settings(self.settings, suggested)
 
+    def check_foreign_policy(self) -> None:
+        if self.settings.embodiment is None and self._task_config and self._task_config.is_stock:
+            raise InputError(
+                "Nothing says which robot this checkpoint was trained on, and ALOHA and Piper take actions of one "
+                "size. Add model.preset=simplevla or rlinf if it is one of theirs. Otherwise add "
+                "env.embodiment=aloha-agilex, as in RoboTwin's own data, or env.embodiment=piper."
+            )
+
     def departures(self, trials: int) -> list[str]:
         found, name, scored = [], self.settings.task_config, self._seeds["validation"]
         if self.settings.task not in TASKS:
@@ -176,6 +185,7 @@ class RoboTwinSuite(Suite):
             **self.settings.model_dump(include={"task", "task_config", "shader", "chunk_mode", "instruction_type"}),
             **({"task_config_sha256": config.sha256} if config and config.variant != config.file.stem else {}),
             "train_instruction_type": self.settings.train_instruction_type,
+            **self._own_training_seeds(),
             "embodiment": self._embodiment,
             "seed_screening": {split: listed.screening for split, listed in self._seeds.items()},
             "validation_seeds": list(self._seeds["validation"].seeds[:trials]),
@@ -191,6 +201,12 @@ class RoboTwinSuite(Suite):
         if self.settings.allow_seed_overlap and (shared := self._overlap(trials)):  # else `prepare` has refused it
             found.append(f"{len(shared)} validation seeds are training seeds too.")
         return found
+
+    def _own_training_seeds(self) -> dict[str, str]:
+        """A digest of the user's list. A cached one grows from job to job, and follows from the other settings."""
+        if (file := self.settings.train_seeds) is None or file.parent == screening.cache_folder():
+            return {}
+        return {"train_seeds_sha256": hashlib.sha256(str(self._seeds["train"].seeds).encode()).hexdigest()}
 
     def _training_scene(self, seed: int) -> Scene:
         settings = self.settings

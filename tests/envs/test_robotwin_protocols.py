@@ -49,7 +49,7 @@ def screened(tmp_path, write):
 
 @pytest.fixture(scope="module")
 def piper_policy(tmp_path_factory):
-    folder = random_checkpoint(tmp_path_factory.mktemp("piper"), actions=14, proprio=14, key="aloha")
+    folder = random_checkpoint(tmp_path_factory.mktemp("piper"), actions=14, proprio=14, key="aloha", platform="aloha")
     record = json.loads((folder / "vla_rl.json").read_text())
     record["trained_with"] = {"env.embodiment": PIPERS, "env.chunk_mode": "spline", "env.shader": "rt"}
     (folder / "vla_rl.json").write_text(json.dumps(record))
@@ -134,6 +134,17 @@ def test_a_record_beats_a_stock_task_config_and_is_refused_against_the_users_own
     for source in (piper_policy, "eval.protocol=simplevla"):
         with pytest.raises(InputError, match=r"mine\.yml asks for the robot aloha-agilex.*has piper,piper,0\.6"):
             chosen(source, "env.task_config=mine")
+
+
+def test_a_stock_task_config_does_not_say_which_robot_a_foreign_policy_drives(write):
+    def check(*settings):
+        open_suite(load_config(f"robotwin2_{TASK}", settings).env).check_foreign_policy()
+
+    with pytest.raises(InputError, match=r"model\.preset=simplevla.*env\.embodiment=aloha-agilex"):
+        check()
+    write("mine", embodiment=ALOHA)
+    check("env.task_config=mine")
+    check("env.embodiment=piper")
 
 
 @pytest.mark.parametrize(

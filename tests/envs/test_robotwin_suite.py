@@ -76,6 +76,12 @@ def test_bad_lists(tmp_path, text, cause):
         suite_with(f"env.eval_seeds={tmp_path / 'seeds.json'}").scene_count("validation")
 
 
+def test_a_training_list_counts_by_its_content(tmp_path):
+    files = [write(tmp_path / f"{name}.json", seeds) for name, seeds in (("a", [1]), ("moved", [1]), ("b", [2]))]
+    first, moved, other = (suite_with(f"env.train_seeds={file}").protocol(1) for file in files)
+    assert first == moved != other
+
+
 def test_overlapping_seeds_are_refused_or_else_reported(tmp_path):
     settings = [f"env.eval_seeds={write(tmp_path / 'eval.json', [5, 100_003])}", "eval.trials=2"]
     with pytest.raises(InputError, match=r"such as 100003.*allow_seed_overlap"):
@@ -129,7 +135,7 @@ def test_a_denoiser_error_stops_a_ray_traced_job_on_a_gpu(tmp_path, monkeypatch,
     monkeypatch.setattr(vulkan, "_PROBES", "rtx_5090")
     monkeypatch.setattr(preflight, "count_gpus", lambda: 1)
     monkeypatch.setattr(preflight.simulator, "prepare", lambda *_, **__: {})  # it needs RoboTwin's assets
-    checkpoint = random_checkpoint(tmp_path / "policy", actions=14, proprio=14, key="aloha")
+    checkpoint = random_checkpoint(tmp_path / "policy", actions=14, proprio=14, key="aloha", platform="aloha")
     settings = [f"model.path={checkpoint}", "device=cuda", f"output_dir={tmp_path / 'run'}"]
     hardware = Hardware(2, 1, is_cluster, None if is_cluster else Machine.read())
     with pytest.raises(MachineError, match=r"OIDN Error.*2\.3\.3"):
