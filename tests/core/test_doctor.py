@@ -11,16 +11,19 @@ from dataclasses import replace
 
 import psutil
 import pytest
+from data import layouts
 
 from helpers import PLUGINS, SHIPPED, vla_rl
 from vla_rl.cli import doctor, main
 from vla_rl.config.recipe import dotted, load_config
+from vla_rl.demonstrations.lerobot_writer import write_lerobot
 from vla_rl.doctor import recipe
 from vla_rl.doctor.check import Check
 from vla_rl.doctor.checkup import choose_checks
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero import probes as libero_probes
 from vla_rl.envs.robotwin.vulkan import frame_check
+from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.errors import InputError
 
 
@@ -135,3 +138,23 @@ def test_a_recipes_own_checks(tmp_path):
 
 def test_a_bad_recipe_is_refused_before_any_check(refusal):
     assert "Did you mean 'train.steps'" in refusal("doctor", "--json", "tabletop", "train.stpes=3")
+
+
+def test_the_doctor_and_check_read_the_demonstrations(tmp_path, capsys):
+    truths = layouts.episodes(PLATFORM)
+    write_lerobot(tmp_path, layouts.recordings(truths), PLATFORM, 16)
+
+    def found(*words):
+        checks = {check.name: check for check in choose_checks(load_config("tabletop", words))}
+        return checks["demonstrations"].run() if "demonstrations" in checks else None
+
+    assert found() is None
+    good = found(f"demos.path={tmp_path}")
+    assert good.status == "ok" and "3 episodes of 2 tasks" in good.detail
+    missing = f"demos.path={tmp_path / 'nowhere'}"
+    assert found(missing).status == "failed"
+    assert main(["check", "tabletop", "eval.tasks=0", missing]) == 1
+    assert "FAILED demonstrations" in capsys.readouterr().out
+    # The recipe's statistics come from the demonstrations, so the checkpoint need not have them yet.
+    unscaled = dotted(load_config("tabletop", [f"demos.path={tmp_path}", "model.unnorm_key=not_there_yet"]))
+    assert recipe.check_checkpoint(unscaled).status == "ok"

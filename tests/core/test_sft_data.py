@@ -147,7 +147,9 @@ def test_the_demonstrations_give_the_checkpoint_its_statistics(tapes, tmp_path, 
     assert "does not exist" in refusal("sft", "tabletop", "demos.path=yours")
     assert "already holds a data set" in refusal("collect", "tabletop", "output_dir=mine")
 
-    config = load_config("tabletop", ["demos.path=mine", "model.use_proprio=false", "sft.demos_per_task=1"])
+    config = load_config(
+        "tabletop", ["demos.path=mine", "model.use_proprio=false", "sft.demos_per_task=1"]
+    )  # new weights
     checkpoint, found = open_policy_and_demos(config, open_suite(config.env), download=False)
     assert checkpoint.folder == SHIPPED and [index for index, _ in found.training] == [0, 1, 2, 3]
     assert checkpoint.statistics == {"mine": found.statistics} and checkpoint.settings.unnorm_key == "mine"

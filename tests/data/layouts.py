@@ -76,6 +76,11 @@ def png(frame):
     return file.getvalue()
 
 
+def jpeg(frame, **options):
+    Image.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=95, **options)
+    return file.getvalue()
+
+
 def recordings(truths, failed=()):
     for number, truth in enumerate(truths):
         frames = {camera: [png(frame) for frame in frames] for camera, frames in truth.frames.items()}
@@ -126,6 +131,39 @@ def write_robotwin(folder, truths):
             for camera, frames in ({"front_camera": truth.frames["left_camera"]} | truth.frames).items():
                 files = [cv2.imencode(".jpg", frame)[1].tobytes() for frame in [*frames, frames[0]]]
                 file.create_dataset(f"observation/{camera}/rgb", data=files, dtype=f"S{max(map(len, files))}")
+    return folder
+
+
+def write_robotwin_pairs(folder, truths, marked=lambda number: True, robot="aloha_agilex"):
+    """As RoboTwin's collector of today. `marked` says which episodes have JPEGs that are marked as RGB."""
+    import h5py
+
+    joints = {"left_arm": slice(6), "left_ee": slice(6, 7), "right_arm": slice(7, 13), "right_ee": slice(13, 14)}
+    for number, truth in enumerate(truths):
+        (home := folder / "demo_clean" / truth.task / robot / "data").mkdir(parents=True, exist_ok=True)
+        with h5py.File(home / f"episode_{number:07d}.hdf5", "w") as file:
+            file["instructions"] = json.dumps([truth.instruction, f"please {truth.instruction}"])
+            for group, rows in (("state", truth.proprio), ("action", truth.actions)):
+                file.update({f"{group}/{name}_joint_states": rows[:, part] for name, part in joints.items()})
+            for camera, frames in zip(("head", "left_wrist", "right_wrist"), truth.frames.values(), strict=True):
+                files = [
+                    jpeg(frame, comment=b"XPL-RGB1") if marked(number) else jpeg(frame[..., ::-1]) for frame in frames
+                ]
+                file[f"vision/cam_{camera}/colors"] = np.array(files)
+    return folder
+
+
+def write_aloha(folder, truths, compressed):
+    """As ACT's record_episodes.py, or as Mobile ALOHA's, which pads JPEG files to the rows of a matrix."""
+    import h5py
+
+    folder.mkdir()
+    for number, truth in enumerate(truths):
+        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+            file["action"], file["observations/qpos"] = truth.actions, truth.proprio
+            for camera, frames in zip(("high", "left_wrist", "right_wrist"), truth.frames.values(), strict=True):
+                padded = np.array([jpeg(frame) for frame in frames]).view(np.uint8).reshape(len(frames), -1)
+                file[f"observations/images/cam_{camera}"] = padded if compressed else frames
     return folder
 
 

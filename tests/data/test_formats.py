@@ -89,6 +89,13 @@ def test_what_a_conversion_leaves_open_is_asked_all_at_once(tmp_path, v2):
     assert_same(read(other, turn_images=False, gripper_open=1, gripper_closed=0), TRUTH, named_tasks=False)
     changed = read(v2, turn_images=True, swap_colors=True)[1].frames("agentview", [3])[0]
     np.testing.assert_array_equal(changed, TRUTH[1].frames["agentview"][3, ::-1, ::-1, ::-1])
+    mirrored = read(v2, turn_images=False, mirror_images=True)[1].frames("agentview", [3])[0]
+    np.testing.assert_array_equal(mirrored, TRUTH[1].frames["agentview"][3, :, ::-1])
+
+
+def test_every_convention_is_shown_even_where_the_data_is_taken_as_stored(v2):
+    notes = " ".join(read(v2, None).notes)
+    assert all(key in notes for key in ("turn_images", "swap_colors", "action_offset", "The state is state"))
 
 
 def test_a_gripper_is_never_read_the_wrong_way_round(tmp_path, v2):
@@ -118,6 +125,9 @@ def test_noops_are_those_of_openvlas_loop(steps):
         (LIBERO, ["observation.images.laptop"], [0]),
         (LIBERO, ["wrist_image"], []),
         (LIBERO, ["laptop", "phone"], []),
+        (LIBERO.model_copy(update={"cameras": ["front"]}), ["observation.images.wrist_left"], []),
+        (LIBERO.model_copy(update={"cameras": ["wrist"]}), ["laptop"], []),
+        (LIBERO.model_copy(update={"cameras": ["image", "wrist"]}), ["image", "image2"], [0]),
         (ALOHA, ["image", "left_wrist_image", "low_cam_image", "right_wrist_image"], [0, 1, 3]),
         (ALOHA, ["observation.images.cam_right_wrist", "observation.images.cam_high"], [1]),
         (BRIDGE, ["image_1", "image_0"], [1]),

@@ -77,7 +77,7 @@ assert_same(read("libero_goal_no_noops"), episodes(), LOSSY, named_tasks=False)
 assert read("wordings", None)[3].instructions == ["open the drawer", "please open the drawer"]
 expected, compared = dict(np.load("bridge.npz")), 0
 for split in ("train", "val"):
-    data = read("bridge", None, split=split)
+    data = read("bridge", None, split=split, keep_unlabelled=True)
     for number, episode in enumerate(data):
         found = {camera: episode.frames(camera, range(len(episode.actions))) for camera in data.cameras}
         found |= {"action": episode.actions, "state": episode.proprio, "instruction": episode.instructions[0]}

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import sys
 
-from helpers import ROOT, example, need, read_metrics, read_results, run
+from helpers import ROOT, SHIPPED, example, need, read_metrics, read_results, run
 
 
 def test_from_demonstrations_to_a_served_policy(tmp_path):
@@ -19,7 +19,7 @@ def test_from_demonstrations_to_a_served_policy(tmp_path):
     assert (midway["step"], last["step"]) == (6, 12) and "eval/success_rate" in midway
     assert last["sft/held_out_loss"] < 4.5  # a uniform guess has log 256 = 5.55
     statistics = json.loads((out / "policy/dataset_statistics.json").read_text())
-    assert list(statistics) == ["demos"] and statistics["demos"]["num_trajectories"] == 38
+    assert statistics == json.loads((SHIPPED / "dataset_statistics.json").read_text())  # it kept its action scale
     assert read_results(out / "rl")["trained_from"]["sha256"] == read_results(out / "sft")["checkpoint"]["sha256"]
     assert "12 of 12 episodes equal those in" in shown and 0 < read_results(out / "score")["successes"] < 12
     assert all((out / name / "report.html").is_file() for name in ("sft", "rl", "score"))

@@ -7,15 +7,17 @@ from argparse import ArgumentParser, Namespace
 from vla_rl.cli.common import read_config
 from vla_rl.config.recipe import changed
 from vla_rl.config.schema import Config
+from vla_rl.demonstrations import formats
 from vla_rl.errors import InputError, RunError
 from vla_rl.limits import GIB
 from vla_rl.protocols import choose_protocol
-from vla_rl.runtime.choosing import open_policy_before_sft, open_policy_for
+from vla_rl.real_robot import NAME as REAL_ROBOT
+from vla_rl.runtime.choosing import config_for_sft, open_policy_before_sft, open_policy_for
 from vla_rl.runtime.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, usual_card
 from vla_rl.runtime.fitting import choose_sharding, fit_envs, settings_that_fit, spell, with_changes
 from vla_rl.runtime.gpus import read_cards
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import LEARNING, estimate, tensors_of
+from vla_rl.runtime.memory import LEARNING, Purpose, estimate, tensors_of
 from vla_rl.runtime.preflight import check_levers, machine_settings
 from vla_rl.runtime.tensors import Parts, Tensors, total
 from vla_rl.suite import open_suite
@@ -31,12 +33,12 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--gpus-per-host", type=int, metavar="N", default=_GPUS_A_HOST, help="at most; default: 8")
     parser.add_argument("--host-memory", type=float, metavar="GB", help="of a host; default: it is not checked")
     parser.add_argument("--tflops", type=float, help="that a GPU sustains; default: a guess from its memory")
-    parser.add_argument("--job", choices=["train", "eval", "sft"], default="train", help="default: train")
+    parser.add_argument("--job", choices=["train", "eval", "sft"], help="default: train, or sft with no simulator")
 
 
 def run(arguments: Namespace) -> None:
     _check_options(arguments)
-    config, purpose, hardware = read_config(arguments), arguments.job, Hardware.of_this_machine()
+    (config, purpose), hardware = _choose_job(read_config(arguments), arguments.job), Hardware.of_this_machine()
     if (gpus := arguments.gpus) is not None:
         hardware = Hardware(_CORES_A_GPU * (gpus or config.ranks or 1), gpus)
         config = changed(config, ({"device": "cuda", "ranks": gpus} if gpus else {"device": "cpu"}))
@@ -98,6 +100,19 @@ def run(arguments: Namespace) -> None:
     raise RunError(f"It does not fit: {verdict}.\n{cure}")
 
 
+def _choose_job(config: Config, asked: Purpose | None) -> tuple[Config, Purpose]:
+    for_sft = config_for_sft(config) if asked in (None, "sft") else config
+    purpose = asked or ("sft" if for_sft.env.suite == REAL_ROBOT else "train")
+    if config.demos.path and purpose != "sft":
+        console.warn(f"This plans {purpose}, which does not read demos.path. For fine-tuning, add --job sft.")
+    elif config.demos.path:
+        try:
+            formats.check(config.demos)
+        except InputError as error:  # a plan may be for another machine
+            console.warn(str(error))
+    return for_sft, purpose
+
+
 def _check_options(arguments: Namespace) -> None:
     for name in ("gpus", "gpu_memory", "gpus_per_host", "host_memory", "tflops"):
         value = getattr(arguments, name)
@@ -112,9 +127,10 @@ def _disk(job: Config, purpose: str, tensors: Tensors) -> str:
     )
     saves = count_saves(schedule.save_every, schedule.steps)
     kept = min(job.train.keep_checkpoints or sizes.default_keep(), saves)
+    best = " and the best" * (purpose == "train")
     return (
         f"\nDisk: up to {sizes.peak(kept) / 1e9:.3g} GB for the whole run, which keeps {kept} of its {saves} "
-        f"checkpoints ({sizes.weights / 1e9:.3g} GB each, and {sizes.optimizer / 1e9:.3g} GB of optimiser state)."
+        f"checkpoints{best} ({sizes.weights / 1e9:.3g} GB each, and {sizes.optimizer / 1e9:.3g} GB of optimiser state)."
     )
 
 

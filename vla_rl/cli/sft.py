@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from vla_rl.cli.common import add_dry_run, dry_run
 from vla_rl.config.recipe import load_config
+from vla_rl.runtime.choosing import config_for_sft
 from vla_rl.runtime.supervisor import run_job
 from vla_rl.training.sft import fine_tune
 
@@ -11,7 +12,7 @@ add_options = add_dry_run
 
 
 def run(arguments: Namespace) -> None:
-    config = load_config(arguments.recipe, arguments.overrides)
+    config = config_for_sft(load_config(arguments.recipe, arguments.overrides))
     if arguments.dry_run:
         return dry_run(config, "sft")
     run_job(config, "sft", fine_tune)

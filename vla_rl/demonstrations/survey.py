@@ -19,7 +19,7 @@ from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 
 _QUANTILE_ROWS = 2_000_000  # beyond so many steps, the quantiles are those of an even sample
-_PATIENCE = 7 * 86_400
+DEADLINE = 7 * 86_400  # seconds: reading a large data set takes as long as it takes
 
 
 class Survey(NamedTuple):
@@ -32,11 +32,15 @@ class Survey(NamedTuple):
     statistics: dict[str, Any]  # in the layout of OpenVLA's dataset_statistics.json
     sha256: str  # of the tasks, actions and states
     percentiles: dict[str, list[list[float]]]  # of "action" and "proprio": [101, size]
+    warnings: Sequence[str] = ()
+
+    def sizes(self) -> str:
+        chunks = sum(starts for _, starts in self.training)
+        learnt = f"{len(self.training)} episodes of {self.tasks} tasks ({chunks} chunks)"
+        return f"{self.name}, {learnt}, and {len(self.held_out)} held out"
 
     def describe(self) -> str:
-        chunks = sum(starts for _, starts in self.training)
-        sizes = f"{len(self.training)} episodes of {self.tasks} tasks ({chunks} chunks), and {len(self.held_out)}"
-        return "\n  ".join([f"Demonstrations: {self.name}, {sizes} held out", *self.notes])
+        return "\n  ".join([f"Demonstrations: {self.sizes()}", *self.notes])
 
 
 def survey_apart(config: Config, platform: RobotPlatform) -> Survey:
@@ -44,7 +48,7 @@ def survey_apart(config: Config, platform: RobotPlatform) -> Survey:
     formats.check(config.demos)
     cure = f"`vla-rl data {config.demos.path}` shows what it holds."
     arguments = (dotted(config), platform.model_dump())
-    finding = Check("demonstrations", f"{__name__}:probe", cure, arguments, deadline=_PATIENCE).run()
+    finding = Check("demonstrations", f"{__name__}:probe", cure, arguments, deadline=DEADLINE).run()
     if finding.status != "ok":
         raise InputError(str(finding))
     return Survey(*json.loads(finding.detail))
@@ -72,14 +76,23 @@ def survey(data: Demonstrations, sft: SftSettings, platform: RobotPlatform) -> S
     statistics, percentiles = _statistics(data, training, sum(starts[index] + tail for index in training), platform)
     parts = ([(index, starts[index]) for index in part] for part in (training, held_out))
     count = len({tasks[index] for index in training})
-    notes = [*data.notes, *left_out.notes()]
+    notes = list(data.notes)
     if count > max(len(tasks) / 2, 1):
         notes.append(
             f"Its {len(tasks)} episodes have {count} different tasks or wordings. sft.demos_per_task keeps some of "
             "each, and only a task's later episodes can be held out."
         )
     return Survey(
-        data.name, notes, data.cameras, count, next(parts), next(parts), statistics, digest.hexdigest(), percentiles
+        data.name,
+        notes,
+        data.cameras,
+        count,
+        next(parts),
+        next(parts),
+        statistics,
+        digest.hexdigest(),
+        percentiles,
+        left_out.notes(),
     )
 
 

@@ -6,10 +6,13 @@ from dataclasses import replace
 from vla_rl import plugins
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
+from vla_rl.demonstrations.survey import DEADLINE
 from vla_rl.doctor import resources
 from vla_rl.doctor.check import Check
-from vla_rl.doctor.recipe import actors_per_rank
+from vla_rl.doctor.recipe import actors_per_rank, purpose_of
 from vla_rl.errors import InputError
+from vla_rl.runtime.choosing import config_for_sft
+from vla_rl.runtime.memory import simulates
 from vla_rl.suite import open_suite, suite_type
 
 _RUNTIME, _RECIPE = "vla_rl.doctor.runtime", "vla_rl.doctor.recipe"
@@ -24,6 +27,7 @@ _NCCL = "Enlarge /dev/shm, or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more
 
 def choose_checks(config: Config | None) -> list[Check]:
     """With a recipe, what it needs. Without one, all that is installed."""
+    config = config and config_for_sft(config)
     settings = dotted(config) if config else None
     device = config.device if config else "auto"
     checks = [Check("cores", f"{_RECIPE}:count_cores", _BUG)]
@@ -44,10 +48,17 @@ def choose_checks(config: Config | None) -> list[Check]:
 
 def _of_recipe(config: Config) -> list[Check]:
     fetch = "`vla-rl download RECIPE` fetches what is on the Hub."
-    checks = [
-        Check(name, f"{_RECIPE}:check_{name}", cure, (dotted(config),), {"HF_HUB_OFFLINE": "1"})
-        for name, cure in (("settings", "See docs/settings.md."), ("simulator", fetch), ("checkpoint", fetch))
-    ]
+
+    def check(name: str, cure: str) -> Check:
+        return Check(name, f"{_RECIPE}:check_{name}", cure, (dotted(config),), {"HF_HUB_OFFLINE": "1"})
+
+    has_envs = simulates(config, purpose_of(config))
+    checks = [check("settings", "See docs/settings.md."), *[check("simulator", fetch)] * has_envs]
+    checks.append(check("checkpoint", fetch))
+    if config.demos.path:
+        checks.append(replace(check("demonstrations", "See docs/demonstrations.md."), deadline=DEADLINE))
+    if not has_envs:
+        return checks
     with contextlib.suppress(InputError):  # the checks above report it
         suite = open_suite(config.env)
         if graphics := suite.graphics_check(config.device, thorough=True):

@@ -5,14 +5,16 @@ from typing import Any
 
 from vla_rl.config.recipe import changed, config_from
 from vla_rl.config.schema import Config
+from vla_rl.demonstrations.survey import survey_apart
 from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError
 from vla_rl.runtime import simulator
-from vla_rl.runtime.choosing import open_policy_for
+from vla_rl.runtime.choosing import open_policy_and_demos, open_policy_before_sft, platform_for_sft
 from vla_rl.runtime.fitting import Room, fit_envs
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.machine import Machine
+from vla_rl.runtime.memory import Purpose
 from vla_rl.runtime.preflight import check_against_suite, machine_settings
 from vla_rl.suite import open_suite
 from vla_rl.tracking.loggers import check_backends
@@ -20,11 +22,16 @@ from vla_rl.tracking.loggers import check_backends
 Settings = dict[str, Any]
 
 
+def purpose_of(config: Config) -> Purpose:
+    """The job whose needs are checked. Only `sft` reads demonstrations."""
+    return "sft" if config.demos.path else "train"
+
+
 def check_settings(settings: Settings) -> Finding:
     config = config_from(settings)
     suite = open_suite(config.env)
     check_backends(config.log)
-    check_against_suite(config, suite, "train")
+    check_against_suite(config, suite, purpose_of(config))
     suite.fit_trials(config.eval.trials)
     if config.ray.address:
         return Finding(
@@ -52,7 +59,7 @@ def check_simulator(settings: Settings) -> Finding:
 
 def check_checkpoint(settings: Settings) -> Finding:
     config = config_from(settings)
-    checkpoint = open_policy_for(config, open_suite(config.env), download=False)
+    checkpoint = open_policy_before_sft(config, open_suite(config.env), download=False)
     for part in (checkpoint, checkpoint.base):
         if missing := [name for name in part.weight_files() if not (part.folder / name).is_file()]:
             raise MachineError(f"{part.settings.path} lacks {', '.join(missing)}.")
@@ -60,8 +67,23 @@ def check_checkpoint(settings: Settings) -> Finding:
     return Finding("ok", f"{checkpoint.settings.path} fits, and its weights can be read.")
 
 
+def check_demonstrations(settings: Settings) -> Finding:
+    """They are read as `sft` would read them, for the checkpoint if that is here."""
+    config = config_from(settings)
+    suite = open_suite(config.env)
+    try:
+        open_policy_before_sft(config, suite, download=False)
+    except InputError:  # its own check reports it
+        survey = survey_apart(config, platform_for_sft(config, suite))
+    else:
+        _, survey = open_policy_and_demos(config, suite, download=False)
+    if survey.warnings:
+        return Finding("warning", "\n".join([survey.sizes(), *survey.warnings]), "See docs/sft.md.")
+    return Finding("ok", survey.sizes())
+
+
 def check_resource(name: str, settings: Settings | None) -> Finding:
-    """For the recipe's training job, or else for the smallest job."""
+    """For the recipe's job, or else for the smallest job."""
     try:
         needs = _planned(config_from(settings))[1] if settings else resources.Needs()
     except InputError:  # other checks report it
@@ -75,7 +97,7 @@ def count_cores() -> Finding:
 
 
 def actors_per_rank(config: Config) -> int:
-    """How many env actors the recipe's training job would start for each rank, on this machine."""
+    """How many env actors the recipe's job would start for each rank, on this machine."""
     rollout = _planned(config)[0].rollout
     assert rollout.envs_per_rank and rollout.envs_per_actor
     return math.ceil(rollout.envs_per_rank / rollout.envs_per_actor)
@@ -85,10 +107,10 @@ def _planned(config: Config) -> tuple[Config, resources.Needs]:
     hardware, suite = Hardware.of_this_machine(), open_suite(config.env)
     sized = changed(config, machine_settings(config, hardware, suite))
     try:
-        checkpoint = open_policy_for(config, suite, download=False)
+        checkpoint = open_policy_before_sft(config, suite, download=False)
     except InputError:  # its own check reports it
         return sized, resources.Needs()
     sized = changed(sized, {"model.lora_rank": checkpoint.settings.lora_rank})
     if hardware.machine and config.rollout.envs_per_rank is None:
-        sized = fit_envs(sized, Room.of(hardware.machine, sized, "train", suite, checkpoint).holds)
-    return sized, resources.Needs.of(sized, "train", suite, checkpoint)
+        sized = fit_envs(sized, Room.of(hardware.machine, sized, purpose_of(config), suite, checkpoint).holds)
+    return sized, resources.Needs.of(sized, purpose_of(config), suite, checkpoint)

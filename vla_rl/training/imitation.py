@@ -14,13 +14,17 @@ from vla_rl.demonstrations.loader import Example
 from vla_rl.runtime import activity
 from vla_rl.training.micro_batches import MicroBatches, finish
 from vla_rl.training.sharding import ShardedPolicy
+from vla_rl.training.train_mode import TrainMode
 
 
 class Imitation:
     def __init__(self, sharded: ShardedPolicy, config: Config) -> None:
         self._sharded, self._config = sharded, config
         self.optimizer = torch.optim.AdamW(sharded.parameters, weight_decay=config.train.weight_decay, fused=True)
-        self._schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, config.sft.lr, config.sft.steps)
+        self._schedule = torch.optim.lr_scheduler.OneCycleLR(
+            self.optimizer, config.sft.lr, config.sft.steps, cycle_momentum=config.sft.cycle_beta1
+        )
+        self._train_mode = TrainMode(sharded)
         self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
 
     def __call__(self, step: int, examples: Sequence[Example]) -> float | None:
@@ -30,7 +34,8 @@ class Imitation:
             while self._schedule.last_epoch < step:
                 self._schedule.step()
         parts = self.micro_batches.split(len(examples))
-        own = finish(self.micro_batches.backward(parts, functools.partial(self._loss, examples)))
+        with self._train_mode.during(self._config.seed, step):
+            own = finish(self.micro_batches.backward(parts, functools.partial(self._loss, examples)))
         [loss] = self._sharded.reduce(own[None])
         return None if self._sharded.step(self.optimizer, loss, self._config.train.max_grad_norm) is None else loss
 
