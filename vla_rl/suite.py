@@ -157,6 +157,10 @@ class Suite(ABC):
         """Values for dotted keys that the user left unset, given those of the protocols and the checkpoint."""
         return suggested
 
+    def check_foreign_policy(self) -> None:
+        """Raises if a setting would be a guess, for a checkpoint that has neither a record nor a protocol here."""
+        return None
+
     def held_out_scene(self, task: int, trial: int) -> Scene:
         """One that is neither trained on nor scored: after the training pool, or else from its end."""
         pool = self._training_pool

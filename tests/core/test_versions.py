@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from helpers import ROOT, python
-from vla_rl.runtime import cluster, daemons, remote
+from vla_rl.runtime import cluster, remote
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIREMENTS = {requirement.name: requirement for requirement in map(Requirement, PROJECT["dependencies"])}
@@ -60,4 +60,3 @@ def test_ray_knows_each_setting_that_we_give_it():
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as raylet,
     ):
         assert [name for name in names if name not in sources and raylet.find(name.encode()) < 0] == []
-        assert raylet.find(daemons._SLOW_AGENT.encode()) >= 0

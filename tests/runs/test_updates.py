@@ -56,7 +56,7 @@ def test_running_out_of_memory_halves_the_micro_batch(tmp_path, stage, said, res
     command = [*JOB, *settings, f"output_dir={tmp_path}"]
     source = "import vla_rl.cli, vla_rl.training.retention as retention; retention.DEFAULT_BUDGET = 1"
     done = python(f"{source}; raise SystemExit(vla_rl.cli.main({command}))", env={"UPDATE_FAULT": "memory:4"})
-    assert "The latest 1 of 2 checkpoints" in done.stdout and checkpoints(tmp_path) == ["step_000002"]
+    assert "the latest 1 of 2 checkpoints" in done.stdout and checkpoints(tmp_path) == ["step_000002"]
     first, second = read_metrics(tmp_path)
     assert (first["update/micro_batch_chunks"], second["update/micro_batch_chunks"]) == (8, 4)
     assert second["faults/ranks"] == restarts and said in done.stderr and "micro_batch_chunks=4" in done.stderr

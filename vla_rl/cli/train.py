@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from vla_rl.cli import evaluate
 from vla_rl.cli.common import add_dry_run, dry_run, read_config
+from vla_rl.protocols import DEFAULT, name_protocol
 from vla_rl.runtime.job import Job
 from vla_rl.runtime.supervisor import run_job
 from vla_rl.tracking import console
@@ -31,4 +32,6 @@ def _train_and_draw(job: Job) -> None:
         if (rows := job.folder.metrics.rows) and not job.stop.forced:
             with never_fatal("Drawing the learning curve"):
                 title = f"GRPO on {job.config.env.suite.rpartition(':')[2]}"
+                if (protocol := name_protocol(job.config, job.suite).name) != DEFAULT:
+                    title += f" ({protocol} protocol)"
                 draw_learning_curve(rows, title, job.folder.path / "learning_curve.png")

@@ -10,9 +10,11 @@ FORMERLY: dict[str, Any] = {
     "env.bddl_instructions": "language",
     "env.fidelity": "exact",
     "env.screen_seeds": False,
+    "env.settle_gripper": "open",
     "env.train_textures": "unseen",
     "eval.held_out": False,
     "model.head": "tokens",
+    "model.preset": "none",
     "model.stop_token": True,
     "sft.cycle_beta1": True,
     "sft.held_out": 0.0,
@@ -21,6 +23,7 @@ FORMERLY: dict[str, Any] = {
 _CHANGED = (
     *("model.kind", "model.attention", "model.stop_token", "model.num_images", "model.unnorm_key"),
     *("env.max_steps", "env.embodiment", "env.chunk_mode", "env.horizons", "env.shader", "env.instruction_type"),
+    *("env.task_config", "env.settle_steps", "eval.trials"),
     *("train.groups", "train.lr", "sft.lr", "sft.batch_chunks", "sft.from_scratch", "sft.statistics"),
 )
 

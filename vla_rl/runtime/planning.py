@@ -49,7 +49,7 @@ def _plan_without_start(
 ) -> tuple[Plan, RunRecord]:
     """The starting checkpoint cannot be opened, and a full fine-tune needs only its own. The record still names it."""
     found, given = earlier.record, given_keys(config)
-    own = {"model.path": str(latest), "model.adapt": False, "model.fallback_path": None}
+    own = {"model.path": str(latest), "model.adapt": False, "model.fallback_path": None, "model.base_path": None}
     plan, record = _plan(
         with_given(config, own | {"output_dir": earlier.folder.path}), purpose, hardware, found.command
     )

@@ -14,6 +14,7 @@ from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.expert import ScriptedExpert
 from vla_rl.protocols import choose_protocol, name_protocol
+from vla_rl.record import RECORD as CHECKPOINT_RECORD
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
 from vla_rl.runtime.choosing import choose_platform, open_policy_and_demos, open_policy_for
@@ -82,6 +83,8 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         check_adapter(config, purpose, checkpoint)
     if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
         config = fill("", lora_rates(as_given))
+    if checkpoint and simulates(config, purpose) and _is_foreign(checkpoint, suite) and not config.eval.protocol:
+        suite.check_foreign_policy()
     config = fill("", choose_protocol(as_given, suite, checkpoint))
     if purpose == "eval" and checkpoint and config.train.tasks is None:
         trained = checkpoint.trained_with().get(TRAINED_TASKS)
@@ -122,6 +125,12 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         job = changed(job, {f"env.{key}": value for key, value in suite.prepare_scenes(job, purpose).items()})
     # A dry run's config is a recipe, perhaps for another machine.
     return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
+
+
+def _is_foreign(checkpoint: Checkpoint, suite: Suite) -> bool:
+    """Nothing says which simulator settings it was trained with."""
+    is_known = checkpoint.protocol in suite.protocols() or (checkpoint.folder / CHECKPOINT_RECORD).exists()
+    return not (is_known or isinstance(checkpoint, ScriptedExpert))
 
 
 def check_data_folder(folder: RunFolder, video: bool) -> None:

@@ -89,7 +89,7 @@ class Rank(Player):
         needs_start = not latest or config.model.lora_rank or (purpose == "train" and config.algorithm.kl_coef)
         origin = reopen_checkpoint(first, config.model, platform, statistics=statistics) if needs_start else None
         # What the run saved has been adapted already, and keeps its statistics whatever became of the data.
-        adapted = config.model.model_copy(update={"adapt": False})
+        adapted = config.model.model_copy(update={"adapt": False, "base_path": None})
         current = reopen_checkpoint(latest, adapted, platform, origin) if latest else origin
         assert current
         policy, origin = current.load(from_scratch), origin or current

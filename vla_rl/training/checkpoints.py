@@ -15,6 +15,7 @@ from vla_rl.errors import MachineError
 from vla_rl.evaluation.results import Weights
 from vla_rl.failures import ProcessFailed, SimulatorBroken
 from vla_rl.resume.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
+from vla_rl.resume.readers import delete_unless_held
 from vla_rl.runtime.job import Job
 from vla_rl.suite import TRAINED_TASKS
 from vla_rl.tracking import console, disk
@@ -32,13 +33,16 @@ class Saver:
         self._job, self._every = job, every
         self._step = self._saved_step = job.resumed.step if job.resumed else 0
         self._saved_at = time.monotonic()
-        self._progress: dict[str, Any] = {}
+        self._progress: dict[str, Any] = job.resumed.progress if job.resumed else {}
         self._owed = False  # a save was due, and the disk was full
         sizes: CheckpointBytes = job.ranks.call("checkpoint_bytes")[0]
         self._bytes = sum(sizes) + _SPARE_BYTES
         for leftover in job.folder.path.glob("checkpoints/.step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        self._default_keep = job.resumed.default_keep if job.resumed else self._choose_keep(sizes, steps)
+        free = shutil.disk_usage(job.folder.path).free
+        self._default_keep = job.resumed.default_keep if job.resumed else sizes.default_keep(free)
+        if not job.restarts:
+            self._announce_retention(sizes, steps)
         self._temporary = set(job.resumed.progress.get(_TEMPORARY, ()) if job.resumed else ())
         if job.resumed:
             self._prune()
@@ -109,14 +113,13 @@ class Saver:
         saved = reopen_checkpoint(folder, job.config.model, job.checkpoint.platform, job.checkpoint)
         return Weights(self._step, str(folder), saved.sha256())
 
-    def _choose_keep(self, sizes: CheckpointBytes, steps: int) -> int:
-        keep, saves = sizes.default_keep(shutil.disk_usage(self._job.folder.path).free), count_saves(self._every, steps)
-        if keep < saves and not self._job.config.train.keep_checkpoints:
+    def _announce_retention(self, sizes: CheckpointBytes, steps: int) -> None:
+        keep, saves = self._default_keep, count_saves(self._every, steps)
+        if keep and keep < saves and not self._job.config.train.keep_checkpoints:
             console.say(
                 f"The best and the latest {keep} of {saves} checkpoints will be kept, in up to "
                 f"{sizes.peak(keep) / 1e9:.3g} GB. For another number, set train.keep_checkpoints."
             )
-        return keep
 
     def _try_to_save(self, scheduled: bool) -> bool:
         try:
@@ -189,14 +192,15 @@ class Saver:
         kept = [step for step in steps[:-1] if step not in self._temporary and _is_scheduled(run, step)]
         if most := self._job.config.train.keep_checkpoints or self._default_keep:
             kept = kept[max(len(kept) + 1 - most, 0) :]
-        best, last_good = best_step(run.metrics.rows, steps), last_good_step(run.metrics.rows, steps)
+        rows = [*run.metrics.rows, {"step": self._step, **self._progress.get("metrics", {})}]  # saved, then logged
+        best, last_good = best_step(rows, steps), last_good_step(rows, steps)
         if best is not None:
             run.link_best(best)
         for step in steps[:-1]:
             folder = run.checkpoint(step)
             doomed = folder / RESUME if step in (*kept, best, last_good) else folder
-            with contextlib.suppress(OSError):  # renamed first, so that no half of it is ever seen
-                shutil.rmtree(doomed.rename(folder.with_name(f".{folder.name}.pruned")))
+            with contextlib.suppress(OSError):
+                delete_unless_held(doomed, folder.with_name(f".{folder.name}.pruned"))
 
 
 def _is_scheduled(run: RunFolder, step: int) -> bool:

@@ -49,6 +49,8 @@ class ShardedPolicy:
 
             policy.adapter = Adapter.new(policy)
         self.has_adapter = policy.adapter is not None
+        if self.has_adapter:
+            policy.split_merged_updates(precision)
         self.zero_stage = self._memory.zero_stage or 1
         self._root: Any = policy.module
         self._group = self._memory.shard_group or dist.get_world_size()
