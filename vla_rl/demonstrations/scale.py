@@ -10,6 +10,7 @@ from vla_rl.config.files import read_json
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.survey import Survey
 from vla_rl.platforms import RobotPlatform, find_platform, read_platform
+from vla_rl.record import PLATFORM, Record
 
 _PARTS = {"action": "action", "proprio": "state"}  # as statistics call them, and as messages do
 _USUAL_SHARE = 0.05  # of steps outside the range. Quantiles leave 2% of their own data outside
@@ -100,7 +101,7 @@ def _keep(own: Own, start: Checkpoint, survey: Survey, strictly: bool) -> Scale:
 
 def _has_same_robot(checkpoint: Checkpoint, is_simulated: bool) -> bool | None:
     """Whether it was saved for the robot that it is now opened for. None if it does not say."""
-    if not (file := checkpoint.folder / "platform.yaml").exists():
+    if not (file := checkpoint.folder / PLATFORM).exists():
         return None
     saved, now = read_platform(file), checkpoint.platform
     keys = ["action_size", "bounds", "gripper_dims", "gripper_open", "gripper_closed"]
@@ -120,10 +121,9 @@ def _stored_statistics(checkpoint: Checkpoint) -> dict[str, Any]:
 def _own_statistics(checkpoint: Checkpoint, wanted: str | None, is_simulated: bool) -> Own | None:
     """`wanted` is the run's model.unnorm_key. Of a base model's many data sets, only one that is named counts."""
     platform, same_robot = checkpoint.platform, _has_same_robot(checkpoint, is_simulated)
-    stored, record = _stored_statistics(checkpoint), checkpoint.folder / "vla_rl.json"
-    recorded = read_json(record).get("unnorm_key") if record.exists() else None
+    stored, recorded = _stored_statistics(checkpoint), Record.read(checkpoint.folder).settings.get("unnorm_key")
     named = [key for key in (wanted, f"{wanted}_no_noops") if wanted and key in stored][:1]
-    keys = named or ([recorded] if isinstance(recorded, str) and recorded in stored else list(stored))
+    keys = named or ([recorded] if recorded in stored else list(stored))
     if same_robot is False or len(keys) != 1:
         return None
     [key] = keys

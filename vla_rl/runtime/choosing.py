@@ -1,5 +1,7 @@
 """Which checkpoint, platform and demonstrations a config means."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from vla_rl import real_robot
@@ -7,15 +9,15 @@ from vla_rl.checkpoint import NO_STATE, Checkpoint, open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import config_from, dotted, given_keys, typed_keys
 from vla_rl.config.schema import Config
-from vla_rl.config.validation import expand_home
 from vla_rl.demonstrations import scale
 from vla_rl.demonstrations.survey import Survey, survey_apart
 from vla_rl.errors import InputError, MachineError
+from vla_rl.locating import locate
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform, read_platform
 from vla_rl.real_robot import NO_SIMULATOR, RealRobot
+from vla_rl.record import PLATFORM
 from vla_rl.suite import Suite, open_suite, suite_type
 from vla_rl.tracking import console
-from vla_rl.tracking.run_folder import RunFolder
 
 _OF_A_SUITE = ("env.", "eval.", "train.tasks", "train.protocol")
 
@@ -64,9 +66,9 @@ def platform_for_sft(config: Config, suite: Suite) -> RobotPlatform:
     raise InputError("Name the robot, as in model.platform=arm.yaml. docs/sft.md shows such a file.")
 
 
-def open_policy_for(config: Config, suite: Suite, download: bool = True) -> Checkpoint:
+def open_policy_for(config: Config, suite: Suite, download: bool = True, from_scratch: bool = False) -> Checkpoint:
     choose_platform(config, suite)
-    return open_checkpoint(_model_for(config, suite), suite.platform, download)
+    return open_checkpoint(_model_for(config, suite), suite.platform, download, from_scratch=from_scratch)
 
 
 def open_policy_before_sft(config: Config, suite: Suite, download: bool = True) -> Checkpoint:
@@ -78,8 +80,7 @@ def open_policy_before_sft(config: Config, suite: Suite, download: bool = True) 
         sizes = {"action": platform.action_size, "proprio": platform.proprio_size}
         return "demos", {part: dict.fromkeys(("min", "max", "q01", "q99"), [0] * size) for part, size in sizes.items()}
 
-    robot, as_it_is = _robot(config, suite), config.sft.statistics == "checkpoint"
-    return open_checkpoint(_model_for(config, suite), robot, download, None if as_it_is else stand_in)
+    return _open_for_sft(config, suite, download, None if config.sft.statistics == "checkpoint" else stand_in)
 
 
 def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple[Checkpoint, Survey]:
@@ -101,23 +102,28 @@ def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple
         console.warn(warning)
     statistics = choice.statistics
     statistics_for = None if statistics is None else lambda _: (choice.name, statistics)
-    return open_checkpoint(_model_for(config, suite), _robot(config, suite), download, statistics_for), survey
+    return _open_for_sft(config, suite, download, statistics_for), survey
 
 
-def _robot(config: Config, suite: Suite) -> RobotPlatform:
-    """The one that the checkpoint has to fit in `sft`."""
+def _open_for_sft(
+    config: Config,
+    suite: Suite,
+    download: bool,
+    statistics_for: Callable[[RobotPlatform], tuple[str, dict[str, Any]]] | None,
+) -> Checkpoint:
     platform = platform_for_sft(config, suite)
-    return platform if isinstance(suite, RealRobot) else suite.platform
+    robot = platform if isinstance(suite, RealRobot) else suite.platform
+    return open_checkpoint(_model_for(config, suite), robot, download, statistics_for, config.sft.from_scratch)
 
 
 def _named_robot(config: Config, saved_too: bool) -> RobotPlatform | None:
     """By model.platform, by a checkpoint on this machine, or by ROBOT_PLATFORM."""
     if config.model.platform:
         return find_platform(config.model.platform)
-    if saved_too and config.model.path and (folder := expand_home(config.model.path)).is_dir():
-        latest = [folder, *RunFolder(folder).checkpoints()][-1]
-        if (file := latest / "platform.yaml").exists():
-            return read_platform(file)
+    if saved_too and config.model.path:
+        with contextlib.suppress(MachineError):  # it is not here, which opening it reports
+            if (file := locate(config.model.path, download=False).folder / PLATFORM).exists():
+                return read_platform(file)
     return default_platform()
 
 
