@@ -57,7 +57,7 @@ def predict(folder: Path) -> None:
 
     import vla_rl
 
-    policy = vla_rl.load_policy(folder, "libero", precision="bf16")
+    policy = vla_rl.load_policy(folder, "libero", preset="simplevla", precision="bf16")
     chunk = policy.predict(
         np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8), "pick up the block"
     )

@@ -26,7 +26,7 @@ import json, pathlib, sys
 
 folder = pathlib.Path(sys.argv[1])
 first, *_, last = map(json.loads, (folder / "metrics.jsonl").open())
-before, after = first["eval/success_rate"], last["eval/success_rate"]
+before, after = (row.get("test/success_rate", row["eval/success_rate"]) for row in (first, last))
 print(f"{folder.name}: {before:.1%} to {after:.1%}")
 sys.exit(round(after - before, 6) < 0.2)
 PYTHON

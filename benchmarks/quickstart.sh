@@ -15,7 +15,7 @@ import json, pathlib, sys
 
 folder, seconds, limit = pathlib.Path(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3])
 first, *_, last = map(json.loads, (folder / "metrics.jsonl").open())
-before, after = first["eval/success_rate"], last["eval/success_rate"]
+before, after = (row.get("test/success_rate", row["eval/success_rate"]) for row in (first, last))
 print(f"{folder.name}: {before:.1%} to {after:.1%} in {seconds:.0f} s and {last['env_steps']} simulator steps")
 sys.exit(not (before < 0.5 and after > 0.85 and seconds < limit))
 PYTHON

@@ -21,6 +21,7 @@ from vla_rl.rollout.trajectory import Chunk, Trajectory
 
 SHIPPED = Path(__file__).parent.parent / "envs" / "tabletop" / "checkpoint"
 GIB = 1 << 30
+_SETTINGS = {"kind": "openvla_oft", "attention": "bidirectional", "stop_token": True, "num_images": 1}
 
 
 def _scaled(hidden: int, layers: int, vision: int, depth: int) -> dict:
@@ -69,6 +70,7 @@ def write_checkpoint(folder: Path, shape: str, sparse: bool = False) -> None:
             file.write(noise)
         file.truncate(8 + len(header) + size)
     small_files = {
+        "vla_rl.json": {"format_version": 1, **_SETTINGS},
         "config.json": {"model_type": "openvla", "timm_model_ids": config.timm_model_ids, **SHAPES[shape]},
         "dataset_statistics.json": {"libero_spatial": {"action": {"q01": [-1] * 7, "q99": [1] * 7}}},
     }

@@ -117,7 +117,7 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
     """In one job, after a warm-up: the milliseconds an episode, and the driver's peak MiB so far, for each size."""
     from dataclasses import replace
 
-    from vla_rl.evaluation.evaluate import evaluate
+    from vla_rl.evaluation.evaluate import validate
     from vla_rl.evaluation.results import Weights
     from vla_rl.runtime.supervisor import run_job
 
@@ -127,7 +127,7 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
         for step, size in enumerate([max(envs, EPISODES), *sizes]):
             config = job.config.model_copy(update={"eval": job.config.eval.model_copy(update={"trials": size // 4})})
             began = time.perf_counter()
-            evaluate(replace(job, config=config), Weights(step), {"step": step}, in_full=False)
+            validate(replace(job, config=config), Weights(step), {"step": step}, every=0, last=False)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             found.append((1000 * (time.perf_counter() - began) / size, peak))
 

@@ -90,7 +90,8 @@ class OFTCheckpoint(Checkpoint):
     @classmethod
     def read_evidence(cls, location: Location, settings: ModelSettings, download: bool) -> Evidence:
         """Only OpenVLA-OFT has a proprio projector. Only its official code, which appends STOP, has L1 or FiLM."""
-        files, shown = Files(location, settings, download), {}
+        files = Files(location, settings, download)
+        shown: dict[str, Any] = {}
         if files.has("proprio_projector"):
             shown |= {"kind": "openvla_oft"}
         if files.has("action_head") or files.has_film():
@@ -233,6 +234,9 @@ class OpenVLACheckpoint(OFTCheckpoint):
         only = {"attention": "causal", "head": "tokens", "stop_token": False}
         for key, value in only.items():
             if (given := getattr(self.settings, key)) not in (None, value):
-                raise InputError(f"model.kind=openvla always has model.{key}={value}, and not {given}. Leave it out.")
+                raise InputError(
+                    f"model.kind=openvla always has model.{key}={value}, and not {given}. Leave it out or, to "
+                    "fine-tune it into an OpenVLA-OFT, set model.kind=openvla_oft model.adapt=true."
+                )
         self.settings = self.settings.model_copy(update=only)
         return super()._decoding()

@@ -6,12 +6,8 @@ from vla_rl.checkpoint import open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import parse_overrides
 from vla_rl.config.validation import Settings, expand_home, validate
-from vla_rl.errors import Stopped
 from vla_rl.export import check_destination, export
-from vla_rl.runtime.stopping import StopRequest
 from vla_rl.tracking import console
-
-_CLEAN_UP_SECONDS = 600  # to delete a partial export after a signal
 
 
 class _Keys(Settings):
@@ -23,7 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="a run folder (its latest checkpoint), a checkpoint or a Hub id")
     parser.add_argument("destination", metavar="DEST", help="a new or empty folder")
     parser.add_argument(
-        "overrides", metavar="model.key=value", nargs="*", default=[], help="what the checkpoint does not record"
+        "overrides",
+        metavar="model.key=value",
+        nargs="*",
+        default=[],
+        help="such as model.preset=oft, for a checkpoint that vla-rl did not save",
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument(
@@ -36,15 +36,8 @@ def run(arguments: Namespace) -> None:
     destination = expand_home(arguments.destination).resolve()
     check_destination(destination)
     keys = validate(_Keys, parse_overrides(arguments.overrides) | {"model.path": arguments.source}, "docs/model.md")
-    stop = StopRequest(_CLEAN_UP_SECONDS)
-    try:
-        with stop.listening():
-            checkpoint = open_checkpoint(keys.model)
-            console.say(checkpoint.describe())
-            checkpoint.fetch_weights()
-            export(checkpoint, destination, arguments.precision, arguments.adapter)
-    except KeyboardInterrupt:
-        if stop.signal is None:
-            raise
-        raise Stopped(f"Stopped by {stop.signal.name}. Nothing was exported.", stop.signal) from None
+    checkpoint = open_checkpoint(keys.model)
+    console.say(checkpoint.describe())
+    checkpoint.fetch_weights()
+    export(checkpoint, destination, arguments.precision, arguments.adapter)
     console.say(f"Exported {destination}")
