@@ -62,7 +62,7 @@ def write_run(
             job.warnings, job.count_faults, job.simulator_versions = [], dict, simulator.describe(config).versions
             job.folder, job.from_scratch = claim.folder, False
             weights = at_start = Weights(0, start, start)
-            if command != "eval":
+            if not command.startswith("eval"):
                 step = rows[-1]["step"] if rows else config.train.steps
                 (saved := claim.folder.checkpoint(step)).mkdir(parents=True)
                 weights = Weights(step, str(saved), str(saved))

@@ -103,3 +103,16 @@ def test_what_is_no_evaluation_is_refused(make_run, refusal):
     assert "such as runs/begun" in refusal("compare", "a", "runs")
     assert "does not exist" in refusal("compare", "a", "typo")
     assert "No episode was played in both" in refusal("compare", "a", "b")
+
+
+def test_compare_takes_two_runs(make_run, refusal):
+    make_run("a", "10")
+    assert "exactly two runs, and was given 3" in refusal("compare", "a", "a", "a")
+
+
+def test_trained_and_unseen_tasks_are_tested_apart(make_run, command):
+    make_run("run", "11 00 11", "train.tasks=0,pick_blue", before="00 10 01")
+    found = json.loads(command("compare", "run/results.start.json", "run", "--json"))
+    trained, unseen = found["trained_tasks"], found["unseen_tasks"]
+    assert (trained["tasks"], trained["difference"], unseen["tasks"], unseen["difference"]) == ([0, 2], 0.75, [1], -0.5)
+    assert "A's unseen tasks [1]" in command("compare", "run", make_run("base", "00 00 00", command="eval"))

@@ -15,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import fingerprint, need, python
-from vla_rl.evaluation.results import wilson_interval
 from vla_rl.failures import Failure
 from vla_rl.reading.charts import Chart, Line, series
 from vla_rl.reading.report import write_report
+from vla_rl.reading.statistics import wilson_interval
+from vla_rl.tracking.plotting import draw_learning_curve
 from vla_rl.tracking.run_folder import RunFolder
 from vla_rl.tracking.video import write_video
 
@@ -38,6 +39,15 @@ def training(step):
 ROWS = [validation(0, 1), training(1), training(2) | validation(2, 3)]
 
 
+def held_out(step, successes, on_test=None):
+    row = validation(step, successes) | {"eval/held_out": 1}
+    test = {} if on_test is None else validation(step, on_test)
+    return row | {key.replace("eval/", "test/"): value for key, value in test.items()}
+
+
+HELD_OUT = [held_out(0, 2, on_test=1), training(1) | held_out(1, 4), training(2) | held_out(2, 2, on_test=3)]
+
+
 def words(run):
     """The text of the run's page."""
     write_report([run], run / "report.html")
@@ -51,6 +61,28 @@ def test_the_page_has_the_runs_figures(make_run):
     assert "Since step 0 +50.0 points, from 25.0%" in shown and "1 pick_green 50.0% 1/2" in shown
     assert "rollout 60% · 60 s update 20% · 20 s evaluation 20% · 20 s" in shown
     assert "step 2: 75.0% (30% to 95%)" in shown and "Entropy" in shown and "Warnings" not in shown
+
+
+def test_the_test_scores_are_apart_from_the_held_out_curve(make_run):
+    run = make_run("run", "11 10", "train.tasks=0", rows=HELD_OUT)
+    (run / "checkpoints" / "step_000001").mkdir()
+    shown = words(run)
+    assert "Test success 75.0% 3 of 4" in shown and "Protocol default" in shown
+    assert "Since step 0 +50.0 points, from 25.0%" in shown and "Best checkpoint step 1 100.0% on held-out" in shown
+    assert "Trained tasks 100.0%" in shown and "Unseen tasks 50.0%" in shown and "pick_green unseen" in shown
+    assert "run, step 2: 50.0%" in shown and "run, test at step 2: 75.0%" in shown and "best at step 1" in shown
+    assert "validation on held-out scenes" in shown and "Warnings" not in shown
+
+
+@pytest.mark.parametrize(("rows", "scenes"), [(ROWS, "scored"), (HELD_OUT, "held-out")])
+def test_the_picture_says_which_scenes_each_curve_is_on(tmp_path, rows, scenes):
+    import matplotlib
+
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        draw_learning_curve(rows, "A title", tmp_path / "curve.svg")
+    picture = (tmp_path / "curve.svg").read_text()
+    assert f"validation on {scenes} scenes" in picture
+    assert ("before and after" in picture) == ("best checkpoint" in picture) == (scenes == "held-out")
 
 
 def test_an_evaluation_and_a_fine_tuning(make_run):

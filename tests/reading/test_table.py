@@ -169,3 +169,28 @@ def test_markdown_and_latex_are_escaped():
         r"{}[x](y) *\textbar{}* \_\textless{}i\textgreater{}\_ \textbackslash{} \& 5\% \#1 \{\$\} \textasciitilde{}"
         r"\textasciicircum{} -{}- \textasciigrave{}z\textasciigrave{} \\",
     ]
+
+
+def test_trained_and_unseen_tasks_have_their_own_columns(make_run, command, table, as_earlier):
+    run = make_run("run", "11 10 00", "train.tasks=0,1", rows=[{"step": 2}])
+    shown = command("table", run, make_run("base", "10 10 10", command="eval"))
+    assert "| tabletop | tabletop, trained tasks | tabletop, unseen tasks |" in shown
+    assert "| train | 50.0 [18.8, 81.2] | 75.0 [30.1, 95.4] | 0.0 [0.0, 65.8] |" in shown
+    assert "| eval | 50.0 [18.8, 81.2] |  |  |" in shown
+    assert "| default | 75.0% | 0.0% |" in command("table", "--each", run)
+    scored = make_run("scored", "11 10 00", command="eval", start=run / "checkpoints" / "step_000002")
+    for [row] in (table(run), table("--each", run), table(scored), table(as_earlier(run))):
+        assert (row["trained_tasks_success_rate"], row["unseen_tasks_success_rate"]) == ("0.75", "0.0")
+
+
+def test_suites_that_were_scored_with_other_weights_or_settings_get_a_note(make_run, command):
+    def scored(suite, start, *settings):
+        return make_run(start, "10", *settings, command="eval", start=start, protocol={"suite": suite})
+
+    goal, long = scored("goal", "old-goal"), scored("long", "old-long")
+    other = scored("long", "new-long", "eval.temperature=1")
+    assert "differ" not in command("table", goal, long) + command("table", "--each", goal, long)
+    assert "the suites' runs differ in model.path, eval.temperature." in command("table", goal, other)
+    assert "The runs differ in model.path, eval.temperature." in command("table", "--each", goal, other)
+    shown = command("table", "--each", goal, scored("goal", "short-goal", "env.max_steps=9"))
+    assert "different protocols (env.max_steps: 32 against 9)" in shown and "| mixed protocols |" in shown
