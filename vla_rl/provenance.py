@@ -6,7 +6,6 @@ from typing import Any
 from vla_rl import plugins
 from vla_rl.config.schema import Config
 from vla_rl.digests import digest_path
-from vla_rl.protocols import file_digests
 from vla_rl.reading.results import Training
 from vla_rl.reading.roles import schema_with
 from vla_rl.reading.runs import read_origin, read_run
@@ -37,7 +36,7 @@ def describe_training(job: Job, step: int) -> dict[str, Any] | None:
             or key.startswith("protocol.")
             or schema.affects_method(key, command, run.settings)
         },
-        digests=training.digests | file_digests(config) | _plugin_digests(config, suite),
+        digests=training.digests | _plugin_digests(config, suite),
         changes=training.changes,
         step=None if step == run.settings.get(f"{command}.steps") else step,
         on_scored_scenes=bool(

@@ -12,6 +12,7 @@ from vla_rl.config.schema import Config
 from vla_rl.config.validation import defaults, keys
 from vla_rl.reading.methods import name_methods
 from vla_rl.reading.runs import Run
+from vla_rl.resume.earlier import FORMERLY
 from vla_rl.suite import suite_type
 
 BUILT_IN = [name for name in plugins.names("suite") if suite_type(name).__module__.startswith("vla_rl.")]
@@ -64,8 +65,9 @@ def test_runs_with_other_exploration_noise_are_no_seeds(make_run, table):
 
 def test_an_earlier_run_has_the_behaviour_of_its_release_for_keys_that_it_lacks(make_run, table, as_earlier):
     as_earlier(make_run("old", "10"))
-    make_run("alike", "11", "seed=1", "eval.held_out=false", "algorithm.old_logprobs=recompute")
-    make_run("new", "00", "seed=2", "algorithm.old_logprobs=recompute")
+    former = [f"{key}={value}" for key, value in FORMERLY.items() if key.startswith(("algorithm.", "train.", "eval."))]
+    make_run("alike", "11", "seed=1", *former)
+    make_run("new", "00", "seed=2", *former, "eval.held_out=true")
     assert counts(table("old", "alike", "new")) == [("train eval.held_out=false", 2), ("train eval.held_out=true", 1)]
 
 
@@ -74,7 +76,6 @@ def test_a_setting_that_changed_on_the_way_counts_with_its_step(make_run, table,
         change = {"key": "train.lr", "before": 1.0, "now": 0.0002} | when
         run = make_run(name, "10")
         edit(run / "run.json", lambda record: record.update(changes=[change]))
-        edit(run / "results.json", lambda results: results["training"].update(changes=[change]))
         return run
 
     runs = [make_run("plain", "10"), changed("a", step=1), changed("b", step=1), changed("c"), changed("d")]

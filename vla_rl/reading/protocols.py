@@ -73,6 +73,9 @@ def protocol_differences(a: Results, b: Results) -> Differences:
     if "suite" in found:
         return {"suite": found["suite"]}  # the rest follows from it
     unknown = _unrecorded(a, first, b, second) | _unrecorded(b, second, a, first)
+    for old, values, new, theirs in ((a, first, b, second), (b, second, a, first)):
+        if old.is_earlier and not new.is_earlier:  # a user's keys had no roles then, and all were taken to count
+            unknown |= {key for key in values.keys() - theirs.keys() if key.startswith("env.")}
     found = {key: pair for key, pair in found.items() if key not in unknown and f"env.{key}" not in found}
     names = _differences(a.task_names, b.task_names)
     return found | {f"task {task}": pair for task, pair in names.items() if None not in pair}

@@ -15,6 +15,7 @@ from vla_rl.errors import InputError
 from vla_rl.reading.charts import is_number
 from vla_rl.reading.earlier import complete_protocol
 from vla_rl.reading.results import Results, Training, read_results
+from vla_rl.reading.roles import schema_of
 from vla_rl.resume import claim
 from vla_rl.resume.lock import is_in_use
 from vla_rl.resume.manifest import RESUME
@@ -27,6 +28,7 @@ T = TypeVar("T")
 TRAINED = "trained"  # in place of the command, where results came without the settings of their training
 LEARNING = ("train", "sft")
 _RESULT_FILES = (RESULTS, INCOMPLETE, run_folder.START_RESULTS)
+_DIGEST = ".sha256"  # after a key in run.json, for the content of the file that it names
 _CHOSEN_BY = ("eval/success_rate", "eval/trained_tasks_success_rate")
 _LINES_BYTES, _FAILURE_BYTES = 256 * limits.MIB, limits.MIB
 
@@ -80,9 +82,10 @@ class Run:
             if key.endswith("_sha256") or (key.startswith("train_") and f"env.{key}" not in self.settings)
         }
         digests = {"model.path": self.start_sha256, "demos.path": self.settings.get("demos.content")}
+        digests |= {key.removesuffix(_DIGEST): value for key, value in self.settings.items() if key.endswith(_DIGEST)}
         return Training(
             command=self.command,
-            settings=self.settings | of_the_suite,
+            settings={key: value for key, value in self.settings.items() if not key.endswith(_DIGEST)} | of_the_suite,
             digests={key: str(digest) for key, digest in digests.items() if digest},
             changes=self.changes,
         )
@@ -236,11 +239,20 @@ def _read_folder(folder: Path, name: str, has_ended: bool = False) -> Run:
         _describe_by_results(run, run.latest)
     elif run.command not in LEARNING:
         run.training = recorded
-    elif finished and recorded and run.latest and run.latest.trained_from:
-        run.training = recorded.model_copy(update={"step": None})  # it may have ended early
     else:
         run.training = run.recorded_training()
+        if run.training and recorded and run.latest and run.latest.trained_from:
+            _add_what_the_job_knew(run.training, recorded)
     return run
+
+
+def _add_what_the_job_knew(training: Training, recorded: Training) -> None:
+    """It had the suite's code, and so the roles of a user's own keys."""
+    schema = schema_of(training.settings.get("env.suite"))
+    for key in training.settings.keys() - recorded.settings.keys() - schema.roles.keys():
+        if key.startswith("env."):
+            del training.settings[key]
+    training.digests, training.on_scored_scenes = recorded.digests | training.digests, recorded.on_scored_scenes
 
 
 def _was_refused_more_steps(run: Run, folder: Path, results: Results) -> bool:

@@ -71,7 +71,9 @@ def _read_suite(suite: type[Suite]) -> _Code:
         code.sources[file] = tree
         for name in [*_imports(tree), *_registered_envs(tree, code)]:
             top = name.partition(".")[0]
-            if local := _local_files(name, file, folders):
+            if family := re.match(r"gymnasium\.envs\.(mujoco|box2d)", name):
+                code.distributions |= _gymnasium_engines(family[1])
+            elif local := _local_files(name, file, folders):
                 queue += local
             elif top and top not in sys.stdlib_module_names:
                 code.distributions.update(distributions := _distributions_of(top))
@@ -109,8 +111,7 @@ def _registered_envs(tree: ast.Module, code: _Code) -> Iterator[str]:
                 yield module[1]
             elif isinstance(entry := getattr(gymnasium.registry.get(node.value), "entry_point", None), str):
                 code.names_an_env = True
-                if family := re.match(r"gymnasium\.envs\.(mujoco|box2d)", entry):
-                    code.distributions |= _gymnasium_engines(family[1])
+                yield entry.partition(":")[0]
 
 
 def _called(call: ast.Call) -> str:
