@@ -67,7 +67,7 @@ def test_the_test_scores_are_apart_from_the_held_out_curve(make_run):
     run = make_run("run", "11 10", "train.tasks=0", rows=HELD_OUT)
     (run / "checkpoints" / "step_000001").mkdir()
     shown = words(run)
-    assert "Test success 75.0% 3 of 4" in shown and "Protocol default" in shown
+    assert "Test success 75.0% 3 of 4" in shown and "Protocol: default" in shown
     assert "Since step 0 +50.0 points, from 25.0%" in shown and "Best checkpoint step 1 100.0% on held-out" in shown
     assert "Trained tasks 100.0%" in shown and "Unseen tasks 50.0%" in shown and "pick_green unseen" in shown
     assert "run, step 2: 50.0%" in shown and "run, test at step 2: 75.0%" in shown and "best at step 1" in shown

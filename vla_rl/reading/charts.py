@@ -25,7 +25,7 @@ class Line:
     run: int  # chooses the colour
     label: str
     points: list[Point]
-    style: str = "solid"  # or thin, faint or dotted; level for a score that has no steps; or one of _MARKS_ONLY
+    style: str = "solid"  # or another class of report.css. level is for a score that has no steps
 
     @property
     def is_joined(self) -> bool:

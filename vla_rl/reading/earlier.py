@@ -50,7 +50,7 @@ def _is_built_in(name: object) -> bool:
 def _name(results: Results, is_known: bool) -> Protocol:
     """Only a suite that is installed can say what its protocols are."""
     protocol, departures = results.protocol, _other_departures(results)
-    tasks = sorted({task for task, _ in results.scenes})
+    tasks = protocol["tasks"] if isinstance(protocol.get("tasks"), list) else list(results.task_names)
     if installed_suite(protocol.get("suite")):
         with contextlib.suppress(InputError, OSError):
             config = config_from(
@@ -58,7 +58,7 @@ def _name(results: Results, is_known: bool) -> Protocol:
                 | {
                     "env.suite": protocol["suite"],
                     "eval.tasks": None if "bddl_sha256" in protocol else list(map(str, tasks)),
-                    "eval.trials": max(trial for _, trial in results.scenes) + 1,
+                    "eval.trials": protocol.get("trials"),
                     "eval.temperature": protocol.get("temperature"),
                     "device": protocol.get("device"),
                 }

@@ -12,7 +12,6 @@ from vla_rl.config.files import write_whole
 from vla_rl.limits import MIB
 from vla_rl.reading import protocols, text
 from vla_rl.reading.charts import Chart, Line, Point, is_number, series
-from vla_rl.reading.columns import find_columns
 from vla_rl.reading.exposure import GROUPS, group_rates, leak, task_groups, validation_warnings
 from vla_rl.reading.protocols import protocol_differences, spell_difference
 from vla_rl.reading.results import Rate, Task
@@ -73,8 +72,7 @@ def write_report(runs: Sequence[Path], file: Path) -> None:
 
 
 def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
-    columns = find_columns(runs, {run: run.latest for run in runs if run.latest})
-    summaries = [_summarise(number, run, columns[run].title) for number, run in enumerate(runs)]
+    summaries = [_summarise(number, run) for number, run in enumerate(runs)]
     suites: dict[str, list[Summary]] = defaultdict(list)
     for summary in summaries:
         suites[summary.title].append(summary)
@@ -114,7 +112,7 @@ def _template() -> Any:
     return pages.get_template("report.html")
 
 
-def _summarise(number: int, run: Run, title: str) -> Summary:
+def _summarise(number: int, run: Run) -> Summary:
     scored = run.latest.checkpoint.step if run.latest else 0
     holds_out = any(row.get("eval/held_out") or _TEST[0] in row for row in run.metrics)
     start = series(run.metrics[:1], *(_TEST if holds_out else _VALIDATION)) if scored else []
@@ -129,7 +127,7 @@ def _summarise(number: int, run: Run, title: str) -> Summary:
         number,
         run,
         step=max([scored, *(row["step"] for row in run.metrics)]),
-        title=title if run.latest else run.suite,
+        title=protocols.titled(run.suite, run.latest),
         holds_out=holds_out,
         start=start[0] if start and start[0].step == 0 else None,
         best=best[0] if best else None,
@@ -162,6 +160,9 @@ def _success_chart(title: str, summaries: Sequence[Summary]) -> Chart:
         elif style == "solid" and any(other.holds_out for other in summaries):
             label, style = "validation on the scored scenes", "dotted"
         lines.append(Line(number, f"{label}, with 95% interval", series(metrics, *_VALIDATION), style))
+        if len(trained) == 1 and style == "solid":
+            for (group, name), dashes in zip(GROUPS.items(), ("dashed", "dashed short"), strict=True):
+                lines.append(Line(number, f"validation, {name}", series(metrics, f"eval/{group}_success_rate"), dashes))
         lines.append(Line(number, "best checkpoint", [summary.best] if summary.best else [], "best"))
         lines.append(Line(number, "test on the scored scenes, before and after", series(metrics, *_TEST), "test"))
     return Chart(title, lines, is_share=True)

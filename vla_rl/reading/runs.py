@@ -196,7 +196,8 @@ def _describe_by_results(run: Run, results: Results) -> None:
         return
     run.command = TRAINED if results.trained_from else "eval"
     of_the_model = ModelSettings.model_fields.keys() - {"platform"}  # results spell that out, and settings name it
-    run.settings = {f"model.{key}": value for key, value in protocol.items() if key in of_the_model}
+    run.settings = {key: value for key, value in run.settings.items() if key == "train.tasks"}
+    run.settings |= {f"model.{key}": value for key, value in protocol.items() if key in of_the_model}
     run.settings |= {"model.path": start.path, "precision": protocol.get("precision")}
     run.settings["eval.temperature"] = protocol.get("temperature")
 
