@@ -1,12 +1,14 @@
 """How scored weights were trained. A result records it, so that it is known without the run's folder."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from vla_rl import plugins
 from vla_rl.config.schema import Config
 from vla_rl.digests import digest_path
-from vla_rl.reading.results import Training
+from vla_rl.errors import InputError
+from vla_rl.reading.exposure import warns_of_overlap
 from vla_rl.reading.roles import schema_with
 from vla_rl.reading.runs import read_origin, read_run
 from vla_rl.runtime.job import Job
@@ -21,39 +23,33 @@ def describe_training(job: Job, step: int) -> dict[str, Any] | None:
     origin = read_origin(job.checkpoint.folder)
     if step == 0:
         return origin.model_dump() if origin else None
-    config, suite = job.config, job.suite
-    run = read_run(job.folder.path, "")
+    try:
+        run = read_run(job.folder.path, "", has_ended=True)
+    except InputError:  # the folder is gone, which writing the results will report
+        return None
     if (training := run.recorded_training()) is None:
         return None
-    schema, command = schema_with(type(config.env)), training.command
-    uses_scenes = command == "train" or config.demos.path is None
-    return Training(
-        command=command,
-        settings={
-            key: value
-            for key, value in training.settings.items()
-            if key in training.digests
-            or key.startswith("protocol.")
-            or schema.affects_method(key, command, run.settings)
-        },
-        digests=training.digests | _plugin_digests(config, suite),
-        changes=training.changes,
-        step=None if step == run.settings.get(f"{command}.steps") else step,
-        on_scored_scenes=bool(
-            origin and origin.on_scored_scenes and origin.settings.get("env.suite") == config.env.suite
-        )
-        or (uses_scenes and trains_on_scored_scenes(config, suite)),
-    ).model_dump()
+    schema, command = schema_with(type(job.config.env)), training.command
+    kept = {*training.digests, *schema.method_of(command, run.settings)}
+    training.settings = {key: v for key, v in training.settings.items() if key in kept or key.startswith("protocol.")}
+    training.digests |= _plugin_digests(job.config, job.suite)
+    training.step = None if step == run.settings.get(f"{command}.steps") else step
+    if origin and origin.on_scored_scenes and origin.settings.get("env.suite") == job.config.env.suite:
+        training.on_scored_scenes = True
+    elif command == "train" or job.config.demos.path is None:
+        training.on_scored_scenes = warns_of_overlap(job.warnings) or _shares_scenes(job.config, job.suite)
+    return training.model_dump()
 
 
-def trains_on_scored_scenes(config: Config, suite: Suite) -> bool:
+def _shares_scenes(config: Config, suite: Suite) -> bool:
     """Whether a training scene resets the env exactly as a scored one does."""
     pool = min(training_count(config, suite), _MOST_SCENES)
     trials = min(config.eval.trials, suite.scene_count("validation") or config.eval.trials)
     for task in set(suite.select_tasks(config.train.tasks)) & set(suite.select_tasks(config.eval.tasks)):
-        scored = {repr(suite.scene("validation", task, trial)) for trial in range(trials)}
-        if any(repr(suite.scene("train", task, trial)) in scored for trial in range(pool)):
-            return True
+        with contextlib.suppress(LookupError):  # a user's list of scenes may end before the pool does
+            scored = {repr(suite.scene("validation", task, trial)) for trial in range(trials)}
+            if any(repr(suite.scene("train", task, trial)) in scored for trial in range(pool)):
+                return True
     return False
 
 

@@ -131,8 +131,8 @@ def test_evaluations_count_by_how_their_checkpoints_were_trained(make_run, table
     runs.append(make_run("base", "00", command="eval"))
     assert [count for _, count in counts(table(*runs))] == [1] * 5
     assert counts(table("--method", "X", *runs)) == [
-        ("X train train.lr=0.0002 checkpoint.step=unset", 2),
-        ("X train train.lr=1.0 checkpoint.step=unset", 1),
+        ("X train train.lr=0.0002 checkpoint.step=last", 2),
+        ("X train train.lr=1.0 checkpoint.step=last", 1),
         ("X train train.lr=0.0002 checkpoint.step=1", 1),
         ("X eval", 1),
     ]
@@ -152,7 +152,7 @@ def test_a_score_from_along_the_way_is_no_seed_of_a_finished_run(make_run, table
     make_run("whole", "10")
     make_run("going", "11", "seed=1", rows=[{"step": 1}], finished=False)
     assert counts(table("whole", "going/results.json")) == [
-        ("train checkpoint.step=unset", 1),
+        ("train checkpoint.step=last", 1),
         ("train checkpoint.step=1", 1),
     ]
 

@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from vla_rl.config.recipe import config_from
-from vla_rl.errors import InputError
 from vla_rl.protocols import CUSTOM, Protocol, nearest_protocol
 from vla_rl.reading.results import Results
 from vla_rl.reading.roles import installed_suite, schema_of
@@ -52,7 +51,7 @@ def _name(results: Results, is_known: bool) -> Protocol:
     protocol, departures = results.protocol, _other_departures(results)
     tasks = protocol["tasks"] if isinstance(protocol.get("tasks"), list) else list(results.task_names)
     if installed_suite(protocol.get("suite")):
-        with contextlib.suppress(InputError, OSError):
+        with contextlib.suppress(Exception):  # its simulator is absent here, or it no longer takes these settings
             config = config_from(
                 protocol["settings"]
                 | {

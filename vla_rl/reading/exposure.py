@@ -37,7 +37,11 @@ def _suite_tells_of_overlap(run: Run, results: Results) -> bool:
     remembered = any("trained with env.train_starts=benchmark" in warning for warning in results.warnings)
     if remembered or settings.get("env.train_starts") == "benchmark":
         return results.protocol["settings"].get("env.eval_starts") != "fresh" and "bddl_sha256" not in results.protocol
-    return bool(results.trained_from) and any("are training seeds too" in warning for warning in results.warnings)
+    return bool(results.trained_from) and warns_of_overlap(results.warnings)
+
+
+def warns_of_overlap(warnings: Collection[str]) -> bool:
+    return any("validation seeds are training seeds too" in warning for warning in warnings)
 
 
 def _is_of_this_suite(run: Run) -> bool:

@@ -77,7 +77,7 @@ def _of_training(training: Training, run: Run) -> Method:
     schema = schema_of(recorded.get("env.suite"))
     settings = {WEIGHTS: recorded.get(WEIGHTS)} | ({_DEMOS: recorded.get(_DEMOS)} if command == "sft" else {})
     settings |= schema.method_of(command, recorded) | {k: v for k, v in recorded.items() if k.startswith("protocol.")}
-    settings |= {"env.suite": PurePath(str(recorded.get("env.suite"))).name, STEP: training.step}
+    settings |= {"env.suite": PurePath(str(recorded.get("env.suite"))).name, STEP: training.step or "last"}
     settings.pop("demos.content", None)  # it is the digest of demos.path
     digests = dict(training.digests)
     for change in reversed(training.changes):
