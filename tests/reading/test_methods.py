@@ -46,8 +46,8 @@ def test_a_key_splits_a_row_exactly_if_its_role_says_so(suite, command):
 
     splitting = {"model", "acting"} | ({"learning", "length", "scoring"} if command != "eval" else set())
     for key, role in declared_roles(config_type(suite)).items():
-        if key in ("env.suite", "env.task"):
-            continue  # these choose the column
+        if key in ("env.suite", "env.task", "env.bddl", "model.preset"):
+            continue  # these choose the column, or other keys
         trains_nothing = role.effect == "scoring" and key.startswith("eval.")
         assert is_split(key) == (role.effect in splitting and role.is_read(command, settings) and not trains_nothing), (
             key
@@ -61,6 +61,17 @@ def test_runs_with_other_exploration_noise_are_no_seeds(make_run, table):
     named = [("rollout.noise_correlation=0.8", 2), ("rollout.noise_correlation=0.0", 1)]
     assert counts(table("a", "b", "c")) == [(f"train {name}", count) for name, count in named]
     assert counts(table("--method", "Ours", "a", "b", "c")) == [(f"Ours {name}", count) for name, count in named]
+
+
+def test_a_preset_counts_by_what_it_chose(make_run, table, edit):
+    make_run("stated", "10")
+    make_run("preset", "10", "seed=1", "model.preset=simplevla")
+    cropped = make_run("cropped", "10", "seed=2", "model.preset=simplevla") / "results.json"
+    edit(cropped, lambda results: results["protocol"]["platform"].update(image_steps=["center_crop"]))
+    assert counts(table("stated", "preset", "cropped")) == [
+        ("train model.platform.image_steps=[]", 2),
+        ("train model.platform.image_steps=[center_crop]", 1),
+    ]
 
 
 def test_an_earlier_run_has_the_behaviour_of_its_release_for_keys_that_it_lacks(make_run, table, as_earlier):

@@ -13,7 +13,7 @@ from vla_rl.reading.runs import LEARNING, TRAINED, Run
 from vla_rl.reading.text import spell
 
 WEIGHTS, STEP = "model.path", "checkpoint.step"
-_DEMOS, _SIDE_FILES = "demos.path", "model.small_files"
+_DEMOS, _SIDE_FILES, _PLATFORM = "demos.path", "model.small_files", "model.platform."
 
 
 class Method(NamedTuple):
@@ -42,12 +42,13 @@ def split_method(name: str, runs: Sequence[Run]) -> dict[Run, str]:
 
 def find_methods(runs: Sequence[Run], as_seeds: bool = False) -> dict[Run, Method]:
     """With `as_seeds`, the user says that they are: an evaluation then counts by how its weights were trained."""
-    methods = {run: _method(run, as_seeds) for run in runs}
+    methods = {run: _with_platform(_method(run, as_seeds), run) for run in runs}
     for peers in _grouped(methods).values():
         if as_seeds and all(run.training and run.training.best for run in peers):
             for run in peers:
                 methods[run].settings[STEP] = "best"
         _tell_files_by_content({run: methods[run] for run in peers})
+        _fill_from_peers([methods[run] for run in peers])
     return methods
 
 
@@ -70,6 +71,13 @@ def _method(run: Run, as_seeds: bool) -> Method:
         return _scored_with(_of_training(run.training, run), scored) if run.training else Method("eval", scored, {})
     digests = {WEIGHTS: run.start_sha256} if run.start_sha256 else {}
     return Method(run.command, {WEIGHTS: run.settings.get(WEIGHTS)} | scored, digests)
+
+
+def _with_platform(method: Method, run: Run) -> Method:
+    """A preset counts by what it chose: other keys, and the platform that the results spell out."""
+    platform = run.latest.protocol.get("platform") if run.latest else None
+    parts = {f"{_PLATFORM}{key}": value for key, value in platform.items()} if isinstance(platform, dict) else {}
+    return method._replace(settings={key: v for key, v in method.settings.items() if key != "model.preset"} | parts)
 
 
 def _of_training(training: Training, run: Run) -> Method:
@@ -115,10 +123,17 @@ def _tell_files_by_content(peers: dict[Run, Method]) -> None:
                 suffix = identity.removeprefix("sha256:")[:8]
                 names[identity] = f"{path}@{suffix}" if path in names.values() else path
             method.settings[key] = names[identity]
-    # A results file and the first release say nothing of the files beside the weights.
-    side_files = {m.settings[WEIGHTS]: m.settings[_SIDE_FILES] for m in peers.values() if _SIDE_FILES in m.settings}
-    for method in peers.values():
-        method.settings.setdefault(_SIDE_FILES, side_files.get(method.settings.get(WEIGHTS)))
+
+
+def _fill_from_peers(peers: Sequence[Method]) -> None:
+    """A run with no results, or of an earlier release, lacks some of what comes with its weights."""
+    known: dict[str, dict[str, Any]] = defaultdict(dict)
+    for settings in (method.settings for method in reversed(peers)):
+        known[spell(settings.get(WEIGHTS))] |= {
+            k: v for k, v in settings.items() if k.startswith((_SIDE_FILES, _PLATFORM))
+        }
+    for settings in (method.settings for method in peers):
+        settings |= known[spell(settings.get(WEIGHTS))] | settings
 
 
 def _telling(methods: dict[Run, Method]) -> dict[Run, list[str]]:

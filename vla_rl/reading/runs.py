@@ -230,8 +230,10 @@ def _read_folder(folder: Path, name: str, has_ended: bool = False) -> Run:
         finished = _infer_record(run)
     for results in filter(None, (run.results, run.incomplete)):
         complete_protocol(results, run.settings)
-    if finished or in_use:
-        run.state, run.failure = "finished" if finished else "running", None  # any failure was an earlier job's
+    if finished:
+        run.state = "finished"
+    elif in_use:
+        run.state, run.failure = "running", None  # any failure was an earlier job's
     else:
         run.state = "unfinished" if run.failure is None else "failed"
     run.best_step = best_step(folder, run.metrics)
