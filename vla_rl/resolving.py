@@ -181,13 +181,14 @@ def _platform_of_dataset(
     """The platform if the data set shows which it is, and the registered ones with its action size."""
     if dataset is None:
         return None, []
-    fitting = [robot for robot in ROBOTS.values() if robot.action_size == dataset.action_size]
-    if fitting == [ALOHA]:  # its chunk length is in no file
-        return ALOHA if preset else None, list(_ALOHAS)
-    if named := [robot for robot in fitting if robot.name in re.split(r"[^a-z]+", dataset.name.lower())]:
-        return named[0], named
+    if dataset.action_size == ALOHA.action_size and preset:
+        return ALOHA, []
     registered = map(find_platform, plugins.names("platform"))
-    return None, [platform for platform in registered if platform.action_size == dataset.action_size]
+    fitting = [platform for platform in registered if platform.action_size == dataset.action_size]
+    words = re.split(r"[^a-z]+", dataset.name.lower())
+    # ALOHA's name does not tell its chunk length.
+    named = [platform for platform in fitting if platform.name in words and platform != ALOHA]
+    return named[0] if named else None, sorted(fitting, key=lambda platform: -platform.chunk_length)
 
 
 def _as_trained(
@@ -270,7 +271,7 @@ def _missing(
         "  " + " ".join(f"model.{key}={_spell(value)}" for key, value in example.items()),
         *(f"    {note}" for note in notes),
     ]
-    if offer_presets and families and (keys or platforms == list(_ALOHAS)):
+    if offer_presets and families and (keys or ALOHA in (platforms or ())):
         lines.append("Or, if it comes from a published family and kept that family's settings, add its preset:")
         lines += [f"  model.preset={name}  ({preset.title})" for name, preset in families.items()]
     return MissingSettings("\n".join(lines))

@@ -3,13 +3,13 @@
 from argparse import Namespace
 
 from vla_rl.cli.common import read_config
-from vla_rl.runtime.choosing import open_policy_before_sft
+from vla_rl.runtime.choosing import config_for_sft, open_policy_before_sft
 from vla_rl.suite import open_suite
 from vla_rl.tracking import console
 
 
 def run(arguments: Namespace) -> None:
-    config = read_config(arguments)
+    config = config_for_sft(read_config(arguments))
     suite = open_suite(config.env)
     if assets := suite.download():
         console.say(f"Assets: {assets}")
