@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from helpers import PLUGINS, example, published_checkpoint, read_metrics, read_results, simplevla_line, vla_rl
@@ -43,7 +44,8 @@ def test_screened_seeds_are_scored_and_filmed(tmp_path, checkpoint, refusal):
     }
     assert results["protocol"].items() >= expected.items() and results["protocol"]["shader"] in ("default", "rt")
     assert results["protocol"]["seed_screening"]["validation"] == "stability"
-    assert results["warnings"][0] in done.stdout and "Not comparable" in results["warnings"][0]
+    assert results["warnings"][0] in done.stdout and "expert has not screened" in results["warnings"][0]
+    assert results["protocol"]["name"] == "custom"
     assert [episode["steps"] for episode in results["episodes"]] == [3, 3] and len(
         list(out.glob("videos/*/*.mp4"))
     ) == 1
@@ -78,8 +80,17 @@ def test_simplevla_rls_evaluation_line_runs(tmp_path, checkpoint):
         == results["training_scenes"]["episodes"]
         == [{"task": 0, "trial": 0, "success": False, "steps": 50}]
     )
-    assert results["mean_success_rate"] == 0 and "the mean of the two" in done.stdout
+    assert results["mean_success_rate"] == 0 and "the mean of validation and training" in done.stdout
     assert (results["protocol"]["embodiment"], results["protocol"]["chunk_mode"]) == (["piper", "piper", 0.6], "spline")
+
+
+def test_a_foreign_checkpoint_needs_its_robot_named(tmp_path, refusal):
+    foreign = published_checkpoint(tmp_path / "foreign", "aloha_discrete", record=False)
+    stated = ["kind=openvla_oft", "attention=bidirectional", "stop_token=true", "num_images=1", "platform=aloha"]
+    command = ["eval", "--dry-run", f"robotwin2_{TASK}", f"model.path={foreign}"]
+    assert "env.embodiment=piper" in refusal(*command, *(f"model.{key}" for key in stated))
+    env = yaml.safe_load(vla_rl(*command, "model.preset=simplevla").stdout)["env"]
+    assert (env["embodiment"], env["chunk_mode"], env["max_steps"]) == (["piper", "piper", "0.6"], "spline", 150)
 
 
 def test_a_missing_vulkan_driver_is_named_before_any_worker_starts(tmp_path, checkpoint):
