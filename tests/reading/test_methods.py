@@ -82,6 +82,13 @@ def test_an_earlier_run_has_the_behaviour_of_its_release_for_keys_that_it_lacks(
     assert counts(table("old", "alike", "new")) == [("train eval.held_out=false", 2), ("train eval.held_out=true", 1)]
 
 
+def test_earlier_runs_on_other_training_seeds_are_no_seeds(make_run, table, as_earlier, edit):
+    for name, seeds in (("a", "/few.json"), ("b", "/few.json"), ("c", "/many.json")):
+        run = as_earlier(make_run(name, "10", "env.embodiment=aloha-agilex", recipe="robotwin2_lift_pot"))
+        edit(run / "run.json", lambda record, seeds=seeds: record["settings"].update({"env.train_seeds": seeds}))
+    assert [count for _, count in counts(table("a", "b", "c"))] == [2, 1]
+
+
 def test_a_setting_that_changed_on_the_way_counts_with_its_step(make_run, table, edit):
     def changed(name, **when):
         change = {"key": "train.lr", "before": 1.0, "now": 0.0002} | when

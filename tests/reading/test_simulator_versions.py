@@ -1,6 +1,7 @@
 """The simulator of a suite that names no `packages` is found from its source."""
 
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -8,7 +9,9 @@ import pytest
 from helpers import ROOT, need
 from vla_rl.config.recipe import load_config
 from vla_rl.errors import InputError
+from vla_rl.protocols import name_protocol
 from vla_rl.runtime import simulator
+from vla_rl.suite import open_suite
 
 SUITE = """
 import json
@@ -90,6 +93,14 @@ def test_the_tutorials_suite_records_its_simulator():
 
 def test_a_suites_own_list_stands(versions):
     assert versions("import mujoco", "packages = ('pillow',)").keys() == {"pillow"}
+
+
+def test_another_interpreter_answers_for_its_own_installation(tmp_path):
+    member = "def departures(self, trials): return [f'asked in {__import__(\"os\").getpid()}']"
+    (tmp_path / "mine.py").write_text(SUITE.format(body="import mujoco", member=member))
+    config = load_config(f"{tmp_path}/mine.py:Mine", [f"env.python={sys.executable}"])
+    [departure] = name_protocol(config, open_suite(config.env)).departures
+    assert departure != f"asked in {os.getpid()}" and simulator.describe(config).versions.keys() == {"mujoco"}
 
 
 def test_a_listed_package_that_is_absent_is_named(versions):

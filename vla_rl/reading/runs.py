@@ -81,6 +81,8 @@ class Run:
             for key, value in (protocol.items() if isinstance(protocol, dict) else ())
             if key.endswith("_sha256") or (key.startswith("train_") and f"env.{key}" not in self.settings)
         }
+        if (seeds := self.settings.get("env.train_seeds")) and "env.screen_seeds" not in self.settings:
+            of_the_suite["protocol.train_seeds"] = seeds  # an earlier release recorded only where RoboTwin's list was
         digests = {"model.path": self.start_sha256, "demos.path": self.settings.get("demos.content")}
         digests |= {key.removesuffix(_DIGEST): value for key, value in self.settings.items() if key.endswith(_DIGEST)}
         return Training(
