@@ -279,3 +279,19 @@ def test_another_protocol_replaces_what_the_line_implies(dry_run):
     config, _ = dry_run("train", *line, "train.protocol=held_out", "eval.protocol=openvla")
     assert (config["eval.held_out"], config["env.train_starts"]) == (True, "fresh")
     assert config["env.max_steps"] != 512
+
+
+def test_what_is_known_of_the_weights_comes_before_what_a_line_implies(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert translated(f"~model.path={tmp_path}")[0]["model.stop_token"] is True
+    record = {"format_version": 1, "kind": "openvla_oft", "attention": "causal", "stop_token": False}
+    (tmp_path / "vla_rl.json").write_text(json.dumps(record))
+    config, _ = translated(f"~model.path={tmp_path}")
+    assert (config["model.attention"], config["model.stop_token"]) == ("causal", False)
+    assert translated("~model.path=RLinf/RLinf-OpenVLAOFT-GRPO-LIBERO-long")[0]["model.stop_token"] is False
+    assert translated("~model.path=sft model.preset=rlinf")[0]["model.stop_token"] is None
+
+
+def test_a_line_is_enough_for_a_checkpoint_without_a_record(dry_run, tiny_foreign):
+    line = simplevla_line("libero_train", path=tiny_foreign, unnorm_key="libero_spatial", n_gpus_per_node=0)
+    assert dry_run("train", *line)[0]["model.head"] == "tokens"

@@ -55,6 +55,12 @@ def test_bad_input_is_named_before_the_weights_load(refusal, no_weights, words, 
     assert cause in refusal("serve", *words, "--port", 0)
 
 
+def test_a_checkpoint_without_a_record_needs_a_preset(refusal, no_weights, tiny_foreign):
+    words = ("serve", tiny_foreign, "--port", 0, "--device", "cuda:99")  # the device is checked after the model
+    assert "model.preset=" in refusal(*words)
+    assert "cuda:99 is not here" in refusal(*words, "model.preset=simplevla")
+
+
 @pytest.mark.parametrize("words", ["--port 65536", "--max-batch 0", "--device gpu", "--deterministic --max-batch 16"])
 def test_bad_options_are_named(words, capsys):
     with pytest.raises(SystemExit, match="2"):

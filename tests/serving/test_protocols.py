@@ -101,10 +101,10 @@ def test_ofts_wrist_cameras_go_in_the_order_sent(serve, aloha, shown):
     assert "the request has only ['full_image', 'z_wrist']" in served.act(request)[1]
 
 
-def test_openvlas_client_gets_one_bare_action_also_encoded_twice(serve, tiny_checkpoint):
+def test_openvlas_client_gets_one_bare_action_also_encoded_twice(serve, tiny_foreign):
     import json_numpy
 
-    policy = load_policy(tiny_checkpoint, kind="openvla")
+    policy = load_policy(tiny_foreign, preset="openvla")
     served, request = serve(policy), {"image": frames(1, 256, 256)[0], "instruction": TEXT}
     wanted = policy.predict(request["image"], TEXT)[0]
     for key in (None, "libero_spatial", "libero_spatial_no_noops"):

@@ -36,7 +36,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     """In place of RECIPE."""
     add = parser.add_argument
     add("source", metavar="CHECKPOINT", help="a run folder (its latest checkpoint), a checkpoint or a Hub id")
-    add("overrides", metavar="model.key=value", nargs="*", default=[], help="what the checkpoint does not record")
+    add(
+        "overrides",
+        metavar="model.key=value",
+        nargs="*",
+        default=[],
+        help="what the checkpoint does not record, such as model.preset=oft",
+    )
     add("--host", default="127.0.0.1", help="address to listen on; default: 127.0.0.1, this machine only")
     add("--port", type=_whole(0, 65535), default=8000, help="default: 8000; 0 picks a free one")
     add("--api-key-file", metavar="FILE", help=f"holds the key that clients must send; default: ${access.KEY_VARIABLE}")

@@ -131,6 +131,7 @@ class Server:
 
     async def _health(self, request: web.Request) -> web.Response:
         """OK only if a new client could be answered. It needs no key, so it quotes no error."""
+        problem: str | None
         if self.batcher.busy_seconds() > _STUCK_SECONDS:
             problem = f"The model has been in one pass for over {_STUCK_SECONDS} s."
         elif self.batcher.last_pass_failed and not await self._model_works():

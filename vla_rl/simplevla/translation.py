@@ -1,12 +1,17 @@
 """From SimpleVLA-RL's keys to ours, with its units and its protocol. docs/simplevla.md is the user's side of this."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, LIBERO, default_platform
+from vla_rl.locating import locate
+from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, LIBERO, RobotPlatform, default_platform
+from vla_rl.published import PRESETS, preset_of_path
+from vla_rl.record import Record
 from vla_rl.simplevla import keys
 from vla_rl.simplevla.line import Line
 from vla_rl.simplevla.training import translate_training
@@ -52,13 +57,17 @@ def translate(overrides: Mapping[str, str | None], training: bool) -> Translatio
         raise InputError(
             f"data.task_suite_name={suite} should be robotwin2_TASK or one of: {', '.join(_LIBERO_TASKS)}."
         )
-    result.values |= _model(theirs, suite) | _precision(theirs, training, result.notes) | _run(theirs, training)
+    result.values |= (
+        _model(theirs, suite, native.get("model.path"))
+        | _precision(theirs, training, result.notes)
+        | _run(theirs, training)
+    )
     result.values |= {"eval.protocol": _PROTOCOL, "train.protocol": _PROTOCOL, "eval.held_out": False}
     if training:
         prompts = _LIBERO_TASKS.get(suite, 1) * theirs["data.num_trials_per_task"]
         result.values |= translate_training(theirs, prompts, result.notes)
     for choice, implied in _IMPLIED.items():
-        if native.get(choice) not in (None, _PROTOCOL):
+        if native.get(choice) not in (None, "none", _PROTOCOL):
             result.values = {key: value for key, value in result.values.items() if key not in implied}
     result.values |= native
     if ignored := theirs.unread():
@@ -95,7 +104,7 @@ def _robotwin(theirs: Line, suite: str, training: bool, native: Mapping[str, Any
     return values
 
 
-def _model(theirs: Line, suite: str) -> dict[str, Any]:
+def _model(theirs: Line, suite: str, path: str | None) -> dict[str, Any]:
     on_robotwin = suite.startswith(_ROBOTWIN)
     images = _agreed(theirs, "~actor.num_images_in_input", "~rollout.num_images_in_input") or 1
     if on_robotwin and images not in (1, 3):
@@ -121,17 +130,29 @@ def _model(theirs: Line, suite: str) -> dict[str, Any]:
                 f"{keys.long(key)} changes the model's configuration, which vla-rl reads only from the checkpoint. "
                 "Remove the key, and put the value in the config.json of a copy of the checkpoint."
             )
+    implied = {"attention": "causal" if autoregressive else "bidirectional", "stop_token": not autoregressive}
+    # No key of theirs states these, so what is known of the weights comes first.
+    known = _known_of(path or theirs["~model.path"], platform)
+    if known.get("kind") == theirs["~model.vla"].replace("-", "_"):
+        implied = {key: known.get(key, value) for key, value in implied.items()}
     return {
         "model.path": theirs["~model.path"] or None,
         "model.fallback_path": theirs["~rollout.pretrained_checkpoint"] or None,
         "model.kind": theirs["~model.vla"].replace("-", "_"),
-        "model.attention": "causal" if autoregressive else "bidirectional",
-        "model.stop_token": not autoregressive,
+        "model.attention": implied["attention"],
+        "model.stop_token": implied["stop_token"],
         "model.platform": platform.name,
         "model.unnorm_key": theirs["~rollout.unnorm_key"].removeprefix(_ROBOTWIN if on_robotwin else ""),
         "model.num_images": images,
         "model.use_proprio": theirs["~rollout.use_proprio"],
     }
+
+
+def _known_of(path: str, platform: RobotPlatform) -> dict[str, Any]:
+    """The settings in a checkpoint's record, or those of its Hub id's family."""
+    if path and os.path.isdir(expand_home(path)):  # noqa: PTH112, as pathlib raises on a name that is too long
+        return Record.read(locate(path, download=False).folder).settings
+    return PRESETS[family].settings_on(platform) if (family := preset_of_path(path)) else {}
 
 
 def _precision(theirs: Line, training: bool, notes: list[str]) -> dict[str, Any]:
