@@ -1,9 +1,11 @@
 """Every command, with an output that is closed or full, and under a signal. And what a report masks."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -68,6 +70,17 @@ def test_a_signal_ends_any_command_with_a_message_after_its_clean_up(number, mon
     assert main(["list"]) == 128 + number and cleaned
     assert capsys.readouterr().err == f"vla-rl: Stopped by {number.name}.\n"
     assert signal.getsignal(number) == before
+
+
+def test_a_signal_that_a_library_swallows_still_ends_the_command(monkeypatch):
+    def work(_):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(60)
+        pytest.fail("It went on.")
+
+    monkeypatch.setattr(listing, "run", work)
+    assert main(["list"]) == 143
 
 
 SECRETS = (

@@ -75,6 +75,7 @@ if "import_aborts" in FAULTS:
     AfterImport("torch.version", abort_in_one_process)
 if "agent_dies" in FAULTS and "dashboard/agent.py" in COMMAND:
     note("aborted", f"{os.getpid()} {time.time()}")
+    print("libbar.so.2: cannot open shared object file", file=sys.stderr, flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 if "agent_is_slow" in FAULTS and re.search(r"(dashboard/agent|agent/main)\.py", COMMAND):
     note("slow", os.getpid())

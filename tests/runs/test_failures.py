@@ -37,7 +37,8 @@ def test_a_rank_that_aborts_during_import(tmp_path):
 
 
 def test_rays_agent_killed_at_start_up(tmp_path):
-    assert fail(tmp_path, "agent_dies")[0].startswith("Ray's dashboard_agent, while starting, died")
+    report, _ = fail(tmp_path, "agent_dies")
+    assert report.startswith("Ray's dashboard_agent, while starting, died") and "libbar.so.2" in report
 
 
 def test_a_worker_that_cannot_start(tmp_path):

@@ -73,21 +73,29 @@ def test_an_agent_that_never_starts_is_named(tmp_path):
     shutil.rmtree(re.search(r"Ray's logs are in (\S+)\.", report)[1])
 
 
-BAD_SOCKET = """
+BAD_OPTION = """
 import os
 os.environ.update(cluster.COMMON_ENVIRONMENT | cluster.PRIVATE_ENVIRONMENT)  # Ray reads some on import
 from ray._private import services
 start = services.start_ray_process
 services.start_ray_process = lambda command, name, **options: start(
-    command + ["--raylet_socket_name=/no/such/folder"] * (name == "raylet"), name, **options
+    command + [{option!r}] * (name == {daemon!r}), name, **options
 )
 """
 
 
-def test_a_crash_of_the_raylet_is_shown_by_its_cause_and_not_its_stack():
-    report = python(NEVER.replace("startup.AGENT_SECONDS = 0.5", BAD_SOCKET)).stdout
-    assert report.startswith("Ray's raylet, while starting, was killed by SIGABRT")
-    assert "bind: No such file or directory" in report and "[0x" not in report
+@pytest.mark.parametrize(
+    ("daemon", "option", "cause"),
+    [
+        ("raylet", "--raylet_socket_name=/no/such/folder", "bind: No such file or directory"),
+        ("raylet", "--node_manager_port=x", "illegal value"),  # it exits before it can be seen alive
+        pytest.param("gcs_server", "--gcs_server_port=x", "illegal value", marks=pytest.mark.long),
+    ],
+)
+def test_a_crash_of_rays_process_is_shown_by_its_cause_and_not_its_stack(daemon, option, cause):
+    fault = BAD_OPTION.format(daemon=daemon, option=option)
+    report = python(NEVER.replace("startup.AGENT_SECONDS = 0.5", fault)).stdout
+    assert report.startswith(f"Ray's {daemon}, while starting") and cause in report and "[0x" not in report
     shutil.rmtree(re.search(r"Ray's logs are in (\S+)\.", report)[1])
 
 

@@ -19,6 +19,7 @@ _DAEMONS = {
     "dashboard_agent": r"^ray::DashboardAgent|dashboard/agent\.py",
     "runtime_env_agent": r"^ray::RuntimeEnvAgent|runtime_env/agent/main\.py",
 }
+_ECHO = r"\[.{23} [WEC] |The raylet fate shares|- The "  # what the raylet itself says when an agent dies
 _ADVICE = (
     "`vla-rl doctor` tries Ray alone, and shows the limits on threads, files and memory that most often end it. "
     "See docs/troubleshooting.md."
@@ -30,6 +31,7 @@ class Daemons:
         self._folder = folder
         self._logs = folder / "session_latest" / "logs"
         self._found: dict[str, psutil.Process] = {}
+        self._earlier = set(psutil.Process().children())
 
     def first_death(self, phase: str) -> Failure | None:
         if len(self._found) < len(_DAEMONS):
@@ -53,6 +55,9 @@ class Daemons:
             f"Ray's {name}", "hang", cause, "starting", socket.gethostname(), pid, None, self._complaints(name), advice
         )
 
+    def early_log(self, name: str) -> Path:
+        return self._folder / f"{name}.err"
+
     def end_all(self) -> None:
         """Ray would ask them first, and they are deaf to that. Workers die with the raylet."""
         for process in [*self._processes(), *self._found.values()]:
@@ -64,10 +69,17 @@ class Daemons:
         python, native, stderr = (read_end(self._logs / f"{name}.{suffix}") for suffix in ("log", "out", "err"))
         lines = [line for line in python.splitlines() if "\tINFO " not in line]
         said = [*re.findall(r"^\[.{23} [WEC] .*", native, re.MULTILINE), *stderr.splitlines()]
+        said += read_end(self.early_log(name)).splitlines()
+        if name.endswith("agent") and not (lines or said):  # until it has logs of its own, it writes to the raylet's
+            said = [line for line in read_end(self._logs / "raylet.err").splitlines() if not re.match(_ECHO, line)]
         lines += dict.fromkeys(line for line in said if not re.search(NATIVE_FRAME, line))
         return excerpt("\n".join(lines))
 
     def _look(self) -> None:
+        for child in set(psutil.Process().children()) - self._earlier:
+            with contextlib.suppress(psutil.Error):
+                if child.name() in _DAEMONS and not _is_alive(child):  # it died at once, and has no command line left
+                    self._found.setdefault(child.name(), child)
         for process in self._processes():
             with contextlib.suppress(psutil.Error):
                 command = " ".join(process.cmdline())

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,10 +28,17 @@ def starting_node(
     daemons: Daemons, after_raylet: Callable[[], object] = lambda: None, check_stop: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
     """A node that is started in here contacts nothing, and waits for slow agents. `check_stop` ends that by raising."""
-    from ray._private import node, utils
-    from ray._raylet import persist_port
+    from ray._private import node, services, utils
+    from ray._raylet import persist_port  # type: ignore[attr-defined]
 
-    start_raylet = node.Node.start_raylet
+    start_raylet, start_process = node.Node.start_raylet, services.start_ray_process
+
+    def start_with_log(command: list[str], name: str, **options: Any) -> Any:
+        """Ray discards what a process prints before it has opened its own log, such as a missing library."""
+        if options.get("stderr_file") != subprocess.DEVNULL:
+            return start_process(command, name, **options)
+        with daemons.early_log(name).open("ab") as log:
+            return start_process(command, name, **options | {"stderr_file": log})
 
     def start_and_wait(self: Any, *arguments: Any, **options: Any) -> None:
         # A raylet that has to learn its agents' ports aborts after a fixed 15 s. One that is given them does not wait.
@@ -51,6 +59,7 @@ def starting_node(
         mock.patch.object(node.Node, "start_api_server"),
         mock.patch.object(node.Node, "start_monitor"),  # the autoscaler
         mock.patch.object(node.Node, "start_raylet", start_and_wait),
+        mock.patch.object(services, "start_ray_process", start_with_log),
         # Where ray[default] is installed, the dashboard's agent would open servers and poll the GPUs.
         mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
         without_rays_signal_handlers(),

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -65,24 +66,63 @@ class StopRequest:
         raise KeyboardInterrupt
 
 
+class _Interrupt(KeyboardInterrupt):
+    """Unlike its base, it can have a weak reference."""
+
+
+class _Interrupter:
+    """Raises KeyboardInterrupt at a signal. Imports and destructors can swallow that, and then it is raised again."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self._raised: weakref.ref[_Interrupt] | None = None
+        self._done = threading.Event()
+        self._repeater = threading.Thread(target=self._repeat, daemon=True)
+
+    def receive(self, number: int, _: Any) -> None:
+        if self.signal is None:
+            self.signal = signal.Signals(number)
+        if not self._done.is_set() and (number == signal.SIGINT or not self._is_under_way()):
+            raise self._new_interrupt()  # only Ctrl-C may cut the clean-up short
+
+    def close(self) -> None:
+        self._done.set()
+        if self._repeater.is_alive():
+            self._repeater.join()
+
+    def _new_interrupt(self) -> _Interrupt:
+        first, interrupt = self._raised is None, _Interrupt()
+        self._raised = weakref.ref(interrupt)
+        if first:
+            self._repeater.start()
+        return interrupt
+
+    def _is_under_way(self) -> bool:
+        return self._raised is not None and self._raised() is not None
+
+    def _repeat(self) -> None:
+        sent = None
+        while not self._done.wait(0.2):
+            # Once for each loss: a job that has taken over the signals since would take a second Ctrl-C as an order.
+            if self.signal and self._raised is not sent and not self._is_under_way():
+                sent = self._raised
+                os.kill(os.getpid(), self.signal)
+
+
 @contextlib.contextmanager
 def stopped_by_signals() -> Iterator[None]:
     """A signal raises KeyboardInterrupt in here, so that `finally` blocks run. It leaves as `Stopped`."""
-    received: list[signal.Signals] = []
-
-    def receive(number: int, _: Any) -> None:
-        received.append(signal.Signals(number))
-        if len(received) == 1 or number == signal.SIGINT:  # only Ctrl-C may cut the clean-up short
-            raise KeyboardInterrupt
-
+    interrupter = _Interrupter()
     try:
-        with _handled_by(receive):
+        with _handled_by(interrupter.receive), contextlib.closing(interrupter):
             yield
+    except Stopped:  # a job's, which says what it has kept
+        raise
     except (KeyboardInterrupt, Exception):  # an import that is interrupted, for one, fails with another error
-        if not received:
+        if interrupter.signal is None:
             raise
-    if received:
-        raise Stopped(f"Stopped by {received[0].name}.", received[0])
+    if interrupter.signal:
+        raise Stopped(f"Stopped by {interrupter.signal.name}.", interrupter.signal)
 
 
 @contextlib.contextmanager
