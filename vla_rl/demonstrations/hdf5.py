@@ -1,5 +1,6 @@
 """Tells the layouts of HDF5 files apart: those that are read, and their relatives, which are named."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def open_hdf5(files: Sequence[Path], settings: DemoSettings) -> Source:
         raise InputError("These HDF5 files have one state. Drop demos.state, or set it to [] to read none.")
     opened = OpenFiles(_open)
     examples: dict[_Reader, Path] = {}
-    for file in files:
+    # One of each numbered series stands for the rest, since a tree may hold tens of thousands.
+    for file in {file.with_name(re.sub(r"\d+", "0", file.name)): file for file in reversed(files)}.values():
         with reading(file):
             examples.setdefault(_reader(opened(file), file), file)
     if len(examples) > 1:

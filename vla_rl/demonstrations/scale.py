@@ -58,8 +58,7 @@ def choose_scale(start: Checkpoint, survey: Survey, config: Config, is_simulated
     """`start` gives the files and the platform. Whatever statistics it was opened with are not used."""
     mode, wanted = config.sft.statistics, config.model.unnorm_key
     if mode == "checkpoint":
-        key = str(start.settings.unnorm_key)
-        return _keep(Own(key, getattr(start.base, "statistics", {}).get(key, {}), True), start, survey, strictly=True)
+        return keep_scale(start, survey)
     if mode == "demos" or config.sft.from_scratch:
         return _from_demos(survey, "sft.statistics=demos" if mode == "demos" else "the weights are new")
     if _has_same_robot(start, is_simulated) and not _stored_statistics(start):  # a plugin, with files of its own
@@ -69,6 +68,13 @@ def choose_scale(start: Checkpoint, survey: Survey, config: Config, is_simulated
         is_replaced = config.model.adapt and start.platform.action_low is not None
         return _keep(own._replace(is_found=own.is_found and not is_replaced), start, survey, strictly=False)
     return _from_demos(survey, "the checkpoint has none for this robot")
+
+
+def keep_scale(checkpoint: Checkpoint, survey: Survey) -> Scale:
+    """The statistics that it was opened with, whatever they clip."""
+    key = str(checkpoint.settings.unnorm_key)
+    own = Own(key, getattr(checkpoint.base, "statistics", {}).get(key, {}), is_found=True)
+    return _keep(own, checkpoint, survey, strictly=True)
 
 
 def _from_demos(survey: Survey, why: str) -> Scale:
@@ -93,7 +99,7 @@ def _keep(own: Own, start: Checkpoint, survey: Survey, strictly: bool) -> Scale:
         elif outside and str(outside):
             clipped = f"Values outside the range of the checkpoint's statistics are clipped: {outside}."
             if outside.is_unusual:
-                warnings.append(f"{clipped} To learn them whole, on a new scale, set sft.statistics=demos.")
+                warnings.append(f"{clipped} For a new scale that holds them, use demos.path with sft.statistics=demos.")
             else:
                 notes.append(clipped)
     return Scale(own.key, None if own.is_found and not replaced else own.statistics | replaced, notes, warnings)
