@@ -38,7 +38,8 @@ def starting_node(
         if options.get("stderr_file") != subprocess.DEVNULL:
             return start_process(command, name, **options)
         with daemons.early_log(name).open("ab") as log:
-            return start_process(command, name, **options | {"stderr_file": log})
+            options["stderr_file"] = log
+            return start_process(command, name, **options)
 
     def start_and_wait(self: Any, *arguments: Any, **options: Any) -> None:
         # A raylet that has to learn its agents' ports aborts after a fixed 15 s. One that is given them does not wait.
