@@ -26,7 +26,7 @@ def open_hdf5(files: Sequence[Path], settings: DemoSettings) -> Source:
     opened = OpenFiles(_open)
     examples: dict[_Reader, Path] = {}
     # One of each numbered series stands for the rest, since a tree may hold tens of thousands.
-    for file in {file.with_name(re.sub(r"\d+", "0", file.name)): file for file in reversed(files)}.values():
+    for file in {file.with_name(re.sub(r"\d+", "0", file.name)): file for file in files}.values():
         with reading(file):
             examples.setdefault(_reader(opened(file), file), file)
     if len(examples) > 1:
