@@ -89,13 +89,13 @@ class OFTCheckpoint(Checkpoint):
 
     @classmethod
     def read_evidence(cls, location: Location, settings: ModelSettings, download: bool) -> Evidence:
-        """Only OpenVLA-OFT has a proprio projector. Only its official code, which appends STOP, has L1 or FiLM."""
+        """Only OpenVLA-OFT has these parts. Its official code, which appends STOP, saves L1 and FiLM in side files."""
         files = Files(location, settings, download)
         shown: dict[str, Any] = {}
-        if files.has("proprio_projector"):
+        if files.has("proprio_projector") or files.has("action_head") or files.has_film():
             shown |= {"kind": "openvla_oft"}
-        if files.has("action_head") or files.has_film():
-            shown |= {"kind": "openvla_oft", "stop_token": True}
+        if files.side_file("action_head") or files.side_file("vision_backbone"):
+            shown |= {"stop_token": True}
         if files.has("action_head"):
             shown |= {"head": "l1"}
         return Evidence(shown, files.base.path if files.adapter else None)

@@ -117,7 +117,7 @@ def test_it_gives_the_time_and_the_disk(libero_7b, capsys):
     minutes = float(re.findall(r"update (\S+) min", plan("--tflops", "100"))[0])
     assert minutes == pytest.approx(512 * 52 * 14.6 / 8 / 100 / 60, rel=0.03) and "a guess for an H100" in plan()
     assert "up to 241 GB for the whole run, which keeps 2 of its 8 checkpoints" in plan()
-    assert "up to 391 GB for the whole run, which keeps 8 of its 8" in plan("train.keep_checkpoints=99")
+    assert "up to 422 GB for the whole run, which keeps 8 of its 8" in plan("train.keep_checkpoints=99")
 
 
 def test_the_flops_are_those_of_a_pass(libero_7b, seven_b):

@@ -62,6 +62,13 @@ def test_each_of_the_four_settings_is_asked_for_and_together_they_are_enough(tin
         assert (decoding(checkpoint), checkpoint.platform, checkpoint.protocol) == (STATED, LIBERO, None)
 
 
+def test_a_part_in_the_shards_shows_the_kind_and_no_more(tmp_path):
+    bare = shutil.copytree(SHIPPED, tmp_path / "bare", ignore=shutil.ignore_patterns("vla_rl.json", "platform.yaml"))
+    with pytest.raises(InputError, match=r"does not record its attention, stop_token, num_images\."):
+        opened(bare)
+    assert opened(bare, attention="bidirectional", stop_token=True, num_images=1).platform == opened(SHIPPED).platform
+
+
 def test_an_official_two_camera_checkpoint_never_runs_or_is_exported_with_one(tmp_path, refusal):
     official = published_checkpoint(tmp_path / "official", "libero_l1", record=False)
     for command in (["export", official, "out"], ["serve", official, "--port", "0"]):
@@ -128,6 +135,7 @@ def test_the_chunk_length_on_aloha_is_asked_for_and_presets_differ_by_robot(aloh
         load_policy(aloha, **STATED)
     assert "adapt" not in str(error.value)
     assert opened(aloha, ALOHA, platform="aloha_8", **STATED).platform.chunk_length == 8
+    assert opened(aloha, ALOHA, preset="none", **STATED).platform == ALOHA
     assert opened(aloha, ALOHA, kind="openvla").platform.chunk_length == 1
     for robot in (ALOHA, None):
         theirs, official = opened(aloha, robot, preset="rlinf"), opened(aloha, robot, preset="oft")
