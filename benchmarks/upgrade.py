@@ -9,6 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from vla_rl.config.roles import declared_roles, role_of
+from vla_rl.config.schema import Config
+
 NOW = [sys.executable, "-m", "vla_rl"]
 SMALL = ["eval.trials=3", "rollout.envs_per_rank=16", "deterministic=true"]
 STEPS = ["train.steps=12", "train.save_every=1"]
@@ -51,7 +54,9 @@ def main(old: str, folder: Path) -> None:
         before = json.loads(record.read_text())["settings"]
         said = run(*NOW, *command, folder=folder)
         after = json.loads(record.read_text())
-        changed = [key for key, value in before.items() if after["settings"].get(key) != value]
+        roles = {key: role_of(key, declared_roles(Config)) for key in before}
+        read = [key for key, role in roles.items() if role.is_read(job[0], before) and role.effect != "location"]
+        changed = [key for key in read if after["settings"].get(key) != before[key]]
         assert after["finished"] and not changed and "continued from step 0" not in said, changed
         print(name, *(line for line in said.splitlines() if "continued from" in line or "earlier release" in line))
 

@@ -78,7 +78,8 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         elif purpose == "collect" and config.collect.source == "expert":
             checkpoint = ScriptedExpert(config.model, choose_platform(config, suite))
         else:
-            checkpoint = open_policy_for(config, suite, download=warn is None)
+            from_scratch = purpose == "sft" and config.sft.from_scratch
+            checkpoint = open_policy_for(config, suite, download=warn is None, from_scratch=from_scratch)
         config = fill("model.", dict(checkpoint.settings))
         check_adapter(config, purpose, checkpoint)
     if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
