@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vla_rl.checkpoint import Checkpoint, check_kind
+from vla_rl.config.files import read_json
 from vla_rl.config.recipe import changed, dotted, lora_rates
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.survey import Survey
@@ -129,9 +130,11 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
 
 
 def _is_foreign(checkpoint: Checkpoint, suite: Suite) -> bool:
-    """Nothing says which simulator settings it was trained with."""
-    is_known = checkpoint.protocol in suite.protocols() or (checkpoint.folder / CHECKPOINT_RECORD).exists()
-    return not (is_known or isinstance(checkpoint, ScriptedExpert))
+    """Nothing says which simulator settings it was trained with. That also holds for an export of such a one."""
+    if isinstance(checkpoint, ScriptedExpert) or checkpoint.protocol in suite.protocols():
+        return False
+    record = checkpoint.folder / CHECKPOINT_RECORD
+    return not record.exists() or (read_json(record).get("trained_with") == {} and not checkpoint.settings.adapt)
 
 
 def check_data_folder(folder: RunFolder, video: bool) -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from vla_rl.demonstrations import formats
 from vla_rl.demonstrations.base import Demonstrations
+from vla_rl.demonstrations.scale import keep_scale
 from vla_rl.demonstrations.survey import survey
 from vla_rl.demonstrations.tapes import Tapes
 from vla_rl.evaluation.evaluate import validate
@@ -64,6 +65,8 @@ def _open_demonstrations(job: Job) -> None:
             Tapes, "the scripted expert's", platform.cameras[: config.model.num_images], files
         )
         found = survey(open_data(), config.sft.model_copy(update={"pad_chunks": True}), platform)
+        for warning in keep_scale(job.checkpoint, found).warnings:
+            console.warn(warning)
     console.say(found.describe())
     job.ranks.call("open_demonstrations", open_data, found)
 
