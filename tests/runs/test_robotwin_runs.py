@@ -8,6 +8,7 @@ import yaml
 from safetensors.torch import load_file
 
 from helpers import PLUGINS, example, published_checkpoint, read_metrics, read_results, simplevla_line, vla_rl
+from vla_rl.cli import main
 from vla_rl.config.recipe import load_config
 from vla_rl.runtime.choosing import open_policy_for
 from vla_rl.runtime.preflight import find_versions_and_warnings
@@ -89,6 +90,8 @@ def test_a_foreign_checkpoint_needs_its_robot_named(tmp_path, refusal):
     stated = ["kind=openvla_oft", "attention=bidirectional", "stop_token=true", "num_images=1", "platform=aloha"]
     command = ["eval", "--dry-run", f"robotwin2_{TASK}", f"model.path={foreign}"]
     assert "env.embodiment=piper" in refusal(*command, *(f"model.{key}" for key in stated))
+    assert main(["export", str(foreign), str(tmp_path / "export"), *(f"model.{key}" for key in stated)]) == 0
+    assert "env.embodiment=piper" in refusal(*command, f"model.path={tmp_path / 'export'}")
     env = yaml.safe_load(vla_rl(*command, "model.preset=simplevla").stdout)["env"]
     assert (env["embodiment"], env["chunk_mode"], env["max_steps"]) == (["piper", "piper", "0.6"], "spline", 150)
 
