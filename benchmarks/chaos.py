@@ -225,7 +225,10 @@ def compare(scratch: Path, faults: list[str], rng: random.Random) -> None:
             found = essence(run)[what]
             run.require(found == expected, f"the {what} differ from the undisturbed run's:\n{found}\n{expected}")
             print(f"The {what} are those of the undisturbed run.")
-        run.require(len(list((run.folder / "checkpoints").iterdir())) == 2, "old or partial checkpoints are left")
+        folder = run.folder / "checkpoints"
+        latest, best = sorted(folder.glob("step_*"))[-2:], folder / "best"
+        wanted = {*latest, best, folder / best.readlink()}
+        run.require(set(folder.iterdir()) == wanted, "old or partial checkpoints are left")
         for seconds in chaos.orphan_seconds:
             print(f"{seconds:.1f} s after SIGKILL of the driver, none of its descendants was left.")
     finally:

@@ -17,7 +17,7 @@ from vla_rl.resume.changes import describe_run
 from vla_rl.resume.claim import RunRecord, claim_folder
 from vla_rl.resume.manifest import Manifest, read_manifest, seal_file, verify, write_manifest
 from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.planning import plan_run
+from vla_rl.runtime.planning import as_continued, plan_run
 from vla_rl.suite import open_suite
 from vla_rl.tracking.json_lines import JsonLines
 from vla_rl.tracking.loggers import open_loggers
@@ -238,19 +238,42 @@ def planned(*words, command="train"):
 
 @pytest.mark.parametrize("place", [["output_dir=run"], []])
 def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_began_with(place):
+    shutil.copytree(SHIPPED.with_name("stack_checkpoint"), "other")
     _, first = planned("tabletop+1x24gb", *place)
     record = json.loads((file := first.folder.path / "run.json").read_text())
     del record["inherited"]
     later = ("eval.held_out", "eval.protocol", "train.protocol", "algorithm.old_logprobs")
     record["settings"] = {key: value for key, value in record["settings"].items() if key not in later}
-    record["settings"] |= {"train.lr": 5e-5, "train.groups": 64, "env.max_steps": 30}
+    record["settings"] |= {"train.lr": 5e-5, "train.groups": 64}
     file.write_text(json.dumps(record))
-    for _ in range(2):  # the second time, from the record that this release wrote
-        config, again = planned("tabletop+1x24gb", *place)
+    for other in (["seed=1"], ["env.max_steps=30"], ["model.path=other"]):
+        fresh, apart = planned("tabletop+1x24gb", *other)
+        assert fresh.eval.held_out and fresh.train.lr == 1e-4 and not apart.continued
+    for command in (["tabletop+1x24gb", *place], [str(first.folder.path / "config.yaml")], ["tabletop+1x24gb", *place]):
+        config, again = planned(*command)
         assert again.continued and again.folder.path == first.folder.path and not again.record.changes
-        assert (config.train.lr, config.train.groups, config.env.max_steps) == (5e-5, 64, 30)
+        assert (config.train.lr, config.train.groups) == (5e-5, 64)
         assert not config.eval.held_out and config.algorithm.old_logprobs == "recompute"
     with pytest.raises(InputError, match=r"train\.lr was 5e-05, and is now 0\.0001"):
         planned("tabletop+1x24gb", "train.lr=1e-4", f"output_dir={first.folder.path}")
-    fresh, _ = planned("tabletop+1x24gb", "seed=1")
-    assert fresh.eval.held_out and fresh.train.lr == 1e-4
+    dry = as_continued(load_config("tabletop+1x24gb", [f"output_dir={first.folder.path}"]), "train")
+    assert dry.train.lr == 5e-5 and not dry.eval.held_out
+
+
+def test_what_the_user_of_an_earlier_release_chose_is_not_inherited():
+    _, first = planned("tabletop", "train.lr=1e-6", "env.max_steps=30")
+    record = json.loads((file := first.folder.path / "run.json").read_text())
+    file.write_text(json.dumps(record | {"inherited": None}))
+    assert not planned("tabletop")[1].continued
+
+
+def test_a_full_fine_tune_goes_on_without_the_best_checkpoint_that_it_started_from(tmp_path):
+    shutil.copytree(SHIPPED, tmp_path / "base/checkpoints/step_000002")
+    RunFolder(tmp_path / "base").link_best(2)
+    command = ["tabletop", "model.path=base/checkpoints/best", "output_dir=run"]
+    _, first = planned(*command)
+    (shutil.copytree(SHIPPED, first.folder.checkpoint(1)) / "resume").mkdir()
+    write_manifest(first.folder.checkpoint(1), Manifest(step=1, scheduled=True, progress={}, files={}))
+    shutil.rmtree(tmp_path / "base")
+    config, again = planned(*command)
+    assert again.resumed.step == 1 and config.model.path == str(tmp_path / "base/checkpoints/step_000002")

@@ -50,6 +50,8 @@ class First(Suite):
 
 class Chunked(First): env = InChunks
 class Ends(First): env = Terminating
+class Mixed(First):
+    def make_env(self, task, cameras): return [InChunks, Terminating][task](6)
 class AtEnd(Chunked): success_at_end = True
 """
 
@@ -84,6 +86,8 @@ def test_whole_chunks_are_played_once_the_env_has_terminated_at_a_success(config
     host = EnvHost(dotted(config), open_suite(config.env).platform)
     assert play(host, 0) == play(host, 0) == (True, 6)
     assert host._slots[0].env.chunks == 2
+    mixed = EnvHost(dotted(config_of("Mixed")), open_suite(config.env).platform)
+    assert [play(mixed, task) for task in (0, 1, 0)] == [(True, 6)] * 3
 
 
 META_WORLD = """

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from vla_rl.config.recipe import load_config
 from vla_rl.runtime.fitting import choose_sharding
+from vla_rl.runtime.hardware import Hardware
+from vla_rl.runtime.preflight import plan_job
 from vla_rl.training.balancing import plan_moves
 from vla_rl.training.micro_batches import split_evenly
 from vla_rl.training.retention import DEFAULT_BUDGET, CheckpointBytes
@@ -54,9 +56,10 @@ def test_the_default_keeps_as_many_checkpoints_as_fit(weights, free):
     assert sizes.peak(kept + 1) > room
 
 
-def test_lora_has_the_peers_learning_rates_unless_others_are_given():
+def test_lora_has_the_peers_learning_rates_unless_others_are_given(tmp_path):
     def rates(*settings):
-        config = load_config("libero_10", settings)
+        (file := tmp_path / "mine.yaml").write_text("env.suite: tabletop")
+        config = plan_job(load_config(str(file), settings), "train", Hardware(2, 0)).config
         return config.train.lr, config.sft.lr
 
     assert rates() == rates("model.lora_rank=0") == (5e-6, 5e-5)

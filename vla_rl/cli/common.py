@@ -7,6 +7,7 @@ from vla_rl.config.recipe import config_from, load_config, parse_overrides, to_y
 from vla_rl.config.schema import Config
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.memory import Purpose
+from vla_rl.runtime.planning import as_continued
 from vla_rl.runtime.preflight import plan_job
 from vla_rl.tracking import console
 
@@ -41,7 +42,7 @@ def _parse_line(words: list[str]) -> dict[str, str | None]:
 def dry_run(config: Config, purpose: Purpose) -> None:
     if config.ray.address:
         console.warn(f"The cluster at ray.address={config.ray.address} was not asked; this machine stands in for it.")
-    plan = plan_job(config, purpose, Hardware.of_this_machine(), warn=console.warn)
+    plan = plan_job(as_continued(config, purpose), purpose, Hardware.of_this_machine(), warn=console.warn)
     for notice in plan.notices:
         console.warn(notice)
     print(to_yaml(plan.config), end="")

@@ -36,6 +36,10 @@ class RunRecord(BaseModel):
     # An earlier release's defaults, which the run keeps. None if such a release wrote this record.
     inherited: dict[str, Any] | None = None
 
+    @property
+    def purpose(self) -> str:
+        return self.command.partition(" ")[0]
+
 
 @dataclass
 class Claim:
@@ -135,7 +139,7 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
     for earlier in RunFolder.named_like(config):
         with contextlib.suppress(InputError, OSError):
             found = read_run_record(earlier)
-            if not found.finished and earlier.has_results() and _same_command(found, wanted, config):
+            if not found.finished and earlier.has_results() and same_command(found, wanted, config):
                 stack.enter_context(lock_folder(earlier.path))
                 return earlier
     for number in itertools.count(1):
@@ -147,14 +151,18 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
     return RunFolder(path)
 
 
-def _same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
+def same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
     """Stricter than for a named folder: a short trial must not take over a long run."""
     declared = declared_roles(type(config))
     shared = [key for key in wanted.settings if key in found.settings and key in declared]
-    keys = [key for key in shared if declared[key].effect != "machine" and key not in (wanted.inherited or {})]
+    keys = [
+        key
+        for key in shared
+        if declared[key].effect != "machine" and declared[key].is_read(wanted.purpose, wanted.settings)
+    ]
     same = all(found.settings[key] == wanted.settings[key] for key in keys)
     # Keys that an earlier release lacked count only if they change the run.
-    same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.command.split()[0])
+    same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.purpose)
     return same and (found.command, found.start_sha256) == (wanted.command, wanted.start_sha256)
 
 
@@ -171,7 +179,7 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
             f"{holds}, which started from other weights (model.path={found.settings.get('model.path')}). To continue "
             "it, name those again; otherwise choose a new output_dir."
         )
-    purpose = wanted.command.split()[0]
+    purpose = wanted.purpose
     changes = changes_that_matter(found.settings, wanted.settings, config, purpose)
     # One score from episodes under two protocols would mean nothing, and other weights would not load.
     declared = declared_roles(type(config))

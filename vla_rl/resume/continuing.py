@@ -11,47 +11,67 @@ from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
 from vla_rl.resume.claim import RunRecord, read_run_record
 from vla_rl.resume.earlier import former_defaults
+from vla_rl.suite import open_suite
 from vla_rl.tracking.run_folder import RunFolder
 
 
 class EarlierRun:
     """A run of the same command, as it was found before its folder was locked."""
 
-    def __init__(self, folder: RunFolder, record: RunRecord) -> None:
-        self.folder, self.record = folder, record
+    def __init__(self, folder: RunFolder, record: RunRecord, config: Config) -> None:
+        self.folder, self.record, self._config = folder, record, config
+        self.former_defaults = self._read_former_defaults() if record.inherited is None else record.inherited
 
     @classmethod
-    def find(cls, config: Config, command: str) -> "EarlierRun | None":
-        """In output_dir, or else the latest unfinished one with all the settings that `config` gives."""
+    def find(cls, config: Config, purpose: str) -> list["EarlierRun"]:
+        """The one in output_dir. Without that, the unfinished ones that have the settings that `config` gives."""
+        found = []
         for folder in [RunFolder(config.output_dir)] if config.output_dir else RunFolder.named_like(config):
             with contextlib.suppress(InputError, OSError):
-                run = cls(folder, read_run_record(folder))
-                is_like = run.record.command == command and run.record.settings.get("env.suite") == config.env.suite
-                if is_like and folder.has_results() and (config.output_dir or run._is_meant_by(config)):
-                    return run
-        return None
+                record = read_run_record(folder)
+                is_like = record.purpose == purpose and record.settings.get("env.suite") == config.env.suite
+                if is_like and folder.has_results() and (config.output_dir or not record.finished):
+                    found.append(cls(folder, record, config))
+        return [run for run in found if config.output_dir or run._has_the_given_settings()]
 
-    def inherited(self, config: Config) -> dict[str, Any]:
+    @property
+    def inherited(self) -> dict[str, Any]:
         """The defaults of the release that began it, for the keys that the user has not set."""
-        record, known = self.record, dotted(config).keys() - typed_keys(config)
-        former = former_defaults(record.settings) if record.inherited is None else record.inherited
-        declared, purpose = declared_roles(type(config)), record.command.split()[0]
-        is_read = (key for key in known if role_of(key, declared).is_read(purpose, record.settings))
-        return {key: former[key] for key in sorted(former.keys() & set(is_read))}
+        unset = dotted(self._config).keys() - typed_keys(self._config)
+        return {key: value for key, value in self.former_defaults.items() if key in unset}
 
-    def own_weights(self, config: Config) -> Path | None:
-        """Its latest checkpoint, if that is all it needs to go on from the start that `config` names."""
-        settings, named = self.record.settings, config.model.path
-        needs_start = settings.get("model.lora_rank") or config.algorithm.kl_coef
-        began_from = Path(str(settings.get("model.path")))
-        same_start = not named or began_from == Path(named) or began_from.is_relative_to(expand_home(named).resolve())
-        return None if needs_start or not same_start else next(reversed(self.folder.checkpoints()), None)
+    def own_weights(self) -> Path | None:
+        """Its latest checkpoint, if that is all it needs to go on from the start that the command names."""
+        settings, named = self.record.settings, self._config.model.path
+        if settings.get("model.lora_rank") or self._config.algorithm.kl_coef:
+            return None
+        if named and named != (began_from := str(settings.get("model.path"))):
+            place = expand_home(named)  # a run's folder and its `best` are recorded as the checkpoint that they meant
+            if not Path(began_from).is_relative_to((place.parent if place.name == "best" else place).resolve()):
+                return None
+        return next(reversed(self.folder.checkpoints()), None)
 
-    def _is_meant_by(self, config: Config) -> bool:
-        declared, values, settings = declared_roles(type(config)), dotted(config), self.record.settings
-        keys = (given_keys(config) - self.inherited(config).keys()) & settings.keys()
-        compared = (key for key in keys if role_of(key, declared).effect not in ("machine", "location", "model"))
-        return not self.record.finished and all(values[key] == settings[key] for key in compared)
+    def _read_former_defaults(self) -> dict[str, Any]:
+        config, settings = self._config, self.record.settings
+        known, declared = dotted(config), declared_roles(type(config))
+        as_begun = {key: value for key, value in settings.items() if key.startswith("env.") and key in known}
+        try:
+            horizon = open_suite(with_given(config, as_begun).env).default_max_steps
+        except InputError:  # its files have moved
+            horizon = open_suite(config.env).default_max_steps
+        former = former_defaults(settings, horizon)
+        return {
+            key: former[key] for key in sorted(former) if role_of(key, declared).is_read(self.record.purpose, settings)
+        }
+
+    def _has_the_given_settings(self) -> bool:
+        """A quick test, before the job is planned."""
+        config, settings = self._config, self.record.settings
+        declared, values = declared_roles(type(config)), dotted(config)
+        keys = (given_keys(config) - self.inherited.keys()) & settings.keys()
+        roles = {key: role_of(key, declared) for key in keys}
+        compared = (key for key, role in roles.items() if role.effect not in ("machine", "location", "model"))
+        return all(values[key] == settings[key] for key in compared if roles[key].is_read(self.record.purpose, values))
 
 
 def with_given(config: Config, values: dict[str, Any]) -> Config:

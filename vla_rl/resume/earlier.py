@@ -19,16 +19,38 @@ FORMERLY: dict[str, Any] = {
     "sft.cycle_beta1": True,
     "sft.held_out": 0.0,
 }
-# Keys whose default, or whose value in a built-in recipe, was once another.
-_CHANGED = (
-    *("model.kind", "model.attention", "model.stop_token", "model.num_images", "model.unnorm_key"),
-    *("env.max_steps", "env.embodiment", "env.chunk_mode", "env.horizons", "env.shader", "env.instruction_type"),
-    *("env.task_config", "env.settle_steps", "eval.trials"),
-    *("train.groups", "train.lr", "sft.lr", "sft.batch_chunks", "sft.from_scratch", "sft.statistics"),
-)
+# The earlier defaults of keys that now have another, or none.
+_DEFAULTS: dict[str, list[Any]] = {
+    "env.chunk_mode": ["per_action"],
+    "env.embodiment": [["aloha-agilex"]],
+    "env.horizons": ["robotwin"],
+    "env.instruction_type": ["unseen"],
+    "env.settle_steps": [10],
+    "env.shader": ["rt", "default"],
+    "env.task_config": ["demo_clean"],
+    "eval.trials": [50, 100],
+    "model.attention": ["bidirectional", "causal"],
+    "model.kind": ["openvla_oft"],
+    "model.num_images": [1],
+    "model.stop_token": [True],
+    "sft.from_scratch": [True],
+    "sft.statistics": ["demos"],
+}
+_DEFAULTS_WITH_LORA: dict[str, list[Any]] = {
+    "sft.batch_chunks": [64],
+    "sft.lr": [5e-5],
+    "train.groups": [64],
+    "train.lr": [5e-6, 5e-5],
+}
 
 
-def former_defaults(recorded: dict[str, Any]) -> dict[str, Any]:
-    """The values that such a run keeps unless its user sets them, given the settings in its run.json."""
+def former_defaults(recorded: dict[str, Any], horizon: int) -> dict[str, Any]:
+    """What such a run keeps unless its user sets it, given the settings in its run.json and its suite's own horizon.
+
+    Any other value was the user's choice, and they have to give it again.
+    """
+    defaults = (
+        _DEFAULTS | {"env.max_steps": [horizon]} | (_DEFAULTS_WITH_LORA if recorded.get("model.lora_rank") else {})
+    )
     lacking = {key: value for key, value in FORMERLY.items() if key not in recorded}
-    return lacking | {key: recorded[key] for key in _CHANGED if recorded.get(key) is not None}
+    return lacking | {key: recorded[key] for key, values in defaults.items() if recorded.get(key) in values}

@@ -67,8 +67,7 @@ class _Slot:
     def __init__(self, suite: Suite, platform: RobotPlatform, cameras: Sequence[str]) -> None:
         self._suite, self._platform, self._cameras = suite, platform, cameras
         self._task: int | None = None
-        # Otherwise `step_chunk` might run past a success that does not last.
-        self._chunks_are_safe = suite.chunk_stops_at_success or suite.success_at_end or suite.chunk_is_one_motion
+        self._ends_at_success: set[int] = set()  # tasks whose env has been seen to terminate at one
 
     def start(self, spec: EpisodeSpec) -> Reply:
         name = self._suite.tasks[spec.task]
@@ -104,6 +103,13 @@ class _Slot:
         return reply if is_over else reply._replace(observation=self._observation())
 
     @property
+    def _chunks_are_safe(self) -> bool:
+        """Otherwise `step_chunk` might run past a success that does not last."""
+        suite = self._suite
+        declared = suite.chunk_stops_at_success or suite.success_at_end or suite.chunk_is_one_motion
+        return declared or self.spec.task in self._ends_at_success
+
+    @property
     def _rate(self) -> int:
         return self.env.metadata.get("render_fps", 20)
 
@@ -127,7 +133,8 @@ class _Slot:
         if not (self._suite.ends_episode(terminated, truncated, info) or self._steps >= self._horizon):
             return Reply(None, float(reward), info["steps"]), False
         success = bool(succeeded(terminated, info))
-        self._chunks_are_safe |= success and bool(terminated)
+        if success and terminated:
+            self._ends_at_success.add(self.spec.task)
         if self._tape and self.spec.tape:
             self._tape.save(self.spec.tape, success)
         if self.spec.video:

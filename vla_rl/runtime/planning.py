@@ -1,5 +1,6 @@
 """A job's plan, and the record by which its run is told from others. A run that is continued has a say in both."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import InputError
 from vla_rl.reading.text import spell
 from vla_rl.resume.changes import SMALL_FILES, describe_run, describe_small_files
-from vla_rl.resume.claim import RunRecord
+from vla_rl.resume.claim import RunRecord, same_command
 from vla_rl.resume.continuing import EarlierRun, with_given
 from vla_rl.runtime.hardware import Hardware
 from vla_rl.runtime.memory import Purpose
@@ -18,20 +19,42 @@ from vla_rl.tracking import console
 
 
 def plan_run(config: Config, purpose: Purpose, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
-    earlier = EarlierRun.find(config, command)
-    inherited = earlier.inherited(config) if earlier else {}
-    if earlier and inherited:
-        now = dotted(config)
-        if kept := [f"{key}={spell(value)}" for key, value in inherited.items() if now[key] not in (None, value)]:
-            console.say(f"An earlier release began this run, and it keeps that release's {' '.join(kept)}")
-        config = with_given(config, inherited | {"output_dir": earlier.folder.path})
-    try:
-        plan, record = _plan(config, purpose, hardware, command)
-    except InputError:
-        if not (earlier and (latest := earlier.own_weights(config))):
-            raise
-        plan, record = _plan_without_start(config, purpose, hardware, earlier, latest)
-    return plan, record.model_copy(update={"inherited": inherited})
+    """As for the run that the command continues, if there is one."""
+    as_given = functools.cache(functools.partial(_plan, config, purpose, hardware, command))
+
+    def plan_for(earlier: EarlierRun) -> tuple[Plan, RunRecord]:
+        as_begun = with_given(config, earlier.inherited)
+        try:
+            return _plan(as_begun, purpose, hardware, command) if earlier.inherited else as_given()
+        except InputError:
+            if not (latest := earlier.own_weights()):
+                raise
+            return _plan_without_start(as_begun, purpose, hardware, earlier, latest)
+
+    for earlier in EarlierRun.find(config, purpose):
+        try:
+            plan, record = plan_for(earlier)
+        except InputError:
+            if config.output_dir:
+                raise
+            continue
+        if config.output_dir or same_command(earlier.record, record, plan.config):
+            _say_what_is_kept(config, earlier)
+            return plan, record.model_copy(update={"inherited": earlier.former_defaults})
+    return as_given()
+
+
+def as_continued(config: Config, purpose: Purpose) -> Config:
+    """For a dry run: with the defaults that the run in output_dir keeps."""
+    for earlier in EarlierRun.find(config, purpose) if config.output_dir else ():
+        return with_given(config, earlier.inherited)
+    return config
+
+
+def _say_what_is_kept(config: Config, earlier: EarlierRun) -> None:
+    now = dotted(config)
+    if kept := [f"{key}={spell(value)}" for key, value in earlier.inherited.items() if now[key] not in (None, value)]:
+        console.say(f"An earlier release began this run, and it keeps that release's {' '.join(kept)}")
 
 
 def _plan(config: Config, purpose: Purpose, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
@@ -41,7 +64,7 @@ def _plan(config: Config, purpose: Purpose, hardware: Hardware, command: str) ->
     plan.checkpoint.fetch_weights()
     settings = describe_run(plan.config, open_suite(plan.config.env)) | describe_small_files(plan.checkpoint)
     settings["demos.content"] = plan.survey and plan.survey.sha256[:12]
-    return plan, RunRecord(command=command, start_sha256=plan.checkpoint.sha256(), settings=settings)
+    return plan, RunRecord(command=command, start_sha256=plan.checkpoint.sha256(), settings=settings, inherited={})
 
 
 def _plan_without_start(

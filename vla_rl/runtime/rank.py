@@ -133,7 +133,9 @@ class Rank(Player):
         activity.note("sharding the model")
         self._sharded = ShardedPolicy(policy, device, config.precision, config.memory)
         self._learner: Any = (
-            Update(self._sharded, config, origin) if purpose == "train" else Imitation(self._sharded, config)
+            Update(self._sharded, config, origin, on_policy=True)
+            if purpose == "train"
+            else Imitation(self._sharded, config)
         )
         if latest:
             activity.note("loading the optimiser's state")

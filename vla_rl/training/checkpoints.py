@@ -65,13 +65,13 @@ class Saver:
 
     def step_logged(self) -> None:
         """Its scores may make it the best step, or show that the weights before it are not needed as a fallback."""
-        if best_step(self._job.folder.metrics.rows) == self._step:
+        if self._best_step() == self._step:
             self.save_to_resume()
         self._prune()
 
     def announce_best(self) -> None:
         folder = self._job.folder
-        if (step := best_step(folder.metrics.rows, folder.saved_steps())) not in (None, self._step):
+        if (step := self._best_step(folder.saved_steps())) not in (None, self._step):
             console.say(f"Step {step} had the best validation. To use it, set model.path={folder.best}")
 
     @property
@@ -120,6 +120,13 @@ class Saver:
                 f"The best and the latest {keep} of {saves} checkpoints will be kept, in up to "
                 f"{sizes.peak(keep) / 1e9:.3g} GB. For another number, set train.keep_checkpoints."
             )
+
+    def _best_step(self, among: list[int] | None = None) -> int | None:
+        """The scored scenes have a say only if the user wants that. Without held-out ones, the latest score stands."""
+        rows = [row for row in self._job.folder.metrics.rows if "eval/success_rate" in row]
+        if self._job.config.eval.held_out and not any(row.get("eval/held_out") for row in rows):
+            rows = rows[-1:]
+        return best_step(rows, among)
 
     def _try_to_save(self, scheduled: bool) -> bool:
         try:
@@ -193,7 +200,7 @@ class Saver:
         if most := self._job.config.train.keep_checkpoints or self._default_keep:
             kept = kept[max(len(kept) + 1 - most, 0) :]
         rows = [*run.metrics.rows, {"step": self._step, **self._progress.get("metrics", {})}]  # saved, then logged
-        best, last_good = best_step(rows, steps), last_good_step(rows, steps)
+        best, last_good = self._best_step(steps), last_good_step(rows, steps)
         if best is not None:
             run.link_best(best)
         for step in steps[:-1]:

@@ -71,7 +71,7 @@ def train(job: Job) -> None:
             job.log(row)
         saver.step_logged()
 
-    if has_stalled() and not (progress.stall.is_solved or is_complete() or job.restarts):
+    if has_stalled() and not (progress.stall.is_solved or is_complete()):
         progress.stall = Stall()  # the user has been told, and may have fixed the cause
     saver = Saver(job, config.train.save_every, config.train.steps)
     updater = Updater(job, saver)

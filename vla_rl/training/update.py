@@ -58,9 +58,9 @@ class Share:
 
 
 class Update:
-    def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint) -> None:
-        """`first` is the checkpoint that the run began from."""
-        self._sharded, self._config = sharded, config
+    def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint, on_policy: bool = False) -> None:
+        """`first` is the checkpoint that the run began from. `on_policy` checks that the weights sampled each batch."""
+        self._sharded, self._config, self._on_policy = sharded, config, on_policy
         train, (beta1, beta2) = config.train, config.train.betas
         self.optimizer = torch.optim.AdamW(
             sharded.parameters, lr=train.lr, betas=(beta1, beta2), weight_decay=train.weight_decay, fused=True
@@ -97,7 +97,7 @@ class Update:
                 next(passes)
                 yield UpdateProgress((done := done + _LEARNING_COST) / total, weights_changed=number > 0)
             measures = finish(passes)
-            if number == 0:
+            if number == 0 and self._on_policy:
                 self._check_gap(measures["logprob_mismatch"])
             norm = self._sharded.step(self.optimizer, measures["loss"], self._config.train.max_grad_norm)
             if norm is not None:
