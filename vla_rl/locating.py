@@ -16,7 +16,8 @@ from vla_rl.tracking import run_folder
 from vla_rl.tracking.run_folder import RunFolder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SMALL_FILES = ["*.json", PLATFORM, HASHES, "*_checkpoint.pt"]  # the shards come once these have been checked
+# The shards come once these have been checked.
+_SMALL_FILES = ["*.json", PLATFORM, HASHES, "*_checkpoint.pt", "*--checkpoint.pt", "action_head*", "proprio_projector*"]
 _RLINF_PARTS = ("dcp_checkpoint", "model_state_dict", "local_shard_checkpoint", "*.distcp", "full_weights.pt")
 
 
@@ -34,6 +35,11 @@ class Location:
         if self.is_on_hub:
             _from_hub(self.path, names, revision=self.folder.name)  # a snapshot's folder is named after its commit
         if missing := [name for name in names if not (self.folder / name).is_file()]:
+            if missing == ["model.safetensors"] and any(self.folder.glob("pytorch_model*.bin*")):
+                raise InputError(
+                    f"{self.path} has its weights as pytorch_model*.bin, which is pickled and is not read. Convert "
+                    "them: load the model with its own code, and call save_pretrained(DEST, safe_serialization=True)."
+                )
             raise InputError(f"The checkpoint {self.folder} lacks {', '.join(missing)}. Download or copy it again.")
 
 

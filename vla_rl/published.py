@@ -65,11 +65,19 @@ PRESETS = {
 
 def preset_of_path(path: str | None) -> str | None:
     """For a known Hub id, or its folder in the Hub's cache. The name of any other folder proves nothing."""
+    hub_id = _hub_id(path)
+    return next((name for name, preset in PRESETS.items() if re.fullmatch(preset.hub_ids, hub_id, re.I)), None)
+
+
+def has_adapter_on_top(settings: ModelSettings, path: str) -> bool:
+    """RLinf applies the lora_adapter/ of its *-Lora repositories to the weights beside it."""
+    return settings.preset != "none" and bool(re.fullmatch(r"RLinf/RLinf-OpenVLAOFT-.*-Lora", _hub_id(path), re.I))
+
+
+def _hub_id(path: str | None) -> str:
     cached = re.search(r"(?:^|/)models--([^/]+?)--([^/]+)(?:/snapshots/\w+)?/?$", path or "")
     hub_id = "/".join(cached.groups()) if cached else (path or "").rstrip("/")
-    if hub_id.count("/") != 1:
-        return None
-    return next((name for name, preset in PRESETS.items() if re.fullmatch(preset.hub_ids, hub_id, re.I)), None)
+    return hub_id if hub_id.count("/") == 1 else ""
 
 
 def family_of(settings: ModelSettings, recorded: str | None = None) -> str | None:

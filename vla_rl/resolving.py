@@ -46,6 +46,7 @@ class Evidence(NamedTuple):
 
     settings: dict[str, Any]
     adapter_base: str | None = None  # if the files are an unmerged adapter, and not whole weights
+    has_unused_adapter: bool = False  # beside whole weights, which may or may not include it
 
 
 class Dataset(NamedTuple):
@@ -111,24 +112,32 @@ def resolve(
     if name != published.get("kind") and name in plugins.names("model kind"):
         published = {key: value for key, value in published.items() if key not in _DECODING}
     shown = evidence.settings if name in (None, evidence.settings.get("kind")) else {}
-    if shown.get("head") == "l1" and published.get("head") == "tokens" and "head" not in values:
+    is_stated = "head" in values or all(key in values for key in kind.required)
+    if shown.get("head") == "l1" and published.get("head") == "tokens" and not is_stated:
         raise MissingSettings(
             f"{path} has an L1 head, and the checkpoints of the preset {preset} have none. "
             "If the official OpenVLA-OFT code trained it, use model.preset=oft"
         )
+    if evidence.has_unused_adapter and preset == "rlinf" and not record.settings:
+        raise MissingSettings(
+            f"{path} has lora_adapter/ beside its weights, and RLinf's checkpoints do not say whether those include "
+            f"it. To apply it on top, as RLinf's lora_path does, add model.base_path={path}\n"
+            "To use the weights alone, name a copy of the folder without lora_adapter/."
+        )
+    robot_before = robot_of(saved) if saved else next((name for name in ROBOTS if name in path.lower()), None)
     values = published | shown | values
     if from_scratch or (given.adapt and kind_before not in (None, name)):
         values = {key: _USUAL[key] for key in kind.required} | values  # these choose how it will be trained
     missing = [key for key in kind.required if key not in values]
     if missing or platform is None:
         sure = evidence._replace(settings=shown | ({"kind": name} if name else {}))
-        raise _missing(path, sure, missing, None if platform else candidates, likely, offer_presets=not preset)
+        trained_on = ROBOTS.get(robot_before or "", likely) if preset else likely
+        raise _missing(path, sure, missing, None if platform else candidates, trained_on, preset)
 
     settings = validate(ModelSettings, {"num_images": 1} | values | _lora_settings(given, record, evidence, path))
     if not given.adapt:
         platform = _as_trained(platform, saved, kind, preset)
     _check_fit(settings, platform, None if given.adapt else saved, robot)
-    robot_before = robot_of(saved) if saved else next((name for name in ROBOTS if name in path.lower()), None)
     moved = robot_of(platform) != robot_before and bool(saved or (given.adapt and robot_before))
     return Resolved(settings, platform, None if moved and family != given.preset else family)
 
@@ -250,7 +259,7 @@ def _missing(
     keys: list[str],
     platforms: list[RobotPlatform] | None,
     likely: RobotPlatform | None,
-    offer_presets: bool,
+    family: str | None,
 ) -> MissingSettings:
     """`platforms` are those to choose from, or None if the platform is known."""
     families = {
@@ -258,7 +267,8 @@ def _missing(
         for name, preset in PRESETS.items()
         if all(preset.settings.get(key, value) == value for key, value in evidence.settings.items())
     }
-    usual = _USUAL | next((preset.settings_on(likely) for preset in families.values()), {})
+    nearest = families.get(family or "") or next(iter(families.values()), None)
+    usual = _USUAL | (nearest.settings_on(likely) if nearest else {})
     example, notes = {key: usual[key] for key in keys}, [f"{key}: {_CHOICES[key]}." for key in keys]
     if platforms is not None:
         example["platform"] = platforms[0].name if platforms else "robot.yaml"
@@ -271,7 +281,7 @@ def _missing(
         "  " + " ".join(f"model.{key}={_spell(value)}" for key, value in example.items()),
         *(f"    {note}" for note in notes),
     ]
-    if offer_presets and families and (keys or ALOHA in (platforms or ())):
+    if not family and families and (keys or ALOHA in (platforms or ())):
         lines.append("Or, if it comes from a published family and kept that family's settings, add its preset:")
         lines += [f"  model.preset={name}  ({preset.title})" for name, preset in families.items()]
     return MissingSettings("\n".join(lines))

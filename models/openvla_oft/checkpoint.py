@@ -98,7 +98,7 @@ class OFTCheckpoint(Checkpoint):
             shown |= {"stop_token": True}
         if files.has("action_head"):
             shown |= {"head": "l1"}
-        return Evidence(shown, files.base.path if files.adapter else None)
+        return Evidence(shown, files.base.path if files.adapter else None, files.has_unused_adapter)
 
     @classmethod
     def read_dataset(cls, location: Location, settings: ModelSettings) -> Dataset | None:
@@ -121,6 +121,11 @@ class OFTCheckpoint(Checkpoint):
 
     def describe(self) -> str:
         base = f"\n  a LoRA adapter, merged on loading into {self.files.base.path}" if self.files.adapter else ""
+        if self.files.has_unused_adapter:
+            base = (
+                "\n  lora_adapter/ is not applied: the weights beside it are taken to include it. "
+                f"If they do not, add model.base_path={self.settings.path}"
+            )
         return super().describe() + base
 
     def file(self, name: str) -> Path:

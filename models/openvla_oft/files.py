@@ -9,6 +9,7 @@ from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.locating import Location, locate
+from vla_rl.published import has_adapter_on_top
 from vla_rl.record import Record
 
 from .schemas import PeftConfig
@@ -18,6 +19,7 @@ from .side_files import side_file_shapes
 STATISTICS = "dataset_statistics.json"
 _INDEX, _ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
 _SHARD = re.compile(r"[^/\0]{1,200}\.safetensors")
+_WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 _ADAPTER_FOLDER, _ADAPTER_CONFIG = "lora_adapter", "adapter_config.json"
 
 
@@ -35,9 +37,11 @@ class Files:
             file = self._adapter_folder / _ADAPTER_CONFIG
             PeftConfig.check(content := read_json(file), file)
             self.adapter = PeftConfig(**content)
-            self.base = self._locate_base(settings.base_path or self.adapter.base_model_name_or_path, download)
+            if settings.base_path or not _is_on_top(location, settings):
+                self.base = self._locate_base(settings.base_path or self.adapter.base_model_name_or_path, download)
             beside = [location.folder.parent] if location.folder.name == _ADAPTER_FOLDER else []
             self._homes += [*beside, self.base.folder]
+        self.has_unused_adapter = not self.adapter and (location.folder / _ADAPTER_FOLDER).is_dir()
         self.config_file = self.base.folder / "config.json"
         self.config: dict[str, Any] = read_json(self.config_file)
         if self.config.get("model_type") != "openvla":
@@ -61,9 +65,15 @@ class Files:
         return self._name(zipped if zipped.exists() and not safe.exists() else safe)
 
     def side_file(self, part: str) -> str | None:
-        """The name of `<part>--<step>_checkpoint.pt`, if there is one."""
+        """The name of `<part>--<step>_checkpoint.pt`, if there is one. It may have no step."""
         for home in self._homes:
-            files = sorted(home.glob(f"{part}--*_checkpoint.pt"))
+            files = sorted([*home.glob(f"{part}--*_checkpoint.pt"), *home.glob(f"{part}--checkpoint.pt")])
+            for file in sorted(set(home.glob(f"{part}*")) - set(files)):
+                if file.suffix in _WEIGHTS and file.name not in self._shards_of_base():
+                    raise InputError(
+                        f"{file} would not be read. If it holds the model's {part}, save it with torch.save as "
+                        f"{part}--checkpoint.pt. Otherwise move it out of the folder."
+                    )
             if len(files) > 1:
                 raise InputError(f"{home} has several {part} files: {', '.join(f.name for f in files)}. Keep one.")
             # OpenVLA-OFT's fine-tuning saves statistics beside every head that it used. The base's heads are stale.
@@ -127,7 +137,15 @@ def _unmerged_adapter(location: Location, settings: ModelSettings) -> Path | Non
     if (location.folder / _ADAPTER_CONFIG).exists():
         return location.folder
     inner = location.folder / _ADAPTER_FOLDER
-    return inner if inner.is_dir() and (settings.base_path or not _has_weights(location)) else None
+    if inner.is_dir() and (settings.base_path or not _has_weights(location) or _is_on_top(location, settings)):
+        return inner
+    return None
+
+
+def _is_on_top(location: Location, settings: ModelSettings) -> bool:
+    """Whether lora_adapter/ is known to apply to the weights beside it."""
+    has_both = (location.folder / _ADAPTER_FOLDER).is_dir() and _has_weights(location)
+    return has_both and has_adapter_on_top(settings, location.path)
 
 
 def _has_weights(location: Location) -> bool:

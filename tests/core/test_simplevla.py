@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from helpers import simplevla_line
+from vla_rl import simplevla
 from vla_rl.cli import main
 from vla_rl.config.recipe import config_from, dotted, load_config, parse_overrides
 from vla_rl.errors import InputError
@@ -295,3 +296,11 @@ def test_what_is_known_of_the_weights_comes_before_what_a_line_implies(tmp_path)
 def test_a_line_is_enough_for_a_checkpoint_without_a_record(dry_run, tiny_foreign):
     line = simplevla_line("libero_train", path=tiny_foreign, unnorm_key="libero_spatial", n_gpus_per_node=0)
     assert dry_run("train", *line)[0]["model.head"] == "tokens"
+
+
+def test_another_preset_gets_only_the_model_keys_that_the_line_states():
+    def proprio(*words):
+        return simplevla.translate(dict(word.split("=") for word in words), False).values.get("model.use_proprio")
+
+    typed = "actor_rollout_ref.rollout.use_proprio=False"
+    assert (proprio(), proprio("model.preset=oft"), proprio("model.preset=oft", typed)) == (False, None, False)

@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 
 from helpers import published_checkpoint
 from vla_rl import InputError, load_policy
+from vla_rl.checkpoint import open_checkpoint
 from vla_rl.cli import main
+from vla_rl.config.model import ModelSettings
 
 QUERY = "language_model.model.layers.0.self_attn.q_proj"
 
@@ -129,3 +131,35 @@ def test_a_folder_around_a_checkpoint_is_named_for_what_it_is(tmp_path, refusal,
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("{}")
     assert advice in refusal("export", named, "out")
+
+
+def test_side_files_without_a_step_are_read_and_other_names_are_refused(tmp_path):
+    folder = published_checkpoint(tmp_path / "l1", "libero_l1", record=False)
+    expected = weights_of(folder, preset="oft")
+    for file in folder.glob("*.pt"):
+        file.rename(folder / f"{file.name.partition('--')[0]}--checkpoint.pt")
+    torch.testing.assert_close(weights_of(folder, preset="oft"), expected, atol=0, rtol=0)
+    (folder / "action_head--checkpoint.pt").rename(folder / "action_head.pth")
+    with pytest.raises(InputError, match=r"action_head\.pth would not be read"):
+        load_policy(folder, preset="oft")
+
+
+def test_pickled_weights_are_to_be_converted(tiny_foreign, tmp_path):
+    folder = shutil.copytree(tiny_foreign, tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors*"))
+    (folder / "pytorch_model.bin").touch()
+    with pytest.raises(InputError, match="safe_serialization=True"):
+        load_policy(folder, preset="simplevla")
+
+
+def test_an_adapter_beside_weights_is_applied_asked_about_or_announced(tmp_path):
+    def query(path, **settings):
+        return weights_of(path, **settings)[f"{QUERY}.weight"]
+
+    clone = published_checkpoint(tmp_path / "clone", "libero_discrete", record=False)
+    expected = query(clone, preset="rlinf") + 0.25
+    write_adapter(clone / "lora_adapter", "/gone")
+    cached = shutil.copytree(clone, tmp_path / "models--RLinf--RLinf-OpenVLAOFT-LIBERO-90-Base-Lora/snapshots/c")
+    assert torch.equal(query(cached), expected) and torch.equal(query(clone, preset="rlinf", base_path=clone), expected)
+    with pytest.raises(InputError, match=r"on top.*base_path"):
+        load_policy(clone, preset="rlinf")
+    assert "lora_adapter/ is not applied" in open_checkpoint(ModelSettings(path=str(clone), preset="oft")).describe()

@@ -192,3 +192,19 @@ def test_a_protocol_is_not_passed_on_to_another_robot(tmp_path):
 
 def test_the_key_accepts_every_preset():
     assert all(ModelSettings(preset=name).preset == name for name in PRESETS)
+
+
+def test_the_four_settings_are_enough_under_any_hub_id(cached, tmp_path):
+    official = published_checkpoint(tmp_path / "official", "libero_l1", record=False)
+    for hub_id in ("Haozhan72/Openvla-oft-libero10", "RLinf/RLinf-OpenVLAOFT-LIBERO-90"):
+        shutil.copytree(official, cached(hub_id), dirs_exist_ok=True)
+        assert opened(hub_id, LIBERO, **STATED).settings.head == "l1"
+    cached("openvla/openvla-7b")
+    assert decoding(opened("openvla/openvla-7b", LIBERO, **STATED)) == STATED
+
+
+def test_on_a_new_robot_the_example_line_is_that_of_the_checkpoints_family(cached, tmp_path):
+    cached(hub_id := "RLinf/RLinf-OpenVLAOFT-GRPO-LIBERO-long")
+    (tmp_path / "arm.yaml").write_text("base: tabletop\nname: arm")
+    with pytest.raises(InputError, match=r"\n  model\.stop_token=false "):
+        opened(hub_id, platform=str(tmp_path / "arm.yaml"), adapt=True)

@@ -30,6 +30,8 @@ _IMPLIED = {
     "model.preset": ("model.kind", "model.attention", "model.stop_token", "model.num_images", "eval.protocol"),
     "train.protocol": ("eval.held_out",),
 }
+# Where the line leaves these out, SimpleVLA-RL's defaults do not hold for another preset.
+_DEFAULTS_OF_THE_MODEL = {"model.use_proprio": "~rollout.use_proprio", "model.unnorm_key": "~rollout.unnorm_key"}
 
 
 @dataclass
@@ -66,9 +68,11 @@ def translate(overrides: Mapping[str, str | None], training: bool) -> Translatio
     if training:
         prompts = _LIBERO_TASKS.get(suite, 1) * theirs["data.num_trials_per_task"]
         result.values |= translate_training(theirs, prompts, result.notes)
+    untyped = [ours for ours, key in _DEFAULTS_OF_THE_MODEL.items() if not theirs.text(key)]
     for choice, implied in _IMPLIED.items():
         if native.get(choice) not in (None, "none", _PROTOCOL):
-            result.values = {key: value for key, value in result.values.items() if key not in implied}
+            omitted = [*implied, *(untyped if choice == "model.preset" else ())]
+            result.values = {key: value for key, value in result.values.items() if key not in omitted}
     result.values |= native
     if ignored := theirs.unread():
         result.notes.append(f"Ignored, having no effect here: {', '.join(map(keys.long, ignored))}")
