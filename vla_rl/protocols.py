@@ -19,6 +19,7 @@ from vla_rl.runtime.suite_code import source_digest
 from vla_rl.suite import Suite, open_suite
 
 CUSTOM, DEFAULT = "custom", "default"  # the latter is the name in a suite that has no published scores
+CONTENT = "content"  # in a result's protocol: `Suite.content`
 _HAVE_EFFECT = ("scoring", "learning")
 
 
@@ -31,19 +32,23 @@ class Protocol(NamedTuple):
         return f"A custom protocol, not comparable with published scores: {'; '.join(self.departures)}."
 
 
-def choose_protocol(config: Config, suite: Suite, checkpoint: Checkpoint | None) -> dict[str, Any]:
+def choose_protocol(
+    config: Config, suite: Suite, checkpoint: Checkpoint | None, demos_robot: str | None = None
+) -> dict[str, Any]:
     """Values for the keys that `config` leaves unset. A dry run may lack the checkpoint.
 
     A simulator's setting that the checkpoint was trained with comes before the protocol's, unless the user names one.
+    The policy's robot comes before every protocol's.
     """
     published, named = suite.protocols(), config.eval.protocol
     if named and named not in published:
         raise unknown(f"eval.protocol for {config.env.suite}:", named, published)
     inherited = checkpoint.protocol if checkpoint else protocol_of(config.model)
-    name = named or (inherited if inherited and inherited in published else next(iter(published)))
+    name = named or suite.protocol_of_family(inherited)
     scoring, trained_with = _scoring_keys(config), checkpoint.trained_with() if checkpoint else {}
     remembered = {key: value for key, value in trained_with.items() if key in scoring}
     suggested = remembered | published[name] if named else published[name] | remembered
+    suggested |= known_robot(config, suite, checkpoint, demos_robot)
     if config.train.protocol != "held_out":
         suggested |= {"eval.held_out": False} | suite.training_protocol(config.train.protocol)
     given = given_keys(config)
@@ -51,13 +56,31 @@ def choose_protocol(config: Config, suite: Suite, checkpoint: Checkpoint | None)
     return chosen | {"eval.protocol": name, "env.max_steps": open_suite(changed(config, chosen).env).max_steps}
 
 
+def known_robot(config: Config, suite: Suite, checkpoint: Checkpoint | None, demos_robot: str | None) -> dict[str, Any]:
+    """Those of the suite's `robot_keys` that the user, the demonstrations or the checkpoint state."""
+    if checkpoint is None:
+        return suite.robot_of_policy(protocol_of(config.model), {}, demos_robot)
+    return suite.robot_of_policy(checkpoint.protocol, checkpoint.trained_with(), demos_robot)
+
+
+def keys_left_to_checkpoint(config: Config, suite: Suite) -> set[str]:
+    """The unset keys that a checkpoint which is not on this machine may yet decide, by its record or its preset."""
+    published = suite.protocols()
+    if len(published) == 1 or protocol_of(config.model):
+        return set()
+    if named := config.eval.protocol:
+        return set(suite.robot_keys) - suite.robot_of_policy(named, {}, None).keys() - given_keys(config)
+    return {"eval.protocol", "env.max_steps", *suite.robot_keys}.union(*published.values()) - given_keys(config)
+
+
 def describe_protocol(config: Config, suite: Suite) -> dict[str, Any]:
     """The first keys of a result's `protocol`."""
-    source = source_digest(type(suite))
+    source, content = source_digest(type(suite)), suite.content()
     return {
         **name_protocol(config, suite)._asdict(),
         "suite": config.env.suite,
         **({"source_sha256": source} if source else {}),
+        **({CONTENT: content} if content else {}),
         "settings": suite_settings(config),
     }
 

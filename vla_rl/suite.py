@@ -71,6 +71,7 @@ class Suite(ABC):
     chunk_stops_at_success: bool = False  # if not, `step_chunk` is used only once the env has terminated at a success
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
     saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
+    robot_keys: tuple[str, ...] = ()  # dotted keys that choose between robots with one platform
     chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
 
     def __init__(self, settings: EnvSettings) -> None:
@@ -145,6 +146,11 @@ class Suite(ABC):
         """
         return {"default": {}}
 
+    def protocol_of_family(self, name: str | None) -> str:
+        """The default for a checkpoint whose family's scores follow the protocol `name`."""
+        published = self.protocols()
+        return name if name and name in published else next(iter(published))
+
     def departures(self, trials: int) -> list[str]:
         """How an evaluation differs from every published protocol in what no key shows, such as unscreened seeds."""
         return []
@@ -156,6 +162,10 @@ class Suite(ABC):
     def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
         """Values for dotted keys that the user left unset, given those of the protocols and the checkpoint."""
         return suggested
+
+    def robot_of_policy(self, protocol: str | None, trained_with: dict[str, Any], demos: str | None) -> dict[str, Any]:
+        """The `robot_keys` that something states, given a checkpoint's protocol and record, and `Survey.robot`."""
+        return {}
 
     def check_foreign_policy(self) -> None:
         """Raises if a setting would be a guess, for a checkpoint that has neither a record nor a protocol here."""
@@ -185,6 +195,10 @@ class Suite(ABC):
 
     def protocol(self, trials: int) -> dict[str, Any]:
         """What a reader needs to know to compare two scores, beyond the horizon."""
+        return {}
+
+    def content(self) -> dict[str, str]:
+        """Digests of the simulator's own files that a user may have edited, by name. Quick, and it never raises."""
         return {}
 
     def warnings(self, trials: int) -> list[str]:

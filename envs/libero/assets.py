@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from vla_rl.config.validation import expand_home
+from vla_rl.digests import digest_of
 from vla_rl.errors import MachineError
 from vla_rl.network import from_hub
 
@@ -18,6 +19,8 @@ _PARTS = (
     "textures",
     "turbosquid_objects",
 )
+_READ = (".xml", ".png", ".jpg", ".obj", ".msh", ".stl")  # by MuJoCo
+_SAMPLE_BYTES = 16_384
 
 
 def find_assets(named: str | os.PathLike[str] | None = None, download: bool = True) -> Path:
@@ -41,6 +44,18 @@ def find_assets(named: str | os.PathLike[str] | None = None, download: bool = Tr
             f"LIBERO's assets are not here, and the Hugging Face Hub did not give {HUB_DATASET}: {error}\nRun "
             "`vla-rl download RECIPE` on a machine with a network, or set LIBERO_ASSETS=FOLDER."
         ) from None
+
+
+def digest_assets(folder: Path) -> str:
+    """The XML files count whole. Meshes and textures, which are 600 MB, count by their size and their first bytes."""
+    parts = []
+    for part in _PARTS:
+        for parent, _, names in os.walk(folder / part, followlinks=True):
+            for file in (Path(parent, name) for name in names if name.endswith(_READ) and name[0] != "."):
+                with file.open("rb") as stream:
+                    start = stream.read(-1 if file.suffix == ".xml" else _SAMPLE_BYTES)
+                parts.append((str(file.relative_to(folder)), file.stat().st_size, digest_of(start)))
+    return digest_of(ascii(sorted(parts)).encode())
 
 
 def _missing(folder: Path) -> list[str]:

@@ -21,7 +21,7 @@ from vla_rl.runtime.hardware import Hardware
 from vla_rl.suite import Scene, Split, Suite
 
 from . import benchmark, gl, heap
-from .assets import find_assets
+from .assets import digest_assets, find_assets
 from .expert import SCRIPTS, Expert
 from .tasks import Instructions, find_tasks
 from .upstream import import_environment
@@ -189,6 +189,12 @@ class LiberoSuite(Suite):
             **({"bddl_sha256": own} if own else {}),
             **({"fidelity": "fast", "frame_size": self.settings.fast_frame_size} if self._scores_fast else {}),
         }
+
+    def content(self) -> dict[str, str]:
+        try:
+            return {"assets": digest_assets(find_assets(self.settings.assets, download=False))}
+        except (MachineError, OSError):
+            return {}
 
     def _check_own_tasks(self) -> None:
         """In a child process, since importing LIBERO loads OpenGL, after which a model's imports may crash."""

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 from vla_rl.config.files import read_yaml
 from vla_rl.config.validation import expand_home
+from vla_rl.digests import digest_of
 from vla_rl.errors import MachineError, unknown
 from vla_rl.limits import refuse_lfs_pointer
 
@@ -82,6 +84,12 @@ class Checkout:
         for folder in ("objects", "background_texture/unseen"):  # their sizes shift the random numbers
             total.update(f"{sum(1 for _ in (assets / folder).glob('*'))},".encode())
         return total.hexdigest()
+
+    def code_digest(self, task: str) -> str:
+        """Of the task's file and the base class, which decide what counts as a success. Comments do not count."""
+        files = (self.code / "envs" / f"{name}.py" for name in (task, "_base_task"))
+        with warnings.catch_warnings(action="ignore"):  # of invalid escapes
+            return digest_of("\n".join(ast.unparse(ast.parse(file.read_bytes())) for file in files).encode())
 
     def setup_arguments(self, task: str, config: TaskConfig, embodiment: Embodiment) -> dict[str, Any]:
         """What a task's `setup_demo` takes. RoboTwin reports a missing asset late and obscurely, so all are checked."""

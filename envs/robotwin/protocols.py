@@ -5,10 +5,13 @@ from typing import Any
 from vla_rl.errors import InputError, MachineError
 
 from .checkout import Checkout
-from .embodiment import STOCK_ROBOT, TWO_PIPERS, parse_embodiment, spell_embodiment
+from .embodiment import STOCK_ROBOT, TWO_PIPERS, Embodiment, parse_embodiment, spell_embodiment
 from .settings import RoboTwinSettings
 from .task_config import STOCK_SCENES, TaskConfig
 from .tasks import RLINF_TASKS, horizon
+
+PEERS = ("simplevla", "rlinf")  # their policies drive two Pipers, on every task
+_ROBOTS_OF_DATA = {"aloha_agilex": STOCK_ROBOT, "piper": TWO_PIPERS}
 
 
 class _FromTaskConfig(list[str]):
@@ -67,6 +70,25 @@ def choose_settings(settings: RoboTwinSettings, suggested: dict[str, Any]) -> di
     if "env.max_steps" in chosen and not settings.horizons:
         chosen["env.max_steps"] = config.max_steps or chosen["env.max_steps"]
     return chosen
+
+
+def robot_of_demonstrations(name: str, given: list[str] | None, of_task_config: Embodiment | None) -> Embodiment:
+    """`name` is from their folder, and does not tell the distance between two arms."""
+    stated = parse_embodiment(given) if given else of_task_config
+    if stated is None and name in _ROBOTS_OF_DATA:
+        return _ROBOTS_OF_DATA[name]
+    if stated is None:
+        raise InputError(
+            f"The demonstrations are of the robot {name}, by their folder's name. Say how its arms stood, as "
+            "env.embodiment=[left,right,metres], with the names in RoboTwin's _embodiment_config.yml."
+        )
+    if name not in spell_embodiment(stated).lower().replace("-", "_"):
+        source = "env.embodiment" if given else "the task config"
+        raise InputError(
+            f"The demonstrations are of the robot {name}, by their folder's name, and {source} has "
+            f"{spell_embodiment(stated)}. Correct {source}, or rename the folder if its name is wrong."
+        )
+    return stated
 
 
 def _choose_robot(config: TaskConfig, suggested: Any) -> list[str]:

@@ -20,7 +20,7 @@ from vla_rl.suite import Scene, Split, Suite
 
 from . import protocols, screening, vulkan
 from .checkout import Checkout, arm_joints
-from .embodiment import Embodiment, parse_embodiment, spell_embodiment
+from .embodiment import STOCK_ROBOT, TWO_PIPERS, Embodiment, parse_embodiment, spell_embodiment
 from .seeds import UNSCREENED, SeedList, read_seeds
 from .settings import RoboTwinSettings
 from .task_config import STOCK_SCENES, TaskConfig
@@ -37,13 +37,14 @@ class RoboTwinSuite(Suite):
     actor_gpu_gib = 2.0  # a guess
     chunk_stops_at_success = True
     packages = ("sapien", "toppra")
-    saved_keys = ("embodiment", "chunk_mode", "shader")
+    robot_keys = ("env.embodiment",)
 
     def __init__(self, settings: RoboTwinSettings) -> None:
         super().__init__(settings)
         self.tasks = (settings.task,)
         self.default_max_steps = horizon(settings.task, settings.horizons or "robotwin")
         self.chunk_is_one_motion = settings.chunk_mode == "spline"
+        self.saved_keys = ("embodiment",) * bool(settings.embodiment) + ("chunk_mode", "shader")
 
     @classmethod
     def recipes(cls, name: str) -> dict[str, dict[str, Any]]:
@@ -153,11 +154,25 @@ class RoboTwinSuite(Suite):
         own = {"env.task_config": name}  # it counts as the stock config whose scenes it gives
         return {n: keys | own if keys["env.task_config"] == variant else keys for n, keys in published.items()}
 
+    def protocol_of_family(self, name: str | None) -> str:
+        """On a task that RLinf has no score for, SimpleVLA-RL's protocol has the same settings."""
+        return "simplevla" if name == "rlinf" and name not in self.protocols() else super().protocol_of_family(name)
+
     def training_protocol(self, name: str) -> dict[str, Any]:
         return {"env.train_textures": "unseen", "env.train_instruction_type": "seen"}
 
     def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
         return protocols.choose_settings(self.settings, suggested)
+
+    def robot_of_policy(self, protocol: str | None, trained_with: dict[str, Any], demos: str | None) -> dict[str, Any]:
+        robot: Any
+        if demos:
+            own = self._task_config.embodiment if self._task_config and not self._task_config.is_stock else None
+            robot = protocols.robot_of_demonstrations(demos, self.settings.embodiment, own)
+        else:
+            of_family = TWO_PIPERS if protocol in protocols.PEERS else None
+            robot = self.settings.embodiment or trained_with.get("env.embodiment") or of_family
+        return {"env.embodiment": list(map(str, parse_embodiment(robot)))} if robot else {}
 
     def check_foreign_policy(self) -> None:
         if self.settings.embodiment is None and self._task_config and self._task_config.is_stock:
@@ -186,10 +201,16 @@ class RoboTwinSuite(Suite):
             **({"task_config_sha256": config.sha256} if config and config.variant != config.file.stem else {}),
             "train_instruction_type": self.settings.train_instruction_type,
             **self._own_training_seeds(),
-            "embodiment": self._embodiment,
+            "embodiment": self._embodiment if self.settings.embodiment or config else STOCK_ROBOT,
             "seed_screening": {split: listed.screening for split, listed in self._seeds.items()},
             "validation_seeds": list(self._seeds["validation"].seeds[:trials]),
         }
+
+    def content(self) -> dict[str, str]:
+        try:
+            return {"task code": Checkout.find(self.settings.root).code_digest(self.settings.task)}
+        except (MachineError, OSError, SyntaxError, ValueError):
+            return {}
 
     def warnings(self, trials: int) -> list[str]:
         found, config = [], self._task_config

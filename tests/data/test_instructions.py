@@ -104,6 +104,17 @@ def test_unlabelled_robotwin_episodes_are_left_out_and_counted(tmp_path):
         survey(read(tmp_path / "lift_pot", ALOHA), ALL_OF_THEM, ALOHA)
 
 
+def test_one_unlabelled_file_in_robotwins_current_layout_does_not_refuse_the_rest(tmp_path):
+    import h5py
+
+    layouts.write_robotwin_pairs(tmp_path, episodes(ALOHA, (16, 16)))
+    for number, path in enumerate(sorted(tmp_path.rglob("*.hdf5"), key=lambda path: path.name)[2:]):
+        with h5py.File(path, "r+") as file:
+            del file["instructions"]
+            file.update({"instructions": "[]"} if number else {})
+    assert "2 of 4 episodes" in survey(read(tmp_path, ALOHA), ALL_OF_THEM, ALOHA).warnings[0]
+
+
 def test_episodes_that_are_too_short_are_counted(tmp_path):
     found = survey(read(layouts.write_libero(tmp_path, TRUTH, original=False)), SftSettings(), LIBERO)
     assert "2 of 4 episodes, which are shorter than a chunk of 8" in found.warnings[0]

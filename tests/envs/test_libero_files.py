@@ -15,7 +15,7 @@ from helpers import PLUGINS, python
 from vla_rl import InputError, limits
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero.angles import read_angle
-from vla_rl.envs.libero.assets import find_assets
+from vla_rl.envs.libero.assets import digest_assets, find_assets
 from vla_rl.envs.libero.simulation import Simulation
 from vla_rl.envs.libero.tasks import Task, find_tasks
 from vla_rl.envs.libero.upstream import import_environment, import_libero, without_eval
@@ -135,3 +135,13 @@ import_libero(".")
     written = set(python(source, env=given).stdout.split())
     assert "MUJOCO_GL" in written  # by robosuite, which shows that writes are seen
     assert written <= given.keys() - {"LIBERO_CONFIG_PATH", "MPLCONFIGDIR"}
+
+
+def test_the_assets_count_by_their_content_and_not_by_their_place(tmp_path):
+    def digest(name, colour):
+        (tmp_path / name / "textures").mkdir(parents=True)
+        (tmp_path / name / "textures" / "floor.png").write_text(colour)
+        (tmp_path / name / "textures" / "notes.txt").write_text(name)
+        return digest_assets(tmp_path / name)
+
+    assert digest("here", "grey") == digest("there", "grey") != digest("edited", "blue")

@@ -7,6 +7,7 @@ import yaml
 
 from helpers import random_checkpoint
 from vla_rl import InputError
+from vla_rl.cli import main
 from vla_rl.config.recipe import changed, load_config
 from vla_rl.protocols import choose_protocol, name_protocol
 from vla_rl.runtime.choosing import open_policy_for
@@ -173,3 +174,32 @@ def test_an_updated_clone_keeps_the_users_configs_in_the_earlier_folder(write, t
 def test_without_a_checkout_no_robot_is_written_for_an_unknown_task_config(monkeypatch):
     monkeypatch.delenv("ROBOTWIN_ROOT", raising=False)
     assert [chosen(f"env.task_config={name}").env.embodiment for name in ("demo_clean", "mine")] == [ALOHA, None]
+
+
+def test_the_policys_robot_comes_before_a_named_protocols(write, piper_policy):
+    for policy in (piper_policy, "model.preset=simplevla", "model.preset=rlinf"):
+        assert chosen(policy, "eval.protocol=robotwin").env.embodiment == PIPERS
+        assert chosen(policy, "eval.protocol=robotwin", "env.embodiment=aloha-agilex").env.embodiment == ALOHA
+
+
+def test_rlinfs_preset_holds_on_a_task_that_it_has_no_score_for(write):
+    config = chosen("model.preset=rlinf", "env.task=stack_blocks_two")
+    assert (config.eval.protocol, config.env.embodiment, config.env.chunk_mode) == ("simplevla", PIPERS, "spline")
+
+
+def test_a_dry_run_without_its_checkpoint_leaves_the_protocol_open(piper_policy, tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("ROBOTWIN_ROOT", raising=False)
+    assert main(["eval", "--dry-run", f"robotwin2_{TASK}", f"model.path={tmp_path / 'later'}", "eval.trials=7"]) == 0
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    assert main(["eval", "--dry-run", str(tmp_path / "printed.yaml"), piper_policy, "model.preset=simplevla"]) == 0
+    env, evaluation = map(yaml.safe_load(capsys.readouterr().out).get, ("env", "eval"))
+    assert (env["embodiment"], env["chunk_mode"], env["task_config"]) == (PIPERS, "spline", "demo_randomized")
+    assert (env["max_steps"], evaluation["protocol"], evaluation["trials"]) == (200, "simplevla", 7)
+
+
+def test_an_edit_of_the_tasks_code_changes_its_digest_and_a_comment_does_not(write, tmp_path):
+    def content(code):
+        (tmp_path / "envs" / f"{TASK}.py").write_text(f"def check_success(self):\n    return {code}")
+        return open_suite(chosen().env).content()
+
+    assert content("self.is_up") == content("self.is_up  # lifted") != content("True")

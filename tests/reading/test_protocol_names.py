@@ -192,3 +192,14 @@ def test_a_checkpoint_picked_on_the_scored_scenes_says_so(make_run, command, hel
     assert ("(checkpoint picked on the scored scenes) |" in command("table", "best")) == (not held_out)
     assert ("best checkpoint was picked on them" in command("table", "run")) == (not held_out)
     assert "picked" not in command("table", "last")
+
+
+def test_edited_simulator_files_keep_results_apart_and_results_without_a_digest_compare(make_run, command):
+    unknown = make_run("unknown", "10 01", command="eval")
+    stock, edited = (
+        make_run(name, "10 01", command="eval", start=name, protocol={"content": {"assets": name}})
+        for name in ("stock", "edited")
+    )
+    command("compare", unknown, edited)
+    command("compare", stock, edited, code=2)
+    assert "assets=edited" in command("table", unknown, stock, edited)

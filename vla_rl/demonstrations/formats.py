@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Literal
 
 from vla_rl.config.demos import DemoSettings
-from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.conventions import Converted
 from vla_rl.demonstrations.source import Source, in_natural_order, reading
 from vla_rl.errors import InputError, require_extra
@@ -22,7 +21,7 @@ def check(settings: DemoSettings) -> None:
     _find(settings)
 
 
-def open_demonstrations(settings: DemoSettings, platform: RobotPlatform | None) -> Demonstrations:
+def open_demonstrations(settings: DemoSettings, platform: RobotPlatform | None) -> Converted:
     """The episodes at `settings.path`, in the platform's terms. Refuses data that leaves a convention open."""
     demonstrations = Converted(open_source(settings), settings, platform)
     if demonstrations.questions:

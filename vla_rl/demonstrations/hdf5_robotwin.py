@@ -45,8 +45,7 @@ class RoboTwin(Source):
         self._files, self._open, self._with_state = files, opened, settings.state is None
         tasks = {_task(file) for file in files}
         self.name = tasks.pop() if len(tasks) == 1 else settings.path.name
-        self._needs_labels = not (settings.instruction or settings.keep_unlabelled)
-        _check_one_robot(files)
+        self.robot = _only_robot(files)
         with reading(files[0]):
             root = opened(files[0])
             self.cameras = [name for name in members(root, self._cameras_group) if has(root, self._frames_path(name))]
@@ -74,11 +73,6 @@ class RoboTwin(Source):
         with reading(file):
             actions, state = self._joints(self._open(file))
             wordings = _listed_wordings(file) or _own_wordings(self._open(file))
-        if not wordings and self._needs_labels and not any((file.parent.parent / name).exists() for name in _LISTINGS):
-            raise InputError(
-                f"{file} has no instruction. Copy RoboTwin's instructions/ folder too, which lies beside data/, or "
-                'give all such episodes one with demos.instruction="...".'
-            )
 
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
             with reading(file):
@@ -117,16 +111,17 @@ def _task(file: Path) -> str:
     return file.parent.parent.parent.name if file.parent.name == "data" else file.parent.name
 
 
-def _check_one_robot(files: Sequence[Path]) -> None:
+def _only_robot(files: Sequence[Path]) -> str | None:
     """Several of RoboTwin's robots have 14 joints, and only the folder's name tells them apart."""
     robots = {
-        robot[0].lower().replace("-", "_"): file.parent.parent
+        re.sub(r"[^a-z0-9]", "_", robot[0].lower()): file.parent.parent
         for file in files
         if file.parent.name == "data" and (robot := _ROBOTS.search(file.parent.parent.name))
     }
     if len(robots) > 1:
         folders = " and ".join(map(str, robots.values()))
         raise InputError(f"{folders} hold episodes of different robots. Name a folder that holds only one robot's.")
+    return next(iter(robots), None)
 
 
 def _decode_swapped(content: bytes, file: Path) -> np.ndarray:

@@ -53,6 +53,7 @@ class Source:
     was_jpeg = False
     failed = 0  # episodes that were left out
     platform: RobotPlatform | None = None  # the one that such data is usually for
+    robot: str | None = None  # which of a simulator's robots made it, such as aloha_agilex, if the data tells
     converted_dims: Sequence[int] | None = None  # in our own recordings: the actions where 1 already means open
 
     def __len__(self) -> int:

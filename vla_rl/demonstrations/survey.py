@@ -33,6 +33,7 @@ class Survey(NamedTuple):
     sha256: str  # of the tasks, actions and states
     percentiles: dict[str, list[list[float]]]  # of "action" and "proprio": [101, size]
     warnings: Sequence[str] = ()
+    robot: str | None = None  # as `Source.robot`
 
     def sizes(self) -> str:
         chunks = sum(starts for _, starts in self.training)
@@ -56,7 +57,8 @@ def survey_apart(config: Config, platform: RobotPlatform) -> Survey:
 
 def probe(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
     config, platform = config_from(settings), RobotPlatform(**robot)
-    return Finding("ok", json.dumps(survey(formats.open_demonstrations(config.demos, platform), config.sft, platform)))
+    data = formats.open_demonstrations(config.demos, platform)
+    return Finding("ok", json.dumps(survey(data, config.sft, platform)._replace(robot=data.source.robot)))
 
 
 def survey(data: Demonstrations, sft: SftSettings, platform: RobotPlatform) -> Survey:

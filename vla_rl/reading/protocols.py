@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from vla_rl.digests import PREFIX
-from vla_rl.protocols import CUSTOM, DEFAULT
+from vla_rl.protocols import CONTENT, CUSTOM, DEFAULT
 from vla_rl.reading.earlier import UNRECORDED
 from vla_rl.reading.results import PACKAGES, Results
 from vla_rl.reading.roles import schema_of
@@ -14,7 +14,7 @@ from vla_rl.reading.text import spell_briefly
 Differences = dict[str, tuple[Any, Any]]
 
 SOURCE = "source_sha256"
-_DERIVED = {"name", "departures", "settings", SOURCE}
+_DERIVED = {"name", "departures", "settings", SOURCE, CONTENT}
 _NOT_SIMULATORS = {"python", *PACKAGES}
 # What results say of the policy under a name that is no key's. The last two are parts of the platform.
 _OF_THE_POLICY = {"decoding", "chunk_length", "image_steps"}
@@ -77,8 +77,14 @@ def protocol_differences(a: Results, b: Results) -> Differences:
         if old.is_earlier and not new.is_earlier:  # a user's keys had no roles then, and all were taken to count
             unknown |= {key for key in values.keys() - theirs.keys() if key.startswith("env.")}
     found = {key: pair for key, pair in found.items() if key not in unknown and f"env.{key}" not in found}
+    found |= {key: pair for key, pair in _differences(_content(a), _content(b)).items() if None not in pair}
     names = _differences(a.task_names, b.task_names)
     return found | {f"task {task}": pair for task, pair in names.items() if None not in pair}
+
+
+def _content(results: Results) -> dict[str, Any]:
+    """The digests of the simulator's files. Stored results may lack them."""
+    return content if isinstance(content := results.protocol.get(CONTENT), dict) else {}
 
 
 def doubts(a: Results, b: Results) -> list[str]:

@@ -14,7 +14,7 @@ from vla_rl.doctor import resources
 from vla_rl.doctor.check import Finding
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.expert import ScriptedExpert
-from vla_rl.protocols import choose_protocol, name_protocol
+from vla_rl.protocols import choose_protocol, keys_left_to_checkpoint, known_robot, name_protocol
 from vla_rl.record import RECORD as CHECKPOINT_RECORD
 from vla_rl.resume.manifest import read_manifest
 from vla_rl.runtime import simulator
@@ -85,9 +85,7 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
         check_adapter(config, purpose, checkpoint)
     if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
         config = fill("", lora_rates(as_given))
-    if checkpoint and simulates(config, purpose) and _is_foreign(checkpoint, suite) and not config.eval.protocol:
-        suite.check_foreign_policy()
-    config = fill("", choose_protocol(as_given, suite, checkpoint))
+    config = fill("", _choose_env(as_given, purpose, suite, checkpoint, survey))
     if purpose == "eval" and checkpoint and config.train.tasks is None:
         trained = checkpoint.trained_with().get(TRAINED_TASKS)
         if isinstance(trained, list) and trained and all(task in suite.tasks for task in trained):
@@ -99,7 +97,9 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
             prepared = simulator.prepare(config, download=warn is None)
             config = fill("env.", prepared)
     check_levers(fill("", machine or {}), purpose)
-    if checkpoint is None or machine is None:
+    if checkpoint is None:
+        return Plan(_left_unset(config, keys_left_to_checkpoint(as_given, suite)), None)
+    if machine is None:
         return Plan(config, checkpoint)
 
     job, notices = fill("", machine | device_defaults(config, suite, machine["device"])), []
@@ -129,12 +129,38 @@ def plan_job(config: Config, purpose: Purpose, hardware: Hardware, warn: Callabl
     return Plan(config if warn else job, checkpoint, needs.memory, notices, survey)
 
 
-def _is_foreign(checkpoint: Checkpoint, suite: Suite) -> bool:
-    """Nothing says which simulator settings it was trained with. That also holds for an export of such a one."""
-    if isinstance(checkpoint, ScriptedExpert) or checkpoint.protocol in suite.protocols():
+def _choose_env(
+    config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint | None, survey: Survey | None
+) -> dict[str, Any]:
+    """The protocol's keys. A robot that nothing states is asked for, or stays unset if no simulator needs it."""
+    demos_robot = survey.robot if survey else None
+    chosen = choose_protocol(config, suite, checkpoint, demos_robot)
+    if checkpoint is None or known_robot(config, suite, checkpoint, demos_robot):
+        return chosen
+    if not simulates(config, purpose):
+        return {key: value for key, value in chosen.items() if key not in suite.robot_keys}
+    if not config.eval.protocol and _is_foreign(checkpoint, has_demos=survey is not None):
+        suite.check_foreign_policy()
+    return chosen
+
+
+def _is_foreign(checkpoint: Checkpoint, has_demos: bool) -> bool:
+    """Whether it may have learnt a robot that its record does not name. The first release had only the stock one."""
+    if isinstance(checkpoint, ScriptedExpert):
         return False
     record = checkpoint.folder / CHECKPOINT_RECORD
-    return not record.exists() or (read_json(record).get("trained_with") == {} and not checkpoint.settings.adapt)
+    if not record.exists():
+        return True
+    return has_demos if checkpoint.settings.adapt else "trained_with" in read_json(record)
+
+
+def _left_unset(config: Config, keys: set[str]) -> Config:
+    """Only for printing: these keys are null, even where that is not their default."""
+    sections = {}
+    for section in {key.partition(".")[0] for key in keys}:
+        names = [key.removeprefix(f"{section}.") for key in keys if key.startswith(f"{section}.")]
+        sections[section] = getattr(config, section).model_copy(update=dict.fromkeys(names))
+    return config.model_copy(update=sections)
 
 
 def check_data_folder(folder: RunFolder, video: bool) -> None:
