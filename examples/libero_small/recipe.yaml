@@ -15,6 +15,7 @@ sft:
   steps: 1300
   batch_chunks: 32
   lr: 1e-3
+  cycle_beta1: true  # as in the run that docs/learning.md reports
   augment: false
   pad_chunks: true
 rollout:
@@ -31,3 +32,4 @@ eval:
   tasks: [7, 8]
   trials: 20
   every: 2
+  held_out: false  # the fresh starts are held out already
