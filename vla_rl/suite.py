@@ -72,6 +72,7 @@ class Suite(ABC):
     packages: tuple[str, ...] = ()  # distributions whose versions go into results
     saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
     robot_keys: tuple[str, ...] = ()  # dotted keys that choose between robots with one platform
+    training_protocol_keys: ClassVar[tuple[str, ...]] = ()  # the dotted keys that `training_protocol` may give
     chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
 
     def __init__(self, settings: EnvSettings) -> None:

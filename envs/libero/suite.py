@@ -68,6 +68,7 @@ class LiberoSuite(Suite):
     chunk_stops_at_success = True
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
+    training_protocol_keys = ("env.train_starts",)
     _has_endless_scenes = True  # held-out scenes are fresh, so they take none from training
 
     def __init__(self, settings: LiberoSettings) -> None:

@@ -37,6 +37,7 @@ class RoboTwinSuite(Suite):
     actor_gpu_gib = 2.0  # a guess
     chunk_stops_at_success = True
     packages = ("sapien", "toppra")
+    training_protocol_keys = ("env.train_textures", "env.train_instruction_type")
     robot_keys = ("env.embodiment",)
 
     def __init__(self, settings: RoboTwinSettings) -> None:

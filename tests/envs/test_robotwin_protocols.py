@@ -8,7 +8,7 @@ import yaml
 from helpers import random_checkpoint
 from vla_rl import InputError
 from vla_rl.cli import main
-from vla_rl.config.recipe import changed, load_config
+from vla_rl.config.recipe import changed, load_config, to_yaml
 from vla_rl.protocols import choose_protocol, name_protocol
 from vla_rl.runtime.choosing import open_policy_for
 from vla_rl.suite import open_suite
@@ -203,3 +203,15 @@ def test_an_edit_of_the_tasks_code_changes_its_digest_and_a_comment_does_not(wri
         return open_suite(chosen().env).content()
 
     assert content("self.is_up") == content("self.is_up  # lifted") != content("True")
+
+
+def test_a_training_protocol_on_the_command_line_replaces_that_of_a_saved_config(write, tmp_path):
+    def rerun(first, *settings):
+        (tmp_path / "config.yaml").write_text(to_yaml(chosen(*first)))
+        config = load_config(str(tmp_path / "config.yaml"), settings)
+        config = changed(config, choose_protocol(config, open_suite(config.env), None))
+        return config.eval.held_out, config.env.train_textures
+
+    peers = "train.protocol=simplevla"
+    assert rerun([], peers) == (False, "unseen") and rerun([peers], "train.protocol=held_out") == (True, "seen")
+    assert rerun([], peers, "eval.held_out=true") == rerun([peers, "eval.held_out=true"], peers) == (True, "unseen")

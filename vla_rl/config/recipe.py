@@ -35,12 +35,20 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     built_in, typed = _read(recipe.removesuffix("\r"), Path())
     if "model.path" in overridden and isinstance(typed.get("sft.from_scratch"), _Saved):
         del typed["sft.from_scratch"]
+    if overridden.get("train.protocol") not in (None, typed.get("train.protocol") or "held_out"):
+        typed = _without_training_protocol(typed, (built_in | typed | overridden).get("env.suite"))
     typed |= overridden
     if typed.get("model.path"):
         built_in.pop("sft.from_scratch", None)  # only the user can discard weights that they named
     config = config_from(built_in | typed)
     config._typed = frozenset(typed)
     return config
+
+
+def _without_training_protocol(of_files: dict[str, Any], suite: Any) -> dict[str, Any]:
+    """A run's config.yaml states all that followed from its train.protocol, so another one would have no effect."""
+    decided = ("eval.held_out", *(suite_type(suite).training_protocol_keys if isinstance(suite, str) else ()))
+    return {key: value for key, value in of_files.items() if key not in decided}
 
 
 def typed_keys(config: Config) -> set[str]:
