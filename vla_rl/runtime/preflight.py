@@ -239,10 +239,8 @@ def find_versions_and_warnings(
         warnings = [*warnings, "The training pool is too small to hold scenes out, so there are no validations."]
     if purpose == "train" and config.rollout.noise_correlation and not checkpoint.correlates_noise:
         warnings = [*warnings, f"rollout.noise_correlation has no effect on models of kind {config.model.kind!r}."]
-    if (horizon := suite.protocols().get(checkpoint.protocol or "", {}).get("env.max_steps")) not in (
-        None,
-        suite.max_steps,
-    ):
+    horizon = suite.protocols().get(checkpoint.protocol or "", {}).get("env.max_steps")
+    if horizon not in (None, suite.max_steps):
         cause = f"those of this checkpoint have env.max_steps={horizon}, and this run has {suite.max_steps}"
         warnings = [*warnings, f"Not comparable with published scores: {cause}."]
     now, ours, theirs = dotted(config), dict(checkpoint.platform), dict(suite.platform)
