@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 import yaml
+from safetensors.numpy import load_file
 
 from helpers import SHIPPED, fingerprint, read_results, vla_rl
 
@@ -64,7 +65,10 @@ def test_a_hub_checkpoint_is_checked_before_its_weights_are_fetched_and_then_run
     assert "vla-rl download" in vla_rl("eval", *job, env=offline, code=2).stderr
 
     fetched = set()
-    with hub({"lab/tiny": files_of(SHIPPED) | {"modeling.py": b"raise SystemExit"}}, fetched) as address:
+    # Without an index, only the weights' own file shows which heads there are. Every 7B checkpoint has one.
+    index = json.dumps({"weight_map": dict.fromkeys(load_file(SHIPPED / "model.safetensors"), "model.safetensors")})
+    more = {"modeling.py": b"raise SystemExit", "model.safetensors.index.json": index.encode()}
+    with hub({"lab/tiny": files_of(SHIPPED) | more}, fetched) as address:
         online = offline | {"HF_ENDPOINT": address}
         assert "not been downloaded" in vla_rl("eval", "--dry-run", *job, env=online).stderr and not fetched
         assert "no unnorm_key 'wrong'" in vla_rl("download", *job, "model.unnorm_key=wrong", env=online, code=2).stderr

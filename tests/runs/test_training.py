@@ -102,7 +102,11 @@ def test_sft_learns_through_a_signal_and_a_change_of_ranks(tmp_path):
     first, last = read_metrics(tmp_path / "sft")
     assert last["step"] == 130 and 4 < last["sft/loss"] < first["sft/loss"] < 5.5  # a uniform guess has log 256 = 5.55
     made = tmp_path / "sft" / "checkpoints" / "step_000130"
-    assert {file.name for file in made.iterdir()} == {"resume", *(file.name for file in SHIPPED.iterdir())}
+    assert {file.name for file in made.iterdir()} == {
+        "resume",
+        "vla_rl.sha256",
+        *(file.name for file in SHIPPED.iterdir()),
+    }
 
 
 def test_lora_trains_with_every_memory_lever(tmp_path):
