@@ -3,6 +3,7 @@
 import importlib.util
 import json
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -123,6 +124,7 @@ print(json.dumps([found, list(batch.minibatches(4)[0].values())]))
 """
 
 
+@pytest.mark.skipif(gymnasium.__version__.startswith("1.1."), reason="Meta-World does not start on Gymnasium 1.1")
 def test_meta_world_is_scored_and_ranked_with_its_own_flag_and_dense_reward():
     need(importlib.util.find_spec("metaworld"), "Meta-World is not installed; tests/run.sh installs it")
     source = META_WORLD.format(suite=f"{PLUGINS / 'meta_world.py'}:MetaWorld")

@@ -28,7 +28,7 @@ from vla_rl.runtime.startup import outliving_the_raylet, starting_node, without_
 from vla_rl.runtime.stopping import signals_held
 
 # We call and patch private parts of Ray, which any release may change. pyproject.toml has the same range.
-RAY_RELEASES = ("2.60", "2.61")
+RAY_RELEASES = ("2.61",)
 _ECHOES = (
     "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
     "|raylet fate shares|^- The (agent|version of `grpcio`)"
