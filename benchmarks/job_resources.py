@@ -9,9 +9,9 @@ import time
 import psutil
 
 from vla_rl.config.recipe import load_config
-from vla_rl.doctor.resources import Needs
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.preflight import plan_job
+from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.plan import plan_job
+from vla_rl.preflight.resources import Needs
 from vla_rl.suite import open_suite
 
 purpose, recipe, *overrides = sys.argv[1:]

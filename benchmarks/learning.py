@@ -23,16 +23,16 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
+from vla_rl.algorithms.groups import sample_groups
 from vla_rl.config.recipe import changed, dotted, load_config
-from vla_rl.rollout.host import EnvHost
-from vla_rl.rollout.stream import Stream
-from vla_rl.rollout.trajectory import Busy, Reaction
-from vla_rl.runtime.choosing import open_policy_for
-from vla_rl.suite import EpisodeSpec, open_suite
-from vla_rl.training.groups import sample_groups
-from vla_rl.training.grpo import Progress, learn
-from vla_rl.training.sharding import ShardedPolicy
-from vla_rl.training.update import Update
+from vla_rl.driver.train import Progress, learn
+from vla_rl.env_actor.actor import EnvActor
+from vla_rl.episode import Busy, EpisodeSpec, Reaction
+from vla_rl.learner.rollout.loop import RolloutLoop
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.update import Update
+from vla_rl.preflight.choosing import open_policy_for
+from vla_rl.suite import open_suite
 
 STARTS = {"shipped": ["tabletop"], "weak": ["tabletop", "env.camera_offset=0.0195"], "stack": ["tabletop_stack"]}
 GOAL = 0.9
@@ -45,7 +45,7 @@ class LocalPool:
     busy_seconds = 0.0
 
     def __init__(self, config, platform) -> None:
-        self.slots, self._host = [range(config.rollout.envs_per_rank)], EnvHost(dotted(config), platform)
+        self.slots, self._host = [range(config.rollout.envs_per_rank)], EnvActor(dotted(config), platform)
         self.waiting = {}
 
     def idle_actors(self) -> list[int]:
@@ -66,7 +66,7 @@ class LocalRank:
         policy = checkpoint.load()
         self._sharded = ShardedPolicy(policy, torch.device("cpu"), "float32")
         self._update = Update(self._sharded, config, checkpoint)
-        self._stream = Stream(policy, LocalPool(config, checkpoint.platform), config)
+        self._stream = RolloutLoop(policy, LocalPool(config, checkpoint.platform), config)
         self._stream._patience = math.inf  # or the clock would decide which observations share a batch
 
     def play(self, specs: Sequence[EpisodeSpec], react: Callable) -> Busy:

@@ -9,10 +9,10 @@ import torch
 
 import vla_rl
 from vla_rl.checkpoint import MERGED_LORA
+from vla_rl.checkpoints.merged_lora import product
 from vla_rl.cli import main
 from vla_rl.platforms import Observation
-from vla_rl.resume.manifest import HASHES
-from vla_rl.training.merged_lora import product
+from vla_rl.storage.manifest import HASHES
 
 
 def greedy_actions(path: Path | str) -> np.ndarray:

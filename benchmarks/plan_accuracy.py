@@ -19,13 +19,13 @@ import peft  # noqa: F401  (once, and not in each rank)
 import torch
 from shaped import SHIPPED, on_ranks, open_job, play, status, write_checkpoint
 
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
-from vla_rl.rollout.records import RecordStore
-from vla_rl.runtime.memory import episode_bytes, tensors_of
-from vla_rl.runtime.tensors import total
-from vla_rl.training.sharding import ShardedPolicy
-from vla_rl.training.update import Update
+from vla_rl.learner.rollout.records import RecordStore
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.update import Update
+from vla_rl.preflight.memory import episode_bytes, tensors_of
+from vla_rl.preflight.tensors import total
 
 CPU, MAX_STEPS = torch.device("cpu"), 128
 JOB = "device=cpu precision=float32 ranks=1 rollout.envs_per_rank=2 train.micro_batch_chunks=2 train.groups=2"

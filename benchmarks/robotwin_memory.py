@@ -8,13 +8,13 @@ import numpy as np
 import psutil
 
 from vla_rl.config.recipe import dotted, load_config
+from vla_rl.env_actor.actor import EnvActor
+from vla_rl.episode import EpisodeSpec
 from vla_rl.platforms import ALOHA
-from vla_rl.rollout.host import EnvHost
 from vla_rl.runtime.cluster import private_ray
-from vla_rl.suite import EpisodeSpec
 
 
-class MeasuredHost(EnvHost):
+class MeasuredHost(EnvActor):
     def episode(self, trial: int) -> tuple[float, float]:
         """Seconds, and resident MiB afterwards."""
         began = time.perf_counter()

@@ -23,7 +23,7 @@ from vla_rl.demonstrations.formats import open_demonstrations
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
 from vla_rl.demonstrations.loader import Loader
 from vla_rl.demonstrations.order import WINDOW, Order
-from vla_rl.demonstrations.survey import survey
+from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.envs.tabletop.suite import PLATFORM
 
 STEPS, BATCH = 50, 16
@@ -41,7 +41,7 @@ def write(folder: Path, episodes: int) -> None:
 
 def peak_mib(folder: Path) -> float:
     open_data = functools.partial(open_demonstrations, DemoSettings(path=folder), PLATFORM)
-    episodes = survey(open_data(), SftSettings(), PLATFORM).training
+    episodes = compute_statistics(open_data(), SftSettings(), PLATFORM).training
     loader, order = Loader(open_data, PLATFORM, 1), Order(episodes, 0)
     for first in range(0, sum(starts for _, starts in episodes) // WINDOW, BATCH):
         loader.load([order[position] for position in range(first, first + BATCH)], augment=False)

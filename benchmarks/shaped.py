@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.recipe import changed, load_config
+from vla_rl.episode import Chunk, Trajectory
 from vla_rl.models.openvla_oft.configuration import OpenVLAOFTConfig
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.platforms import Observation
-from vla_rl.rollout.trajectory import Chunk, Trajectory
 
 SHIPPED = Path(__file__).parent.parent / "envs" / "tabletop" / "checkpoint"
 GIB = 1 << 30

@@ -26,14 +26,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from vla_rl.runtime.fitting import choose_sharding, with_changes
-from vla_rl.runtime.memory import estimate, tensors_of
-from vla_rl.runtime.tensors import total
+from vla_rl.checkpoints.lora import Adapter
+from vla_rl.learner import sharding
+from vla_rl.learner.fsdp import make_mesh
+from vla_rl.learner.update import Update
+from vla_rl.preflight.fitting import choose_sharding, with_changes
+from vla_rl.preflight.memory import estimate, tensors_of
+from vla_rl.preflight.tensors import total
 from vla_rl.suite import open_suite
-from vla_rl.training import sharding
-from vla_rl.training.fsdp import make_mesh
-from vla_rl.training.lora import Adapter
-from vla_rl.training.update import Update
 
 RECIPES = {"1x24gb": (1, 24, 4), "8x32gb": (8, 32, 8), "8x80gb": (8, 80, 4)}  # GPUs, GiB, and a micro-batch for auto
 CPU = torch.device("cpu")

@@ -22,11 +22,11 @@ from torch.utils._pytree import tree_leaves
 from trace_7b import CPU, RECIPES, fake_rank, open_recipe
 
 from vla_rl.config.recipe import changed
-from vla_rl.rollout.trajectory import Chunk, Trajectory
-from vla_rl.runtime.fitting import with_changes
-from vla_rl.training.sharding import ShardedPolicy
-from vla_rl.training.tuning import agree_on_sharding, free_memory
-from vla_rl.training.update import Update
+from vla_rl.episode import Chunk, Trajectory
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.tuning import agree_on_sharding, free_memory
+from vla_rl.learner.update import Update
+from vla_rl.preflight.fitting import with_changes
 
 SPLITS = (1, 4)  # micro-batches of one chunk, for the fake ranks
 

@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 
-from vla_rl.doctor.check import Finding
 from vla_rl.suite import GPU_UUID_VARIABLE
+from vla_rl.utils.checks import Finding
 
 
 def in_env_actor() -> bool:

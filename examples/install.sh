@@ -57,7 +57,7 @@ if wants_libero && ! compgen -G "$venv/lib/*/site-packages/egl_probe" >/dev/null
 fi
 
 pip --version >/dev/null 2>&1 || make_venv
-"$venv/bin/python" -P vla_rl/runtime/torch_build.py ${constraints:+-c "$constraints"} ${TORCH_BUILD:+"$TORCH_BUILD"}
+"$venv/bin/python" -P vla_rl/machine/torch_build.py ${constraints:+-c "$constraints"} ${TORCH_BUILD:+"$TORCH_BUILD"}
 
 stamp="$venv/installed-$extras"
 inputs=(pyproject.toml ${constraints:+"$constraints"})

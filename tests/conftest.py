@@ -13,7 +13,7 @@ from hypothesis import settings
 
 from helpers import SHARED, fingerprint, need, random_checkpoint
 from vla_rl.cli import main
-from vla_rl.runtime import supervisor
+from vla_rl.driver import supervisor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -7,12 +7,12 @@ from ranks_worker import serve
 from torch import nn
 
 from helpers import SHIPPED
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.recipe import config_from
+from vla_rl.learner.imitation import Imitation
+from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.platforms import Observation
 from vla_rl.policy import Decision, Policy
-from vla_rl.training.imitation import Imitation
-from vla_rl.training.sharding import ShardedPolicy
 
 
 class NoisyPolicy(Policy):

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from ranks_worker import serve
 
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.recipe import config_from
 from vla_rl.errors import InputError, RunError
-from vla_rl.training import gradients
-from vla_rl.training.micro_batches import finish
-from vla_rl.training.sharding import ShardedPolicy
-from vla_rl.training.update import Update
+from vla_rl.learner import gradients
+from vla_rl.learner.micro_batches import finish
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.update import Update
 
 gradients._BUCKET_NUMBERS = 30_000  # so that a tiny model has several buckets too
 

@@ -55,8 +55,8 @@ def load_policy(
     An argument left out comes from the checkpoint's record, from its files, or from `preset`, which a known Hub id
     chooses itself. If one that changes the actions is still unknown, the error says what to add.
     """
-    from vla_rl.checkpoint import open_checkpoint
-    from vla_rl.resolving import MissingSettings
+    from vla_rl.checkpoints.opening import open_checkpoint
+    from vla_rl.checkpoints.resolving import MissingSettings
 
     given = {
         "path": os.fspath(path),

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from vla_rl import plugins
+from vla_rl.checkpoints.locating import Location
+from vla_rl.checkpoints.presets import PRESETS, family_of
+from vla_rl.checkpoints.resolving import Dataset, Evidence
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
-from vla_rl.hashes import SavedHashes, hash_weights
-from vla_rl.locating import Location, locate
 from vla_rl.platforms import RobotPlatform
-from vla_rl.published import PRESETS, family_of
-from vla_rl.record import LORA, PLATFORM, RECORDED, Base, Record
-from vla_rl.resolving import Dataset, Evidence, check_kind, resolve
-from vla_rl.resume import readers
+from vla_rl.storage import readers
+from vla_rl.storage.hashes import SavedHashes, hash_weights
+from vla_rl.storage.record import LORA, PLATFORM, RECORDED, Base, Record
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
@@ -170,88 +167,3 @@ class Checkpoint(ABC):
         settings = self.recorded_settings() | (self.settings.model_dump(include=set(LORA)) if base else {})
         Record(settings, self.preset, trained_with or {}, base).write(folder)
         (folder / PLATFORM).write_text(self.platform.to_yaml(), encoding="utf-8")
-
-
-def open_checkpoint(
-    given: ModelSettings,
-    robot: RobotPlatform | None = None,
-    download: bool = True,
-    statistics_for: Callable[[RobotPlatform], tuple[str, dict[str, Any]]] | None = None,
-    from_scratch: bool = False,
-) -> Checkpoint:
-    """Raises `MissingSettings` if neither `given` nor the checkpoint says how it was trained.
-
-    `robot` is the suite's platform. `statistics_for` gives the name and the content of new statistics.
-    With `from_scratch` the weights will be discarded, so it does not matter how they were trained.
-    """
-    if given.path is None:
-        raise InputError("No checkpoint is named. Give a folder or a Hub id as the path.")
-    check_kind(given.kind)
-    location = locate(given.path, download)
-    if given.fallback_path:
-        SavedHashes(given.fallback_path).check_small_files(whole=False)
-    with readers.reading(location.folder):
-        settings, platform, preset = resolve(given, location, robot, download, from_scratch)
-        statistics = None
-        if statistics_for:
-            name, statistics = statistics_for(platform)
-            # A recipe's key has to find them again when it trains on from here.
-            settings = settings.model_copy(update={"unnorm_key": given.unnorm_key or name})
-        checkpoint = _build(location.folder, settings, platform, download, statistics)
-    if checkpoint.base is not checkpoint and not checkpoint.base.settings.adapt:
-        preset = preset or checkpoint.base.preset  # early adapters did not record it
-    checkpoint.preset, checkpoint.hold = preset, location.hold
-    return checkpoint
-
-
-def reopen_checkpoint(
-    folder: Path,
-    settings: ModelSettings,
-    platform: RobotPlatform,
-    first: Checkpoint | None = None,
-    statistics: dict[str, Any] | None = None,
-) -> Checkpoint:
-    """In a worker: the very files and settings that the driver checked, with no call to the Hub.
-
-    `first` is where the run that saved it began. If it is an adapter, that tells where its base is now.
-    """
-    if not folder.is_dir():
-        if folder.parent.is_dir() and readers.is_in_a_run(folder):
-            raise readers.deleted(folder)
-        raise InputError(
-            f"A rank's node cannot see {folder}. Put the checkpoint on a file system that all nodes share."
-        )
-    places = {"path": str(folder)} | ({"base_path": str(first.base.folder)} if first else {})
-    with readers.reading(folder):
-        return _build(folder, settings.model_copy(update=places), platform, False, statistics)
-
-
-def _build(
-    folder: Path,
-    settings: ModelSettings,
-    platform: RobotPlatform,
-    download: bool,
-    statistics: dict[str, Any] | None = None,
-) -> Checkpoint:
-    from vla_rl.adapter import AdapterCheckpoint
-
-    kind, trained_on = plugins.load("model kind", settings.kind), Record.read(folder).base
-    if statistics:
-        kind = functools.partial(kind, new_statistics=statistics)
-    if trained_on is None:
-        return kind(folder, settings, platform)
-    wanted, revision = (settings.base_path, None) if settings.base_path else (trained_on.path, trained_on.revision)
-    try:
-        location = locate(wanted, download, revision)
-        if Record.read(location.folder).base:
-            raise InputError("It is an adapter too.")
-        own = dict(settings) | {"path": location.path, "adapt": trained_on.adapt, "adapter": folder}
-        base = kind(location.folder, _UnderAdapter(**own), platform)
-    except InputError as error:
-        raise type(error)(
-            f"{settings.path} is a LoRA adapter, and its base cannot be opened at {wanted}. If those weights (sha256 "
-            f"{trained_on.sha256}) have moved, name them as model.base_path.\n"
-            f"{str(error).replace('model.path', 'model.base_path')}"
-        ) from None
-    base.hold = location.hold
-    return AdapterCheckpoint(folder, settings, base, trained_on)

@@ -10,10 +10,11 @@ import numpy as np
 import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from vla_rl import images, limits, plugins
+from vla_rl.config import plugins
 from vla_rl.config.files import read_keys
 from vla_rl.config.validation import CommaList, Settings, expand_home, validate
 from vla_rl.errors import InputError
+from vla_rl.utils import images, limits
 
 FORMAT_VERSION = 1
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.checkpoint import Checkpoint
+from vla_rl.checkpoints.merged_lora import read_updates, split_off
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import Observation
-from vla_rl.training.merged_lora import read_updates, split_off
 
 if TYPE_CHECKING:
-    from vla_rl.training.lora import Adapter
+    from vla_rl.checkpoints.lora import Adapter
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 
@@ -52,7 +52,7 @@ class Policy(ABC):
     ) -> Sequence[Decision]:
         """Samples each chunk with its own generator, or is greedy if there are none.
 
-        A `vla_rl.copies.Deferred` result lets the rollout start the next batch while the GPU computes this one.
+        A `vla_rl.utils.copies.Deferred` result lets the rollout start the next batch while the GPU computes this one.
         """
 
     def explore(
@@ -129,7 +129,13 @@ class Policy(ABC):
         `observation["images"]`. `preprocess=False` skips the platform's JPEG, Lanczos and crop steps.
         """
         frames, state = self.checked_inputs(images, proprio)
-        return self.act([Observation(self.platform.prepare_images(frames, preprocess), state, instruction)])[0].actions
+        return self.predict_batch([Observation(self.platform.prepare_images(frames, preprocess), state, instruction)])[
+            0
+        ]
+
+    def predict_batch(self, observations: Sequence[Observation]) -> list[np.ndarray]:
+        """As `predict`, for observations that are already preprocessed."""
+        return [decision.actions for decision in self.act(observations)]
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Turns what `predict` returns into the simulator's actions. On LIBERO that flips the gripper."""

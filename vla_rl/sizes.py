@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+FILE_BYTES = 2_000_000_000  # of a checkpoint's shard, which is also what a rank holds in host memory as it saves
+
 
 @dataclass(frozen=True)
 class Block:

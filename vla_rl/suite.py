@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Literal
 import gymnasium
 import numpy as np
 
-from vla_rl import plugins
+from vla_rl.config import plugins
 from vla_rl.config.schema import Config, EnvSettings
-from vla_rl.doctor.check import Check
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import RobotPlatform
+from vla_rl.utils.checks import Check
 
 Split = Literal["train", "validation"]
 Scenes = Literal["train", "validation", "held_out"]  # the scored ones are "validation", and training watches "held_out"
@@ -31,26 +31,6 @@ class Scene:
 
     def reset(self, env: gymnasium.Env) -> tuple[Any, dict[str, Any]]:
         return env.reset(seed=self.seed, options=self.options or None)
-
-
-@dataclass(frozen=True)
-class EpisodeSpec:
-    """All that decides an episode, apart from the weights."""
-
-    id: int  # unique within a rollout; also the episode's place in the batch
-    split: Scenes
-    task: int
-    trial: int
-    sample_seed: tuple[int, ...] | None = None  # None acts greedily
-    video: Path | None = None  # where to film it; the outcome and ".mp4" are appended
-    eval_temperature: float | None = None  # of a sampled evaluation; the same for all episodes of a rollout
-    tape: Path | None = None  # where to record its frames and actions
-    by_expert: bool = False  # the suite's scripted expert plays, and not the policy
-    cutoff: int | None = None  # actions after which it ends, if that is before the horizon
-
-    @property
-    def is_learnt_from(self) -> bool:
-        return self.sample_seed is not None and self.eval_temperature is None and self.tape is None
 
 
 class Suite(ABC):
@@ -231,12 +211,7 @@ class Suite(ABC):
 
 
 def suite_type(name: str) -> type[Suite]:
-    found = plugins.load("suite", name)
-    if not (isinstance(found, type) and issubclass(found, Suite)):
-        raise InputError(f"{name} is not a suite. It must be a subclass of vla_rl.Suite.")
-    if found.__abstractmethods__:
-        raise InputError(f"The suite {name} lacks the method make_env(self, task, cameras). See docs/new-robot.md.")
-    return found
+    return plugins.load_class("suite", name)
 
 
 def open_suite(settings: EnvSettings) -> Suite:

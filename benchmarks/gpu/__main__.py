@@ -10,7 +10,7 @@ from benchmarks.gpu.report import REPORT
 from benchmarks.gpu.runner import Stage, run_stages
 from benchmarks.gpu.stage import Options
 from vla_rl.errors import unknown
-from vla_rl.runtime.gpus import count_gpus
+from vla_rl.machine.gpus import count_gpus
 
 # The shares add up to the seconds of 9 minutes, with the concurrent stages counted once.
 STAGES = [

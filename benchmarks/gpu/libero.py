@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from benchmarks.gpu.memory import PeakMemory, gpu_limited_to
 from benchmarks.gpu.stage import Context, read_metrics, require
-from vla_rl.limits import GIB
-from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.runs.folder import RunFolder
+from vla_rl.utils.limits import GIB
 
 _CARD_GIB = 24
 _USABLE = int(23.5 * GIB)  # the driver keeps the rest of such a card

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from vla_rl.limits import GIB
-from vla_rl.runtime.gpus import read_cards
+from vla_rl.machine.gpus import read_cards
+from vla_rl.utils.limits import GIB
 
 
 @contextlib.contextmanager

@@ -12,21 +12,21 @@ import torch.distributed as dist
 from benchmarks.gpu.flops import model_flops, peak_tflops
 from benchmarks.gpu.stage import Context, Skipped, require
 from benchmarks.shaped import open_job, play
-from vla_rl.limits import GIB
-from vla_rl.runtime.fitting import with_changes
-from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.memory import CUDA_BYTES, tensors_of
-from vla_rl.runtime.tensors import total
-from vla_rl.training.compiling import CompiledBlocks
-from vla_rl.training.sharding import ShardedPolicy
-from vla_rl.training.tuning import agree_on_sharding, free_memory
-from vla_rl.training.update import Update
+from vla_rl.learner.compiling import CompiledBlocks
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.tuning import agree_on_sharding, free_memory
+from vla_rl.learner.update import Update
+from vla_rl.machine.host import Machine
+from vla_rl.preflight.fitting import with_changes
+from vla_rl.preflight.memory import CUDA_BYTES, tensors_of
+from vla_rl.preflight.tensors import total
+from vla_rl.utils.limits import GIB
 
 _BATCH, _SMALL_BATCH = 16, 2  # observations when acting, and chunks in a micro-batch
 
 
 class BareRank:
-    """Built as vla_rl/runtime/rank.py builds one. It has `batches` batches of episodes on noise."""
+    """Built as vla_rl/learner/rank.py builds one. It has `batches` batches of episodes on noise."""
 
     def __init__(self, context: Context, shape: str, recipe: str, batches: int) -> None:
         options, self._context = context.options, context

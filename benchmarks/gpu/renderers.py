@@ -3,11 +3,11 @@
 from benchmarks.gpu.stage import Context, require
 from vla_rl.config.recipe import changed, load_config
 from vla_rl.envs.libero.renderers import render_together
-from vla_rl.limits import GIB
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import actors_per_rank
-from vla_rl.runtime.preflight import machine_settings
+from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.memory import actors_per_rank
+from vla_rl.preflight.plan import machine_settings
 from vla_rl.suite import open_suite
+from vla_rl.utils.limits import GIB
 
 
 def run(context: Context) -> None:

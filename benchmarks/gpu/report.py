@@ -18,10 +18,10 @@ import psutil
 from benchmarks.gpu.stage import ROOT, Options
 from vla_rl.config.files import write_whole
 from vla_rl.doctor.report import versions
-from vla_rl.failures import without_secrets
-from vla_rl.limits import GIB
-from vla_rl.runtime.gpus import read_cards
-from vla_rl.runtime.machine import Machine
+from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.host import Machine
+from vla_rl.utils.failures import without_secrets
+from vla_rl.utils.limits import GIB
 
 REPORT = "gpu.json"
 FORMAT_VERSION = 1

@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.gpu.rank import BareRank
 from benchmarks.gpu.stage import Context, Skipped
-from vla_rl.limits import GIB
-from vla_rl.runtime.gpus import read_cards
-from vla_rl.runtime.memory import CUDA_BYTES
+from vla_rl.machine.gpus import read_cards
+from vla_rl.preflight.memory import CUDA_BYTES
+from vla_rl.utils.limits import GIB
 
 _FULL, _LORA = "8x80gb", "1x24gb"  # recipes
 

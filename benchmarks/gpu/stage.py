@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vla_rl.config.files import write_whole
-from vla_rl.runtime.lifetime import after_this_process, die_with_parent
+from vla_rl.utils.lifetime import after_this_process, die_with_parent
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -1,7 +1,7 @@
 """The shipped tabletop policy learns in bf16, through Ray and, on GPUs, NCCL."""
 
 from benchmarks.gpu.stage import Context, read_metrics, require
-from vla_rl.runtime.gpus import count_gpus
+from vla_rl.machine.gpus import count_gpus
 
 _LEAST_GAIN = 0.1  # in the success rate
 

@@ -18,8 +18,8 @@ from benchmarks.speed.libero_golden import STILL, GoldenEnv, goldens, observatio
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero.assets import find_assets
 from vla_rl.envs.libero.upstream import import_libero
+from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import LIBERO
-from vla_rl.runtime.hardware import Hardware
 
 _IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
 

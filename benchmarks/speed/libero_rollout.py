@@ -34,13 +34,13 @@ from benchmarks.speed import libero_golden
 from benchmarks.speed.libero_baselines import Frames
 from benchmarks.speed.libero_golden import CHUNK, DRAWN, UNDRAWN, goldens
 from benchmarks.speed.rows import Row, table
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.recipe import config_from
+from vla_rl.driver.job import Job
+from vla_rl.driver.supervisor import run_job
 from vla_rl.envs.libero import gl
 from vla_rl.envs.libero.benchmark import SETTLE_STEPS
-from vla_rl.runtime.job import Job
-from vla_rl.runtime.supervisor import run_job
-from vla_rl.suite import EpisodeSpec
+from vla_rl.episode import EpisodeSpec
 
 TASKS = (0, 2, 3, 4)  # of 73, 80, 121 and 142 actions
 # What the projection assumes: a 7B pass of 5 TFLOP at 45% of an A800, a frame drawn on the GPU, and the node's cores.

@@ -23,8 +23,8 @@ from vla_rl.envs.libero.assets import find_assets
 from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
 from vla_rl.envs.libero.upstream import import_libero
 from vla_rl.runtime.cluster import private_ray
-from vla_rl.runtime.remote import runtime_env
 from vla_rl.runtime.worker import Worker
+from vla_rl.runtime.worker_env import runtime_env
 from vla_rl.suite import GPU_UUID_VARIABLE
 
 CHUNK, SMALL, FRAMES_AN_EPISODE, GIB = 8, 128, 3, 2**30
@@ -161,7 +161,7 @@ class Mover:
     """What an env actor does when it is given an episode of another task, up to the policy's first picture."""
 
     def __init__(self) -> None:
-        import vla_rl.rollout.host  # noqa: F401  (for its memory)
+        import vla_rl.env_actor.actor  # noqa: F401  (for its memory)
 
         self._env: Any = None
 

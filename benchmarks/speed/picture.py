@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.speed.rows import Row
-from vla_rl.importing import import_matplotlib
+from vla_rl.utils.importing import import_matplotlib
 
 
 def draw(rows: Sequence[Row], file: Path) -> None:

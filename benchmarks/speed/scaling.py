@@ -12,15 +12,14 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.speed.rows import Row
+from vla_rl.algorithms.groups import Batch, sample_groups
 from vla_rl.config.recipe import load_config
 from vla_rl.config.schema import Config
-from vla_rl.rollout import stream
-from vla_rl.rollout.dealer import Dealer
-from vla_rl.rollout.host import Reply
-from vla_rl.rollout.trajectory import Reaction
-from vla_rl.suite import EpisodeSpec
-from vla_rl.training.balancing import plan_moves
-from vla_rl.training.groups import Batch, sample_groups
+from vla_rl.driver.scheduler import Scheduler
+from vla_rl.env_actor.actor import Reply
+from vla_rl.episode import EpisodeSpec, Reaction
+from vla_rl.learner.balancing import plan_moves
+from vla_rl.learner.rollout import loop as stream
 
 # Seconds. A call is the host's work, and an observation the GPU's, for 7B on an H100. LIBERO is drawn on the GPU.
 CALL, OBSERVATION = 0.025, 0.012
@@ -94,24 +93,24 @@ def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: b
     """As `Ranks.play`."""
     count, envs = config.ranks, config.rollout.envs_per_rank
     ranks = [FakeRank(envs, overlaps) for _ in range(count)]
-    streams = [stream.Stream(rank, rank, config) for rank in ranks]
-    dealer = Dealer(count, envs, rebalance)
-    dealer.follow(Reaction(specs))
+    streams = [stream.RolloutLoop(rank, rank, config) for rank in ranks]
+    scheduler = Scheduler(count, envs, rebalance)
+    scheduler.follow(Reaction(specs))
     now, calls, idle, answers = 0.0, 0, set(range(count)), []
     with mock.patch.object(stream, "time"):
-        while any(dealer.unfinished):
-            for number in [number for number in idle if dealer.unfinished[number]]:
+        while any(scheduler.unfinished):
+            for number in [number for number in idle if scheduler.unfinished[number]]:
                 idle.remove(number)
                 now, calls = now + RAY_CALL, calls + 1
                 stream.time, ranks[number].now = ranks[number], now
-                news = streams[number].follow(dealer.errand(number))
-                heapq.heappush(answers, (ranks[number].now, number, news))
-            answered, number, news = heapq.heappop(answers)
+                response = streams[number].follow(scheduler.request(number))
+                heapq.heappush(answers, (ranks[number].now, number, response))
+            answered, number, response = heapq.heappop(answers)
             now = max(now, answered)
             idle.add(number)
-            dealer.hear(number, len(news.outcomes), news.given_back)
-            for outcome in news.outcomes:
-                dealer.follow(react(outcome))
+            scheduler.hear(number, len(response.outcomes), response.given_back)
+            for outcome in response.outcomes:
+                scheduler.follow(react(outcome))
     busy = sum(rank.inferring for rank in ranks) / count / now
     return SimpleNamespace(seconds=now, busy=busy, driver=calls * RAY_CALL / now, streams=streams)
 

@@ -46,11 +46,11 @@ def trained_in_a_plain_loop(seed: int) -> float:
     import torch
 
     from vla_rl import load_policy
+    from vla_rl.algorithms.groups import Batch, sample_groups
     from vla_rl.algorithms.losses import clipped_loss
+    from vla_rl.episode import Outcome
     from vla_rl.platforms import Observation
-    from vla_rl.rollout.trajectory import Outcome
     from vla_rl.suite import open_suite
-    from vla_rl.training.groups import Batch, sample_groups
 
     config = load_config("tabletop_plain")
     suite = open_suite(config.env)
@@ -117,9 +117,9 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
     """In one job, after a warm-up: the milliseconds an episode, and the driver's peak MiB so far, for each size."""
     from dataclasses import replace
 
-    from vla_rl.evaluation.evaluate import validate
-    from vla_rl.evaluation.results import Weights
-    from vla_rl.runtime.supervisor import run_job
+    from vla_rl.driver.evaluate import validate
+    from vla_rl.driver.results import Weights
+    from vla_rl.driver.supervisor import run_job
 
     found = []
 

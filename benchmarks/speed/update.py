@@ -29,12 +29,12 @@ from torch import Tensor
 
 from benchmarks.shaped import open_job, play, write_checkpoint
 from benchmarks.speed.rows import Row
+from vla_rl.episode import Trajectory
+from vla_rl.learner.emulation import Float32Products, cpu_has_bf16
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.update import Update
 from vla_rl.models.openvla_oft.modeling import ChunkOutput
-from vla_rl.rollout.trajectory import Trajectory
-from vla_rl.runtime.fitting import with_changes
-from vla_rl.training.emulation import Float32Products, cpu_has_bf16
-from vla_rl.training.sharding import ShardedPolicy
-from vla_rl.training.update import Update
+from vla_rl.preflight.fitting import with_changes
 
 CHUNK, MICRO_BATCH = 8, 8
 STEPS = (64, 29, 19, 16)  # of each episode; the first is the horizon

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from vla_rl.config.validation import expand_home
-from vla_rl.digests import digest_of
 from vla_rl.errors import MachineError
-from vla_rl.network import from_hub
+from vla_rl.storage.digests import digest_of
+from vla_rl.utils.network import from_hub
 
 from .benchmark import package_folder
 

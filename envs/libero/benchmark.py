@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from vla_rl.errors import InputError, MachineError, require_extra, unknown
-from vla_rl.limits import MIB, read_limited
+from vla_rl.utils.limits import MIB, read_limited
 
 # OpenVLA-OFT's, in actions after the scene has settled.
 HORIZONS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
@@ -38,14 +38,14 @@ def package_folder() -> Path:
 
 def check_mujoco(allow_other: bool, switch: str) -> None:
     found = version("mujoco")
-    cure = f"pip uninstall -y {' '.join(_MUJOCO_PARTS)} && pip install mujoco=={MUJOCO_VERSION}"
+    fix = f"pip uninstall -y {' '.join(_MUJOCO_PARTS)} && pip install mujoco=={MUJOCO_VERSION}"
     if found != MUJOCO_VERSION and not allow_other:
         raise MachineError(
             f"LIBERO needs MuJoCo {MUJOCO_VERSION}, and {found} is installed. Newer versions darken the images and "
-            f"move objects at the start, so scores change without an error. Run: {cure}\nTo go on anyway, set {switch}."
+            f"move objects at the start, so scores change without an error. Run: {fix}\nTo go on anyway, set {switch}."
         )
     if any(core.version != found for core in distributions(name="mujoco-core")):
-        raise MachineError(f"MuJoCo {found} was installed over parts of a newer one, and cannot load. Run: {cure}")
+        raise MachineError(f"MuJoCo {found} was installed over parts of a newer one, and cannot load. Run: {fix}")
 
 
 def mujoco_library() -> str:

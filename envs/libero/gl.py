@@ -12,9 +12,9 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vla_rl.doctor.check import Check
 from vla_rl.errors import MachineError
 from vla_rl.suite import GPU_UUID_VARIABLE
+from vla_rl.utils.checks import Check
 
 from ..graphics import make_room_for_a_model
 
@@ -55,14 +55,14 @@ def check_library() -> None:
 
 
 def import_backend() -> Any:
-    with _cure_named():
+    with _fix_named():
         return importlib.import_module(f"mujoco.{backend()}")
 
 
 def create_context() -> Any:
     make_room_for_a_model()
     module = import_backend()
-    with _cure_named():
+    with _fix_named():
         if backend() == "egl" and software_requested():
             _open_software_display()
         elif backend() == "egl" and os.environ.get(GPU_UUID_VARIABLE):
@@ -80,7 +80,7 @@ def renderer_name() -> str:
 
 
 @contextlib.contextmanager
-def _cure_named() -> Iterator[None]:
+def _fix_named() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # PyOpenGL fails in many ways

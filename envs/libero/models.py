@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 import mujoco
 import numpy as np
 
-from vla_rl.limits import MIB, refuse_lfs_pointer
+from vla_rl.utils.limits import MIB, refuse_lfs_pointer
 
 from .benchmark import MUJOCO_VERSION, mujoco_library
 from .cache import Arrays, remembered

@@ -8,9 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from vla_rl.config.recipe import config_from
-from vla_rl.doctor.check import Finding
 from vla_rl.errors import MachineError
 from vla_rl.suite import open_suite
+from vla_rl.utils.checks import Finding
 
 from ..graphics import frame_drawn
 from . import benchmark, gl

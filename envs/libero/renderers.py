@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vla_rl.doctor.check import Check, Finding
-from vla_rl.limits import MIB
-from vla_rl.runtime.gpus import read_cards
+from vla_rl.machine.gpus import read_cards
 from vla_rl.suite import GPU_UUID_VARIABLE
+from vla_rl.utils.checks import Check, Finding
+from vla_rl.utils.limits import MIB
 
 from ..graphics import gpu_unused
 from . import gl, probes

@@ -15,7 +15,7 @@ import mujoco
 import numpy as np
 
 from vla_rl.errors import InputError, RunError
-from vla_rl.limits import refuse_lfs_pointer
+from vla_rl.utils.limits import refuse_lfs_pointer
 
 from .cache import Arrays, remembered
 from .controller import ArmController

@@ -14,11 +14,11 @@ from pydantic import Field, NonNegativeInt
 from vla_rl.config import roles
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import UserPath
-from vla_rl.doctor.check import Check
 from vla_rl.errors import InputError, MachineError
+from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import LIBERO
-from vla_rl.runtime.hardware import Hardware
 from vla_rl.suite import Scene, Split, Suite
+from vla_rl.utils.checks import Check
 
 from . import benchmark, gl, heap
 from .assets import digest_assets, find_assets

@@ -11,11 +11,11 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from vla_rl import limits
 from vla_rl.config.validation import expand_home
+from vla_rl.demonstrations.libero_prompts import libero_prompt
 from vla_rl.errors import InputError, unknown
-from vla_rl.libero_prompts import libero_prompt
 from vla_rl.platforms import libero_instruction
+from vla_rl.utils import limits
 
 from . import benchmark
 from .angles import read_angle

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from vla_rl.importing import cache_home, import_matplotlib
+from vla_rl.utils.importing import cache_home, import_matplotlib
 
 from .angles import read_angle
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from vla_rl.config.files import read_yaml
 from vla_rl.config.validation import expand_home
-from vla_rl.digests import digest_of
 from vla_rl.errors import MachineError, unknown
-from vla_rl.limits import refuse_lfs_pointer
+from vla_rl.storage.digests import digest_of
+from vla_rl.utils.limits import refuse_lfs_pointer
 
 from .embodiment import Embodiment
 from .task_config import TaskConfig, checked_horizon

@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from vla_rl.errors import UnplayableScene, unknown
+from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import ALOHA
-from vla_rl.runtime.hardware import Hardware
 from vla_rl.suite import StepResult, checked_actions
 
 from ..graphics import in_env_actor, make_room_for_a_model

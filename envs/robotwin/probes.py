@@ -3,9 +3,9 @@
 from importlib.metadata import version
 from typing import Any
 
-from vla_rl.doctor.check import Finding
 from vla_rl.errors import MachineError, require_extra
-from vla_rl.runtime.gpus import count_gpus
+from vla_rl.machine.gpus import count_gpus
+from vla_rl.utils.checks import Finding
 
 from ..graphics import frame_drawn
 from .checkout import Checkout

@@ -19,9 +19,9 @@ from typing import Any
 
 from vla_rl.config.files import read_json, write_whole
 from vla_rl.errors import InputError, MachineError, RunError, UnplayableScene
-from vla_rl.importing import cache_home
-from vla_rl.runtime.lifetime import die_with_parent
-from vla_rl.tracking import console
+from vla_rl.utils import console
+from vla_rl.utils.importing import cache_home
+from vla_rl.utils.lifetime import die_with_parent
 
 from .checkout import Checkout
 from .seeds import FORMAT_VERSION, read_seeds

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vla_rl import limits
 from vla_rl.config.files import read_json
 from vla_rl.errors import InputError, MachineError, unknown, unknown_version
+from vla_rl.utils import limits
 
 FORMAT_VERSION = 1
 # The ranges that SimpleVLA-RL's and RLinf's lists were screened from.

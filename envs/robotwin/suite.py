@@ -11,12 +11,12 @@ from typing import Any
 import gymnasium
 
 from vla_rl.config.schema import Config
-from vla_rl.doctor.check import Check
 from vla_rl.errors import InputError, MachineError
-from vla_rl.limits import GIB
+from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import ALOHA
-from vla_rl.runtime.hardware import Hardware
 from vla_rl.suite import Scene, Split, Suite
+from vla_rl.utils.checks import Check
+from vla_rl.utils.limits import GIB
 
 from . import protocols, screening, vulkan
 from .checkout import Checkout, arm_joints

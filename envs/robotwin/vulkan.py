@@ -2,20 +2,20 @@
 
 import functools
 
-from vla_rl.doctor.check import Check
 from vla_rl.errors import MachineError, require_extra
+from vla_rl.utils.checks import Check
 
 _PROBES = f"{__package__}.probes"
-_CURE = (
+_FIX = (
     "It needs libvulkan1 and a Vulkan driver: NVIDIA's (in a container, set NVIDIA_DRIVER_CAPABILITIES=all), or on the "
     "CPU, lavapipe from Mesa 25 or newer. See docs/robotwin.md."
 )
-_DENOISER_CURE = (
+_DENOISER_FIX = (
     "Ray-traced frames would not be denoised. SAPIEN bundles Open Image Denoise 2.0.1, which does not support "
     "Blackwell GPUs such as the RTX 5090. Replace it with 2.3.3, as docs/robotwin.md shows. Or set env.shader=default, "
     "which needs no denoiser, but whose scores are not comparable with published ones."
 )
-SCENE_CHECK = Check("vulkan", f"{_PROBES}:make_scene", _CURE)
+SCENE_CHECK = Check("vulkan", f"{_PROBES}:make_scene", _FIX)
 INSTALLATION_CHECK = Check(
     "robotwin", f"{_PROBES}:check_installation", "Get RoboTwin's assets with its _download_assets.sh."
 )
@@ -26,11 +26,11 @@ def frame_check(shader: str | None) -> Check:
     return Check(
         "vulkan",
         f"{_PROBES}:draw_frame",
-        _CURE,
+        _FIX,
         (shader,),
         deadline=300,
         draws=True,
-        alarms=dict.fromkeys(("OIDN Error", "Failed to initialize denoiser", "Failed to denoise"), _DENOISER_CURE),
+        alarms=dict.fromkeys(("OIDN Error", "Failed to initialize denoiser", "Failed to denoise"), _DENOISER_FIX),
     )
 
 

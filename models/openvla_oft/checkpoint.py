@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tokenizers import Tokenizer
 
 from vla_rl.checkpoint import NO_STATE, Checkpoint
+from vla_rl.checkpoints.locating import Location
+from vla_rl.checkpoints.resolving import Dataset, Evidence
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
-from vla_rl.hashes import SavedHashes
-from vla_rl.importing import hidden, without_collecting
-from vla_rl.limits import JSON_BYTES, read_limited
-from vla_rl.locating import Location
 from vla_rl.platforms import RobotPlatform
-from vla_rl.resolving import Dataset, Evidence
-from vla_rl.resume import readers
 from vla_rl.sizes import Sizes
+from vla_rl.storage import readers
+from vla_rl.storage.hashes import SavedHashes
+from vla_rl.utils.importing import hidden, without_collecting
+from vla_rl.utils.limits import JSON_BYTES, read_limited
 
 from .files import STATISTICS, Files
 from .normalization import Bounds, choose_statistics, statistics_of

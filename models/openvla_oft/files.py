@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from vla_rl.checkpoints.locating import Location, locate
+from vla_rl.checkpoints.presets import has_adapter_on_top
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
-from vla_rl.locating import Location, locate
-from vla_rl.published import has_adapter_on_top
-from vla_rl.record import Record
+from vla_rl.storage.record import Record
 
 from .schemas import PeftConfig
 from .shards import shard_names

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from vla_rl.copies import from_device, to_device
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
 from vla_rl.policy import Decision, Policy
+from vla_rl.utils.copies import from_device, to_device
 
 from .checkpoint import OFTCheckpoint
 from .modeling import VisionLanguageModel

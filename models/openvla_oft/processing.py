@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.copies import to_device
 from vla_rl.platforms import Observation
+from vla_rl.utils.copies import to_device
 
 from .checkpoint import OFTCheckpoint
 

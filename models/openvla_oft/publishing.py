@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from vla_rl.checkpoints.merged_lora import Updates, merge, without, write_updates
 from vla_rl.config.files import read_json
 from vla_rl.errors import MachineError
 from vla_rl.policy import DTYPES
-from vla_rl.training.merged_lora import Updates, merge, without, write_updates
 
 from .checkpoint import OFTCheckpoint
 from .weights import Weights

@@ -13,7 +13,7 @@ from transformers import TemperatureLogitsWarper as Temperature
 from transformers import TopKLogitsWarper as TopK
 from transformers import TopPLogitsWarper as TopP
 
-from vla_rl.copies import to_device
+from vla_rl.utils.copies import to_device
 
 
 def merged_config(config: GenerationConfig | None, options: dict[str, Any]) -> GenerationConfig:

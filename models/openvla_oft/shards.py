@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from vla_rl.errors import InputError
-from vla_rl.limits import refuse_lfs_pointer
+from vla_rl.utils.limits import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from torch import Tensor

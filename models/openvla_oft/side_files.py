@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vla_rl.errors import InputError
-from vla_rl.limits import refuse_lfs_pointer
+from vla_rl.utils.limits import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ from helpers import golden
 from vla_rl.algorithms.advantages import grpo_advantages, passes_filter, rloo_advantages
 from vla_rl.algorithms.losses import clipped_loss, kl_estimate, weighted_sum
 from vla_rl.algorithms.schedules import warmed_up
-from vla_rl.evaluation.results import wilson_interval
+from vla_rl.driver.results import wilson_interval
 
 
 def by_group(rewards, groups):

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import SHIPPED, random_checkpoint, vla_rl
 from vla_rl.config.recipe import load_config
-from vla_rl.runtime.hardware import Hardware
+from vla_rl.machine.hardware import Hardware
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ROOT, SHARED, need
-from vla_rl import InputError, plugins
-from vla_rl.config import reference
+from vla_rl import InputError
+from vla_rl.config import plugins, reference
 from vla_rl.config.recipe import config_from, dotted, load_config, named_recipes, to_yaml
-from vla_rl.runtime.choosing import open_policy_for
+from vla_rl.preflight.choosing import open_policy_for
 from vla_rl.suite import open_suite
 
 

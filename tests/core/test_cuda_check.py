@@ -6,14 +6,15 @@ import sys
 import pytest
 
 from helpers import python, run
-from vla_rl.runtime.torch_build import Gpu, best_build
+from vla_rl.machine.torch_build import Gpu, best_build
 
 H100, RTX_5090, V100 = ("9.0", "H100"), ("12.0", "RTX 5090"), ("7.0", "V100")
-FIX = f"{sys.executable} -m vla_rl.runtime.torch_build"
+FIX = f"{sys.executable} -m vla_rl.machine.torch_build"
 TRAIN = """
 import sys
 from vla_rl.cli import main
-from vla_rl.runtime import preflight, supervisor
+from vla_rl.preflight import plan as preflight
+from vla_rl.driver import supervisor
 preflight.open_policy_for = supervisor.private_ray = lambda *_, **__: sys.exit("reached the download")
 code = main(["train", "tabletop", "device=cuda", "ranks=1"])
 assert "torch" not in sys.modules
@@ -96,7 +97,7 @@ from vla_rl.config.recipe import load_config
 from vla_rl.doctor.checkup import choose_checks
 for config in (None, load_config("tabletop", ["device=cpu"])):
     [finding] = [check.run() for check in choose_checks(config) if check.name == "cuda"]
-    print(finding.status, finding.cure)
+    print(finding.status, finding.fix)
 """
     on_gpu, on_cpu = python(doctor, env=env).stdout.splitlines()
     assert on_gpu.startswith("failed") and on_gpu.endswith(f"{FIX} cu126") and on_cpu == "ok "

@@ -9,15 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import ROOT, run
+from vla_rl.algorithms.cutoff import cut_off, remembered
+from vla_rl.algorithms.groups import sample_groups
 from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.config.recipe import dotted, load_config
+from vla_rl.driver.train import Progress
+from vla_rl.env_actor.actor import EnvActor
 from vla_rl.envs.tabletop.suite import PLATFORM
-from vla_rl.rollout.host import EnvHost
-from vla_rl.rollout.trajectory import Outcome
-from vla_rl.suite import EpisodeSpec
-from vla_rl.training.cutoff import cut_off, remembered
-from vla_rl.training.groups import sample_groups
-from vla_rl.training.grpo import Progress
+from vla_rl.episode import EpisodeSpec, Outcome
 
 EPISODES = st.lists(st.tuples(st.integers(0, 2), st.booleans(), st.integers(1, 50)), max_size=150)
 
@@ -61,7 +60,7 @@ def test_cutoffs_depend_neither_on_which_episode_finished_first_nor_on_a_resume(
 
 @pytest.mark.parametrize(("cutoff", "length"), [(6, 6), (99, 32), (None, 32)])
 def test_an_episode_ends_as_a_failure_at_its_cutoff_or_the_horizon(cutoff, length):
-    host = EnvHost(dotted(load_config("tabletop", ["model.num_images=1"])), PLATFORM)
+    host = EnvActor(dotted(load_config("tabletop", ["model.num_images=1"])), PLATFORM)
     replies = [host.serve({0: EpisodeSpec(0, "train", 0, 0, cutoff=cutoff)})[0][0]]
     while replies[-1].observation is not None:
         replies.append(host.serve({0: np.zeros((4, 4))})[0][0])

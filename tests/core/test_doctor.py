@@ -18,13 +18,13 @@ from vla_rl.cli import doctor, main
 from vla_rl.config.recipe import dotted, load_config
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
 from vla_rl.doctor import recipe
-from vla_rl.doctor.check import Check
 from vla_rl.doctor.checkup import choose_checks
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero import probes as libero_probes
 from vla_rl.envs.robotwin.vulkan import frame_check
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.errors import InputError
+from vla_rl.utils.checks import Check
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +68,7 @@ def test_without_a_recipe_every_backend_is_tried_and_may_be_absent(libero, monke
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
-def test_a_crash_is_a_named_failure_with_its_cure_and_no_secret(monkeypatch, capsys, flags):
+def test_a_crash_is_a_named_failure_with_its_fix_and_no_secret(monkeypatch, capsys, flags):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
     monkeypatch.setattr(doctor, "choose_checks", lambda _: [Check("egl", "faulty_probes:crash", "Mend the driver.")])
     assert main(["doctor", *flags]) == 1
@@ -89,13 +89,13 @@ def test_a_hang_is_ended_with_all_that_it_started(tmp_path, monkeypatch):
 
 def test_a_denoiser_error_fails_the_check_although_a_frame_came():
     finding = replace(frame_check("rt"), probe="faulty_probes:complain", arguments=()).run()
-    assert finding.status == "failed" and "OIDN Error" in finding.detail and "env.shader=default" in finding.cure
+    assert finding.status == "failed" and "OIDN Error" in finding.detail and "env.shader=default" in finding.fix
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "from vla_rl.doctor.check import Check; Check('x', 'faulty_probes:hang', '', [os.environ['PID_FILE']]).run()",
+        "from vla_rl.utils.checks import Check; Check('x', 'faulty_probes:hang', '', [os.environ['PID_FILE']]).run()",
         f"from vla_rl.cli import main; main(['check', {f'{PLUGINS}/faulty_probes.py:Hanging'!r}])",
     ],
     ids=["doctor", "check"],

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from vla_rl import EnvSettings, Scene, Suite
 from vla_rl.config.recipe import load_config
-from vla_rl.evaluation.evaluate import _specs
-from vla_rl.evaluation.results import score
-from vla_rl.rollout.trajectory import Outcome
+from vla_rl.driver.evaluate import _specs
+from vla_rl.driver.results import score
+from vla_rl.episode import Outcome
+from vla_rl.runs.retention import best_step, last_good_step
 from vla_rl.suite import open_suite
-from vla_rl.training.retention import best_step, last_good_step
 
 
 class Seeded(Suite):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vla_rl import images
+from vla_rl.utils import images
 
 sides = st.integers(8, 70)
 

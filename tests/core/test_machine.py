@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import python
-from vla_rl.runtime.machine import Machine, object_store_bytes
+from vla_rl.machine.host import Machine, object_store_bytes
 
 GIB, MIB = 2**30, 2**20
 V2 = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -89,7 +89,7 @@ def test_the_tightest_ancestor_binds(levels):
 def test_a_real_affinity_mask_and_real_limits():
     python("""
 import os, resource, threading
-from vla_rl.runtime.hardware import Hardware
+from vla_rl.machine.hardware import Hardware
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))
 assert (Hardware.of_this_machine().cores, Hardware.of_this_machine().machine.open_files) == (1, 200)

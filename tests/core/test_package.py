@@ -18,9 +18,9 @@ def test_every_folder_is_a_listed_package():
 def test_the_driver_and_the_env_actors_import_nothing_heavy():
     python("""
 import sys
-import vla_rl.cli, vla_rl.config.reference, vla_rl.rollout.host, vla_rl.models.openvla_oft.checkpoint
+import vla_rl.cli, vla_rl.config.reference, vla_rl.env_actor.actor, vla_rl.models.openvla_oft.checkpoint
 vla_rl.config.reference.help_text()
 assert not {"torch", "tensorflow", "transformers", "ray", "mujoco", "matplotlib"} & set(sys.modules)
-import vla_rl.runtime.ranks
+import vla_rl.driver.ranks
 assert "torch" not in sys.modules
 """)

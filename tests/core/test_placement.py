@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from vla_rl import InputError
 from vla_rl.config.recipe import load_config
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.placement import Node, place
+from vla_rl.machine.hardware import Hardware
+from vla_rl.machine.placement import Node, place
 
 CLUSTER = [
     Node("a", "a", 64, 4, True),

@@ -12,19 +12,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import SHARED, SHIPPED, add_record, need, python
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import HARDWARE, changed, config_from, dotted, load_config
 from vla_rl.errors import MachineError, RunError
-from vla_rl.limits import GIB
-from vla_rl.rollout.records import RecordStore, Spilled, recall
-from vla_rl.runtime.fitting import choose_sharding, fit_envs
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.machine import Allowance, Machine
-from vla_rl.runtime.memory import estimate, tensors_of
-from vla_rl.runtime.preflight import plan_job
+from vla_rl.learner.rollout.records import RecordStore, Spilled, recall
+from vla_rl.machine.hardware import Hardware
+from vla_rl.machine.host import Allowance, Machine
+from vla_rl.preflight.fitting import choose_sharding, fit_envs
+from vla_rl.preflight.memory import estimate, tensors_of
+from vla_rl.preflight.plan import plan_job
 from vla_rl.suite import open_suite
+from vla_rl.utils.limits import GIB
 
 METADATA = SHARED / "model" / "published_metadata"
 
@@ -65,7 +65,7 @@ def test_the_sizes_are_those_of_the_published_model(libero_7b, seven_b):
 @pytest.mark.parametrize("settings", [{}, {"head": "l1", "adapt": True}, {"use_proprio": False}])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_counts_are_those_of_the_loaded_model(settings, frozen):
-    from vla_rl.training.lora import Adapter
+    from vla_rl.checkpoints.lora import Adapter
 
     checkpoint = open_checkpoint(ModelSettings(path=str(SHIPPED), platform="tabletop", lora_rank=4, **settings))
     policy, lever = checkpoint.load(), f"memory.freeze_vision={frozen}"
@@ -162,11 +162,11 @@ def test_envs_beyond_eight_never_cost_the_update_its_stage(libero_7b):
 def test_the_settings_that_it_names_make_it_fit(libero_7b, machine, lever, capsys):
     command = ["plan", "libero_spatial", *libero_7b, *machine.split()]
     assert main(command) == 1
-    cure = capsys.readouterr().err.partition("It fits with: ")[2].split()
-    assert lever in cure and main(command + cure) == 0
+    fix = capsys.readouterr().err.partition("It fits with: ")[2].split()
+    assert lever in fix and main(command + fix) == 0
 
 
-def test_a_card_smaller_than_the_weights_has_no_cure_and_needs_no_torch(libero_7b):
+def test_a_card_smaller_than_the_weights_has_no_fix_and_needs_no_torch(libero_7b):
     command = ["plan", "libero_spatial", *libero_7b, "--gpus", "8", "--gpu-memory", "12"]
     done = python(f"import sys, vla_rl.cli; assert vla_rl.cli.main({command}) == 1 and 'torch' not in sys.modules")
     assert "No setting makes it fit" in done.stderr

@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import SHIPPED, save_policy
-from vla_rl import InputError, RobotPlatform, load_policy, plugins
+from vla_rl import InputError, RobotPlatform, load_policy
 from vla_rl.cli import main
+from vla_rl.config import plugins
 from vla_rl.config.recipe import load_config
 from vla_rl.platforms import LIBERO, find_platform
-from vla_rl.runtime.choosing import open_policy_for
-from vla_rl.runtime.preflight import find_versions_and_warnings
+from vla_rl.preflight.choosing import open_policy_for
+from vla_rl.preflight.plan import find_versions_and_warnings
 from vla_rl.suite import open_suite
 
 ARM = """action_size: 3

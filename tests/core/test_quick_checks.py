@@ -10,15 +10,15 @@ import psutil
 import pytest
 
 from helpers import SHIPPED, run
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import load_config
 from vla_rl.errors import MachineError
-from vla_rl.limits import GIB
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.machine import Allowance, Machine
-from vla_rl.runtime.memory import parameter_count
-from vla_rl.runtime.preflight import plan_job
+from vla_rl.machine.hardware import Hardware
+from vla_rl.machine.host import Allowance, Machine
+from vla_rl.preflight.memory import parameter_count
+from vla_rl.preflight.plan import plan_job
+from vla_rl.utils.limits import GIB
 
 ROOMY = Machine(Allowance(8, "the mask"), Allowance(64 * GIB, "here"), None, 8192, 8 * GIB)
 

@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from helpers import SHIPPED, fingerprint
 from vla_rl import InputError
 from vla_rl.config.recipe import load_config
-from vla_rl.failures import Failure, without_secrets
-from vla_rl.resume.changes import describe_run
-from vla_rl.resume.claim import RunRecord, claim_folder
-from vla_rl.resume.manifest import Manifest, read_manifest, seal_file, verify, write_manifest
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.planning import as_continued, plan_run
+from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.continuing import as_continued, plan_run
+from vla_rl.runs.changes import describe_run
+from vla_rl.runs.claim import RunRecord, claim_folder
+from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.json_lines import JsonLines
+from vla_rl.runs.loggers import open_loggers
+from vla_rl.storage.manifest import Manifest, read_manifest, seal_file, verify, write_manifest
 from vla_rl.suite import open_suite
-from vla_rl.tracking.json_lines import JsonLines
-from vla_rl.tracking.loggers import open_loggers
-from vla_rl.tracking.run_folder import RunFolder
+from vla_rl.utils.failures import Failure, without_secrets
 
 
 @pytest.fixture(autouse=True)

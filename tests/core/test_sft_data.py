@@ -10,46 +10,48 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import SHIPPED
-from vla_rl import InputError, images
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl import InputError
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import dotted, load_config
-from vla_rl.demonstrations import survey as surveying
+from vla_rl.demonstrations import statistics as surveying
 from vla_rl.demonstrations.augment import prepare_augmented, recolour
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
 from vla_rl.demonstrations.loader import Loader
 from vla_rl.demonstrations.order import WINDOW, Order, Visit
-from vla_rl.demonstrations.survey import choose_episodes, survey
-from vla_rl.demonstrations.tapes import Tapes, read_tape
+from vla_rl.demonstrations.recordings import RecordedEpisodes, read_recording
+from vla_rl.demonstrations.statistics import choose_episodes, compute_statistics
+from vla_rl.env_actor.actor import EnvActor
 from vla_rl.envs.tabletop.suite import PLATFORM
-from vla_rl.rollout.host import EnvHost
-from vla_rl.runtime.choosing import open_policy_and_demos
-from vla_rl.suite import EpisodeSpec, open_suite
+from vla_rl.episode import EpisodeSpec
+from vla_rl.preflight.choosing import open_policy_and_demos
+from vla_rl.suite import open_suite
+from vla_rl.utils import images
 
 CONFIG = load_config("tabletop", ["model.num_images=1"])
 
 
 @pytest.fixture(scope="module")
-def tapes(tmp_path_factory):
+def recordings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tapes")
-    specs = [EpisodeSpec(i, "train", i % 4, i, (0, i), tape=folder / str(i), by_expert=True) for i in range(12)]
-    replies, _ = EnvHost(dotted(CONFIG), PLATFORM).serve(dict(enumerate(specs)))
+    specs = [EpisodeSpec(i, "train", i % 4, i, (0, i), recording=folder / str(i), by_expert=True) for i in range(12)]
+    replies, _ = EnvActor(dotted(CONFIG), PLATFORM).serve(dict(enumerate(specs)))
     assert all(reply.success for reply in replies.values())
-    return [spec.tape for spec in specs]
+    return [spec.recording for spec in specs]
 
 
 def test_a_policys_tape_replays_in_the_simulator(tmp_path):
     """So each action is beside the frame and the state from before it."""
-    spec, host = EpisodeSpec(0, "train", 2, 5, tape=tmp_path / "tape"), EnvHost(dotted(CONFIG), PLATFORM)
+    spec, host = EpisodeSpec(0, "train", 2, 5, recording=tmp_path / "tape"), EnvActor(dotted(CONFIG), PLATFORM)
     chunks = np.random.default_rng(0).uniform(-1, 1, (8, 4, 4)).astype(np.float32)
     for order in [spec, *chunks]:
         host.serve({0: order})
-    episode, suite = Tapes("", ["wrist"], [spec.tape])[0], open_suite(CONFIG.env)
+    episode, suite = RecordedEpisodes("", ["wrist"], [spec.recording])[0], open_suite(CONFIG.env)
     env = suite.make_env(2, ["wrist"])
     seen, info = suite.scene("train", 2, 5).reset(env)
     assert (episode.task, episode.instructions) == ("pick_blue", [info["instruction"]])
-    assert np.array_equal(episode.actions, chunks.reshape(32, 4)) and not read_tape(spec.tape).success
+    assert np.array_equal(episode.actions, chunks.reshape(32, 4)) and not read_recording(spec.recording).success
     for frame, state, action in zip(episode.frames("wrist", range(32)), episode.proprio, episode.actions, strict=True):
         assert np.array_equal(frame, seen["images"]["wrist"]) and np.allclose(state, seen["proprio"], atol=1e-7)
         seen = env.step(action)[0]
@@ -82,15 +84,15 @@ def test_every_task_is_learnt_and_nothing_held_out_is(names, per_task, share):
         assert len(training) + len(held_out) == len(names)
 
 
-def test_statistics_are_those_of_the_training_episodes(tapes, monkeypatch):
-    data = Tapes("demos", ["wrist"], tapes)
+def test_statistics_are_those_of_the_training_episodes(recordings, monkeypatch):
+    data = RecordedEpisodes("demos", ["wrist"], recordings)
     platform = PLATFORM.model_copy(update={"bounds": "quantiles", "gripper_dims": [3]})
     sft = CONFIG.sft.model_copy(update={"held_out": 0.25, "pad_chunks": False})
-    found = survey(data, sft, platform)
+    found = compute_statistics(data, sft, platform)
     assert len(found.held_out) == 3 and all(starts == len(data[i].actions) - 3 for i, starts in found.training)
     assert found.statistics["action"]["mask"] == [True, True, True, False]
     monkeypatch.setattr(surveying, "_QUANTILE_ROWS", 40)
-    sampled = survey(data, sft, platform).statistics
+    sampled = compute_statistics(data, sft, platform).statistics
     for part, field in (("action", "actions"), ("proprio", "proprio")):
         rows = np.concatenate([getattr(data[index], field) for index, _ in found.training]).astype(float)
         exact = {"mean": rows.mean(0), "std": rows.std(0), "min": rows.min(0), "max": rows.max(0)}
@@ -99,12 +101,12 @@ def test_statistics_are_those_of_the_training_episodes(tapes, monkeypatch):
         assert sampled[part]["max"] == found.statistics[part]["max"]
         assert sampled[part]["q99"] == pytest.approx(np.quantile(rows[:: -(-len(rows) // 40)], 0.99, 0), abs=1e-6)
     with pytest.raises(InputError, match=r"sft\.pad_chunks=true"):
-        survey(data, sft, platform.model_copy(update={"chunk_length": 50}))
+        compute_statistics(data, sft, platform.model_copy(update={"chunk_length": 50}))
 
 
-def test_an_example_is_what_a_rollout_would_show_with_the_chunk_that_follows(tapes):
+def test_an_example_is_what_a_rollout_would_show_with_the_chunk_that_follows(recordings):
     platform = PLATFORM.model_copy(update={"image_steps": ["jpeg", "lanczos", "center_crop"], "image_size": 24})
-    open_data = functools.partial(Tapes, "demos", ["wrist"], tapes)
+    open_data = functools.partial(RecordedEpisodes, "demos", ["wrist"], recordings)
     episode, loader = open_data()[5], Loader(open_data, platform, 1)
     last = len(episode.actions) - 1
     visits = [Visit(1, [0, 1, 2, 3], (0,)), Visit(5, [2, last, 0, 4], (1,))]
@@ -140,9 +142,11 @@ def test_only_a_platform_that_crops_gets_random_crops(monkeypatch):
     assert 0 <= np.min(corners) < 0.005 and 0.046 < np.max(corners) <= 1 - 0.9**0.5
 
 
-def test_the_demonstrations_give_the_checkpoint_its_statistics(tapes, tmp_path, refusal):
+def test_the_demonstrations_give_the_checkpoint_its_statistics(recordings, tmp_path, refusal):
     (tmp_path / "mine").mkdir()
-    write_lerobot(tmp_path / "mine", [read_tape(tape)._replace(proprio=None) for tape in tapes], PLATFORM, 16)
+    write_lerobot(
+        tmp_path / "mine", [read_recording(recording)._replace(proprio=None) for recording in recordings], PLATFORM, 16
+    )
     assert "model.use_proprio=false" in refusal("sft", "tabletop", "demos.path=mine")
     assert "does not exist" in refusal("sft", "tabletop", "demos.path=yours")
     assert "already holds a data set" in refusal("collect", "tabletop", "output_dir=mine")

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 from helpers import SHIPPED
 from vla_rl import load_policy
 from vla_rl.config.recipe import dotted, load_config
-from vla_rl.evaluation.evaluate import _specs
-from vla_rl.failures import Failure
-from vla_rl.rollout.dealer import Dealer
-from vla_rl.rollout.host import EnvHost
-from vla_rl.rollout.stream import Stream
-from vla_rl.rollout.trajectory import Reaction
-from vla_rl.suite import EpisodeSpec, open_suite
+from vla_rl.driver.evaluate import _specs
+from vla_rl.driver.scheduler import Scheduler
+from vla_rl.env_actor.actor import EnvActor
+from vla_rl.episode import EpisodeSpec, Reaction
+from vla_rl.learner.rollout.loop import RolloutLoop
+from vla_rl.suite import open_suite
+from vla_rl.utils.failures import Failure
 
 
 class UnevenPool:
@@ -21,7 +21,7 @@ class UnevenPool:
 
     def __init__(self, config, platform, count):
         self.slots = [[actor] for actor in range(count)]
-        self.hosts = [EnvHost(dotted(config), platform) for _ in range(count)]
+        self.hosts = [EnvActor(dotted(config), platform) for _ in range(count)]
         self.waiting, self.order = {}, random.Random(0)
 
     def idle_actors(self):
@@ -42,7 +42,7 @@ def evaluate(*settings):
     policy.act = lambda observations, *rest: (rows.append(len(observations)), act(observations, *rest))[1]
     suite = open_suite(config.env)
     pool = UnevenPool(config, suite.platform, 7)
-    stream = Stream(policy, pool, config)
+    stream = RolloutLoop(policy, pool, config)
     outcomes = stream.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))[0]
     while pool.waiting:
         outcomes += stream.advance([])[0]
@@ -88,7 +88,7 @@ def test_scenes_that_always_fault_do_not_hold_up_those_in_their_actor():
     suite = open_suite(config.env)
     pool = OneActor(config, suite.platform, 1)
     pool.slots = [range(64)]
-    stream = Stream(load_policy(SHIPPED), pool, config)
+    stream = RolloutLoop(load_policy(SHIPPED), pool, config)
     outcomes = stream.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))[0]
     while pool.waiting:
         outcomes += stream.advance([])[0]
@@ -99,13 +99,17 @@ def test_scenes_that_always_fault_do_not_hold_up_those_in_their_actor():
 def test_queued_episodes_move_to_idle_ranks_and_end_as_they_would_have():
     def play(rebalance):
         pools = [UnevenPool(config, suite.platform, 2) for _ in range(3)]
-        streams, dealer, outcomes = [Stream(policy, pool, config) for pool in pools], Dealer(3, 2, rebalance), []
-        dealer.follow(Reaction([EpisodeSpec(3 * i, "validation", i % 4, i) for i in range(10)]))  # all for rank 0
-        while any(dealer.unfinished):
-            for rank in filter(dealer.unfinished.__getitem__, range(3)):
-                news = streams[rank].follow(dealer.errand(rank))
-                dealer.hear(rank, len(news.outcomes), news.given_back)
-                outcomes += [(outcome.spec.id, outcome, rank) for outcome in news.outcomes]
+        streams, scheduler, outcomes = (
+            [RolloutLoop(policy, pool, config) for pool in pools],
+            Scheduler(3, 2, rebalance),
+            [],
+        )
+        scheduler.follow(Reaction([EpisodeSpec(3 * i, "validation", i % 4, i) for i in range(10)]))  # all for rank 0
+        while any(scheduler.unfinished):
+            for rank in filter(scheduler.unfinished.__getitem__, range(3)):
+                response = streams[rank].follow(scheduler.request(rank))
+                scheduler.hear(rank, len(response.outcomes), response.given_back)
+                outcomes += [(outcome.spec.id, outcome, rank) for outcome in response.outcomes]
         return list(zip(*sorted(outcomes), strict=True))[1:]
 
     config, policy = load_config("tabletop", ["model.num_images=1", "deterministic=true"]), load_policy(SHIPPED)
@@ -123,7 +127,7 @@ def test_batches_that_the_gpu_has_not_finished_change_no_episode():
     def play(kind):
         policy = load_policy(SHIPPED)
         policy.act = lambda *arguments, act=policy.act: kind(act(*arguments))
-        stream = Stream(policy, UnevenPool(config, suite.platform, 5), config)
+        stream = RolloutLoop(policy, UnevenPool(config, suite.platform, 5), config)
         outcomes = stream.advance(EpisodeSpec(i, "train", i % 4, i, sample_seed=(i,)) for i in range(12))[0]
         while stream.is_busy:
             outcomes += stream.advance([])[0]

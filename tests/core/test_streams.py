@@ -11,7 +11,7 @@ import pytest
 
 from helpers import run
 from vla_rl.cli import listing, main
-from vla_rl.failures import without_secrets
+from vla_rl.utils.failures import without_secrets
 
 
 def in_shell(line, code):

@@ -9,9 +9,10 @@ import pytest
 
 from helpers import PLUGINS, need, python
 from vla_rl.config.recipe import dotted, load_config
-from vla_rl.contract import TaskCheck
-from vla_rl.rollout.host import EnvHost
-from vla_rl.suite import EpisodeSpec, open_suite
+from vla_rl.doctor.suite_contract import TaskCheck
+from vla_rl.env_actor.actor import EnvActor
+from vla_rl.episode import EpisodeSpec
+from vla_rl.suite import open_suite
 
 SUITES = """
 import gymnasium, numpy as np
@@ -77,27 +78,27 @@ def play(host, task):
 )
 def test_the_first_success_counts_unless_the_suite_asks_for_the_last_step(config_of, name, outcomes):
     suite = open_suite((config := config_of(name)).env)
-    assert [play(EnvHost(dotted(config), suite.platform), task) for task in (0, 1)] == outcomes
+    assert [play(EnvActor(dotted(config), suite.platform), task) for task in (0, 1)] == outcomes
     failed = [[check for check, problem in TaskCheck(suite, suite.platform, task).run() if problem] for task in (0, 1)]
     assert failed == [[] if success else ["expert"] for success, _ in outcomes]
 
 
 def test_whole_chunks_are_played_once_the_env_has_terminated_at_a_success(config_of):
     config = config_of("Ends")
-    host = EnvHost(dotted(config), open_suite(config.env).platform)
+    host = EnvActor(dotted(config), open_suite(config.env).platform)
     assert play(host, 0) == play(host, 0) == (True, 6)
     assert host._slots[0].env.chunks == 2
-    mixed = EnvHost(dotted(config_of("Mixed")), open_suite(config.env).platform)
+    mixed = EnvActor(dotted(config_of("Mixed")), open_suite(config.env).platform)
     assert [play(mixed, task) for task in (0, 1, 0)] == [(True, 6)] * 3
 
 
 META_WORLD = """
 import json, numpy as np
 from vla_rl.config.recipe import dotted, load_config
-from vla_rl.rollout.host import EnvHost
-from vla_rl.rollout.trajectory import Chunk, Trajectory
+from vla_rl.env_actor.actor import EnvHost
+from vla_rl.episode import Chunk, Trajectory
 from vla_rl.suite import open_suite
-from vla_rl.training.groups import Batch, sample_groups
+from vla_rl.algorithms.groups import Batch, sample_groups
 
 config = load_config({suite!r}, ["algorithm.group_size=4", "train.groups=1", "env.max_steps=80"])
 suite = open_suite(config.env)

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl.config.recipe import load_config
-from vla_rl.runtime.fitting import choose_sharding
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.preflight import plan_job
-from vla_rl.training.balancing import plan_moves
-from vla_rl.training.micro_batches import split_evenly
-from vla_rl.training.retention import DEFAULT_BUDGET, CheckpointBytes
+from vla_rl.learner.balancing import plan_moves
+from vla_rl.learner.micro_batches import split_evenly
+from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.fitting import choose_sharding
+from vla_rl.preflight.plan import plan_job
+from vla_rl.runs.retention import DEFAULT_BUDGET, CheckpointBytes
 
 
 @given(st.lists(st.integers(0, 2000), min_size=1, max_size=64))

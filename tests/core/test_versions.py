@@ -8,7 +8,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from helpers import ROOT, python
-from vla_rl.runtime import cluster, remote
+from vla_rl.runtime import cluster
+from vla_rl.runtime import worker_env as remote
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIREMENTS = {requirement.name: requirement for requirement in map(Requirement, PROJECT["dependencies"])}

@@ -9,9 +9,9 @@ from data import layouts
 from data.layouts import read
 
 from helpers import SHARED
-from vla_rl import images
 from vla_rl.errors import InputError
 from vla_rl.platforms import BRIDGE, LIBERO
+from vla_rl.utils import images
 
 sys.modules["keras"] = None  # it is not needed, and takes a third of the time of the import
 import tensorflow as tf  # noqa: E402

@@ -9,7 +9,7 @@ import tensorflow as tf
 from data.layouts import png, read
 
 from vla_rl.config.schema import SftSettings
-from vla_rl.demonstrations.survey import survey
+from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 
@@ -64,11 +64,11 @@ KEYS = {
 }
 for number, (key, kind) in enumerate(KEYS.items()):
     data = read(write(f"set{number}", key, ["", "push the cup", " "], kind), ARM)
-    found = survey(data, SftSettings(held_out=0), ARM)
+    found = compute_statistics(data, SftSettings(held_out=0), ARM)
     assert data[1].instructions == ["push the cup"] and found.training == [(1, STEPS)], key
     assert "2 of 3 episodes, which have no instruction" in found.warnings[0]
 
 unlabelled = write("unlabelled", "episode_metadata/file_path", ["a.npy"])
 with pytest.raises(InputError, match=r"demos\.instruction=.*steps/language_instruction"):
-    survey(read(unlabelled, ARM), SftSettings(), ARM)
+    compute_statistics(read(unlabelled, ARM), SftSettings(), ARM)
 assert read(unlabelled, ARM, instruction="push it")[0].instructions == ["push it"]

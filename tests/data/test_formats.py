@@ -19,7 +19,7 @@ from vla_rl.config.schema import SftSettings
 from vla_rl.demonstrations import conventions, formats, lerobot_writer, parquet, source
 from vla_rl.demonstrations.cameras import match_cameras
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
-from vla_rl.demonstrations.survey import survey
+from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.errors import InputError
 from vla_rl.platforms import ALOHA, BRIDGE, LIBERO
 
@@ -78,7 +78,7 @@ def test_robotwin_files_give_the_episodes_that_were_played(tmp_path):
     assert data[0].instructions == ["lift the pot", "please lift the pot"]
     shutil.rmtree(tree / "lift_pot/demo_clean/instructions")
     with pytest.raises(InputError, match="instructions/ folder"):
-        survey(read(tree / "lift_pot", ALOHA), SftSettings(), ALOHA)
+        compute_statistics(read(tree / "lift_pot", ALOHA), SftSettings(), ALOHA)
 
 
 def test_what_a_conversion_leaves_open_is_asked_all_at_once(tmp_path, v2):

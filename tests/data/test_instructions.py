@@ -13,9 +13,9 @@ from data.layouts import episodes, read
 from helpers import PLUGINS, ROOT, python
 from vla_rl.cli import main
 from vla_rl.config.schema import SftSettings
-from vla_rl.demonstrations.survey import survey
+from vla_rl.demonstrations.libero_prompts import libero_prompt
+from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.errors import InputError
-from vla_rl.libero_prompts import libero_prompt
 from vla_rl.platforms import ALOHA, LIBERO
 
 TRUTH = episodes(size=(128, 128))
@@ -70,7 +70,7 @@ def test_libero_demonstrations_are_prompted_as_their_evaluation_is(tmp_path, lib
 def test_unlabelled_lerobot_episodes_are_left_out_and_counted(tmp_path, capsys, blank):
     truths = [truth._replace(instruction=blank) if number % 2 else truth for number, truth in enumerate(TRUTH)]
     folder = layouts.write_lerobot_v2(tmp_path / "v2", truths)
-    found = survey(read(folder, turn_images=False), ALL_OF_THEM, LIBERO)
+    found = compute_statistics(read(folder, turn_images=False), ALL_OF_THEM, LIBERO)
     assert [index for index, _ in found.training] == [0, 2] and found.statistics["num_transitions"] == 7 + 5
     assert "2 of 4 episodes, which have no instruction" in found.warnings[0]
     assert main(["data", str(folder), "--sheet", str(tmp_path / "sheet.png")]) == 0
@@ -83,7 +83,10 @@ def test_unlabelled_lerobot_episodes_are_left_out_and_counted(tmp_path, capsys, 
         "open the drawer",
         "tidy up",
     ]
-    assert len(survey(read(folder, turn_images=False, keep_unlabelled=True), ALL_OF_THEM, LIBERO).training) == 4
+    assert (
+        len(compute_statistics(read(folder, turn_images=False, keep_unlabelled=True), ALL_OF_THEM, LIBERO).training)
+        == 4
+    )
 
 
 def test_data_with_no_label_at_all_is_refused_unless_another_column_has_one(tmp_path, refusal):
@@ -99,9 +102,9 @@ def test_unlabelled_robotwin_episodes_are_left_out_and_counted(tmp_path):
     layouts.write_robotwin(tmp_path, episodes(ALOHA, (16, 16)))
     (tmp_path / "lift_pot/demo_clean/instructions/episode20.json").unlink()
     (tmp_path / "lift_pot/demo_clean/instructions/episode29.json").write_text(json.dumps({"seen": [], "unseen": ["a"]}))
-    assert "2 of 4 episodes" in survey(read(tmp_path, ALOHA), ALL_OF_THEM, ALOHA).warnings[0]
+    assert "2 of 4 episodes" in compute_statistics(read(tmp_path, ALOHA), ALL_OF_THEM, ALOHA).warnings[0]
     with pytest.raises(InputError, match="no episode to learn from"):
-        survey(read(tmp_path / "lift_pot", ALOHA), ALL_OF_THEM, ALOHA)
+        compute_statistics(read(tmp_path / "lift_pot", ALOHA), ALL_OF_THEM, ALOHA)
 
 
 def test_one_unlabelled_file_in_robotwins_current_layout_does_not_refuse_the_rest(tmp_path):
@@ -112,11 +115,11 @@ def test_one_unlabelled_file_in_robotwins_current_layout_does_not_refuse_the_res
         with h5py.File(path, "r+") as file:
             del file["instructions"]
             file.update({"instructions": "[]"} if number else {})
-    assert "2 of 4 episodes" in survey(read(tmp_path, ALOHA), ALL_OF_THEM, ALOHA).warnings[0]
+    assert "2 of 4 episodes" in compute_statistics(read(tmp_path, ALOHA), ALL_OF_THEM, ALOHA).warnings[0]
 
 
 def test_episodes_that_are_too_short_are_counted(tmp_path):
-    found = survey(read(layouts.write_libero(tmp_path, TRUTH, original=False)), SftSettings(), LIBERO)
+    found = compute_statistics(read(layouts.write_libero(tmp_path, TRUTH, original=False)), SftSettings(), LIBERO)
     assert "2 of 4 episodes, which are shorter than a chunk of 8" in found.warnings[0]
 
 

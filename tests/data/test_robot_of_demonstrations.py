@@ -8,9 +8,9 @@ from data import layouts
 from helpers import random_checkpoint
 from vla_rl import InputError
 from vla_rl.config.recipe import load_config
+from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import ALOHA
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.preflight import plan_job
+from vla_rl.preflight.plan import plan_job
 from vla_rl.suite import open_suite
 
 PIPERS = ["piper", "piper", "0.6"]

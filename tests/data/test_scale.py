@@ -12,9 +12,9 @@ from vla_rl.config.recipe import load_config
 from vla_rl.demonstrations.base import Recording
 from vla_rl.demonstrations.formats import open_demonstrations
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
-from vla_rl.demonstrations.survey import survey
+from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.envs.tabletop.suite import PLATFORM
-from vla_rl.runtime import choosing
+from vla_rl.preflight import choosing
 from vla_rl.suite import open_suite
 
 OWN = json.loads((SHIPPED / "dataset_statistics.json").read_text())["tabletop"]
@@ -26,7 +26,9 @@ def start_sft(tmp_path, monkeypatch):
     """From a copy of the shipped policy, on actions that are uniform from `low` to `high`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        choosing, "survey_apart", lambda config, on: survey(open_demonstrations(config.demos, on), config.sft, on)
+        choosing,
+        "compute_in_subprocess",
+        lambda config, on: compute_statistics(open_demonstrations(config.demos, on), config.sft, on),
     )
     shutil.copytree(SHIPPED, "start")
     (tmp_path / "more").mkdir()

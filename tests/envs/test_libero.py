@@ -284,7 +284,7 @@ env.step(policy.to_env(policy.predict(seen["images"], info["instruction"]))[0])
     assert (log.exists() and log.stat().st_mtime_ns) == logged
 
 
-def test_a_missing_gl_driver_is_named_with_its_cure(tmp_path):
+def test_a_missing_gl_driver_is_named_with_its_fix(tmp_path):
     source = "import gymnasium, vla_rl; gymnasium.make('vla_rl/Libero-v0', suite='libero_goal', task=7)"
     done = python(source, env={"__EGL_VENDOR_LIBRARY_DIRS": tmp_path}, code=1)
     assert "Cannot draw with egl" in done.stderr and "apt-get install libegl1" in done.stderr

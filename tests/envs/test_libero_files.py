@@ -12,13 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import PLUGINS, python
-from vla_rl import InputError, limits
+from vla_rl import InputError
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero.angles import read_angle
 from vla_rl.envs.libero.assets import digest_assets, find_assets
 from vla_rl.envs.libero.simulation import Simulation
 from vla_rl.envs.libero.tasks import Task, find_tasks
 from vla_rl.envs.libero.upstream import import_environment, import_libero, without_eval
+from vla_rl.utils import limits
 
 pytestmark = pytest.mark.usefixtures("libero")
 POINTER = "version https://git-lfs.github.com/spec/v1\n"

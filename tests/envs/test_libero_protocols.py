@@ -8,7 +8,7 @@ from vla_rl.config.recipe import changed, load_config
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero.names import check_names
 from vla_rl.envs.libero.tasks import Task, find_tasks
-from vla_rl.protocols import choose_protocol, name_protocol
+from vla_rl.protocols.naming import choose_protocol, name_protocol
 from vla_rl.suite import open_suite
 
 pytestmark = pytest.mark.usefixtures("libero")

@@ -12,12 +12,12 @@ import pytest
 
 from helpers import PLUGINS, python
 from vla_rl.config.recipe import load_config
-from vla_rl.doctor.check import Check
 from vla_rl.doctor.checkup import choose_checks
 from vla_rl.envs.libero import renderers
 from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
-from vla_rl.resume.changes import changes_that_matter, describe_run
+from vla_rl.runs.changes import changes_that_matter, describe_run
 from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
+from vla_rl.utils.checks import Check
 
 pytestmark = pytest.mark.usefixtures("libero")
 CARD = f"GPU-{uuid.UUID(int=1)}"
@@ -57,7 +57,7 @@ def test_a_crash_fails_the_check(fault):
     fault("crash")
     finding = renderers.render_together(2, "cpu", thorough=False).finding
     assert finding.status == "failed" and "1 of 2 renderers failed" in finding.detail and "signal 11" in finding.detail
-    assert "env.software_rendering=true" in finding.cure
+    assert "env.software_rendering=true" in finding.fix
 
 
 def test_a_hang_fails_the_check(fault, tmp_path, monkeypatch):
@@ -73,7 +73,7 @@ def test_a_hang_fails_the_check(fault, tmp_path, monkeypatch):
     monkeypatch.setenv("HUNG_FILE", str(hung))
     monkeypatch.setattr(subprocess.Popen, "wait", wait_from_the_hang)
     finding = renderers.render_together(2, "cpu", thorough=False, deadline=0.1).finding
-    assert finding.status == "failed" and "hung" in finding.detail and "rollout.envs_per_rank" in finding.cure
+    assert finding.status == "failed" and "hung" in finding.detail and "rollout.envs_per_rank" in finding.fix
 
 
 def test_one_wrong_pixel_is_found_and_before_a_job_is_a_warning(fault):

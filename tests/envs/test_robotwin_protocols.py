@@ -9,8 +9,8 @@ from helpers import random_checkpoint
 from vla_rl import InputError
 from vla_rl.cli import main
 from vla_rl.config.recipe import changed, load_config, to_yaml
-from vla_rl.protocols import choose_protocol, name_protocol
-from vla_rl.runtime.choosing import open_policy_for
+from vla_rl.preflight.choosing import open_policy_for
+from vla_rl.protocols.naming import choose_protocol, name_protocol
 from vla_rl.suite import open_suite
 
 TASK = "lift_pot"

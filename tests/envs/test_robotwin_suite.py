@@ -11,9 +11,9 @@ from vla_rl import InputError
 from vla_rl.config.recipe import load_config
 from vla_rl.envs.robotwin import vulkan
 from vla_rl.errors import MachineError
-from vla_rl.runtime import preflight
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.machine import Machine
+from vla_rl.machine.hardware import Hardware
+from vla_rl.machine.host import Machine
+from vla_rl.preflight import plan as preflight
 from vla_rl.suite import open_suite
 
 TASK = "stack_blocks_two"
@@ -126,7 +126,7 @@ def test_the_shader_follows_the_device_and_the_card_follows_the_rank(monkeypatch
 def test_a_denoiser_error_stops_a_ray_traced_job_on_a_gpu(tmp_path, monkeypatch, is_cluster):
     """The stand-in for SAPIEN's probes renders a frame, and prints what the real one prints on an RTX 5090."""
     (tmp_path / "rtx_5090.py").write_text(
-        "from vla_rl.doctor.check import Finding\n"
+        "from vla_rl.utils.checks import Finding\n"
         "def draw_frame(shader):\n"
         "    print('[svulkan2] [error] OIDN Error: invalid handle' * (shader == 'rt'))\n"
         "    return Finding('ok', 'A frame.')\n"

@@ -11,14 +11,14 @@ from helpers import SHIPPED, devices
 from vla_rl import load_policy
 from vla_rl.config.memory import MemorySettings
 from vla_rl.config.recipe import load_config
-from vla_rl.rollout.trajectory import Chunk, Trajectory
+from vla_rl.episode import Chunk, Trajectory
+from vla_rl.learner import compiling
+from vla_rl.learner.compiling import CompiledBlocks
+from vla_rl.learner.emulation import Float32Products
+from vla_rl.learner.micro_batches import finish
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.update import Update
 from vla_rl.suite import open_suite
-from vla_rl.training import compiling
-from vla_rl.training.compiling import CompiledBlocks
-from vla_rl.training.emulation import Float32Products
-from vla_rl.training.micro_batches import finish
-from vla_rl.training.sharding import ShardedPolicy
-from vla_rl.training.update import Update
 
 
 @pytest.fixture(autouse=True)

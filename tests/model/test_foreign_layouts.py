@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from helpers import published_checkpoint
 from vla_rl import InputError, load_policy
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 

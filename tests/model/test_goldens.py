@@ -8,12 +8,13 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from helpers import SHARED, devices, golden, published_checkpoint
-from vla_rl import images, load_policy
+from vla_rl import load_policy
 from vla_rl.models.openvla_oft.configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.models.openvla_oft.policy import Record
 from vla_rl.models.openvla_oft.schemas import Architecture
 from vla_rl.platforms import ALOHA, LIBERO, Observation
+from vla_rl.utils import images
 
 ATTENTIONS = ["bidirectional", "causal"]
 

@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from helpers import SHIPPED, devices, published_checkpoint, save_policy
 from vla_rl import InputError, load_policy
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
+from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.platforms import Observation
-from vla_rl.training.sharding import ShardedPolicy
 
 AUTOREGRESSIVE, L1 = (
     {"kind": "openvla", "adapt": True, "platform": "tabletop"},

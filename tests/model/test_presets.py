@@ -10,12 +10,12 @@ import yaml
 
 from helpers import SHIPPED, add_record, published_checkpoint, random_checkpoint
 from vla_rl import InputError, load_policy
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
+from vla_rl.checkpoints.presets import PRESETS, protocol_of
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import load_config
 from vla_rl.platforms import ALOHA, LIBERO
-from vla_rl.published import PRESETS, protocol_of
 
 STATED = {"kind": "openvla_oft", "attention": "causal", "stop_token": False, "num_images": 2}
 TRAINING_STEPS = ["jpeg", "lanczos", "center_crop"]

@@ -15,13 +15,14 @@ from safetensors.torch import save_file
 
 from helpers import SHIPPED, python, run
 from vla_rl import InputError, load_policy
-from vla_rl.checkpoint import MERGED_LORA, open_checkpoint, reopen_checkpoint
+from vla_rl.checkpoint import MERGED_LORA
+from vla_rl.checkpoints.opening import open_checkpoint, reopen_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.models.openvla_oft import publishing
 from vla_rl.platforms import Observation
-from vla_rl.resume.manifest import HASHES, Manifest, seal_file, write_manifest
-from vla_rl.resume.readers import delete_unless_held
+from vla_rl.storage.manifest import HASHES, Manifest, seal_file, write_manifest
+from vla_rl.storage.readers import delete_unless_held
 
 
 def opened(path, **settings):
@@ -48,7 +49,7 @@ def zero_a_block(file):
 
 
 def save_adapter(base, folder, spread=1e-3):
-    from vla_rl.training.lora import Adapter
+    from vla_rl.checkpoints.lora import Adapter
 
     checkpoint = opened(base, lora_rank=4, lora_alpha=6)
     policy = checkpoint.load()
@@ -194,7 +195,7 @@ def test_the_export_of_a_small_lora_update_acts_as_the_run_in_bf16(tmp_path):
 
 def test_a_run_does_not_prune_the_checkpoint_that_another_command_has_open(step):
     trash = step.with_name(".trash")
-    prune = f"from vla_rl.resume.readers import *; delete_unless_held(Path({str(step)!r}), Path({str(trash)!r}))"
+    prune = f"from vla_rl.storage.readers import *; delete_unless_held(Path({str(step)!r}), Path({str(trash)!r}))"
     (step.parent / "best").symlink_to(step.name)
     checkpoint = opened(step.parent / "best")
     python(prune)

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from helpers import SHARED, SHIPPED, golden
-from vla_rl import InputError, limits, load_policy
+from vla_rl import InputError, load_policy
 from vla_rl.models.openvla_oft import shards
 from vla_rl.models.openvla_oft.side_files import read_side_file
+from vla_rl.utils import limits
 
 SHARD, SIDE = "model.safetensors", "proprio_projector--1_checkpoint.pt"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4925122448\n"

@@ -10,9 +10,9 @@ from ranks_worker import on_ranks
 
 from helpers import GOLDENS, ROOT, SHIPPED, devices, golden, published_checkpoint, save_policy
 from vla_rl import load_policy
+from vla_rl.episode import Chunk, Trajectory
 from vla_rl.models.openvla_oft.policy import Record
 from vla_rl.platforms import Observation
-from vla_rl.rollout.trajectory import Chunk, Trajectory
 
 TEMPERATURE = 1.6
 HORIZON = 32

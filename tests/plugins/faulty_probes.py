@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from vla_rl.doctor.check import Finding
 from vla_rl.envs.tabletop.suite import TabletopSuite
+from vla_rl.utils.checks import Finding
 
 
 def crash():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from vla_rl.learner.update import Update
 from vla_rl.models.openvla_oft.checkpoint import OFTCheckpoint
-from vla_rl.training.update import Update
 
 
 class Troubled(OFTCheckpoint):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from helpers import PLUGINS, hostile, python, read_metrics, run, vla_rl
-from vla_rl.training.groups import sample_groups
+from vla_rl.algorithms.groups import sample_groups
 
 
 def fail(tmp_path, fault, *settings, **env):
@@ -48,7 +48,7 @@ def test_a_worker_that_cannot_start(tmp_path):
 
 WORKERS = """
 import os, signal, subprocess, sys, time, psutil, pytest
-from vla_rl.failures import ProcessFailed
+from vla_rl.utils.failures import ProcessFailed
 from vla_rl.runtime.cluster import private_ray
 
 class Inner:

@@ -64,7 +64,7 @@ class Machine:
 
     def __init__(self, folder, indexes):
         self.checkout, self.tools, self.venv = folder / "my checkout", folder / "bin", folder / "my checkout/.venv"
-        for name in ("examples/install.sh", "vla_rl/runtime/torch_build.py"):
+        for name in ("examples/install.sh", "vla_rl/machine/torch_build.py"):
             (self.checkout / name).parent.mkdir(parents=True)
             shutil.copy(ROOT / name, self.checkout / name)
         (self.checkout / "backend.py").write_text(BACKEND)

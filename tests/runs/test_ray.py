@@ -58,7 +58,7 @@ CARDS = """
 import json, os, sys
 from vla_rl.config.recipe import load_config
 from vla_rl.runtime.cluster import private_ray
-from vla_rl.runtime.hardware import Hardware
+from vla_rl.machine.hardware import Hardware
 from vla_rl.runtime.stopping import StopRequest
 
 class Cards:
@@ -68,7 +68,7 @@ class Cards:
     def own(self):
         return os.environ.get("CUDA_VISIBLE_DEVICES")
     def both(self):
-        from vla_rl.runtime.remote import runtime_env
+        from vla_rl.runtime.worker_env import runtime_env
         from vla_rl.runtime.worker import Worker
         from vla_rl.suite import open_suite
         variables = open_suite(load_config("robotwin2_lift_pot").env).actor_environment()
@@ -79,7 +79,7 @@ class Cards:
 plan = Hardware.of_this_machine().plan(load_config("tabletop", ["device=auto"]), 1)
 config = load_config("tabletop", [f"{key}={value}" for key, value in plan.items()])
 with private_ray(2, config.ranks) as cluster:
-    from vla_rl.runtime.ranks import Ranks
+    from vla_rl.driver.ranks import Ranks
     ranks = Ranks(config, cluster, 1, StopRequest(1), print)
     ranks.launch(Cards)
     print(json.dumps(sorted(ranks.call("both"))))

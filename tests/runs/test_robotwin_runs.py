@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from helpers import PLUGINS, example, published_checkpoint, read_metrics, read_results, simplevla_line, vla_rl
 from vla_rl.cli import main
 from vla_rl.config.recipe import load_config
-from vla_rl.runtime.choosing import open_policy_for
-from vla_rl.runtime.preflight import find_versions_and_warnings
+from vla_rl.preflight.choosing import open_policy_for
+from vla_rl.preflight.plan import find_versions_and_warnings
 from vla_rl.suite import open_suite
 
 pytestmark = pytest.mark.usefixtures("robotwin")

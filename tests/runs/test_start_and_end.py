@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from helpers import hostile, python
-from vla_rl.runtime.autopsy import excerpt
+from vla_rl.runtime.postmortem import excerpt
 
 ORPHAN = """
 import os, signal, sys, time, psutil
@@ -55,7 +55,7 @@ def test_a_signal_while_ray_starts(tmp_path, number):
 
 
 NEVER = """
-from vla_rl.failures import ProcessFailed
+from vla_rl.utils.failures import ProcessFailed
 from vla_rl.runtime import cluster, startup
 
 startup.AGENT_SECONDS = 0.5

@@ -56,7 +56,7 @@ def test_a_finished_run_gets_its_missing_report_and_a_late_refusal_changes_nothi
     assert (copy / "report.html").is_file()
 
     before = fingerprint(copy)
-    source = "import vla_rl.cli, vla_rl.training.grpo as grpo\n"
+    source = "import vla_rl.cli, vla_rl.driver.train as grpo\n"
     source += "def refuse(*_): raise vla_rl.InputError('refused by the ranks')\ngrpo.keep_sources = refuse\n"
     source += f"raise SystemExit(vla_rl.cli.main(['train', '{copy}/config.yaml', 'train.steps=5']))"
     assert "refused by the ranks" in python(source, code=2).stderr

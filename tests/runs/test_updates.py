@@ -54,7 +54,7 @@ def test_running_out_of_memory_halves_the_micro_batch(tmp_path, stage, said, res
     """Also the default number of checkpoints, on a budget that holds one. It outlasts the restart."""
     settings = [f"memory.zero_stage={stage}", "train.micro_batch_chunks=8", "train.save_every=1"]
     command = [*JOB, *settings, f"output_dir={tmp_path}"]
-    source = "import vla_rl.cli, vla_rl.training.retention as retention; retention.DEFAULT_BUDGET = 1"
+    source = "import vla_rl.cli, vla_rl.runs.retention as retention; retention.DEFAULT_BUDGET = 1"
     done = python(f"{source}; raise SystemExit(vla_rl.cli.main({command}))", env={"UPDATE_FAULT": "memory:4"})
     assert "the latest 1 of 2 checkpoints" in done.stdout and checkpoints(tmp_path) == ["step_000002"]
     first, second = read_metrics(tmp_path)

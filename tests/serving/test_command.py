@@ -17,15 +17,15 @@ from safetensors.torch import save_file
 
 from helpers import ROOT, SHIPPED, python, read_results, run, vla_rl
 from vla_rl import InputError, load_policy
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.lora import Adapter
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import dotted, load_config
+from vla_rl.env_actor.actor import EnvActor
 from vla_rl.envs.tabletop.suite import TabletopSuite
-from vla_rl.rollout.host import EnvHost
+from vla_rl.episode import EpisodeSpec
 from vla_rl.serving import access
-from vla_rl.suite import EpisodeSpec
-from vla_rl.training.lora import Adapter
 
 CLIENT = ROOT / "examples" / "openpi_client.py"
 
@@ -135,7 +135,7 @@ def test_a_lora_run_is_served_with_a_key_until_a_signal(tmp_path, monkeypatch, n
         if found := re.match(r"Serving (ws://127\.0\.0\.1:\d+) ", text):
             threading.Thread(target=robot, args=[found[1]]).start()
 
-    monkeypatch.setattr("vla_rl.tracking.console.say", say)
+    monkeypatch.setattr("vla_rl.utils.console.say", say)
     options = ["--port", "0", "--device", "cpu", "--instruction", "stack", "--api-key-file", str(tmp_path / "key")]
     assert main(["serve", str(tmp_path), *options]) == 0
     np.testing.assert_array_equal(replies[0], load_policy(tmp_path).predict(frame, "stack", state))
@@ -145,11 +145,11 @@ def test_a_lora_run_is_served_with_a_key_until_a_signal(tmp_path, monkeypatch, n
 
 def test_the_example_client_gets_the_outcomes_of_evals_env_actor(serve, tabletop, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
-    host, episodes = EnvHost(dotted(load_config("tabletop", ["model.num_images=1"])), tabletop.platform), []
+    host, episodes = EnvActor(dotted(load_config("tabletop", ["model.num_images=1"])), tabletop.platform), []
     for task, trial in np.ndindex(4, 3):
         reply, steps = host.serve({0: EpisodeSpec(0, "validation", task, trial)})[0][0], 0
         while reply.observation:
-            reply = host.serve({0: tabletop.act([reply.observation])[0].actions})[0][0]
+            reply = host.serve({0: tabletop.predict_batch([reply.observation])[0]})[0][0]
             steps += reply.steps
         episodes.append({"task": task, "trial": trial, "success": reply.success, "steps": steps})
     assert {episode["success"] for episode in episodes} == {True, False}

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from helpers import SHIPPED, python, random_checkpoint
-from vla_rl import InputError, images, load_policy
+from vla_rl import InputError, load_policy
 from vla_rl.serving import wire
 from vla_rl.serving.protocols import Protocols
+from vla_rl.utils import images
 
 TEXT = "put the bowl on the plate"
 equal = np.testing.assert_array_equal

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vla_rl import plugins
+from vla_rl.config import plugins
 from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.errors import InputError, unknown
 

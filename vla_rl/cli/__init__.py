@@ -10,7 +10,7 @@ from vla_rl import __version__
 from vla_rl.config import reference
 from vla_rl.errors import InputError, RunError, Stopped
 from vla_rl.runtime.stopping import stopped_by_signals
-from vla_rl.tracking import streams
+from vla_rl.utils import streams
 
 _MODULES = {"eval": "evaluate", "list": "listing"}  # where a command's name is Python's own
 _COMMANDS = (

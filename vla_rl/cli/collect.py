@@ -4,11 +4,11 @@ from argparse import Namespace
 
 from vla_rl.cli.common import add_dry_run, dry_run
 from vla_rl.config.recipe import load_config
-from vla_rl.demonstrations.tapes import read_rate, read_tape
-from vla_rl.rollout.recording import record
-from vla_rl.runtime.job import Job
-from vla_rl.runtime.supervisor import run_job
-from vla_rl.tracking import console, disk
+from vla_rl.demonstrations.recordings import read_rate, read_recording
+from vla_rl.driver.job import Job
+from vla_rl.driver.recording import record
+from vla_rl.driver.supervisor import run_job
+from vla_rl.utils import console, disk
 
 add_options = add_dry_run
 
@@ -27,10 +27,16 @@ def _collect(job: Job) -> None:
     settings, folder = job.config.collect, job.folder.path
     if not job.has_logged(0):
         by_expert, failures_too = settings.source == "expert", settings.keep == "all"
-        tapes = record(job, settings.episodes, by_expert, settings.temperature, failures_too)
+        recordings = record(job, settings.episodes, by_expert, settings.temperature, failures_too)
 
         def write() -> None:
-            write_lerobot(folder, map(read_tape, tapes), job.checkpoint.platform, read_rate(tapes[0]), settings.video)
+            write_lerobot(
+                folder,
+                map(read_recording, recordings),
+                job.checkpoint.platform,
+                read_rate(recordings[0]),
+                settings.video,
+            )
 
         disk.insist("write the data set", write, job.config.faults.disk_timeout)
         successes = [row["success"] for row in job.folder.recorded.rows]

@@ -5,11 +5,11 @@ from argparse import ArgumentParser, Namespace
 from vla_rl import simplevla
 from vla_rl.config.recipe import config_from, load_config, parse_overrides, to_yaml
 from vla_rl.config.schema import Config
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import Purpose
-from vla_rl.runtime.planning import as_continued
-from vla_rl.runtime.preflight import plan_job
-from vla_rl.tracking import console
+from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.continuing import as_continued
+from vla_rl.preflight.memory import Purpose
+from vla_rl.preflight.plan import plan_job
+from vla_rl.utils import console
 
 
 def add_dry_run(parser: ArgumentParser) -> None:

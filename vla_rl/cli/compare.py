@@ -5,9 +5,9 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.reading.comparison import compare, format_comparison
-from vla_rl.reading.runs import read_run
-from vla_rl.tracking import console
+from vla_rl.reports.comparison import compare, format_comparison
+from vla_rl.reports.runs import read_run
+from vla_rl.utils import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

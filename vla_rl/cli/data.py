@@ -12,7 +12,7 @@ from vla_rl.demonstrations.formats import open_source
 from vla_rl.demonstrations.summary import Summary
 from vla_rl.errors import InputError
 from vla_rl.platforms import default_platform, find_platform
-from vla_rl.tracking import console, disk
+from vla_rl.utils import console, disk
 
 
 class _Keys(Settings):

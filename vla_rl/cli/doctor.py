@@ -1,4 +1,4 @@
-"""Check this machine, and name the cure for each failure. With RECIPE, check what training it needs."""
+"""Check this machine, and name the fix for each failure. With RECIPE, check what training it needs."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -7,7 +7,7 @@ from vla_rl.cli.common import read_config
 from vla_rl.doctor import report
 from vla_rl.doctor.checkup import choose_checks
 from vla_rl.errors import RunError
-from vla_rl.tracking import console
+from vla_rl.utils import console
 
 
 def add_options(parser: ArgumentParser) -> None:

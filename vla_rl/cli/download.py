@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from vla_rl.cli.common import read_config
-from vla_rl.runtime.choosing import config_for_sft, open_policy_before_sft
+from vla_rl.preflight.choosing import config_for_sft, open_policy_before_sft
 from vla_rl.suite import open_suite
-from vla_rl.tracking import console
+from vla_rl.utils import console
 
 
 def run(arguments: Namespace) -> None:

@@ -4,11 +4,11 @@ from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.common import add_dry_run, dry_run, read_config
 from vla_rl.config.schema import Config
-from vla_rl.evaluation.evaluate import evaluate
-from vla_rl.evaluation.results import Weights
-from vla_rl.runtime.job import Job
-from vla_rl.runtime.supervisor import run_job
-from vla_rl.tracking import console
+from vla_rl.driver.evaluate import evaluate
+from vla_rl.driver.job import Job
+from vla_rl.driver.results import Weights
+from vla_rl.driver.supervisor import run_job
+from vla_rl.utils import console
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -2,12 +2,12 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.export import check_destination, export
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import parse_overrides
 from vla_rl.config.validation import Settings, expand_home, validate
-from vla_rl.export import check_destination, export
-from vla_rl.tracking import console
+from vla_rl.utils import console
 
 
 class _Keys(Settings):

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from vla_rl import plugins
+from vla_rl.config import plugins
 from vla_rl.config.recipe import HARDWARE, config_from, load_config, named_recipes
 from vla_rl.errors import InputError
 from vla_rl.platforms import find_platform

@@ -9,20 +9,20 @@ from vla_rl.config.recipe import changed
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations import formats
 from vla_rl.errors import InputError, RunError
-from vla_rl.limits import GIB
-from vla_rl.protocols import choose_protocol
+from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.choosing import config_for_sft, open_policy_before_sft, open_policy_for
+from vla_rl.preflight.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, usual_card
+from vla_rl.preflight.fitting import choose_sharding, fit_envs, settings_that_fit, spell, with_changes
+from vla_rl.preflight.memory import LEARNING, Purpose, estimate, tensors_of
+from vla_rl.preflight.plan import check_memory_options, machine_settings
+from vla_rl.preflight.tensors import Parts, Tensors, total
+from vla_rl.protocols.naming import choose_protocol
 from vla_rl.real_robot import NAME as REAL_ROBOT
-from vla_rl.runtime.choosing import config_for_sft, open_policy_before_sft, open_policy_for
-from vla_rl.runtime.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, usual_card
-from vla_rl.runtime.fitting import choose_sharding, fit_envs, settings_that_fit, spell, with_changes
-from vla_rl.runtime.gpus import read_cards
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.memory import LEARNING, Purpose, estimate, tensors_of
-from vla_rl.runtime.preflight import check_levers, machine_settings
-from vla_rl.runtime.tensors import Parts, Tensors, total
+from vla_rl.runs.retention import CheckpointBytes, count_saves
 from vla_rl.suite import open_suite
-from vla_rl.tracking import console
-from vla_rl.training.retention import CheckpointBytes, count_saves
+from vla_rl.utils import console
+from vla_rl.utils.limits import GIB
 
 _GPUS_A_HOST = _CORES_A_GPU = 8
 
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> None:
     protocol = choose_protocol(config, suite, checkpoint)
     job = changed(config, machine_settings(config, hardware, suite) | model | protocol)
     suite = open_suite(job.env)
-    check_levers(job, purpose)
+    check_memory_options(job, purpose)
     assert job.ranks
     if job.device == "cpu" and arguments.gpu_memory:
         raise InputError("--gpu-memory is given, but the job would run on the CPU. Add --gpus N.")
@@ -96,8 +96,8 @@ def run(arguments: Namespace) -> None:
     if fits(job):
         return console.say(f"\nIt fits: {verdict}." if verdict else "\nGive --gpu-memory or --host-memory to check it.")
     changes = settings_that_fit(asked, purpose, fits)
-    cure = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit: it needs more or larger devices."
-    raise RunError(f"It does not fit: {verdict}.\n{cure}")
+    fix = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit: it needs more or larger devices."
+    raise RunError(f"It does not fit: {verdict}.\n{fix}")
 
 
 def _choose_job(config: Config, asked: Purpose | None) -> tuple[Config, Purpose]:

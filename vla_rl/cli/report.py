@@ -5,9 +5,9 @@ from pathlib import Path
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.reading.report import MARK, VIDEO_MIB, write_page
-from vla_rl.reading.runs import read_runs
-from vla_rl.tracking import console, disk
+from vla_rl.reports.report import MARK, VIDEO_MIB, write_page
+from vla_rl.reports.runs import read_runs
+from vla_rl.utils import console, disk
 
 _MOST_VIDEO_MIB = 500  # browsers give up on larger pages
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from vla_rl.config.recipe import changed, load_config
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.protocols import choose_protocol
+from vla_rl.protocols.naming import choose_protocol
 from vla_rl.suite import open_suite
 
 

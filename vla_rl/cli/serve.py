@@ -12,14 +12,13 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vla_rl import limits
-from vla_rl.checkpoint import open_checkpoint
+from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import parse_overrides
 from vla_rl.config.validation import Settings, expand_home, validate
 from vla_rl.errors import InputError, require_extra
 from vla_rl.serving import access
-from vla_rl.tracking import console
+from vla_rl.utils import console, limits
 
 if TYPE_CHECKING:
     from vla_rl.serving.server import Server

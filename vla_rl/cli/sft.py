@@ -4,9 +4,9 @@ from argparse import Namespace
 
 from vla_rl.cli.common import add_dry_run, dry_run
 from vla_rl.config.recipe import load_config
-from vla_rl.runtime.choosing import config_for_sft
-from vla_rl.runtime.supervisor import run_job
-from vla_rl.training.sft import fine_tune
+from vla_rl.driver.sft import fine_tune
+from vla_rl.driver.supervisor import run_job
+from vla_rl.preflight.choosing import config_for_sft
 
 add_options = add_dry_run
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, RunError
-from vla_rl.reading.markup import FORMATS, Table
-from vla_rl.reading.runs import read_runs
-from vla_rl.reading.table import methods_by_suites, run_by_run
-from vla_rl.reading.text import one_line
-from vla_rl.tracking import console
-from vla_rl.tracking.run_folder import CONFIG
+from vla_rl.reports.markup import FORMATS, Table
+from vla_rl.reports.runs import read_runs
+from vla_rl.reports.table import methods_by_suites, run_by_run
+from vla_rl.runs.folder import CONFIG
+from vla_rl.utils import console
+from vla_rl.utils.text import one_line
 
 
 def add_arguments(parser: ArgumentParser) -> None:

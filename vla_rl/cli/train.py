@@ -4,13 +4,13 @@ from argparse import Namespace
 
 from vla_rl.cli import evaluate
 from vla_rl.cli.common import add_dry_run, dry_run, read_config
-from vla_rl.protocols import DEFAULT, name_protocol
-from vla_rl.runtime.job import Job
-from vla_rl.runtime.supervisor import run_job
-from vla_rl.tracking import console
-from vla_rl.tracking.loggers import never_fatal
-from vla_rl.tracking.plotting import draw_learning_curve
-from vla_rl.training.grpo import train
+from vla_rl.driver.job import Job
+from vla_rl.driver.supervisor import run_job
+from vla_rl.driver.train import train
+from vla_rl.protocols.naming import DEFAULT, name_protocol
+from vla_rl.reports.plotting import draw_learning_curve
+from vla_rl.runs.loggers import never_fatal
+from vla_rl.utils import console
 
 add_options = add_dry_run
 

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
-from vla_rl import plugins
-from vla_rl.config import roles
+from vla_rl.config import plugins, roles
 from vla_rl.config.validation import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]

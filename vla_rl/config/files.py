@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from vla_rl import limits
 from vla_rl.errors import InputError, unknown_version
+from vla_rl.utils import limits
 
 Record = TypeVar("Record", bound=BaseModel)
 UNSET = ("null", "Null", "NULL", "None")

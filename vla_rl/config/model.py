@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from vla_rl.config import roles
+from vla_rl.config.plugins import PluginName
 from vla_rl.config.validation import Settings, UserPath
-from vla_rl.plugins import PluginName
 
 
 class ModelSettings(Settings):

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 from pydantic import create_model
 
-from vla_rl import limits, plugins
+from vla_rl.config import plugins
 from vla_rl.config.files import UNSET, read_json, read_keys
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import Settings, expand_home, keys, validate
 from vla_rl.errors import InputError, unknown
-from vla_rl.suite import suite_type
+from vla_rl.utils import limits
 
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
@@ -26,7 +26,7 @@ _LORA_RATES = {"train": 1e-4, "sft": 5e-4}  # RLinf's for GRPO, and OpenVLA's fo
 def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
     """An installed suite's recipes, whose names all start with the suite's own."""
     files = {name: _built_in(name) for name in (suite, f"{suite}_plain") if (_BUILT_IN / f"{name}.yaml").exists()}
-    recipes = files or suite_type(suite).recipes(suite)
+    recipes = files or plugins.load_class("suite", suite).recipes(suite)
     return {name: {"env.suite": suite, **values} for name, values in recipes.items()}
 
 
@@ -47,7 +47,10 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
 
 def _without_training_protocol(of_files: dict[str, Any], suite: Any) -> dict[str, Any]:
     """A run's config.yaml states all that followed from its train.protocol, so another one would have no effect."""
-    decided = ("eval.held_out", *(suite_type(suite).training_protocol_keys if isinstance(suite, str) else ()))
+    decided = (
+        "eval.held_out",
+        *(plugins.load_class("suite", suite).training_protocol_keys if isinstance(suite, str) else ()),
+    )
     return {key: value for key, value in of_files.items() if key not in decided}
 
 
@@ -78,7 +81,7 @@ def config_from(values: dict[str, Any]) -> Config:
     """Builds a config from dotted keys. The suite decides which keys `env` has."""
     if not isinstance(values.get("env.suite"), str):
         raise InputError(f"The recipe names no suite. Set env.suite to one of: {', '.join(plugins.names('suite'))}.")
-    sections: dict[str, Any] = {"env": suite_type(values["env.suite"]).settings_type}
+    sections: dict[str, Any] = {"env": plugins.load_class("suite", values["env.suite"]).settings_type}
     return validate(create_model("Config", __base__=Config, **sections), values)
 
 

@@ -4,16 +4,15 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from vla_rl import plugins
+from vla_rl.config import plugins
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import keys
-from vla_rl.suite import suite_type
 
 
 def rows() -> Iterator[tuple[str, str, str]]:
     """Key, default and meaning. Keys that installed suites add follow the other `env` keys."""
     fields = list(keys(Config))
-    suites = dict.fromkeys(suite_type(name).settings_type for name in plugins.names("suite"))
+    suites = dict.fromkeys(plugins.load_class("suite", name).settings_type for name in plugins.names("suite"))
     added = [(f"env.{k}", field) for suite in suites for k, field in keys(suite) if k not in EnvSettings.model_fields]
     after_env = max(i for i, (key, _) in enumerate(fields) if key.startswith("env.")) + 1
     for key, field in fields[:after_env] + added + fields[after_env:]:

@@ -16,8 +16,8 @@ from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.config.demos import DemoSettings
 from vla_rl.config.memory import MemorySettings, MicroBatchChunks
 from vla_rl.config.model import ModelSettings
+from vla_rl.config.plugins import PluginName
 from vla_rl.config.validation import CommaList, Settings, UserPath, expand_home
-from vla_rl.plugins import PluginName
 
 Tasks = Annotated[CommaList[str], Field(min_length=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vla_rl import images
+from vla_rl.utils import images
 
 
 def prepare_augmented(image: np.ndarray, steps: Sequence[str], size: int, rng: np.random.Generator) -> np.ndarray:

@@ -47,8 +47,8 @@ def open_source(settings: DemoSettings) -> Source:
 
             source = open_hdf5(paths, settings)
     if not len(source):
-        cure = "All are marked as failed: demos.keep_failed=true reads them." if source.failed else "Is it whole?"
-        raise InputError(f"{settings.path} has no episode to learn from. {cure}")
+        fix = "All are marked as failed: demos.keep_failed=true reads them." if source.failed else "Is it whole?"
+        raise InputError(f"{settings.path} has no episode to learn from. {fix}")
     return source
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from vla_rl.config.demos import DemoSettings
 from vla_rl.demonstrations.base import Episode
 from vla_rl.demonstrations.hdf5_arrays import array_at, find, members, read_frames, read_joined, read_matrix, read_texts
+from vla_rl.demonstrations.libero_prompts import libero_prompt
 from vla_rl.demonstrations.source import Known, OpenFiles, Source, in_natural_order, reading
 from vla_rl.errors import InputError
-from vla_rl.libero_prompts import libero_prompt
 from vla_rl.platforms import LIBERO, libero_instruction
 
 _ORIGINAL_SIDE = 128  # of the frames that LIBERO published

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import BaseModel
 
-from vla_rl import limits
 from vla_rl.config.demos import DemoSettings
 from vla_rl.config.files import read_json, read_record
 from vla_rl.demonstrations.base import Episode
@@ -27,6 +26,7 @@ from vla_rl.demonstrations.source import (
     state_keys,
 )
 from vla_rl.errors import InputError
+from vla_rl.utils import limits
 
 if TYPE_CHECKING:
     from vla_rl.demonstrations.video import Video

@@ -16,8 +16,8 @@ from vla_rl.demonstrations.base import Recording
 from vla_rl.demonstrations.lerobot import OWN_FILE, SUCCESS, TASK_COLUMN, Recorded
 from vla_rl.demonstrations.source import decode_image, open_image
 from vla_rl.errors import InputError
-from vla_rl.limits import KIB, MIB
 from vla_rl.platforms import RobotPlatform
+from vla_rl.utils.limits import KIB, MIB
 
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _DATA_PATH, _VIDEO_PATH = f"data/{_FILE}.parquet", f"videos/{{video_key}}/{_FILE}.mp4"

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vla_rl import images
 from vla_rl.demonstrations.augment import prepare_augmented
 from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.order import WINDOW, Visit
 from vla_rl.platforms import Observation, RobotPlatform
-from vla_rl.runtime import activity
+from vla_rl.utils import activity, images
 
 Example = tuple[Observation, np.ndarray]  # with the chunk that follows it, unnormalised
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vla_rl.demonstrations.source import LayoutError, OpenFiles, check_bytes
-from vla_rl.limits import KIB, MIB
+from vla_rl.utils.limits import KIB, MIB
 
 _KEPT_BYTES = 4 * MIB  # or two reads of any size, since one row group may hold a whole data set
 

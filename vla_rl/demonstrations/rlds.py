@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl import limits
 from vla_rl.config.demos import DemoSettings
 from vla_rl.config.files import read_json
 from vla_rl.demonstrations.base import FAILED, Episode
@@ -30,6 +29,7 @@ from vla_rl.demonstrations.source import (
 )
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import LIBERO
+from vla_rl.utils import limits
 
 _SEEN = "steps/observation/"
 _INSTRUCTIONS = ("steps/language_instruction", f"{_SEEN}natural_language_instruction", f"{_SEEN}language_instruction")

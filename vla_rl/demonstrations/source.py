@@ -10,10 +10,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from vla_rl import limits
 from vla_rl.demonstrations.base import Episode
 from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import RobotPlatform
+from vla_rl.utils import limits
 
 T = TypeVar("T")
 OPEN_FILES = 16

@@ -3,24 +3,24 @@
 import contextlib
 from dataclasses import replace
 
-from vla_rl import plugins
+from vla_rl.config import plugins
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
-from vla_rl.demonstrations.survey import DEADLINE
-from vla_rl.doctor import resources
-from vla_rl.doctor.check import Check
+from vla_rl.demonstrations.statistics import DEADLINE
 from vla_rl.doctor.recipe import actors_per_rank, purpose_of
 from vla_rl.errors import InputError
-from vla_rl.runtime.choosing import config_for_sft
-from vla_rl.runtime.memory import simulates
+from vla_rl.preflight import resources
+from vla_rl.preflight.choosing import config_for_sft
+from vla_rl.preflight.memory import simulates
 from vla_rl.suite import open_suite, suite_type
+from vla_rl.utils.checks import Check
 
 _RUNTIME, _RECIPE = "vla_rl.doctor.runtime", "vla_rl.doctor.recipe"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _BUG = "If the cause is unclear, report it with the output of `vla-rl doctor --json`."
 _RAY = "Mend any failure above first. If TMPDIR is on a network disk, set TMPDIR=/tmp. Else reinstall: pip install ray."
 _GPUS = "To use one, install NVIDIA's driver; in Docker, pass --gpus all; under SLURM, ask for --gpus."
-_TORCH = "To install the build of torch for this driver, run `python -m vla_rl.runtime.torch_build auto`."
+_TORCH = "To install the build of torch for this driver, run `python -m vla_rl.machine.torch_build auto`."
 _GLOO = "Check that the loopback interface `lo` is up, and that TMPDIR is on a local disk."
 _NCCL = "Enlarge /dev/shm, or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more."
 
@@ -49,8 +49,8 @@ def choose_checks(config: Config | None) -> list[Check]:
 def _of_recipe(config: Config) -> list[Check]:
     fetch = "`vla-rl download RECIPE` fetches what is on the Hub."
 
-    def check(name: str, cure: str) -> Check:
-        return Check(name, f"{_RECIPE}:check_{name}", cure, (dotted(config),), {"HF_HUB_OFFLINE": "1"})
+    def check(name: str, fix: str) -> Check:
+        return Check(name, f"{_RECIPE}:check_{name}", fix, (dotted(config),), {"HF_HUB_OFFLINE": "1"})
 
     has_envs = simulates(config, purpose_of(config))
     checks = [check("settings", "See docs/settings.md."), *[check("simulator", fetch)] * has_envs]

@@ -5,19 +5,19 @@ from typing import Any
 
 from vla_rl.config.recipe import changed, config_from
 from vla_rl.config.schema import Config
-from vla_rl.demonstrations.survey import survey_apart
-from vla_rl.doctor import resources
-from vla_rl.doctor.check import Finding
+from vla_rl.demonstrations.statistics import compute_in_subprocess
 from vla_rl.errors import InputError, MachineError
-from vla_rl.runtime import simulator
-from vla_rl.runtime.choosing import open_policy_and_demos, open_policy_before_sft, platform_for_sft
-from vla_rl.runtime.fitting import Room, fit_envs
-from vla_rl.runtime.hardware import Hardware
-from vla_rl.runtime.machine import Machine
-from vla_rl.runtime.memory import Purpose
-from vla_rl.runtime.preflight import check_against_suite, machine_settings
+from vla_rl.machine.hardware import Hardware
+from vla_rl.machine.host import Machine
+from vla_rl.preflight import resources
+from vla_rl.preflight.choosing import open_policy_and_demos, open_policy_before_sft, platform_for_sft
+from vla_rl.preflight.fitting import Room, fit_envs
+from vla_rl.preflight.memory import Purpose
+from vla_rl.preflight.plan import check_against_suite, machine_settings
+from vla_rl.protocols import simulator
+from vla_rl.runs.loggers import check_backends
 from vla_rl.suite import open_suite
-from vla_rl.tracking.loggers import check_backends
+from vla_rl.utils.checks import Finding
 
 Settings = dict[str, Any]
 
@@ -74,12 +74,12 @@ def check_demonstrations(settings: Settings) -> Finding:
     try:
         open_policy_before_sft(config, suite, download=False)
     except InputError:  # its own check reports it
-        survey = survey_apart(config, platform_for_sft(config, suite))
+        dataset = compute_in_subprocess(config, platform_for_sft(config, suite))
     else:
-        _, survey = open_policy_and_demos(config, suite, download=False)
-    if survey.warnings:
-        return Finding("warning", "\n".join([survey.sizes(), *survey.warnings]), "See docs/sft.md.")
-    return Finding("ok", survey.sizes())
+        _, dataset = open_policy_and_demos(config, suite, download=False)
+    if dataset.warnings:
+        return Finding("warning", "\n".join([dataset.sizes(), *dataset.warnings]), "See docs/sft.md.")
+    return Finding("ok", dataset.sizes())
 
 
 def check_resource(name: str, settings: Settings | None) -> Finding:

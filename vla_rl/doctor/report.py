@@ -7,8 +7,8 @@ import textwrap
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from vla_rl.doctor.check import Finding
-from vla_rl.failures import without_secrets
+from vla_rl.utils.checks import Finding
+from vla_rl.utils.failures import without_secrets
 
 FORMAT_VERSION = 1
 _LABELS = {"ok": "ok", "warning": "WARNING", "failed": "FAILED", "absent": "--"}
@@ -40,9 +40,9 @@ def heading() -> str:
 
 def as_text(name: str, finding: Finding) -> str:
     absent = finding.status == "absent"
-    lines = finding.detail.replace(finding.cure, "").strip().splitlines()[: 1 if absent else None]
+    lines = finding.detail.replace(finding.fix, "").strip().splitlines()[: 1 if absent else None]
     if finding.status in ("warning", "failed"):
-        lines += [*(f"| {line}" for line in finding.log.splitlines()), f"Cure: {finding.cure}"]
+        lines += [*(f"| {line}" for line in finding.log.splitlines()), f"Fix: {finding.fix}"]
     return without_secrets(f"{_LABELS[finding.status]:<8}{name:<14} " + f"\n{_INDENT}".join(lines))
 
 
@@ -56,7 +56,7 @@ def as_json(findings: dict[str, Finding], suite: str | None) -> dict[str, Any]:
         "environment": {name: without_secrets(os.environ[name]) for name in _SHOWN_VARIABLES if name in os.environ},
         "checks": [
             {"name": name, "status": finding.status}
-            | {part: without_secrets(getattr(finding, part)) for part in ("detail", "cure", "log")}
+            | dict(zip(("detail", "cure", "log"), map(without_secrets, finding[1:]), strict=True))
             for name, finding in findings.items()
         ],
     }

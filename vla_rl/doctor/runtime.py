@@ -9,12 +9,12 @@ import tempfile
 from multiprocessing.connection import Connection
 from typing import Any
 
-from vla_rl.doctor.check import Finding
-from vla_rl.doctor.resources import check_cards
 from vla_rl.errors import MachineError
-from vla_rl.runtime.gpus import count_gpus
-from vla_rl.runtime.lifetime import die_with_parent
+from vla_rl.machine.gpus import count_gpus
+from vla_rl.preflight.resources import check_cards
 from vla_rl.suite import GPU_UUID_VARIABLE
+from vla_rl.utils.checks import Finding
+from vla_rl.utils.lifetime import die_with_parent
 
 
 def start_ray() -> Finding:
@@ -24,7 +24,7 @@ def start_ray() -> Finding:
     with private_ray(1, 0):
         import ray
 
-        from vla_rl.runtime.remote import runtime_env
+        from vla_rl.runtime.worker_env import runtime_env
 
         actor: Any = ray.remote(_Actor).options(runtime_env=runtime_env({})).remote()
         ray.get(actor.answer.remote())

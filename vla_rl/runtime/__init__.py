@@ -1,1 +1,1 @@
-"""The processes of a job: Ray, the ranks, and the checks before they start."""
+"""Ray: starting it, and workers whose failures can be explained."""

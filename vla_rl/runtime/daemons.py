@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from vla_rl.failures import Failure
-from vla_rl.runtime.autopsy import NATIVE_FRAME, excerpt, read_end
+from vla_rl.runtime.postmortem import NATIVE_FRAME, excerpt, read_end
+from vla_rl.utils.failures import Failure
 
 # By the name of their logs, with what their command lines hold. Each dies with those before it.
 _DAEMONS = {

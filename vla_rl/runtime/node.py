@@ -14,7 +14,9 @@ import sys
 from pathlib import Path
 
 from vla_rl.errors import InputError, RunError
-from vla_rl.failures import ProcessFailed
+from vla_rl.machine.cuda_check import require_cuda
+from vla_rl.machine.gpus import count_gpus
+from vla_rl.machine.host import Machine, object_store_bytes
 from vla_rl.runtime.cluster import (
     COMMON_ENVIRONMENT,
     PRIVATE_ENVIRONMENT,
@@ -23,13 +25,11 @@ from vla_rl.runtime.cluster import (
     explaining_failure,
     scratch_folder,
 )
-from vla_rl.runtime.cuda_check import require_cuda
 from vla_rl.runtime.daemons import Daemons
-from vla_rl.runtime.gpus import count_gpus
-from vla_rl.runtime.lifetime import STOP_SIGNALS
-from vla_rl.runtime.machine import Machine, object_store_bytes
 from vla_rl.runtime.startup import starting_node
-from vla_rl.tracking import streams
+from vla_rl.utils import streams
+from vla_rl.utils.failures import ProcessFailed
+from vla_rl.utils.lifetime import STOP_SIGNALS
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 

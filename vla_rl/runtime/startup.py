@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from vla_rl.failures import ProcessFailed
 from vla_rl.runtime.daemons import Daemons
-from vla_rl.runtime.lifetime import children_deaf_to_stop_signals
-from vla_rl.tracking import console
+from vla_rl.utils import console
+from vla_rl.utils.failures import ProcessFailed
+from vla_rl.utils.lifetime import children_deaf_to_stop_signals
 
 AGENT_SECONDS = 300
 _NOTICE_SECONDS = 15

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vla_rl.errors import Stopped
-from vla_rl.runtime.lifetime import STOP_SIGNALS
-from vla_rl.tracking import console
+from vla_rl.utils import console
+from vla_rl.utils.lifetime import STOP_SIGNALS
 
 
 class StopRequest:

@@ -16,10 +16,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vla_rl.errors import InputError, RunError
-from vla_rl.failures import Failure, Kind, ProcessFailed, SimulatorFault
-from vla_rl.runtime import activity, autopsy
-from vla_rl.runtime.autopsy import Condition, Identity
-from vla_rl.runtime.lifetime import live_and_die_with_the_job
+from vla_rl.runtime import postmortem
+from vla_rl.runtime.postmortem import Condition, Identity
+from vla_rl.utils import activity
+from vla_rl.utils.failures import Failure, Kind, ProcessFailed, SimulatorFault
+from vla_rl.utils.lifetime import live_and_die_with_the_job
 
 _NODE_SECONDS = 10  # for another node to answer
 _START_SECONDS = 60  # that Ray gets to start a worker, however short its timeout
@@ -37,9 +38,9 @@ class _Shell:
     def identify(self) -> Identity:
         """The first call. It comes before any heavy import, so that a crash in one can be traced."""
         live_and_die_with_the_job()
-        faulthandler.register(autopsy.DUMP_STACK)
+        faulthandler.register(postmortem.DUMP_STACK)
         born, stderr = psutil.Process().create_time(), Path("/proc/self/fd/2").resolve()
-        identity = Identity(_own_node(), socket.gethostname(), os.getpid(), born, stderr, autopsy.oom_kills())
+        identity = Identity(_own_node(), socket.gethostname(), os.getpid(), born, stderr, postmortem.oom_kills())
         activity.keep_in(identity.activity_file)
         return identity
 
@@ -57,7 +58,7 @@ class Worker:
         self, name: str, make: Callable[..., Any], arguments: tuple[Any, ...], timeout: float, **options: Any
     ) -> None:
         self.name, self._timeout = name, timeout
-        self._stillborn_before = autopsy.stillborn_workers(_own_logs())
+        self._stillborn_before = postmortem.stillborn_workers(_own_logs())
         self._actor: Any = _actor_class(name.split()[0].title()).options(**options).remote(name, make, arguments)
         self._introduction = self._ping = self._actor.identify.remote()
         self._identity: Identity | None = None
@@ -80,9 +81,9 @@ class Worker:
         elif (
             self._waited > _LONGEST_TICK  # by now, those that started beside it have usually answered
             and not self.identity
-            and autopsy.stillborn_workers(_own_logs()) - self._stillborn_before
+            and postmortem.stillborn_workers(_own_logs()) - self._stillborn_before
         ):
-            log = autopsy.excerpt(autopsy.read_end(_own_logs() / "raylet.err"))
+            log = postmortem.excerpt(postmortem.read_end(_own_logs() / "raylet.err"))
             raise ProcessFailed(self._failure("death", "ended before Ray heard from it", Condition(log=log)))
 
     def is_silent(self) -> bool:
@@ -105,7 +106,7 @@ class Worker:
         return self._failure("hang", f"{cause} for {self._waited:.0f} s", condition or Condition())
 
     def stop(self) -> None:
-        self._on_its_node(autopsy.end, wait=False)
+        self._on_its_node(postmortem.end, wait=False)
         ray.kill(self._actor)
         self.pending = None
 
@@ -134,13 +135,13 @@ class Worker:
             return self._failure("exception", f"gave up: {error}", condition._replace(log=""))
         # Ray's first line names its own wrapper, and each frame that is dropped takes its source along.
         frames = re.split(r'\n(?=  File ")', traceback)[1:]
-        log = "\n".join(frame for frame in frames if frame is frames[-1] or not re.search(autopsy.NOISE, frame))
+        log = "\n".join(frame for frame in frames if frame is frames[-1] or not re.search(postmortem.NOISE, frame))
         message = str(error).strip().partition("\n")[0][:300]
         cause = f"raised {type(error).__name__}" + (f": {message}" if message else "")
-        return self._failure("exception", cause, condition._replace(log=autopsy.excerpt(log)))
+        return self._failure("exception", cause, condition._replace(log=postmortem.excerpt(log)))
 
     def _explain_death(self, error: ray.exceptions.RayError) -> Failure:
-        condition, said = self._examine(), autopsy.excerpt(str(error))
+        condition, said = self._examine(), postmortem.excerpt(str(error))
         if self.identity is None:
             return self._failure("death", "could not be started", Condition(log=said))
         if condition is None:
@@ -151,7 +152,7 @@ class Worker:
             )
         if exited := re.search(r"exits with an exit code (\w+)", said):
             return self._failure("death", f"called sys.exit({exited[1]})", condition)
-        return self._failure("death", autopsy.cause_of_death(condition), condition)
+        return self._failure("death", postmortem.cause_of_death(condition), condition)
 
     def _failure(self, kind: Kind, cause: str, condition: Condition) -> Failure:
         node, pid = (self.identity.host, self.identity.pid) if self.identity else ("", None)
@@ -159,7 +160,7 @@ class Worker:
         return Failure(self.name, kind, cause, phase, node, pid, episode, condition.log)
 
     def _examine(self, dump_stack: bool = False) -> Condition | None:
-        return self._on_its_node(autopsy.examine, dump_stack)
+        return self._on_its_node(postmortem.examine, dump_stack)
 
     def _on_its_node(self, function: Callable[..., Any], *arguments: Any, wait: bool = True) -> Any:
         """None if the node is not known, or does not answer."""

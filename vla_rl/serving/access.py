@@ -11,8 +11,8 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from vla_rl import limits
 from vla_rl.errors import InputError
+from vla_rl.utils import limits
 
 KEY_VARIABLE = "VLA_RL_API_KEY"
 
@@ -33,8 +33,8 @@ def reserve(host: str, port: int) -> socket.socket:
             reserved.bind(address)
     except OSError as error:
         reserved.close()
-        cure = "a --host of this machine" if error.errno == errno.EADDRNOTAVAIL else "another --port, or 0 for any"
-        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose {cure}.") from None
+        fix = "a --host of this machine" if error.errno == errno.EADDRNOTAVAIL else "another --port, or 0 for any"
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose {fix}.") from None
     return reserved
 
 

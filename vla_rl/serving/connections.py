@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from vla_rl.tracking import console
+from vla_rl.utils import console
 
 HEADER_SECONDS = 10
 _SPARE = 1024  # connections beyond those of the clients that are being served

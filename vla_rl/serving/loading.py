@@ -23,7 +23,7 @@ def load_for_serving(checkpoint: Checkpoint, device: str, precision: str | None,
     try:
         policy.place(device, precision or ("float32" if device == "cpu" else "bf16"))
         # The first pass is slow, and shows broken weights. No robot should be the one to find that out.
-        policy.act([policy.blank_observation("wait")])
+        policy.predict_batch([policy.blank_observation("wait")])
     except torch.OutOfMemoryError:
         raise MachineError(f"The model does not fit on {device}. Use --precision bf16, or another --device.") from None
     return policy

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgpack
 import numpy as np
 
-from vla_rl import __version__, limits
+from vla_rl import __version__
 from vla_rl.errors import InputError
 from vla_rl.platforms import Observation
 from vla_rl.serving import wire
+from vla_rl.utils import limits
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy

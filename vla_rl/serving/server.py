@@ -16,14 +16,13 @@ import msgpack
 from aiohttp import WSCloseCode, WSMsgType, web
 from aiohttp.typedefs import Handler
 
-from vla_rl import limits
 from vla_rl.errors import InputError, RunError
 from vla_rl.serving import access
 from vla_rl.serving.batcher import Batcher
 from vla_rl.serving.connections import Connections
 from vla_rl.serving.protocols import Protocols, Request
 from vla_rl.serving.seats import Seat, Seats
-from vla_rl.tracking import console
+from vla_rl.utils import console, limits
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
@@ -57,7 +56,7 @@ class Server:
     def __init__(self, policy: Policy, options: Options) -> None:
         self._options, self._policy = options, policy
         self._protocols = Protocols(policy, options.instruction)
-        self.batcher = Batcher(lambda batch: [decision.actions for decision in policy.act(batch)], options.max_batch)
+        self.batcher = Batcher(policy.predict_batch, options.max_batch)
         self._readers = ThreadPoolExecutor(_READING_THREADS, "reader")
         self._connections = Connections(options.max_clients)
         self._seats = Seats(self._connections.clients)
@@ -259,8 +258,8 @@ class Server:
             raise self._too_large()
 
     def _too_large(self) -> _Refusal:
-        cure = "Send smaller images, or raise --max-request-mib."
-        error = limits.past("The request", self._options.max_request_bytes, "bytes", cure)
+        fix = "Send smaller images, or raise --max-request-mib."
+        error = limits.past("The request", self._options.max_request_bytes, "bytes", fix)
         return _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, str(error))
 
     def _explain(self, error: Exception) -> tuple[HTTPStatus, str]:

@@ -15,8 +15,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from vla_rl import limits
 from vla_rl.errors import InputError
+from vla_rl.utils import limits
 
 VALUES = 100_000  # outside arrays. Parsed, each takes up to a hundred times its size in the message
 _NUMBER_TYPE = re.compile(r"[<>|=]?(?:[iu][1248]|f[248]|b1)")

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vla_rl.checkpoints.locating import locate
+from vla_rl.checkpoints.presets import PRESETS, preset_of_path
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.locating import locate
 from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, LIBERO, RobotPlatform, default_platform
-from vla_rl.published import PRESETS, preset_of_path
-from vla_rl.record import Record
 from vla_rl.simplevla import keys
 from vla_rl.simplevla.line import Line
 from vla_rl.simplevla.training import translate_training
+from vla_rl.storage.record import Record
 
 _LIBERO_TASKS = {"libero_spatial": 10, "libero_object": 10, "libero_goal": 10, "libero_10": 10, "libero_90": 90}
 _ROBOTWIN = "robotwin2_"

@@ -1,0 +1,37 @@
+"""Ends a training episode once it has taken longer than its task's successes do."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from statistics import median
+
+from vla_rl.algorithms.groups import Group
+from vla_rl.config.algorithm import AlgorithmSettings
+from vla_rl.episode import Outcome
+
+Lengths = dict[int, list[int]]  # of each task's latest episodes, with 0 for a failure
+_REMEMBERED, _FIRST = 64, 32  # episodes
+_FEWEST = 4  # successes
+
+
+def remembered(lengths: Lengths, outcomes: Iterable[Outcome]) -> Lengths:
+    """After a step with these outcomes."""
+    new = dict(lengths)
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.spec.id):  # and not as they finished
+        task = outcome.spec.task
+        new[task] = [*new.get(task, []), outcome.steps * outcome.success][-_REMEMBERED:]
+    return new
+
+
+def cut_off(groups: Iterator[Group], lengths: Lengths, algorithm: AlgorithmSettings) -> Iterator[Group]:
+    for group in groups:
+        cutoff = _cutoff(lengths.get(group[0].task, []), algorithm)
+        yield [replace(spec, cutoff=cutoff) for spec in group]
+
+
+def _cutoff(latest: list[int], algorithm: AlgorithmSettings) -> int | None:
+    if algorithm.cutoff is None:
+        return None
+    if len(successes := [steps for steps in latest if steps]) >= _FEWEST:
+        return math.ceil(algorithm.cutoff * median(successes))
+    return algorithm.first_cutoff if len(latest) < _FIRST else None

@@ -1,0 +1,95 @@
+"""Which groups a step plays, and which of them make its batch."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from vla_rl.algorithms.advantages import rewards_differ
+from vla_rl.algorithms.scoring import Scorer
+from vla_rl.config.schema import Config
+from vla_rl.episode import EpisodeSpec, Outcome, Reaction
+
+Group = list[EpisodeSpec]
+
+
+def sample_groups(tasks: Sequence[int], scenes: int, size: int, seed: int) -> Iterator[Group]:
+    """Every training scene once an epoch, in a new order each epoch, for ever."""
+    numbers = itertools.count()
+    for epoch in itertools.count():
+        for drawn in np.random.default_rng([seed, epoch]).permutation(len(tasks) * scenes):
+            trial, task = divmod(int(drawn), len(tasks))
+            first = next(numbers) * size
+            # The final 1 keeps these seeds apart from the epochs'.
+            yield [EpisodeSpec(i, "train", tasks[task], trial, (seed, i, 1)) for i in range(first, first + size)]
+
+
+class Batch:
+    """One step's groups.
+
+    A group starts only in place of a dropped one. So every group that is played is judged, and the batch is the
+    sampler's first groups that pass, whichever finished first. Keeping the quickest would favour short episodes.
+    """
+
+    def __init__(self, sampler: Iterator[Group], config: Config) -> None:
+        self._algorithm, self._wanted = config.algorithm, config.train.groups
+        self._sampler = itertools.islice(sampler, self._wanted + int(config.train.top_up * self._wanted))
+        self._unfinished: dict[int, list[Outcome]] = defaultdict(list)
+        self._scorer = Scorer(config.algorithm, config.env.max_steps)
+        self._advantages: dict[int, float] = {}  # of kept episodes, by id
+        self.rewards: dict[int, float] = {}  # as the advantage sees them; of dropped episodes too, by id
+        self.has_signal = False  # some advantage is not zero
+        self.kept: list[list[Outcome]] = []
+        self.dropped: list[list[Outcome]] = []
+        self.skipped: list[Outcome] = []  # one for each group whose scene cannot be played
+        self.faulted: list[Outcome] = []  # one for each group with an episode that was given up
+
+    def first_episodes(self) -> list[EpisodeSpec]:
+        return [spec for group in itertools.islice(self._sampler, self._wanted) for spec in group]
+
+    def add(self, outcome: Outcome) -> Reaction:
+        algorithm, number = self._algorithm, outcome.spec.id // self._algorithm.group_size
+        self._unfinished[number].append(outcome)
+        if len(self._unfinished[number]) < algorithm.group_size:
+            return Reaction()
+        group = sorted(self._unfinished.pop(number), key=lambda episode: episode.spec.id)
+        if faulted := [episode for episode in group if episode.fault]:
+            self.faulted.append(faulted[0])
+        elif skipped := [episode for episode in group if episode.skipped]:
+            self.skipped.append(skipped[0])
+        elif self._judge(group):
+            self.kept.append(group)
+            return Reaction()
+        else:
+            self.dropped.append(group)
+        return Reaction(start=next(self._sampler, ()), forget=[episode.spec.id for episode in group])
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for group in self.kept + self.dropped for outcome in group]
+
+    @property
+    def drawn(self) -> int:
+        return len(self.kept) + len(self.dropped) + len(self.skipped) + len(self.faulted)
+
+    @property
+    def dropped_signal(self) -> bool:
+        """The filter dropped a group whose rewards differ."""
+        return any(rewards_differ([self.rewards[outcome.spec.id] for outcome in group]) for group in self.dropped)
+
+    def minibatches(self, episodes: int) -> list[dict[int, float]]:
+        """Advantages by episode id, in the sampler's order. The last minibatch may be short."""
+        advantages = sorted(self._advantages.items())
+        return [dict(advantages[start : start + episodes]) for start in range(0, len(advantages), episodes)]
+
+    def _judge(self, group: list[Outcome]) -> bool:
+        """Scores a group, and says whether the filter keeps it."""
+        ids, rewards = [outcome.spec.id for outcome in group], self._scorer.rewards(group)
+        self.rewards.update(zip(ids, rewards, strict=True))
+        if not self._scorer.keeps([outcome.success for outcome in group], rewards):
+            return False
+        advantages = self._scorer.advantages(group, rewards)
+        self._advantages.update(zip(ids, advantages.tolist(), strict=True))
+        self.has_signal |= self._scorer.teaches(rewards, advantages)
+        return True

@@ -1,0 +1,1 @@
+"""Finding, opening, merging and exporting checkpoints of any kind."""

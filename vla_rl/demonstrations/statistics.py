@@ -1,0 +1,157 @@
+"""A look at all of a data set before fine-tuning: which episodes to learn from, and their statistics."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vla_rl.config.recipe import config_from, dotted
+from vla_rl.config.schema import Config, SftSettings
+from vla_rl.demonstrations import formats
+from vla_rl.demonstrations.base import Demonstrations
+from vla_rl.demonstrations.left_out import LeftOut
+from vla_rl.errors import InputError
+from vla_rl.platforms import RobotPlatform
+from vla_rl.utils.checks import Check, Finding
+
+_QUANTILE_ROWS = 2_000_000  # beyond so many steps, the quantiles are those of an even sample
+DEADLINE = 7 * 86_400  # seconds: reading a large data set takes as long as it takes
+
+
+class DatasetStatistics(NamedTuple):
+    name: str
+    notes: Sequence[str]
+    cameras: Sequence[str]
+    tasks: int
+    training: list[tuple[int, int]]  # each episode's index, and its number of steps at which a chunk starts
+    held_out: list[tuple[int, int]]
+    statistics: dict[str, Any]  # in the layout of OpenVLA's dataset_statistics.json
+    sha256: str  # of the tasks, actions and states
+    percentiles: dict[str, list[list[float]]]  # of "action" and "proprio": [101, size]
+    warnings: Sequence[str] = ()
+    robot: str | None = None  # as `Source.robot`
+
+    def sizes(self) -> str:
+        chunks = sum(starts for _, starts in self.training)
+        learnt = f"{len(self.training)} episodes of {self.tasks} tasks ({chunks} chunks)"
+        return f"{self.name}, {learnt}, and {len(self.held_out)} held out"
+
+    def describe(self) -> str:
+        return "\n  ".join([f"Demonstrations: {self.sizes()}", *self.notes])
+
+
+def compute_in_subprocess(config: Config, platform: RobotPlatform) -> DatasetStatistics:
+    """Of `demos.path`, in a process of its own: the driver loads no TensorFlow, and survives a decoder's crash."""
+    formats.check(config.demos)
+    fix = f"`vla-rl data {config.demos.path}` shows what it holds."
+    arguments = (dotted(config), platform.model_dump())
+    finding = Check("demonstrations", f"{__name__}:probe", fix, arguments, deadline=DEADLINE).run()
+    if finding.status != "ok":
+        raise InputError(str(finding))
+    return DatasetStatistics(*json.loads(finding.detail))
+
+
+def probe(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
+    config, platform = config_from(settings), RobotPlatform(**robot)
+    data = formats.open_demonstrations(config.demos, platform)
+    return Finding("ok", json.dumps(compute_statistics(data, config.sft, platform)._replace(robot=data.source.robot)))
+
+
+def compute_statistics(data: Demonstrations, sft: SftSettings, platform: RobotPlatform) -> DatasetStatistics:
+    tasks, starts, digest = {}, {}, hashlib.sha256()
+    left_out = LeftOut(data)
+    tail = 0 if sft.pad_chunks else platform.chunk_length - 1
+    for index in range(len(data)):
+        episode = data[index]
+        digest.update(repr((episode.task, episode.actions.shape)).encode() + episode.actions.tobytes())
+        digest.update(b"" if episode.proprio is None else episode.proprio.tobytes())
+        if not left_out.count(episode, shortest=tail + 1):
+            tasks[index], starts[index] = episode.task, len(episode.actions) - tail
+    left_out.check_some_are_kept()
+    training, held_out = choose_episodes(tasks, sft.demos_per_task, sft.held_out)
+    for camera in data.cameras:  # a frame that cannot be decoded should not wait for the model to load
+        data[training[0]].frames(camera, [0])
+    statistics, percentiles = _statistics(data, training, sum(starts[index] + tail for index in training), platform)
+    parts = ([(index, starts[index]) for index in part] for part in (training, held_out))
+    count = len({tasks[index] for index in training})
+    notes = list(data.notes)
+    if count > max(len(tasks) / 2, 1):
+        notes.append(
+            f"Its {len(tasks)} episodes have {count} different tasks or wordings. sft.demos_per_task keeps some of "
+            "each, and only a task's later episodes can be held out."
+        )
+    return DatasetStatistics(
+        data.name,
+        notes,
+        data.cameras,
+        count,
+        next(parts),
+        next(parts),
+        statistics,
+        digest.hexdigest(),
+        percentiles,
+        left_out.notes(),
+    )
+
+
+def choose_episodes(tasks: dict[int, str], per_task: int | None, share: float) -> tuple[list[int], list[int]]:
+    """Those to learn from and those held out, given each episode's task. A task's first is always learnt from."""
+    seen: Counter[str] = Counter()
+    spare = []
+    for index, task in tasks.items():
+        seen[task] += 1
+        if seen[task] > (per_task or 1):
+            spare.append(index)
+    # The same for every seed, so that two runs' held-out losses compare.
+    held_out = np.random.default_rng(0).permutation(spare)[: math.ceil(share * len(tasks))].tolist()
+    return sorted(tasks.keys() - set(spare if per_task else held_out)), sorted(held_out)
+
+
+def _statistics(
+    data: Demonstrations, episodes: list[int], steps: int, platform: RobotPlatform
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    stride = math.ceil(steps / _QUANTILE_ROWS)
+    actions, proprio = _Columns(stride), _Columns(stride)
+    for index in episodes:
+        episode = data[index]
+        actions.add(episode.actions)
+        if episode.proprio is not None:
+            proprio.add(episode.proprio)
+    # As in OpenVLA, a gripper stays from 0 to 1, unless all dimensions are scaled by their extremes.
+    unscaled = platform.gripper_dims if platform.bounds == "quantiles" else []
+    parts = {"action": actions} | ({"proprio": proprio} if proprio.count == steps else {})
+    statistics: dict[str, Any] = {part: columns.summary() for part, columns in parts.items()}
+    statistics["action"]["mask"] = [dim not in unscaled for dim in range(platform.action_size)]
+    statistics |= {"num_transitions": steps, "num_trajectories": len(episodes)}
+    return statistics, {part: columns.percentiles() for part, columns in parts.items()}
+
+
+class _Columns:
+    def __init__(self, stride: int) -> None:
+        self._stride, self.count = stride, 0
+        self._sample: list[np.ndarray] = []
+        self._sums: Any = 0.0
+        self._squares: Any = 0.0
+        self._low: Any = np.inf
+        self._high: Any = -np.inf
+
+    def add(self, rows: np.ndarray) -> None:
+        self._sample.append(rows[-self.count % self._stride :: self._stride].copy())
+        self.count += len(rows)
+        rows = rows.astype(np.float64)
+        self._sums, self._squares = self._sums + rows.sum(0), self._squares + np.square(rows).sum(0)
+        self._low, self._high = np.minimum(self._low, rows.min(0)), np.maximum(self._high, rows.max(0))
+
+    def percentiles(self) -> list[list[float]]:
+        return np.percentile(np.concatenate(self._sample), range(101), axis=0).tolist()
+
+    def summary(self) -> dict[str, list[float]]:
+        mean = self._sums / self.count
+        std = np.sqrt(np.maximum(self._squares / self.count - mean**2, 0))
+        q01, q99 = np.quantile(np.concatenate(self._sample), [0.01, 0.99], axis=0)
+        columns = {"mean": mean, "std": std, "min": self._low, "max": self._high, "q01": q01, "q99": q99}
+        return {name: values.tolist() for name, values in columns.items()}

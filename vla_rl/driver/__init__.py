@@ -1,0 +1,1 @@
+"""The driver process: it runs the loop of each job, and sees only episode specs and scalars."""

@@ -1,0 +1,62 @@
+"""How scored weights were trained. A result records it, so that it is known without the run's folder."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config import plugins
+from vla_rl.config.schema import Config
+from vla_rl.driver.job import Job
+from vla_rl.errors import InputError
+from vla_rl.protocols.suite_code import source_digest
+from vla_rl.reports.exposure import warns_of_overlap
+from vla_rl.reports.roles import schema_with
+from vla_rl.reports.runs import read_origin, read_run
+from vla_rl.storage.digests import digest_path
+from vla_rl.suite import Suite, training_count
+
+_MOST_SCENES = 10_000  # of a task's training pool, in the search for a scored one
+
+
+def describe_training(job: Job, step: int) -> dict[str, Any] | None:
+    """Of the job's own weights after `step`. At step 0, of its checkpoint, if that lies in a run folder."""
+    origin = read_origin(job.checkpoint.folder)
+    if step == 0:
+        return origin.model_dump() if origin else None
+    try:
+        run = read_run(job.folder.path, "", has_ended=True)
+    except InputError:  # the folder is gone, which writing the results will report
+        return None
+    if (training := run.recorded_training()) is None:
+        return None
+    schema, command = schema_with(type(job.config.env)), training.command
+    kept = {*training.digests, *schema.method_of(command, run.settings)}
+    training.settings = {key: v for key, v in training.settings.items() if key in kept or key.startswith("protocol.")}
+    training.digests |= _plugin_digests(job.config, job.suite)
+    training.step = None if step == run.settings.get(f"{command}.steps") else step
+    if origin and origin.on_scored_scenes and origin.settings.get("env.suite") == job.config.env.suite:
+        training.on_scored_scenes = True
+    elif command == "train" or job.config.demos.path is None:
+        training.on_scored_scenes = warns_of_overlap(job.warnings) or _shares_scenes(job.config, job.suite)
+    return training.model_dump()
+
+
+def _shares_scenes(config: Config, suite: Suite) -> bool:
+    """Whether a training scene resets the env exactly as a scored one does."""
+    pool = min(training_count(config, suite), _MOST_SCENES)
+    trials = min(config.eval.trials, suite.scene_count("validation") or config.eval.trials)
+    for task in set(suite.select_tasks(config.train.tasks)) & set(suite.select_tasks(config.eval.tasks)):
+        with contextlib.suppress(LookupError):  # a user's list of scenes may end before the pool does
+            scored = {repr(suite.scene("validation", task, trial)) for trial in range(trials)}
+            if any(repr(suite.scene("train", task, trial)) in scored for trial in range(pool)):
+                return True
+    return False
+
+
+def _plugin_digests(config: Config, suite: Suite) -> dict[str, str]:
+    found = {"env.suite": source} if (source := source_digest(type(suite))) else {}
+    for key, name in (("model.kind", config.model.kind), ("model.platform", config.model.platform)):
+        if name and (plugins.in_file(name) or plugins.is_yaml(name)):
+            file, _, attribute = name.rpartition(":") if plugins.in_file(name) else (name, "", "")
+            found[key] = digest_path(Path(file)) + attribute
+    return found

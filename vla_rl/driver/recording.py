@@ -1,0 +1,58 @@
+"""The driver's side of recording episodes on the training scenes, for `collect` and `sft`."""
+
+from pathlib import Path
+
+from vla_rl.driver.job import Job
+from vla_rl.episode import EpisodeSpec, Outcome
+from vla_rl.errors import RunError
+from vla_rl.suite import training_count
+from vla_rl.utils import console
+
+
+def record(
+    job: Job, count: int, by_expert: bool, temperature: float | None = None, failures_too: bool = False
+) -> list[Path]:
+    """Plays the tasks in turn, and returns the tapes that are kept, in order. A second call plays only the rest."""
+    journal = job.folder.recorded
+    job.folder.recordings.mkdir(exist_ok=True)
+    specs = _specs(job, count, by_expert, temperature)
+    played = {row["id"] for row in journal.rows}
+    with console.progress("recording", len(specs), "episode", len(played)) as bar:
+
+        def note(outcome: Outcome) -> None:
+            bar.update()
+            if reason := outcome.fault or outcome.skipped:
+                return console.warn(f"Not recorded: task {outcome.spec.task}, trial {outcome.spec.trial}: {reason}")
+            assert outcome.spec.recording
+            if not (outcome.success or failures_too):
+                outcome.spec.recording.unlink()
+            journal.append({"step": 0, "id": outcome.spec.id, "success": outcome.success})
+
+        job.ranks.play([spec for spec in specs if spec.id not in played], note)
+    kept = {row["id"] for row in journal.rows if row["success"] or failures_too}
+    if not kept:
+        who = "The expert" if by_expert else "The policy"
+        raise RunError(
+            f"{who} succeeded in none of {count} episodes. Record more, or raise env.max_steps in a new output_dir."
+        )
+    return [spec.recording for spec in specs if spec.recording and spec.id in kept]
+
+
+def _specs(job: Job, count: int, by_expert: bool, temperature: float | None) -> list[EpisodeSpec]:
+    tasks, scenes = job.suite.select_tasks(job.config.train.tasks), training_count(job.config, job.suite)
+    if not (by_expert or temperature) and count > len(tasks) * scenes:
+        count = len(tasks) * scenes
+        console.warn(f"Only {count} episodes are played: one a scene. Set collect.temperature to get others there.")
+    return [
+        EpisodeSpec(
+            i,
+            "train",
+            tasks[i % len(tasks)],
+            i // len(tasks) % scenes,
+            (job.config.seed, i) if by_expert or temperature else None,
+            eval_temperature=temperature,
+            recording=job.folder.recordings / f"{i}.tape",
+            by_expert=by_expert,
+        )
+        for i in range(count)
+    ]

@@ -1,0 +1,1 @@
+"""The env actor process: simulators and image preprocessing. It imports no torch."""

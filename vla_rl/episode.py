@@ -1,0 +1,84 @@
+"""An episode, as its rank keeps it and as the driver hears of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vla_rl.suite import Scenes
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """All that decides an episode, apart from the weights."""
+
+    id: int  # unique within a rollout; also the episode's place in the batch
+    split: Scenes
+    task: int
+    trial: int
+    sample_seed: tuple[int, ...] | None = None  # None acts greedily
+    video: Path | None = None  # where to film it; the outcome and ".mp4" are appended
+    eval_temperature: float | None = None  # of a sampled evaluation; the same for all episodes of a rollout
+    recording: Path | None = None  # where to record its frames and actions
+    by_expert: bool = False  # the suite's scripted expert plays, and not the policy
+    cutoff: int | None = None  # actions after which it ends, if that is before the horizon
+
+    @property
+    def is_learnt_from(self) -> bool:
+        return self.sample_seed is not None and self.eval_temperature is None and self.recording is None
+
+
+class Chunk(NamedTuple):
+    record: Any  # the policy's
+    logprobs: np.ndarray  # as sampled
+    reward: float
+    steps: int  # actions played; the last chunk may be cut short
+
+
+class Outcome(NamedTuple):
+    spec: EpisodeSpec
+    success: bool
+    reward: float
+    steps: int
+    skipped: str | None = None  # why the scene could not be played; such an episode is never scored
+    fault: str | None = None  # the last of the faults for which it was given up; nor is this one scored
+    peak_reward: float = 0.0  # per action, in the best of its chunks before the last
+
+    @property
+    def is_scored(self) -> bool:
+        return not (self.skipped or self.fault)
+
+
+@dataclass
+class Trajectory:
+    spec: EpisodeSpec
+    chunks: list[Chunk] = field(default_factory=list)
+    terminated: bool = False
+    truncated: bool = False
+    success: bool = False
+    skipped: str | None = None
+
+    @property
+    def steps(self) -> int:
+        return sum(chunk.steps for chunk in self.chunks)
+
+    def outcome(self) -> Outcome:
+        reward = sum(chunk.reward for chunk in self.chunks)
+        peak = max((chunk.reward / max(chunk.steps, 1) for chunk in self.chunks[:-1]), default=0.0)
+        return Outcome(self.spec, self.success, reward, self.steps, self.skipped, peak_reward=peak)
+
+
+class Reaction(NamedTuple):
+    """The driver's answer to a finished episode."""
+
+    start: Sequence[EpisodeSpec] = ()
+    forget: Sequence[int] = ()  # finished episodes that will not be learnt from
+
+
+class Busy(NamedTuple):
+    """Seconds of work in one rollout."""
+
+    simulator: float  # mean over env actors
+    inference: float  # mean over ranks

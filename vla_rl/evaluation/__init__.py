@@ -1,1 +1,0 @@
-"""Scoring a policy, and the results file."""

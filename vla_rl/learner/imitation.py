@@ -1,0 +1,56 @@
+"""Supervised steps on one rank's share of a batch. Every rank must have as many examples."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vla_rl.config.schema import Config
+from vla_rl.demonstrations.loader import Example
+from vla_rl.learner.micro_batches import MicroBatches, finish
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.learner.train_mode import TrainMode
+from vla_rl.utils import activity
+
+
+class Imitation:
+    def __init__(self, sharded: ShardedPolicy, config: Config) -> None:
+        self._sharded, self._config = sharded, config
+        self.optimizer = torch.optim.AdamW(sharded.parameters, weight_decay=config.train.weight_decay, fused=True)
+        self._schedule = torch.optim.lr_scheduler.OneCycleLR(
+            self.optimizer, config.sft.lr, config.sft.steps, cycle_momentum=config.sft.cycle_beta1
+        )
+        self._train_mode = TrainMode(sharded)
+        self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
+
+    def __call__(self, step: int, examples: Sequence[Example]) -> float | None:
+        """The rate follows from `step` alone. Returns the loss, or None if the step was skipped."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a schedule that moves before its optimiser has, as on resuming
+            while self._schedule.last_epoch < step:
+                self._schedule.step()
+        parts = self.micro_batches.split(len(examples))
+        with self._train_mode.during(self._config.seed, step):
+            own = finish(self.micro_batches.backward(parts, functools.partial(self._loss, examples)))
+        [loss] = self._sharded.reduce(own[None])
+        return None if self._sharded.step(self.optimizer, loss, self._config.train.max_grad_norm) is None else loss
+
+    @torch.no_grad()
+    def loss(self, examples: Sequence[Example]) -> float:
+        self._sharded.gather()
+        total = 0.0
+        for rows in self.micro_batches.split(len(examples)):
+            activity.beat()
+            total += self._loss(examples, rows)[0].item()
+        return self._sharded.reduce([total])[0]
+
+    def _loss(self, examples: Sequence[Example], rows: slice) -> tuple[Tensor, Tensor]:
+        """These rows' part of the mean over all ranks."""
+        observations, actions = zip(*examples[rows], strict=True)
+        losses = self._sharded.policy.imitation_loss(observations, np.stack(actions), self._config.sft.label_smoothing)
+        loss = losses.sum() / (len(examples) * dist.get_world_size())
+        return loss, loss.detach()

@@ -1,0 +1,75 @@
+"""`train.micro_batch_chunks=auto`: the largest power of two whose pass fits every rank."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.machine.host import Machine
+from vla_rl.utils import activity
+
+MOST_CHUNKS = 256
+_USABLE = 0.85  # of free memory; the rest is for fragments
+_LONG_INSTRUCTION = "pick up the red block and " * 8
+
+
+def probe_micro_batch(sharded: ShardedPolicy, reserved: int, most: int = MOST_CHUNKS) -> int:
+    """A collective, which changes no weight. `reserved` is the bytes of this rank's device that others will take.
+
+    A rank that runs out of memory would leave the rest in a collective. So a size is tried only if twice the memory
+    of half that size fits, which is more than it can take.
+    """
+    meter = _CudaMeter() if sharded.device.type == "cuda" else _HostMeter()
+    sharded.gather()
+    record = sharded.policy.act([sharded.policy.blank_observation(_LONG_INSTRUCTION)])[0].record
+    alone = sharded.zero_stage == 1
+
+    def run(size: int) -> None:
+        if not alone:
+            sharded.before_collective_pass(is_last=True)
+        logprobs, entropy = sharded.evaluate([record] * size, 1.0)
+        (logprobs.sum() + entropy.sum()).backward()
+        activity.beat()
+
+    with sharded.summing_alone() if alone else contextlib.nullcontext():
+        run(1)  # its gradients stay, as they do between the micro-batches of a step
+        room, size = _USABLE * (meter.start() - reserved), 1
+        while 2 * size <= most:
+            run(size)
+            if not sharded.reduce([2 * meter.peak() <= room], dist.ReduceOp.MIN)[0]:
+                break
+            size *= 2
+    sharded.reshard()
+    sharded.policy.module.zero_grad()
+    torch.cuda.empty_cache()  # for the simulators, which are other processes
+    return size
+
+
+class _CudaMeter:
+    def start(self) -> int:
+        """Returns the free bytes."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        self._before = torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0]
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated() - self._before
+
+
+class _HostMeter:
+    """The process's peak since it began, so an earlier one makes the micro-batch smaller than it could be."""
+
+    def start(self) -> int:
+        self._before = _status("VmRSS")
+        return Machine.read().free_memory.amount // dist.get_world_size()
+
+    def peak(self) -> int:
+        return _status("VmHWM") - self._before
+
+
+def _status(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10

@@ -1,0 +1,234 @@
+"""A rank's rollout loop: batch whichever observations are ready, and give a free env its next episode at once."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from vla_rl.config.schema import Config
+from vla_rl.env_actor.actor import Command, Reply
+from vla_rl.episode import Busy, Chunk, EpisodeSpec, Outcome, Trajectory
+from vla_rl.learner.interface import RolloutRequest, RolloutResponse
+from vla_rl.learner.rollout.pool import EnvPool
+from vla_rl.learner.rollout.records import RecordStore
+from vla_rl.platforms import Observation
+from vla_rl.utils.failures import Failure
+
+if TYPE_CHECKING:
+    from vla_rl.policy import Decision, Policy
+
+_REPORT_SECONDS = 0.5
+_POLL_SECONDS = 0.002  # for replies, while the GPU computes
+_REPORTS_A_SECOND = 200  # from all ranks; the driver can take about five times as many
+
+
+@dataclass
+class _Episode:
+    trajectory: Trajectory
+    rng: np.random.Generator | None
+    decision: Decision | None = None  # the chunk being played
+
+
+class _Batch(NamedTuple):
+    """Observations that went to the model together."""
+
+    slots: list[int]
+    decisions: Sequence[Decision]
+
+    def is_ready(self) -> bool:
+        is_ready = getattr(self.decisions, "is_ready", None)  # only a deferred list has it
+        return is_ready is None or is_ready()
+
+
+class RolloutLoop:
+    def __init__(self, policy: Policy | None, pool: EnvPool, config: Config) -> None:
+        self._policy, self._pool, self._config = policy, pool, config
+        self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
+        self._playing: dict[int, _Episode] = {}  # by slot
+        self._computing: deque[_Batch] = deque()  # on the GPU: one that runs, and at most one that is queued
+        self._loaded: dict[int, int] = {}  # the task of each slot's simulator
+        self._faults: Counter[int] = Counter()  # by episode id
+        self._suspects: list[EpisodeSpec] = []  # played last, where another fault takes no sound episode along
+        self._lengths: dict[int, float] = {}  # a running mean of each task's actions an episode
+        self._patience = max(_REPORT_SECONDS, (config.ranks or 1) / _REPORTS_A_SECOND)
+        self._inference_seconds = 0.0
+        self._records = RecordStore(config.memory.trajectory_gib)
+        self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
+
+    def begin(self) -> None:
+        self.trajectories.clear()
+        self._records.clear()
+        self._faults.clear()
+
+    def follow(self, request: RolloutRequest) -> RolloutResponse:
+        for episode in request.forget:
+            self.trajectories.pop(episode, None)  # one that was given up has none
+            self._records.forget(episode)
+        self._enqueue(request.start)
+        if request.give_back and (spare := self._give_back(request.give_back)):
+            return RolloutResponse([], [], spare)  # at once: other ranks are waiting for them
+        return RolloutResponse(*self.advance([]), [])
+
+    def advance(self, specs: Iterable[EpisodeSpec]) -> tuple[list[Outcome], list[Failure]]:
+        """Queues `specs`, and plays until there is news for the driver. Envs keep working between calls."""
+        self._enqueue(specs)
+        deadline = time.monotonic() + self._patience
+        outcomes: list[Outcome] = []
+        faults: dict[int, Failure] = {}
+        self._dispatch()
+        while self.is_busy and time.monotonic() < deadline and (self._queues or not outcomes) and not faults:
+            replies, faults = self._pool.receive(timeout=_POLL_SECONDS if self._computing else _REPORT_SECONDS)
+            outcomes += [outcome for actor, fault in faults.items() for outcome in self._replay(actor, fault)]
+            outcomes += [outcome for slot, reply in replies.items() if (outcome := self._absorb(slot, reply))]
+            self._decide({slot: reply.observation for slot, reply in replies.items() if reply.observation})
+            self._take_decisions()
+            self._dispatch()
+        return outcomes, list(faults.values())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pool.waiting or self._computing)
+
+    def take_busy_time(self) -> Busy:
+        busy = Busy(self._pool.busy_seconds, self._inference_seconds)
+        self._pool.busy_seconds = self._inference_seconds = 0.0
+        return busy
+
+    def _enqueue(self, specs: Iterable[EpisodeSpec]) -> None:
+        for spec in specs:
+            self._queues[spec.task].append(spec)
+
+    def _give_back(self, most: int) -> list[EpisodeSpec]:
+        """From the task that would finish last. One that has had a fault stays where its attempts are counted."""
+        self._dispatch()
+        spare: list[EpisodeSpec] = []
+        while self._queues and len(spare) < most:
+            task = max(self._queues, key=self._backlog)
+            if self._faults[self._queues[task][-1].id]:
+                break
+            spare.append(self._take(task, last=True))
+        return spare
+
+    def _take(self, task: int, last: bool = False) -> EpisodeSpec:
+        spec = self._queues[task].pop() if last else self._queues[task].popleft()
+        if not self._queues[task]:
+            del self._queues[task]
+        return spec
+
+    def _backlog(self, task: int) -> float:
+        """The task's queued actions for each simulator, if one more took it on. So long episodes start early."""
+        length = self._lengths.get(task, self._config.env.max_steps or 1)
+        return len(self._queues[task]) * length / (1 + list(self._loaded.values()).count(task))
+
+    def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
+        episode = self._playing[slot]
+        trajectory, learnt_from = episode.trajectory, episode.trajectory.spec.is_learnt_from
+        if episode.decision is not None:
+            record = self._records.keep(trajectory.spec.id, episode.decision.record) if learnt_from else None
+            trajectory.chunks.append(Chunk(record, episode.decision.logprobs, reply.reward, reply.steps))
+        if reply.observation is not None:
+            return None
+        del self._playing[slot]
+        trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
+        trajectory.success, trajectory.skipped = reply.success, reply.skipped
+        task, steps = trajectory.spec.task, trajectory.steps
+        self._lengths[task] = 0.8 * self._lengths.get(task, steps) + 0.2 * steps
+        if learnt_from:
+            self.trajectories[trajectory.spec.id] = trajectory
+        return trajectory.outcome()
+
+    def _replay(self, actor: int, fault: Failure) -> list[Outcome]:
+        """Puts a lost actor's episodes back in the queue. Returns those that are given up instead."""
+        lost = [self._playing.pop(slot).trajectory.spec for slot in self._pool.slots[actor] if slot in self._playing]
+        for slot in self._pool.slots[actor]:
+            self._loaded.pop(slot, None)
+        for spec in reversed(lost):
+            self._records.forget(spec.id)
+            self._queues[spec.task].appendleft(spec)
+        blamed = next((spec for spec in lost if _is_about(fault, spec)), None)
+        if blamed is None or fault.kind == "leak":
+            return []
+        # The rest of its group shares its scene, and would most likely fail in the same way.
+        queue = self._queues.pop(blamed.task)
+        scene = [spec for spec in queue if (spec.split, spec.trial) == (blamed.split, blamed.trial)]
+        if rest := [spec for spec in queue if spec not in scene]:
+            self._queues[blamed.task] = deque(rest)
+        self._faults[blamed.id] += 1
+        if self._faults[blamed.id] < self._config.faults.attempts:
+            self._suspects += scene
+            return []
+        return [Outcome(spec, False, 0.0, 0, fault=fault.headline) for spec in scene]
+
+    def _decide(self, observations: dict[int, Observation]) -> None:
+        if not observations:
+            return
+        assert self._policy
+        began = time.perf_counter()
+        # A row's last bits depend on the shape of its batch, on any hardware. Alone, it always gets the same ones.
+        for slots in [[slot] for slot in observations] if self._config.deterministic else [list(observations)]:
+            episodes = [self._playing[slot] for slot in slots]
+            rngs = [episode.rng for episode in episodes if episode.rng is not None]
+            batch = [observations[slot] for slot in slots]
+            spec, rollout = episodes[0].trajectory.spec, self._config.rollout
+            if spec.is_learnt_from and rollout.noise_correlation:
+                decisions = self._policy.explore(batch, rngs, rollout.temperature, rollout.noise_correlation)
+            else:
+                decisions = self._policy.act(batch, rngs or None, spec.eval_temperature or rollout.temperature)
+            self._computing.append(_Batch(slots, decisions))
+        self._inference_seconds += time.perf_counter() - began
+
+    def _take_decisions(self) -> None:
+        """Waits for a batch only if another is queued behind it, so that the GPU always has work."""
+        began = time.perf_counter()
+        while self._computing and (len(self._computing) > 1 or self._computing[0].is_ready()):
+            self._take_batch()
+        self._inference_seconds += time.perf_counter() - began
+
+    def _take_batch(self) -> None:
+        for slot, decision in zip(*self._computing.popleft(), strict=True):
+            self._playing[slot].decision = decision
+
+    def _idle_actors(self) -> dict[int, Sequence[int]]:
+        """With their slots. Those that wait for the model are not idle."""
+        undecided = {slot for batch in self._computing for slot in batch.slots}
+        slots = self._pool.slots
+        return {actor: slots[actor] for actor in self._pool.idle_actors() if undecided.isdisjoint(slots[actor])}
+
+    def _dispatch(self) -> None:
+        if not (self._queues or self._playing):
+            self._enqueue(self._suspects)
+            self._suspects.clear()
+        idle = self._idle_actors()
+        # Slot by slot across the actors, so that a few episodes spread over all of them.
+        starts = self._start_episodes(sorted(s for slots in idle.values() for s in slots if s not in self._playing))
+        for actor, slots in idle.items():
+            episodes = {slot: self._playing[slot] for slot in slots if slot in self._playing}
+            commands: dict[int, Command] = {
+                slot: starts[slot] if episode.decision is None else episode.decision.actions
+                for slot, episode in episodes.items()
+            }
+            if commands:
+                self._pool.send(actor, commands)
+
+    def _start_episodes(self, free_slots: list[int]) -> dict[int, EpisodeSpec]:
+        starts = {}
+        # Loading a task takes seconds, so simulators that already have a wanted task choose first.
+        for slot in sorted(free_slots, key=lambda slot: self._loaded.get(slot) not in self._queues):
+            if not self._queues:
+                break
+            if self._loaded.get(slot) not in self._queues:
+                self._loaded[slot] = max(self._queues, key=self._backlog)
+            spec = starts[slot] = self._take(self._loaded[slot])
+            rng = None if spec.sample_seed is None else np.random.default_rng(spec.sample_seed)
+            self._playing[slot] = _Episode(Trajectory(spec), rng)
+        return starts
+
+
+def _is_about(fault: Failure, spec: EpisodeSpec) -> bool:
+    episode = fault.episode or {}
+    return all(episode.get(key) == getattr(spec, key) for key in ("id", "split", "task", "trial"))

@@ -1,0 +1,113 @@
+"""A rank's env actors. They reserve neither core nor GPU, and end with it. One that fails is replaced."""
+
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+from vla_rl.config.recipe import dotted
+from vla_rl.config.schema import Config
+from vla_rl.env_actor.actor import Command, EnvActor, Reply
+from vla_rl.platforms import Observation, RobotPlatform
+from vla_rl.runtime.worker import Worker, on_node, ready
+from vla_rl.runtime.worker_env import ENV_NODES_VARIABLE, runtime_env
+from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
+from vla_rl.utils import activity
+from vla_rl.utils.failures import Failure, ProcessFailed, SimulatorBroken
+
+_BAD_SCENES_IN_A_ROW = 3  # times faults.attempts; beyond that, the simulator is at fault and not the scenes
+_ADVICE = {
+    "exception": "`vla-rl check RECIPE` runs the suite's envs without Ray.",
+    "death": "`vla-rl doctor RECIPE` tries the renderer. If memory ran out, lower rollout.envs_per_rank.",
+    "hang": "If the simulator is only slow, raise faults.env_timeout. `vla-rl doctor RECIPE` tries the renderer.",
+    "nan": "Check the scene for objects that overlap, and the actions' scale (model.unnorm_key).",
+    "leak": "If it needs that much, raise faults.env_growth_gib.",
+}
+
+
+class EnvPool:
+    def __init__(self, config: Config, platform: RobotPlatform, rank: int, gpu_uuid: str) -> None:
+        envs, most = config.rollout.envs_per_rank, config.rollout.envs_per_actor
+        assert envs and most
+        count = -(-envs // most)
+        self.slots = [range(actor, envs, count) for actor in range(count)]  # of each actor
+        self._config, self._platform, self._rank = config, platform, rank
+        self._nodes = os.environ.get(ENV_NODES_VARIABLE, "").split()
+        card = {GPU_UUID_VARIABLE: "" if self._nodes else gpu_uuid}
+        self._environment = open_suite(config.env).actor_environment() | card
+        self._actors = [self._start(actor) for actor in range(count)]
+        self._failed_on: list[list[str]] = [[] for _ in range(count)]  # since the actor last finished an episode
+        self.busy_seconds = 0.0
+
+    @property
+    def waiting(self) -> bool:
+        return any(actor.pending for actor in self._actors)
+
+    def idle_actors(self) -> list[int]:
+        return [index for index, actor in enumerate(self._actors) if actor.pending is None]
+
+    def send(self, actor: int, commands: dict[int, Command]) -> None:
+        self._actors[actor].send("serve", commands)
+
+    def receive(self, timeout: float) -> tuple[dict[int, Reply], dict[int, Failure]]:
+        """The replies by slot, and by actor the faults of those that have been replaced."""
+        answers, faults = self._collect(timeout)
+        replies: dict[int, Reply] = {}
+        for actor, (served, seconds) in answers.items():
+            self.busy_seconds += seconds / len(self._actors)
+            if any(reply.observation is None for reply in served.values()):
+                self._failed_on[actor].clear()
+            replies |= {
+                slot: r._replace(observation=r.observation and _own(r.observation)) for slot, r in served.items()
+            }
+        return replies, faults
+
+    def _start(self, actor: int) -> Worker:
+        node = self._nodes[actor % len(self._nodes)] if self._nodes else None
+        return Worker(
+            f"env actor {actor} of rank {self._rank}",
+            EnvActor,
+            (dotted(self._config), self._platform),
+            self._config.faults.env_timeout,
+            num_cpus=0,
+            runtime_env=runtime_env(self._environment, self._config.env.python),
+            **on_node(node, or_elsewhere=node is not None),  # so that losing an env node costs only its episodes
+        )
+
+    def _collect(self, timeout: float) -> tuple[dict[int, Any], dict[int, Failure]]:
+        if not self.waiting:
+            time.sleep(timeout)  # Ray would return at once
+        answered = ready(self._actors, timeout)
+        activity.beat()
+        answers, faults = {}, {}
+        for index, actor in enumerate(self._actors):
+            try:
+                if actor in answered:
+                    answers[index] = actor.take()
+                elif actor.pending:
+                    actor.check_alive()
+                    if actor.is_silent():
+                        raise ProcessFailed(actor.explain_silence())
+            except ProcessFailed as error:
+                faults[index] = self._replace(index, error.failure)
+        return answers, faults
+
+    def _replace(self, actor: int, failure: Failure) -> Failure:
+        self._actors[actor].stop()
+        failed_on = self._failed_on[actor]
+        if not failure.scene or failure.scene not in failed_on:  # a scene's own attempts are counted elsewhere
+            failed_on.append(failure.scene)
+        failure = replace(failure, advice=_ADVICE[failure.kind])
+        if len(failed_on) > _BAD_SCENES_IN_A_ROW * self._config.faults.attempts:
+            advice = (
+                f"{failure.advice} This actor has failed {len(failed_on)} times in a row, on as many scenes or starts."
+            )
+            raise SimulatorBroken(replace(failure, advice=advice))
+        self._actors[actor] = self._start(actor)
+        return failure
+
+
+def _own(observation: Observation) -> Observation:
+    """Ray's arrays are views of its object store, which a kept trajectory would fill."""
+    images, proprio, instruction = observation
+    return Observation(images.copy(), None if proprio is None else proprio.copy(), instruction)

@@ -1,0 +1,72 @@
+"""Where a rank keeps the policy's records until the update: in memory up to a budget, and then on disk."""
+
+import os
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from vla_rl.errors import RunError
+from vla_rl.utils.limits import GIB
+
+
+@dataclass(frozen=True)
+class Spilled:
+    """Stands for a record until its store is cleared."""
+
+    file: IO[bytes]
+    offset: int
+    size: int
+
+
+def recall(records: Sequence[Any]) -> list[Any]:
+    # Safe to unpickle: the file never has a name, and holds only what this process wrote.
+    return [pickle.loads(os.pread(r.file.fileno(), r.size, r.offset)) if isinstance(r, Spilled) else r for r in records]
+
+
+class RecordStore:
+    def __init__(self, budget_gib: float | None) -> None:
+        self._budget = None if budget_gib is None else budget_gib * GIB
+        self._held: Counter[int] = Counter()  # bytes in memory, by episode id
+        self._total = 0
+        self._file: IO[bytes] | None = None
+
+    def keep(self, episode: int, record: Any) -> Any:
+        """The record itself, or what `recall` turns back into it."""
+        if self._budget is None:
+            return record
+        try:
+            content = pickle.dumps(record, pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise RunError(f"This policy's records cannot go to disk ({error}). Unset memory.trajectory_gib.") from None
+        if self._total + len(content) > self._budget:
+            return self._spill(content)
+        self._held[episode] += len(content)
+        self._total += len(content)
+        return record
+
+    def forget(self, episode: int) -> None:
+        self._total -= self._held.pop(episode, 0)
+
+    def clear(self) -> None:
+        self._held.clear()
+        self._total = 0
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _spill(self, content: bytes) -> Spilled:
+        try:
+            # Without a name, so the system frees it however the rank ends.
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            offset = self._file.tell()
+            self._file.write(content)
+            self._file.flush()
+        except OSError as error:
+            raise RunError(
+                f"Episodes past memory.trajectory_gib cannot be written in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a larger disk, or raise the key."
+            ) from None
+        return Spilled(self._file, offset, len(content))

@@ -1,0 +1,231 @@
+"""GRPO's update, on one rank. The gradient is one process's, for any number of ranks and any micro-batch size."""
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_rl.algorithms import losses
+from vla_rl.algorithms.custom import Custom
+from vla_rl.algorithms.schedules import warmed_up
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.config.schema import Config
+from vla_rl.episode import Chunk, Trajectory
+from vla_rl.errors import RunError
+from vla_rl.learner.balancing import balance
+from vla_rl.learner.compiling import keeping_no_activations
+from vla_rl.learner.interface import UpdateProgress
+from vla_rl.learner.micro_batches import MicroBatches, finish
+from vla_rl.learner.reference import Reference
+from vla_rl.learner.rollout.records import recall
+from vla_rl.learner.sharding import ShardedPolicy
+from vla_rl.policy import Policy
+from vla_rl.utils import activity
+from vla_rl.utils.copies import to_device
+
+Minibatch = Sequence[tuple[Trajectory, float]]  # this rank's episodes, with their advantages
+_LEARNING_COST = 3  # of a forward and a backward pass, in forward passes
+_LARGEST_GAP = {"float32": 0.05, "bf16": 0.5}  # nats per token
+
+
+class Row(NamedTuple):
+    chunk: Chunk
+    advantage: float
+    step_weight: float  # the share in the loss of each of its actions
+
+    def portable(self) -> "Row":
+        return self._replace(chunk=self.chunk._replace(record=recall([self.chunk.record])[0]))
+
+
+@dataclass
+class Share:
+    """This rank's rows of a minibatch. After them comes one of zero weight, which stands in for an empty part."""
+
+    parts: list[slice]  # one for each pass; every rank has as many
+    records: list[object]
+    advantages: Tensor
+    steps: Tensor
+    step_weights: Tensor
+    sampled_logprobs: Tensor
+    old_logprobs: Tensor
+    reference_logprobs: Tensor
+    old_is_pending: bool = False  # its next pass gives the old log-probabilities, as no weight has moved yet
+
+
+class Update:
+    def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint, on_policy: bool = False) -> None:
+        """`first` is the checkpoint that the run began from. `on_policy` checks that the weights sampled each batch."""
+        self._sharded, self._config, self._on_policy = sharded, config, on_policy
+        train, (beta1, beta2) = config.train, config.train.betas
+        self.optimizer = torch.optim.AdamW(
+            sharded.parameters, lr=train.lr, betas=(beta1, beta2), weight_decay=train.weight_decay, fused=True
+        )
+        self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
+        self._custom_loss = Custom.of(config.algorithm, "loss")
+        if self._custom_loss:
+            platform = first.platform
+            losses.try_custom_loss(self._custom_loss, config.algorithm, platform.chunk_length, platform.action_size)
+        self._reference = Reference(sharded, config, first) if config.algorithm.kl_coef else None
+
+    def __call__(self, minibatches: Sequence[Minibatch], steps_done: int = 0) -> dict[str, float]:
+        return finish(self.run(minibatches, steps_done))
+
+    def run(
+        self, minibatches: Sequence[Minibatch], steps_done: int
+    ) -> Generator[UpdateProgress, None, dict[str, float]]:
+        """One optimiser step for each minibatch, in each pass over the batch. `steps_done` counts training steps.
+
+        It yields after each micro-batch, as often on every rank. So the ranks can all pause there, or give up.
+        """
+        lr = warmed_up(self._config.train.lr, steps_done, self._config.train.warmup_steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        shares = [self.share(minibatch) for minibatch in minibatches]
+        schedule, done, steps = shares * self._config.algorithm.passes, 0, []
+        forward_only = self._to_recompute(shares) + (shares if self._reference else [])
+        total = _count_parts(forward_only) + _LEARNING_COST * _count_parts(schedule)
+        for _ in self.prepare(shares):
+            yield UpdateProgress((done := done + 1) / total, weights_changed=False)
+        for number, share in enumerate(schedule):
+            passes = self.accumulate(share)
+            for _ in share.parts:
+                next(passes)
+                yield UpdateProgress((done := done + _LEARNING_COST) / total, weights_changed=number > 0)
+            measures = finish(passes)
+            if number == 0 and self._on_policy:
+                self._check_gap(measures["logprob_mismatch"])
+            norm = self._sharded.step(self.optimizer, measures["loss"], self._config.train.max_grad_norm)
+            if norm is not None:
+                steps.append(measures | {"grad_norm": norm})
+        means = {name: fmean(step[name] for step in steps) for name in steps[0]} if steps else {}
+        if steps:
+            means["logprob_mismatch"] = steps[0]["logprob_mismatch"]  # later, the weights have moved too
+        return means | {"lr": lr, "skipped": len(schedule) - len(steps)}
+
+    def share(self, minibatch: Minibatch) -> Share:
+        """Weighs each action among those of all ranks, and gives every rank as many chunks."""
+        episodes, steps = self._sharded.reduce([len(minibatch), sum(trajectory.steps for trajectory, _ in minibatch)])
+        average, horizon = self._config.algorithm.loss_average, self._config.env.max_steps
+        episode_rows = [
+            [Row(chunk, advantage, weight) for chunk in trajectory.chunks]
+            for trajectory, advantage in minibatch
+            for weight in [losses.action_weight(average, trajectory.steps, episodes, steps, horizon)]
+        ]
+        # A group's first observations are equal, and a policy can share their pass if they are in the same one.
+        rows = [row for own in episode_rows for row in own[:1]] + [row for own in episode_rows for row in own[1:]]
+        rows = balance(rows, self._sharded.device, Row.portable)
+        # The filler has real data, since zero times NaN is not zero.
+        filler = Row(Chunk(self._sharded.filler.record, self._sharded.filler.logprobs, 0.0, 1), 0.0, 0.0)
+        chunks, advantages, weights = zip(*rows, filler, strict=True)
+        sampled = self._tensor([chunk.logprobs for chunk in chunks])
+        return Share(
+            parts=self.micro_batches.split(len(rows)),
+            records=[chunk.record for chunk in chunks],
+            advantages=self._tensor(advantages),
+            steps=self._tensor([chunk.steps for chunk in chunks]),
+            step_weights=self._tensor(weights),
+            sampled_logprobs=sampled,
+            old_logprobs=sampled.clone(),
+            reference_logprobs=sampled.clone(),
+        )
+
+    def prepare(self, shares: Sequence[Share]) -> Iterator[None]:
+        """The passes without gradients, whose results hold for the whole update. Yields after each."""
+        shares[0].old_is_pending = self._config.precision != "float32"
+        if recomputed := self._to_recompute(shares):
+            self._sharded.gather()
+            for share in recomputed:
+                yield from self._fill(share.old_logprobs, share, self._sharded.policy, keeping_no_activations)
+        if self._reference:
+            with self._reference.gathered() as reference:
+                for share in shares:
+                    yield from self._fill(share.reference_logprobs, share, reference, torch.no_grad)
+
+    def accumulate(self, share: Share) -> Generator[None, None, dict[str, float]]:
+        """Leaves the minibatch's gradient on the parameters. Yields after each part, and returns the metrics."""
+        filler = slice(len(share.records) - 1, None)
+
+        def sums(rows: slice, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
+            terms, steps, weights = self._terms(share, rows, logprobs, entropy), share.steps, share.step_weights
+            return {name: losses.weighted_sum(term, steps[rows], weights[rows]) for name, term in terms.items()}
+
+        def loss(rows: slice) -> tuple[Tensor, Tensor]:
+            rows = rows if rows.stop > rows.start else filler
+            found = sums(rows, *self._sharded.evaluate(share.records[rows], self._config.rollout.temperature))
+            return found["loss"], torch.stack([value.detach() for value in found.values()])
+
+        # A rank without rows may make no pass, and still has to report each metric.
+        stand_in = share.sampled_logprobs[filler].clone().requires_grad_()
+        zeros = sums(filler, stand_in, -stand_in)
+        own = yield from self.micro_batches.backward(share.parts, loss)
+        totals = torch.stack(list(zeros.values())).detach() + own
+        share.old_is_pending = False
+        measures = dict(zip(zeros, self._sharded.reduce(totals), strict=True))
+        if self._custom_loss and math.isfinite(measures["approx_kl"]) and not math.isfinite(measures["policy_loss"]):
+            raise losses.not_finite(self._custom_loss)
+        # Weights that do not add up to 1 belong in the loss, and not in a mean such as the entropy.
+        weight = measures.pop("weight", 1.0)
+        return {name: value if name.endswith("loss") else value / weight for name, value in measures.items()}
+
+    def _check_gap(self, gap: float) -> None:
+        """The weights are still the rollout's, so any gap beyond rounding makes the gradient wrong."""
+        config = self._config
+        most = config.train.max_logprob_gap or _LARGEST_GAP[config.precision or "float32"]
+        if math.isfinite(gap) and gap > most:
+            raise RunError(
+                f"At equal weights, the log-probabilities of the rollout and the update differ by {gap:.3g} nats per "
+                f"token, and at most {most:g} is allowed. The update was not applied. The policy's `act` and "
+                "`evaluate` must agree: look for dropout or other noise, batch statistics, and a temperature that "
+                "only one of them applies. Rounding causes it at a very low rollout.temperature or model.action_std; "
+                "then raise those, set precision=float32, or raise train.max_logprob_gap."
+            )
+
+    def _terms(self, share: Share, rows: slice, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
+        """Each token's loss, and what else is measured."""
+        algorithm = self._config.algorithm
+        if share.old_is_pending:
+            share.old_logprobs[rows] = logprobs.detach()
+        old, advantages, steps = share.old_logprobs[rows], share.advantages[rows], share.steps[rows]
+        loss, clipped = losses.clipped_loss(logprobs, old, advantages, algorithm.clip_low, algorithm.clip_high)
+        if self._custom_loss:
+            loss = losses.custom_loss(self._custom_loss, logprobs, old, entropy, advantages, steps, algorithm)
+        terms = {
+            "policy_loss": loss,
+            "clip_fraction": clipped,
+            "approx_kl": old - logprobs.detach(),
+            "entropy": entropy.detach(),
+            "logprob_mismatch": (share.sampled_logprobs[rows] - logprobs.detach()).abs(),
+        }
+        if self._reference:
+            terms["reference_kl"] = losses.kl_estimate(logprobs, share.reference_logprobs[rows], algorithm.kl_estimator)
+            loss = loss + algorithm.kl_coef * terms["reference_kl"]
+        if algorithm.entropy_coef:
+            loss = loss - algorithm.entropy_coef * entropy
+        if algorithm.loss_average == "constant":
+            terms["weight"] = torch.ones_like(old)
+        return {"loss": loss} | terms
+
+    def _to_recompute(self, shares: Sequence[Share]) -> list[Share]:
+        """In float32 the rollout's log-probabilities are exact, and the first minibatch never needs a pass for them."""
+        wanted = self._config.algorithm.old_logprobs == "recompute" and self._config.precision != "float32"
+        return list(shares[1:]) if wanted else []
+
+    def _fill(self, logprobs: Tensor, share: Share, policy: Policy, mode: Callable[[], Any]) -> Iterator[None]:
+        for rows in share.parts:
+            activity.beat()
+            if records := recall(share.records[rows]):
+                with mode():
+                    logprobs[rows] = policy.evaluate(records, self._config.rollout.temperature)[0].detach()
+            yield
+
+    def _tensor(self, values: Sequence[object]) -> Tensor:
+        return to_device(np.array(values, np.float32), self._sharded.device)
+
+
+def _count_parts(shares: Sequence[Share]) -> int:
+    return sum(len(share.parts) for share in shares)

@@ -1,0 +1,1 @@
+"""The cores, memory and GPUs that a job may use."""

@@ -1,0 +1,1 @@
+"""Resolves a config and checks it, before any worker starts."""

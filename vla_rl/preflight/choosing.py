@@ -1,0 +1,135 @@
+"""Which checkpoint, platform and demonstrations a config means."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from vla_rl import real_robot
+from vla_rl.checkpoint import NO_STATE, Checkpoint
+from vla_rl.checkpoints.locating import locate
+from vla_rl.checkpoints.opening import open_checkpoint
+from vla_rl.config.model import ModelSettings
+from vla_rl.config.recipe import config_from, dotted, given_keys, typed_keys
+from vla_rl.config.schema import Config
+from vla_rl.demonstrations.statistics import DatasetStatistics, compute_in_subprocess
+from vla_rl.errors import InputError, MachineError
+from vla_rl.platforms import RobotPlatform, default_platform, find_platform, read_platform
+from vla_rl.preflight import scale
+from vla_rl.real_robot import NO_SIMULATOR, RealRobot
+from vla_rl.storage.record import PLATFORM
+from vla_rl.suite import Suite, open_suite, suite_type
+from vla_rl.utils import console
+
+_OF_A_SUITE = ("env.", "eval.", "train.tasks", "train.protocol")
+
+
+def config_for_sft(config: Config) -> Config:
+    """If no simulator is started and the robot is not the suite's, the suite and all its settings are dropped."""
+    if config.demos.path is None or config.sft.evaluate or config.env.suite == real_robot.NAME:
+        return config
+    robot, kind = _named_robot(config, saved_too=not config.model.adapt), suite_type(config.env.suite)
+    # The class is asked first, since opening a suite may need its extra.
+    if robot is None or not robot.misfit(getattr(kind, "platform", None) or open_suite(config.env).platform):
+        return config
+    typed = typed_keys(config)
+    given = given_keys(config) - ({"model.unnorm_key"} - typed)  # a recipe's names the suite's data
+    values = {key: value for key, value in dotted(config).items() if key in given and not key.startswith(_OF_A_SUITE)}
+    if config.model.path is None and kind.default_checkpoint:
+        values["model.path"] = str(kind.default_checkpoint)
+    unsimulated = config_from(values | {"env.suite": real_robot.NAME})
+    unsimulated._typed = frozenset(typed & values.keys())
+    return unsimulated
+
+
+def choose_platform(config: Config, suite: Suite) -> RobotPlatform:
+    """The platform of a checkpoint that saved none."""
+    if isinstance(suite, RealRobot):
+        raise InputError(NO_SIMULATOR)
+    named = config.model.platform
+    platform = find_platform(named) if named else default_platform() or suite.platform
+    if reason := platform.misfit(suite.platform):
+        source, fix = ("model.platform", "Leave it out") if named else ("ROBOT_PLATFORM", "Unset it")
+        raise InputError(
+            f"{source} names {platform.name!r}, which does not fit this robot ({config.env.suite}): {reason}. "
+            f"{fix}, to use {suite.platform.name!r}."
+            + " To fine-tune for a robot with no simulator, set sft.evaluate=false."
+            * bool(config.demos.path)
+        )
+    return platform
+
+
+def platform_for_sft(config: Config, suite: Suite) -> RobotPlatform:
+    """That of the demonstrations, as far as it is known without opening the checkpoint."""
+    if not isinstance(suite, RealRobot) or config.sft.evaluate or config.demos.path is None:
+        return choose_platform(config, suite)
+    if robot := _named_robot(config, saved_too=True):
+        return robot
+    raise InputError("Name the robot, as in model.platform=arm.yaml. docs/sft.md shows such a file.")
+
+
+def open_policy_for(config: Config, suite: Suite, download: bool = True, from_scratch: bool = False) -> Checkpoint:
+    choose_platform(config, suite)
+    return open_checkpoint(_model_for(config, suite), suite.platform, download, from_scratch=from_scratch)
+
+
+def open_policy_before_sft(config: Config, suite: Suite, download: bool = True) -> Checkpoint:
+    """For its sizes and files alone: the statistics stand in for those of demonstrations that are not read."""
+    if config.demos.path is None:
+        return open_policy_for(config, suite, download)
+
+    def stand_in(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
+        sizes = {"action": platform.action_size, "proprio": platform.proprio_size}
+        return "demos", {part: dict.fromkeys(("min", "max", "q01", "q99"), [0] * size) for part, size in sizes.items()}
+
+    return _open_for_sft(config, suite, download, None if config.sft.statistics == "checkpoint" else stand_in)
+
+
+def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple[Checkpoint, DatasetStatistics]:
+    """The checkpoint's platform says how to read the demonstrations, and they may give it new statistics."""
+    start = open_policy_before_sft(config, suite, download)
+    if download:  # a dry run prints nothing but the config
+        console.say(f"Reading {config.demos.path}")
+    dataset = compute_in_subprocess(config, start.platform)
+    if start.settings.use_proprio and "proprio" not in dataset.statistics:
+        raise InputError(NO_STATE)
+    if len(dataset.cameras) < (start.settings.num_images or 1):
+        raise InputError(
+            f"model.num_images={start.settings.num_images}, and {config.demos.path} gives only "
+            f"{', '.join(dataset.cameras)}. Name its cameras as demos.cameras, or lower that key.\n{dataset.describe()}"
+        )
+    choice = scale.choose_scale(start, dataset, config, is_simulated=not isinstance(suite, RealRobot))
+    dataset = dataset._replace(notes=[*dataset.notes, *choice.notes], warnings=[*dataset.warnings, *choice.warnings])
+    for warning in dataset.warnings:
+        console.warn(warning)
+    statistics = choice.statistics
+    statistics_for = None if statistics is None else lambda _: (choice.name, statistics)
+    return _open_for_sft(config, suite, download, statistics_for), dataset
+
+
+def _open_for_sft(
+    config: Config,
+    suite: Suite,
+    download: bool,
+    statistics_for: Callable[[RobotPlatform], tuple[str, dict[str, Any]]] | None,
+) -> Checkpoint:
+    platform = platform_for_sft(config, suite)
+    robot = platform if isinstance(suite, RealRobot) else suite.platform
+    return open_checkpoint(_model_for(config, suite), robot, download, statistics_for, config.sft.from_scratch)
+
+
+def _named_robot(config: Config, saved_too: bool) -> RobotPlatform | None:
+    """By model.platform, by a checkpoint on this machine, or by ROBOT_PLATFORM."""
+    if config.model.platform:
+        return find_platform(config.model.platform)
+    if saved_too and config.model.path:
+        with contextlib.suppress(MachineError):  # it is not here, which opening it reports
+            if (file := locate(config.model.path, download=False).folder / PLATFORM).exists():
+                return read_platform(file)
+    return default_platform()
+
+
+def _model_for(config: Config, suite: Suite) -> ModelSettings:
+    path = config.model.path or suite.default_checkpoint
+    if path is None:
+        raise MachineError(f"{config.env.suite} has no default checkpoint. Set model.path to a folder or a Hub id.")
+    return config.model.model_copy(update={"path": str(path)})

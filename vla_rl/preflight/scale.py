@@ -1,0 +1,168 @@
+"""Which statistics scale the actions and states in fine-tuning: those that the policy has, or the demonstrations'."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.config import plugins
+from vla_rl.config.files import read_json
+from vla_rl.config.schema import Config
+from vla_rl.demonstrations.statistics import DatasetStatistics
+from vla_rl.platforms import RobotPlatform, find_platform, read_platform
+from vla_rl.storage.record import PLATFORM, Record
+
+_PARTS = {"action": "action", "proprio": "state"}  # as statistics call them, and as messages do
+_USUAL_SHARE = 0.05  # of steps outside the range. Quantiles leave 2% of their own data outside
+_MARGIN = 0.002  # of the range: half of one of 256 bins
+
+
+class Scale(NamedTuple):
+    name: str
+    statistics: dict[str, Any] | None  # None leaves the checkpoint's as they are
+    notes: list[str]
+    warnings: list[str]
+
+
+class Own(NamedTuple):
+    """The statistics that a checkpoint has for this robot."""
+
+    key: str
+    statistics: dict[str, Any]
+    is_found: bool  # by the run's own model.unnorm_key, so the checkpoint opens as it is
+
+
+class Outside(NamedTuple):
+    """The shares of the demonstrations' steps that a range clips, by dimension."""
+
+    part: str
+    below: np.ndarray
+    above: np.ndarray
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """The range misses the typical value, so it was made for other units, another robot or other poses."""
+        return bool(max(self.below.max(), self.above.max()) > 0.5)
+
+    @property
+    def is_unusual(self) -> bool:
+        return bool((self.below + self.above).max() > _USUAL_SHARE)
+
+    def __str__(self) -> str:
+        shares = self.below + self.above
+        worst = [dim for dim in np.argsort(-shares, kind="stable")[:4] if shares[dim]]
+        return ", ".join(f"{_PARTS[self.part]} {dim} in about {shares[dim]:.0%} of steps" for dim in worst)
+
+
+def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, is_simulated: bool) -> Scale:
+    """`start` gives the files and the platform. Whatever statistics it was opened with are not used."""
+    mode, wanted = config.sft.statistics, config.model.unnorm_key
+    if mode == "checkpoint":
+        return keep_scale(start, dataset)
+    if mode == "demos" or config.sft.from_scratch:
+        return _from_demos(dataset, "sft.statistics=demos" if mode == "demos" else "the weights are new")
+    if _has_same_robot(start, is_simulated) and not _stored_statistics(start):  # a plugin, with files of its own
+        return Scale("", None, ["The policy keeps its action scale."], [])
+    if own := _own_statistics(start, wanted, is_simulated):
+        # Under model.adapt a platform's own ranges would replace them, unless they are passed as new ones.
+        is_replaced = config.model.adapt and start.platform.action_low is not None
+        return _keep(own._replace(is_found=own.is_found and not is_replaced), start, dataset, strictly=False)
+    return _from_demos(dataset, "the checkpoint has none for this robot")
+
+
+def keep_scale(checkpoint: Checkpoint, dataset: DatasetStatistics) -> Scale:
+    """The statistics that it was opened with, whatever they clip."""
+    key = str(checkpoint.settings.unnorm_key)
+    own = Own(key, getattr(checkpoint.base, "statistics", {}).get(key, {}), is_found=True)
+    return _keep(own, checkpoint, dataset, strictly=True)
+
+
+def _from_demos(dataset: DatasetStatistics, why: str) -> Scale:
+    return Scale(dataset.name, dataset.statistics, [f"The statistics are those of the demonstrations: {why}."], [])
+
+
+def _keep(own: Own, start: Checkpoint, dataset: DatasetStatistics, strictly: bool) -> Scale:
+    """Unless `strictly`, a part whose range is missing or misses the demonstrations is taken from them."""
+    notes, warnings, replaced = [f"The policy keeps the action scale of its statistics {own.key!r}."], [], {}
+    for part in ["action"] + ["proprio"] * bool(start.settings.use_proprio):
+        outside = _measure_outside(own.statistics, part, dataset, start.platform)
+        if not strictly and outside and outside.is_elsewhere:
+            warnings.append(
+                f"The checkpoint's statistics {own.key!r} would clip {outside}, so the {_PARTS[part]}s get a new "
+                "scale from the demonstrations. To keep the old one, set sft.statistics=checkpoint."
+            )
+            if part == "action":
+                return _from_demos(dataset, "they lie outside the checkpoint's")._replace(warnings=warnings)
+        if not strictly and (outside is None or outside.is_elsewhere):
+            replaced[part] = dataset.statistics[part]
+            notes.append("The state's statistics are those of the demonstrations.")
+        elif outside and str(outside):
+            clipped = f"Values outside the range of the checkpoint's statistics are clipped: {outside}."
+            if outside.is_unusual:
+                warnings.append(f"{clipped} For a new scale that holds them, use demos.path with sft.statistics=demos.")
+            else:
+                notes.append(clipped)
+    return Scale(own.key, None if own.is_found and not replaced else own.statistics | replaced, notes, warnings)
+
+
+def _has_same_robot(checkpoint: Checkpoint, is_simulated: bool) -> bool | None:
+    """Whether it was saved for the robot that it is now opened for. None if it does not say."""
+    if not (file := checkpoint.folder / PLATFORM).exists():
+        return None
+    saved, now = read_platform(file), checkpoint.platform
+    keys = ["action_size", "bounds", "gripper_dims", "gripper_open", "gripper_closed"]
+    keys += ["name"] * (not is_simulated)  # two real arms may differ in nothing else
+    return saved.cameras[0] == now.cameras[0] and all(getattr(saved, key) == getattr(now, key) for key in keys)
+
+
+def _stored_statistics(checkpoint: Checkpoint) -> dict[str, Any]:
+    """By data set. A base model has those of its pretraining in its config."""
+    if (file := checkpoint.base.file("dataset_statistics.json")).exists():
+        return read_json(file)
+    config = checkpoint.base.file("config.json")
+    listed = read_json(config).get("norm_stats") if config.exists() else None
+    return listed if isinstance(listed, dict) else {}
+
+
+def _own_statistics(checkpoint: Checkpoint, wanted: str | None, is_simulated: bool) -> Own | None:
+    """`wanted` is the run's model.unnorm_key. Of a base model's many data sets, only one that is named counts."""
+    platform, same_robot = checkpoint.platform, _has_same_robot(checkpoint, is_simulated)
+    stored, recorded = _stored_statistics(checkpoint), Record.read(checkpoint.folder).settings.get("unnorm_key")
+    named = [key for key in (wanted, f"{wanted}_no_noops") if wanted and key in stored][:1]
+    keys = named or ([recorded] if recorded in stored else list(stored))
+    if same_robot is False or len(keys) != 1:
+        return None
+    [key] = keys
+    if not (named or same_robot or _is_for(key, platform, is_simulated)):
+        return None
+    has_range = _range_of(stored[key], "action", platform) is not None
+    return Own(key, stored[key], bool(named) or (wanted is None and recorded in (None, key))) if has_range else None
+
+
+def _is_for(key: str, platform: RobotPlatform, is_simulated: bool) -> bool:
+    """For a published checkpoint. A suite would run it with its only statistics, unless they name another robot."""
+    if mentioned := [find_platform(name) for name in plugins.names("platform") if name in key.lower()]:
+        return any(robot.cameras[0] == platform.cameras[0] for robot in mentioned)
+    return is_simulated
+
+
+def _range_of(statistics: Any, part: str, platform: RobotPlatform) -> tuple[np.ndarray, np.ndarray] | None:
+    """The values that are scaled to -1 and 1. None if these statistics have none of the platform's size."""
+    size = platform.action_size if part == "action" else platform.proprio_size
+    names = ("q01", "q99") if platform.bounds == "quantiles" else ("min", "max")
+    try:
+        low, high = (np.array(statistics[part][name], float) for name in names)
+        scaled = np.array(statistics[part].get("mask", [True] * size), bool)
+    except (KeyError, TypeError, ValueError):
+        return None
+    if not low.shape == high.shape == scaled.shape == (size,):
+        return None
+    return np.where(scaled, low, -1), np.where(scaled, high, 1)
+
+
+def _measure_outside(statistics: Any, part: str, dataset: DatasetStatistics, platform: RobotPlatform) -> Outside | None:
+    if (bounds := _range_of(statistics, part, platform)) is None or part not in dataset.percentiles:
+        return None
+    (low, high), percentiles = bounds, np.array(dataset.percentiles[part])
+    margin = _MARGIN * (high - low) + 1e-6
+    return Outside(part, (percentiles < low - margin).mean(0), (percentiles > high + margin).mean(0))

@@ -1,0 +1,116 @@
+"""The bytes of tensors that one rank holds in each phase of a job. It mirrors learner/sharding.py, without torch."""
+
+from vla_rl.config.schema import Config
+from vla_rl.sizes import FILE_BYTES, Block, Sizes
+
+Parts = dict[str, float]
+
+
+def total(parts: Parts) -> int:
+    return int(sum(parts.values()))
+
+
+class Tensors:
+    def __init__(self, config: Config, purpose: str, sizes: Sizes) -> None:
+        assert config.ranks and config.rollout.envs_per_rank
+        self._config, self._purpose, self._sizes = config, purpose, sizes
+        self._ranks, self._envs = config.ranks, config.rollout.envs_per_rank
+        self._group = config.memory.shard_group or config.ranks
+        self._number = 2 if config.precision == "bf16" else 4
+        self._lora = config.model.lora_rank or 0
+        self._stage = config.memory.zero_stage or (1 if self._lora else 3)  # if unset, what fits wherever any does
+        self._blocks = [*sizes.units, *sizes.rest]
+        self.parameters = sum(block.count * block.parameters for block in self._blocks)
+        self.trained = sum(block.count * self._trained(block) for block in self._blocks)
+        self.sharded = self.trained if self._lora else self.parameters  # also those that a checkpoint holds
+
+    def on_device(self) -> dict[str, Parts]:
+        """By phase. On the CPU the device is the host, and offloading moves nothing."""
+        acting = self._envs * (max(block.working for block in self._blocks) + self._sizes.cache)
+        if self._purpose == "eval":
+            return {"rollout": {"weights": self._number * self.parameters, "activations": acting}}
+        away = self._offloaded()
+        state: Parts = {name: 0 if name in away else size for name, size in self._state().items()}
+        resting = state | {"gradients": 0}
+        gathered = self._number * self.sharded
+        # The root is gathered last, through a buffer of its own size.
+        gathering = self._number * self._root()[0] * (self._group > 1)
+        return {
+            "rollout": resting | {"gathered weights": gathered, "activations": max(acting, gathering)},
+            "update": state | self._update(),
+        }
+
+    def on_host(self) -> dict[str, Parts]:
+        on_cpu = self._config.device == "cpu"
+        loading: dict[str, Parts] = {"loading": {"side files": self._sizes.unmapped}}
+        if self._purpose == "eval":
+            return self.on_device() if on_cpu else loading
+        away = {name: size for name, size in self._state().items() if on_cpu or name in self._offloaded()}
+        phases = self.on_device() if on_cpu else loading | {"update": away}
+        # A rank writes whole files: of weights, and then its share of Adam's moments.
+        weights, moments = min(4 * self.sharded, FILE_BYTES), min(8 * self.trained / self._ranks, FILE_BYTES)
+        writing = max(min(weights, 4 * self.sharded / self._ranks), moments)
+        return {**phases, "saving": away | {"gradients": 0, "file being written": writing}}
+
+    def _state(self) -> Parts:
+        kl_coef = self._config.algorithm.kl_coef
+        has_reference = self._purpose == "train" and kl_coef > 0 and not self._lora
+        return {
+            "frozen base": self._number * self.parameters if self._lora else 0,
+            "weights": 4 * self.sharded / self._group,
+            "gradients": 4 * self.trained / self._group,
+            "Adam": 8 * self.trained / self._group,
+            "reference": self._number * self.parameters / self._group if has_reference else 0,
+        }
+
+    def _offloaded(self) -> tuple[str, ...]:
+        parts = {"none": (), "optimizer": ("Adam",), "all": ("weights", "gradients", "Adam")}
+        return parts[self._config.memory.offload] if self._config.device == "cuda" else ()
+
+    def _update(self) -> Parts:
+        begins, ends = self._backward_begins(), self._backward_ends()
+        if self._stage == 3:
+            return max(begins, ends, key=total)
+        gathered: Parts = {"gathered weights": self._number * self.sharded}
+        if self._stage == 2:
+            return max(begins | gathered, ends | gathered, key=total)
+        # Each gradient is added to its sum as soon as it is made, so only the largest one counts.
+        largest = max(self._trained(block) for block in self._sizes.rest or self._blocks)
+        return begins | gathered | {"gradients": 4 * self.trained, "gradients in flight": self._number * largest}
+
+    def _backward_begins(self) -> Parts:
+        """All activations are there, with the root, one unit and the next, and the gradients of one unit."""
+        recomputed = self._config.memory.activation_checkpointing
+        units = [block for block in self._sizes.units if self._is_run(block)]
+        kept = sum(block.count * (block.input if recomputed else self._kept(block)) for block in units)
+        kept += sum(block.count * self._kept(block) for block in self._sizes.rest if self._is_run(block))
+        kept += max((block.working + recomputed * self._kept(block) for block in units), default=0)
+        unit = max((self._trained(block) if self._lora else block.parameters for block in units), default=0)
+        chunks = self._config.train.micro_batch_chunks or 1  # the probe takes what is left
+        return {
+            "gathered weights": self._number * (self._root()[0] + unit * (1 + (self._group > 1))),
+            "gradients in flight": (self._number + 4) * unit,
+            "activations": chunks * kept,
+        }
+
+    def _backward_ends(self) -> Parts:
+        """The root's gradients are whole, are copied to float32, and are reduced."""
+        _, trained = self._root()
+        return {"gradients in flight": trained * (4 + max(self._number, 4 / self._group))}
+
+    def _root(self) -> tuple[int, int]:
+        """The parameters outside the units that FSDP holds, and those that it trains."""
+        trained = sum(block.count * self._trained(block) for block in self._sizes.rest)
+        return trained if self._lora else sum(block.count * block.parameters for block in self._sizes.rest), trained
+
+    def _trained(self, block: Block) -> int:
+        if not block.is_trained or not self._is_run(block):
+            return 0
+        return self._lora * block.adapted_widths if self._lora and not block.is_new else block.parameters
+
+    def _is_run(self, block: Block) -> bool:
+        """In the update, with gradients."""
+        return not (block.is_vision and self._config.memory.freeze_vision)
+
+    def _kept(self, block: Block) -> int:
+        return block.kept_under_lora if self._lora else block.kept

@@ -1,0 +1,1 @@
+"""Which published protocol a score follows, and which simulator gave it."""

@@ -1,0 +1,154 @@
+"""Published protocols: the settings that one implies, and which of them a result was scored under."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.checkpoints.presets import protocol_of
+from vla_rl.config.recipe import changed, dotted, given_keys
+from vla_rl.config.roles import declared_roles, role_of
+from vla_rl.config.schema import Config
+from vla_rl.errors import unknown
+from vla_rl.protocols import simulator
+from vla_rl.protocols.suite_code import source_digest
+from vla_rl.storage.digests import digest_of, digest_path
+from vla_rl.suite import Suite, open_suite
+from vla_rl.utils.text import spell_briefly
+
+CUSTOM, DEFAULT = "custom", "default"  # the latter is the name in a suite that has no published scores
+CONTENT = "content"  # in a result's protocol: `Suite.content`
+_HAVE_EFFECT = ("scoring", "learning")
+
+
+class Protocol(NamedTuple):
+    name: str  # a published one's, or CUSTOM
+    departures: list[str]  # of a custom one, from the published one that is nearest
+
+    @property
+    def warning(self) -> str:
+        return f"A custom protocol, not comparable with published scores: {'; '.join(self.departures)}."
+
+
+def choose_protocol(
+    config: Config, suite: Suite, checkpoint: Checkpoint | None, demos_robot: str | None = None
+) -> dict[str, Any]:
+    """Values for the keys that `config` leaves unset. A dry run may lack the checkpoint.
+
+    A simulator's setting that the checkpoint was trained with comes before the protocol's, unless the user names one.
+    The policy's robot comes before every protocol's.
+    """
+    published, named = suite.protocols(), config.eval.protocol
+    if named and named not in published:
+        raise unknown(f"eval.protocol for {config.env.suite}:", named, published)
+    inherited = checkpoint.protocol if checkpoint else protocol_of(config.model)
+    name = named or suite.protocol_of_family(inherited)
+    scoring, trained_with = _scoring_keys(config), checkpoint.trained_with() if checkpoint else {}
+    remembered = {key: value for key, value in trained_with.items() if key in scoring}
+    suggested = remembered | published[name] if named else published[name] | remembered
+    suggested |= known_robot(config, suite, checkpoint, demos_robot)
+    if config.train.protocol != "held_out":
+        suggested |= {"eval.held_out": False} | suite.training_protocol(config.train.protocol)
+    given = given_keys(config)
+    chosen = suite.choose_settings({key: value for key, value in suggested.items() if key not in given})
+    return chosen | {"eval.protocol": name, "env.max_steps": open_suite(changed(config, chosen).env).max_steps}
+
+
+def known_robot(config: Config, suite: Suite, checkpoint: Checkpoint | None, demos_robot: str | None) -> dict[str, Any]:
+    """Those of the suite's `robot_keys` that the user, the demonstrations or the checkpoint state."""
+    if checkpoint is None:
+        return suite.robot_of_policy(protocol_of(config.model), {}, demos_robot)
+    return suite.robot_of_policy(checkpoint.protocol, checkpoint.trained_with(), demos_robot)
+
+
+def keys_left_to_checkpoint(config: Config, suite: Suite) -> set[str]:
+    """The unset keys that a checkpoint which is not on this machine may yet decide, by its record or its preset."""
+    published = suite.protocols()
+    if len(published) == 1 or protocol_of(config.model):
+        return set()
+    if named := config.eval.protocol:
+        return set(suite.robot_keys) - suite.robot_of_policy(named, {}, None).keys() - given_keys(config)
+    return {"eval.protocol", "env.max_steps", *suite.robot_keys}.union(*published.values()) - given_keys(config)
+
+
+def describe_protocol(config: Config, suite: Suite) -> dict[str, Any]:
+    """The first keys of a result's `protocol`."""
+    source, content = source_digest(type(suite)), suite.content()
+    return {
+        **name_protocol(config, suite)._asdict(),
+        "suite": config.env.suite,
+        **({"source_sha256": source} if source else {}),
+        **({CONTENT: content} if content else {}),
+        "settings": suite_settings(config),
+    }
+
+
+def suite_settings(config: Config) -> dict[str, Any]:
+    """The `env` keys that affect a score, with their values. A file or a folder counts by its content."""
+    settings, scoring = dotted(config), _scoring_keys(config)
+    return {key: settings[key] for key in scoring} | _digests(config, scoring)
+
+
+def file_digests(config: Config) -> dict[str, str]:
+    """Of the files and folders that `env` keys name, where those affect a score or what is learnt."""
+    declared = declared_roles(type(config))
+    return _digests(config, [key for key in _env_keys(config) if role_of(key, declared).effect in _HAVE_EFFECT])
+
+
+def name_protocol(config: Config, suite: Suite) -> Protocol:
+    """`config` has every default filled in."""
+    return nearest_protocol(config, suite, simulator.departures(config, suite))
+
+
+def nearest_protocol(config: Config, suite: Suite, other_departures: list[str]) -> Protocol:
+    """By the settings alone. Of several protocols that fit, the one that `config` asked for is named."""
+    found = {name: _departures(config, suite, keys) for name, keys in suite.protocols().items()}
+    nearest = min(found, key=lambda name: (len(found[name]), name != config.eval.protocol))
+    departures = found[nearest] + other_departures
+    if nearest != DEFAULT and suite.actor_gpu_gib and "cpu" in (config.device, config.ray.env_nodes):
+        departures.append("rendered on the CPU")
+    return Protocol(CUSTOM if departures else nearest, departures)
+
+
+def _departures(config: Config, suite: Suite, protocol: dict[str, Any]) -> list[str]:
+    fields, scoring = type(config.env).model_fields, _scoring_keys(config)
+    optional = [key for key in scoring if not fields[key.removeprefix("env.")].is_required()]
+    published = changed(config, dict.fromkeys(optional) | protocol)  # None stands for the default
+    shown = dotted(config) | {"env.max_steps": suite.max_steps}
+    ours = shown | _digests(config, scoring)
+    theirs = dotted(published) | _digests(published, scoring) | {"env.max_steps": open_suite(published.env).max_steps}
+    differing = [key for key in dict.fromkeys([*optional, *protocol]) if ours[key] != theirs[key]]
+    found = [f"{key}={spell_briefly(shown[key])}" for key in differing]
+    if len(tasks := suite.select_tasks(config.eval.tasks)) < len(suite.tasks):
+        found.append(f"eval.tasks={spell_briefly(tasks)}")
+    return found
+
+
+def _digests(config: Config, keys: list[str]) -> dict[str, str]:
+    found = {}
+    for key, value in config.env.model_dump(include={key.removeprefix("env.") for key in keys}).items():
+        if isinstance(value, Path):
+            found[f"env.{key}"] = digest_path(value)
+        elif (by_content := _by_content(value)) != value:
+            found[f"env.{key}"] = digest_of(json.dumps(to_jsonable_python(by_content)).encode())
+    return found
+
+
+def _by_content(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _by_content(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_by_content, value))
+    return digest_path(value) if isinstance(value, Path) else value
+
+
+def _env_keys(config: Config) -> list[str]:
+    return [f"env.{key}" for key in type(config.env).model_fields if key != "suite"]
+
+
+def _scoring_keys(config: Config) -> list[str]:
+    declared, settings = declared_roles(type(config)), dotted(config)
+    roles = {key: role_of(key, declared) for key in _env_keys(config)}
+    return [key for key, role in roles.items() if role.effect == "scoring" and role.is_read("eval", settings)]

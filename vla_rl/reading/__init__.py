@@ -1,1 +1,0 @@
-"""Reading finished runs: the report, comparisons and tables."""

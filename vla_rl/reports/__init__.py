@@ -1,0 +1,1 @@
+"""`report`, `compare` and `table`. They only read a run's files."""

@@ -1,0 +1,92 @@
+"""A column of a table holds one protocol of one suite."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from vla_rl.protocols.naming import DEFAULT
+from vla_rl.reports import protocols
+from vla_rl.reports.earlier import UNRECORDED
+from vla_rl.reports.results import Results
+from vla_rl.reports.runs import Run
+from vla_rl.utils.text import spell_briefly
+
+_LONGEST_TITLE = 80
+
+
+@dataclass(eq=False)
+class Column:
+    suite: str
+    scores: dict[Run, Results] = field(default_factory=dict)
+    title: str = ""
+
+    @property
+    def example(self) -> Results | None:
+        """The result that says most of the protocol."""
+        known = sorted(self.scores.values(), key=lambda r: (protocols.protocol_name(r) == UNRECORDED, r.is_earlier))
+        return known[0] if known else None
+
+    @property
+    def protocol(self) -> str | None:
+        return protocols.protocol_name(self.example) if self.example else None
+
+    @property
+    def departures(self) -> str:
+        return ", ".join(protocols.departures(self.example)) if self.example else ""
+
+    def takes(self, results: Results) -> bool:
+        return all(protocols.is_one_protocol(results, other) for other in self.scores.values())
+
+
+def find_columns(runs: Sequence[Run], scores: Mapping[Run, Results]) -> dict[Run, Column]:
+    """A run with no score goes where its latest results would, or else into its suite's first column."""
+    by_suite: dict[str, list[Column]] = {run.suite: [] for run in runs}
+    found = {}
+    for run in sorted(runs, key=lambda run: run not in scores):
+        columns = by_suite[run.suite]
+        column = next((column for column in columns if run.latest and column.takes(run.latest)), None)
+        if column is None and (run in scores or not columns):
+            columns.append(column := Column(run.suite))
+        found[run] = column or columns[0]
+        if run in scores:
+            found[run].scores[run] = scores[run]
+    for columns in by_suite.values():
+        _set_titles(columns)
+    return {run: found[run] for run in runs}
+
+
+def _set_titles(columns: Sequence[Column]) -> None:
+    """Those whose protocols have one name also get what sets them apart, or else a number."""
+    namesakes: dict[str, list[Column]] = {}
+    for column in columns:
+        column.title = protocols.titled(column.suite, column.example)
+        namesakes.setdefault(column.title, []).append(column)
+    for same in (same for same in namesakes.values() if len(same) > 1):
+        details = [_what_sets_apart(column, same) for column in same]
+        fit = len(set(details)) == len(details) and max(map(len, details)) <= _LONGEST_TITLE
+        for number, (column, detail) in enumerate(zip(same, details, strict=True), 1):
+            column.title = protocols.titled(column.suite, column.example, [detail if fit else f"variant {number}"])
+
+
+def _what_sets_apart(column: Column, others: Sequence[Column]) -> str:
+    pairs = ((a, b) for a in column.scores.values() for other in others for b in other.scores.values())
+    own = {key: pair[0] for a, b in pairs for key, pair in protocols.protocol_differences(a, b).items()}
+    return ", ".join(f"{key}={spell_briefly(value)}" for key, value in own.items())
+
+
+def protocol_of_mean(columns: Sequence[Column]) -> str:
+    """A mean has a protocol's name only if every score in it has."""
+    names = {column.protocol for column in columns} - {None}
+    is_split = len({column.suite for column in columns}) < len(columns)
+    return "mixed protocols" if len(names) > 1 or is_split else str(next(iter(names), DEFAULT))
+
+
+def protocol_notes(columns: Sequence[Column]) -> Iterator[str]:
+    if plain := [column.suite for column in columns if column.title == column.suite and column.scores]:
+        yield f"Protocol of {', '.join(plain)}: {DEFAULT}."
+    if any(column.protocol == UNRECORDED for column in columns):
+        yield "An unrecorded protocol is that of an earlier release's result, on a suite that is not installed here."
+    for column in columns:
+        pairs = combinations(column.scores.values(), 2)
+        for doubt in dict.fromkeys(doubt for a, b in pairs for doubt in protocols.doubts(a, b)):
+            yield f"{column.title}: the runs' protocols may differ, as {doubt}."

@@ -1,0 +1,232 @@
+"""One HTML page about some runs. It holds all that it shows, has no script, and asks nothing of any host."""
+
+import functools
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vla_rl import __version__
+from vla_rl.config.files import write_whole
+from vla_rl.reports import protocols
+from vla_rl.reports.charts import Chart, Line, Point, is_number, series
+from vla_rl.reports.exposure import GROUPS, group_rates, leak, task_groups, validation_warnings
+from vla_rl.reports.protocols import protocol_differences, spell_difference
+from vla_rl.reports.results import Rate, Task
+from vla_rl.reports.runs import TRAINED, Run, read_run
+from vla_rl.reports.videos import MOST_VIDEOS, gather_videos
+from vla_rl.utils import text
+from vla_rl.utils.limits import MIB
+
+VIDEO_MIB = 12  # mail adds a third, and is commonly refused at 20 MB
+MARK = '<meta name="generator" content="vla-rl'  # by which a report is told from a user's own file
+
+_VALIDATION = ("eval/success_rate", "eval/interval_low", "eval/interval_high")
+_TEST = ("test/success_rate", "test/interval_low", "test/interval_high")  # where validations are on held-out scenes
+_PHASES = {"time/rollout": "rollout", "time/loading": "loading", "time/update": "update", "time/eval": "evaluation"}
+_BUSY = {
+    "time/rollout": ("time/simulator", "time/inference"),
+    "time/eval": ("time/eval_simulator", "time/eval_inference"),
+}
+_DIAGNOSTICS = {
+    "update/entropy": "Entropy, nats a token",
+    "update/approx_kl": "Approximate KL of an update",
+    "update/clip_fraction": "Share of tokens clipped",
+    "update/grad_norm": "Gradient norm",
+    "update/logprob_mismatch": "Log-probability mismatch",
+    "groups/kept": "Groups kept",
+}
+_SETBACKS = {
+    "update/skipped": "Optimiser steps left out, as their loss or gradient was not finite",
+    "groups/faulted": "Groups given up after faults",
+    "groups/skipped": "Groups on scenes that cannot be played",
+}
+
+
+class Phase(NamedTuple):
+    name: str
+    seconds: float
+    busy: list[float]  # the shares of it in which the simulators, and the policy, worked
+
+
+class Summary(NamedTuple):
+    """What the page says of one run."""
+
+    number: int
+    run: Run
+    step: int
+    title: str  # the suite, with the protocol unless that is its default
+    holds_out: bool  # its validations are not on the scored scenes
+    start: Point | None  # the score before any training, if there has been a later one
+    best: Point | None  # the validation of checkpoints/best
+    groups: dict[str, Rate]  # the trained tasks and the unseen ones, by name
+    actions: float | None
+    phases: list[Phase]
+    seconds: float
+    fault_kinds: list[tuple[str, int]]
+
+
+def write_report(runs: Sequence[Path], file: Path) -> None:
+    """For a job that is ending, and so still holds its folder's lock."""
+    write_page([read_run(folder, folder.name, has_ended=True) for folder in runs], file, VIDEO_MIB)
+
+
+def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
+    summaries = [_summarise(number, run) for number, run in enumerate(runs)]
+    suites: dict[str, list[Summary]] = defaultdict(list)
+    for summary in summaries:
+        suites[summary.title].append(summary)
+    curves = [_success_chart(f"Success on {suite}", group) for suite, group in suites.items()]
+    diagnostics = [Chart(title, _lines(summaries, key, "", "thin")) for key, title in _DIAGNOSTICS.items()]
+    page = _template().render(
+        version=__version__,
+        trained=TRAINED,
+        summaries=summaries,
+        warnings=_warnings(runs),
+        curves=[chart for chart in (*curves, _loss_chart(summaries)) if _shows_change(chart)],
+        diagnostics=[chart for chart in diagnostics if _shows_change(chart)],
+        tasks={suite: rows for suite, group in suites.items() if (rows := _tasks(group))},
+        unseen=task_groups(runs[0]).get("unseen_tasks", []),
+        videos=gather_videos(runs, int(video_mib * MIB)),
+        video_mib=video_mib,
+        most_videos=MOST_VIDEOS,
+        settings=_settings(runs),
+    )
+    write_whole(file, page.encode(errors="replace").decode())  # a folder's name need not be Unicode
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2
+
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"counted": text.counted, "duration": text.duration, "points": text.points}
+    pages.filters |= {"protocol": protocols.protocol_label}
+    pages.filters |= {"spell": text.spell_briefly, "percent": text.percent}
+    return pages.get_template("report.html")
+
+
+def _summarise(number: int, run: Run) -> Summary:
+    scored = run.latest.checkpoint.step if run.latest else 0
+    holds_out = any(row.get("eval/held_out") or _TEST[0] in row for row in run.metrics)
+    start = series(run.metrics[:1], *(_TEST if holds_out else _VALIDATION)) if scored else []
+    best = series([row for row in run.metrics if row["step"] == run.best_step], *_VALIDATION)
+    actions = series(run.metrics[-1:], "env_steps")
+    phases = [
+        Phase(name, seconds, [min(_total(run, part) / seconds, 1) for part in _BUSY.get(key, ()) if _total(run, part)])
+        for key, name in _PHASES.items()
+        if (seconds := _total(run, key)) > 0
+    ]
+    return Summary(
+        number,
+        run,
+        step=max([scored, *(row["step"] for row in run.metrics)]),
+        title=protocols.titled(run.suite, run.latest),
+        holds_out=holds_out,
+        start=start[0] if start and start[0].step == 0 else None,
+        best=best[0] if best else None,
+        groups={GROUPS[group]: rate for group, rate in group_rates(run).items()},
+        actions=actions[0].value if actions else None,
+        phases=phases,
+        seconds=sum(phase.seconds for phase in phases),
+        fault_kinds=Counter(str(fault.get("kind")) for fault in run.faults).most_common(),
+    )
+
+
+def _total(run: Run, key: str) -> float:
+    return sum(row[key] for row in run.metrics if is_number(row.get(key)))
+
+
+def _lines(summaries: Sequence[Summary], key: str, label: str, style: str) -> list[Line]:
+    return [Line(summary.number, label, series(summary.run.metrics, key), style) for summary in summaries]
+
+
+def _success_chart(title: str, summaries: Sequence[Summary]) -> Chart:
+    # Sampled success is noisy: over several runs it would hide the validations, so it only stands in for them.
+    trained = [summary for summary in summaries if summary.run.command == "train"]
+    sampled = [s for s in trained if len(trained) == 1 or len(series(s.run.metrics, *_VALIDATION)) < 3]
+    lines = _lines(sampled, "rollout/success_rate", "training scenes, sampled", "faint")
+    for summary in summaries:
+        number, metrics = summary.number, summary.run.metrics
+        label, style = ("evaluation alone", "level") if summary.run.command == "eval" else ("validation", "solid")
+        if summary.holds_out:
+            label, style = "validation on held-out scenes", "solid"
+        elif style == "solid" and any(other.holds_out for other in summaries):
+            label, style = "validation on the scored scenes", "dotted"
+        lines.append(Line(number, f"{label}, with 95% interval", series(metrics, *_VALIDATION), style))
+        if len(trained) == 1 and style == "solid":
+            for (group, name), dashes in zip(GROUPS.items(), ("dashed", "dashed short"), strict=True):
+                lines.append(Line(number, f"validation, {name}", series(metrics, f"eval/{group}_success_rate"), dashes))
+        lines.append(Line(number, "best checkpoint", [summary.best] if summary.best else [], "best"))
+        lines.append(Line(number, "test on the scored scenes, before and after", series(metrics, *_TEST), "test"))
+    return Chart(title, lines, is_share=True)
+
+
+def _loss_chart(summaries: Sequence[Summary]) -> Chart:
+    training = _lines(summaries, "sft/loss", "training", "faint")
+    held_out = _lines(summaries, "sft/held_out_loss", "held out", "solid")
+    return Chart("Loss on the demonstrations", training + held_out)
+
+
+def _shows_change(chart: Chart) -> bool:
+    return len({point.step for line in chart.lines for point in line.points}) > 1
+
+
+def _tasks(summaries: Sequence[Summary]) -> dict[tuple[int, str], list[tuple[Summary, Task]]]:
+    rows = defaultdict(list)
+    for summary in summaries:
+        for task in summary.run.latest.tasks if summary.run.latest else []:
+            rows[task.task, task.name].append((summary, task))
+    return dict(sorted(rows.items()))
+
+
+def _warnings(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Each warning once, with the runs that it is about."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for run in runs:
+        for warning in dict.fromkeys(_warnings_of(run)):
+            found[warning].append(run.name)
+    for suite in dict.fromkeys(run.suite for run in runs):
+        scored = [(run.name, run.latest) for run in runs if run.latest and run.suite == suite]
+        for (first, a), (other, b) in itertools.product(scored[:1], scored[1:]):
+            if differences := protocol_differences(a, b):
+                spelt = "; ".join(spell_difference(key, *pair) for key, pair in differences.items())
+                found[f"{first} and {other} were scored under different protocols ({spelt})."] = []
+            else:
+                found |= {f"The protocols of {first} and {other} may differ: {d}.": [] for d in protocols.doubts(a, b)}
+    return found
+
+
+def _warnings_of(run: Run) -> list[str]:
+    found = [f"Left out of this page: {damage}" for damage in run.damage]
+    if results := run.latest:
+        if mark := leak(run):
+            found.append(f"The score may overstate success on new scenes: {mark}.")
+        found += [*validation_warnings(run), *results.warnings]
+        for what, absences in (("skipped", results.skipped), ("given up after faults", results.unplayed)):
+            if absences:
+                first = absences[0]
+                found.append(
+                    f"{text.counted(len(absences), 'validation episode')} {what}, and in no rate. The first is task "
+                    f"{first.task}, trial {first.trial}: {first.reason}"
+                )
+    found += [f"{what}: {count:,.0f}." for key, what in _SETBACKS.items() if (count := _total(run, key))]
+    for change in run.changes:
+        before, now = (text.spell(change.get(when)) for when in ("before", "now"))
+        found.append(f"{change.get('key')} was changed from {before} to {now} when the run was continued.")
+    return found
+
+
+def _settings(runs: Sequence[Run]) -> dict[str, dict[str, list[Any]]]:
+    """Each run's value by key, for the keys on which they differ and for those on which they agree."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in ("output_dir", "protocol"))
+    values = {key: [run.settings.get(key) for run in runs] for key in keys}
+    same = {key: row for key, row in values.items() if all(value == row[0] for value in row)}
+    return {"same": same, "different": {key: row for key, row in values.items() if key not in same}}

@@ -1,0 +1,265 @@
+"""The paper's table: methods by suites."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from vla_rl.protocols.naming import CUSTOM, DEFAULT
+from vla_rl.reports.columns import Column, find_columns, protocol_notes, protocol_of_mean
+from vla_rl.reports.exposure import GROUPS, group_rates, leak, validation_warnings
+from vla_rl.reports.markup import Figure, Table
+from vla_rl.reports.methods import WEIGHTS, differing, find_methods, name_methods, split_method
+from vla_rl.reports.protocols import protocol_differences, protocol_label, spell_difference
+from vla_rl.reports.results import Rate, Results
+from vla_rl.reports.roles import schema_of
+from vla_rl.reports.runs import Run
+from vla_rl.utils.statistics import margin_of_mean
+from vla_rl.utils.text import counted
+
+_MORE_FIELDS = ("protocol", "departures", "leak", *(f"{group}_success_rate" for group in GROUPS))
+_FIELDS = ("method", "suite", "success_rate", "interval_low", "interval_high", "interval_over", "runs", "episodes")
+_FIELDS_OF_A_RUN = ("run", "suite", "success_rate", "interval_low", "interval_high", "episodes", "checkpoint")
+Record = list[str | float | None]
+
+
+@dataclass
+class Cell:
+    scores: dict[Run, Rate] = field(default_factory=dict)
+    unscored: list[Run] = field(default_factory=list)
+
+    @property
+    def rates(self) -> list[float]:
+        return [score.success_rate for score in self.scores.values()]
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(self.rates) if self.scores else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Over the runs, or over its episodes if there is but one."""
+        if len(self.scores) == 1:
+            return next(iter(self.scores.values())).interval
+        mean, margin = fmean(self.rates), margin_of_mean(self.rates)
+        return mean - margin, mean + margin
+
+    def of_group(self, group: str) -> "Cell":
+        return Cell({run: rates[group] for run in self.scores if (rates := group_rates(run))})
+
+    def text(self) -> str:
+        if not self.scores:
+            return Figure(", ".join(dict.fromkeys(map(_state, self.unscored))))
+        mean, low, high = (100 * share for share in (fmean(self.rates), *self.interval))
+        if len(self.scores) == 1:
+            return Figure(f"{mean:.1f} [{low:.1f}, {high:.1f}]")
+        return Figure(f"{mean:.1f} ± {high - mean:.1f} (n={len(self.scores)})")
+
+    def record(self) -> Record:
+        if not self.scores:
+            return [None, None, None, None, 0, 0]
+        over, episodes = "runs" if len(self.scores) > 1 else "episodes", sum(r.count for r in self.scores.values())
+        return [self.mean, *self.interval, over, len(self.scores), episodes]
+
+    def details(self, column: Column) -> Record:
+        leaks = next(filter(None, map(leak, self.scores)), None)
+        return [column.protocol, column.departures, leaks, *(self.of_group(group).mean for group in GROUPS)]
+
+
+Cells = Mapping[str, Mapping[Column, Cell]]
+
+
+def methods_by_suites(runs: Sequence[Run], given: Mapping[Run, str], transpose: bool = False) -> Table:
+    """`given` names the methods of some runs. The others are grouped and named by their settings."""
+    scores = {run: results for run in runs if (results := _final(run))}
+    (names, notes), found = _name_rows(runs, given), find_columns(runs, scores)
+    cells: dict[str, dict[Column, Cell]] = defaultdict(lambda: defaultdict(Cell))
+    for run in runs:
+        cell = cells[names[run]][found[run]]
+        if run not in scores:
+            cell.unscored.append(run)
+            notes.append(f"Left out: {_why_unscored(run)}")
+        elif twin := next((other for other in cell.scores if _repeats(scores[run], scores[other])), None):
+            notes.append(f"Counted once: {run.name} scored the same weights as {twin.name}, so it is no other seed.")
+        else:
+            cell.scores[run] = scores[run]
+    columns = list(dict.fromkeys(found.values()))
+    grid = _grid(cells, columns, "Suite" if transpose else "Method")
+    records: list[Record] = [[*_FIELDS, *_MORE_FIELDS]]
+    for method, row in cells.items():
+        for column in (column for column in columns if column in row):
+            records.append([method, _suite_field(column, columns), *row[column].record(), *row[column].details(column)])
+    notes += [
+        f"{suite} was scored under several protocols, kept apart here. vla-rl compare says how they differ."
+        for suite in _split_suites(columns)
+    ]
+    notes = [_legend(cells), *protocol_notes(columns), *notes, *_mixtures(cells, given), *_warnings(scores, len(runs))]
+    shown = [list(column) for column in zip(*grid, strict=True)] if transpose else grid
+    return Table(shown, records, notes, is_whole=len(scores) == len(runs))
+
+
+def _name_rows(runs: Sequence[Run], given: Mapping[Run, str]) -> tuple[dict[Run, str], list[str]]:
+    names, notes = name_methods([run for run in runs if run not in given]), []
+    for name in dict.fromkeys(given.values()):
+        rows = split_method(name, [run for run in runs if given.get(run) == name])
+        names |= rows
+        if len(set(rows.values())) > 1:
+            notes.append(f"{name}: its runs differ in more than their seed, so they are kept in separate rows.")
+    # A run that has no score yet joins its peers.
+    marks = {(names[run], run.suite): leak(run) for run in runs if _final(run)}
+    for run in runs:
+        if mark := leak(run) if _final(run) else marks.get((names[run], run.suite)):
+            names[run] += f" ({mark})"
+    return names, notes
+
+
+def _grid(cells: Cells, columns: Sequence[Column], corner: str) -> list[list[str]]:
+    grid = [[corner], *([method] for method in cells)]
+
+    def add(title: str, texts: Sequence[str]) -> None:
+        for row, text in zip(grid, (title, *texts), strict=True):
+            row.append(text)
+
+    for column in columns:
+        found = [row.get(column, Cell()) for row in cells.values()]
+        add(column.title, [cell.text() for cell in found])
+        for group, name in GROUPS.items():
+            if any(parts := [cell.of_group(group).text() for cell in found]):
+                add(f"{column.title}, {name}", parts)
+    if len(columns) > 1 and not _split_suites(columns):  # a mean would count such a suite twice
+        means = [[fmean(cell.rates) for cell in row.values() if cell.scores] for row in cells.values()]
+        protocol = protocol_of_mean(columns)
+        title = "Mean" if protocol == DEFAULT else f"Mean ({protocol})"
+        add(title, [f"{100 * fmean(row):.1f}" if len(row) == len(columns) else "" for row in means])
+    return grid
+
+
+def _split_suites(columns: Sequence[Column]) -> list[str]:
+    suites = [column.suite for column in columns]
+    return [suite for suite in dict.fromkeys(suites) if suites.count(suite) > 1]
+
+
+def _suite_field(column: Column, columns: Sequence[Column]) -> str:
+    """A program that reads only this field must not take a custom score for the benchmark's."""
+    is_plain = not column.departures and column.protocol != CUSTOM and column.suite not in _split_suites(columns)
+    return column.suite if is_plain else column.title
+
+
+def run_by_run(runs: Sequence[Run]) -> Table:
+    """A row for each run, as after a sweep over recipes."""
+    scores = {run: results for run in runs if (results := _final(run))}
+    found = find_columns(list(scores), scores)
+    columns = list(dict.fromkeys(found.values()))
+    groups = GROUPS if any(map(group_rates, scores)) else {}
+    header = ["Run", "Success", "95% interval", "Episodes", "Checkpoint", "Protocol"]
+    grid = [[*header, *(name.capitalize() for name in groups.values())]]
+    records: list[Record] = [[*_FIELDS_OF_A_RUN, *_MORE_FIELDS]]
+    for run in runs:
+        if (results := scores.get(run)) is None:
+            grid.append([run.name, _state(run)])
+            records.append([run.name, *[None] * (len(records[0]) - 1)])
+            continue
+        rate, (low, high), weights = results.success_rate, results.interval, results.checkpoint.path or ""
+        protocol = "; ".join(filter(None, (protocol_label(results), leak(run))))
+        parts = [f"{part.success_rate:.1%}" for part in group_rates(run).values()]
+        grid.append(
+            [run.name, f"{rate:.1%}", f"{low:.0%} to {high:.0%}", str(results.count), weights, protocol, *parts]
+        )
+        details = Cell({run: results}).details(Column(run.suite, {run: results}))
+        records.append([run.name, _suite_field(found[run], columns), rate, low, high, results.count, weights, *details])
+    if is_whole := len(scores) == len(runs):
+        mean = fmean(results.success_rate for results in scores.values())
+        grid.append(["Mean", f"{mean:.1%}", "", "", "", protocol_of_mean(columns)])
+    notes = [*(_why_unscored(run) for run in runs if run not in scores), *_what_differs(scores)]
+    notes += [note for note in protocol_notes(columns) if not note.startswith("Protocol of")]  # each row says that
+    grid = [[*row, *[""] * (len(grid[0]) - len(row))] for row in grid]
+    return Table(grid, records, [*notes, *_warnings(scores, len(runs))], is_whole)
+
+
+def _what_differs(scores: Mapping[Run, Results]) -> Iterator[str]:
+    """Between the runs of a sweep, besides their suites."""
+    first_of_suite: dict[str, Run] = {}
+    for run, results in scores.items():
+        first = first_of_suite.setdefault(run.suite, run)
+        if differences := protocol_differences(scores[first], results):
+            spelt = "; ".join(spell_difference(key, *pair) for key, pair in differences.items())
+            yield f"{first.name} and {run.name} were scored under different protocols ({spelt})."
+    if keys := _differing_keys(list(scores)):
+        yield f"The runs differ in {', '.join(keys)}."
+
+
+def _differing_keys(runs: Sequence[Run], as_seeds: bool = False) -> list[str]:
+    """Each suite has its own robot and simulator, so those count only within a suite."""
+    methods = find_methods(runs, as_seeds)
+    if len({method.command for method in methods.values()}) != 1:
+        return ["their command"] if runs else []
+    by_suite = defaultdict(list)
+    for run, method in methods.items():
+        by_suite[run.suite].append(method.settings)
+    within = {key for peers in by_suite.values() for key in differing(peers)}
+    schemas = [schema_of(method.settings.get("env.suite")) for method in methods.values()]
+
+    def is_of_a_suite(key: str) -> bool:
+        if key.startswith("env."):
+            return any(key not in schema.roles or schema.role(key).effect == "scoring" for schema in schemas)
+        return key.startswith(("model.", "protocol.")) and key != WEIGHTS
+
+    return [key for key in differing(m.settings for m in methods.values()) if key in within or not is_of_a_suite(key)]
+
+
+def _final(run: Run) -> Results | None:
+    """A score from along the way, or from a part of the episodes, would pass for a final one in a table."""
+    return run.results if run.state == "finished" and not run.incomplete else None
+
+
+def _state(run: Run) -> str:
+    """Of a run with no final score."""
+    if run.state == "running":
+        return run.state
+    if run.incomplete or run.damage:
+        return "failed"
+    return "not scored" if run.state == "finished" else run.state
+
+
+def _why_unscored(run: Run) -> str:
+    if run.damage:
+        return " ".join(run.damage)
+    if run.incomplete and run.state != "running":
+        return f"{run.name} could not play {counted(len(run.incomplete.unplayed), 'validation episode')}."
+    if run.state == "finished":
+        return f"{run.name} was not scored. Score it with vla-rl eval."
+    why = {"failed": "failed", "running": "is still running", "unfinished": "has not finished"}[run.state]
+    hint = f" For its score at step {run.results.checkpoint.step}, name its results.json." if run.results else ""
+    return f"{run.name} {why}.{hint}"
+
+
+def _repeats(a: Results, b: Results) -> bool:
+    return a.checkpoint.sha256 is not None and a.checkpoint.sha256 == b.checkpoint.sha256
+
+
+def _legend(cells: Cells) -> str:
+    sizes = {len(cell.scores) for row in cells.values() for cell in row.values()}
+    parts = ["Success in percent."]
+    parts += ["Mean ± half of the 95% t interval over n runs."] * (max(sizes) > 1)
+    parts += ["A single run has the 95% interval over its episodes, which says nothing of other seeds."] * (1 in sizes)
+    return " ".join(parts)
+
+
+def _mixtures(cells: Cells, given: Mapping[Run, str]) -> Iterator[str]:
+    """What a row's name hides."""
+    for method, row in cells.items():
+        runs = [run for cell in row.values() for run in cell.scores]
+        if any(len(cell.scores) > 1 and not run.training for cell in row.values() for run in cell.scores):
+            yield f"{method}: nothing records how these weights were trained. They are averaged as --method asks."
+        if keys := _differing_keys(runs, as_seeds=any(run in given for run in runs)):
+            yield f"{method}: the suites' runs differ in {', '.join(keys)}."
+
+
+def _warnings(scores: Mapping[Run, Results], total: int) -> list[str]:
+    names = defaultdict(list)
+    for run, results in scores.items():
+        skipped = [f"Skipped, and in no rate: {counted(len(results.skipped), 'scene')}."]
+        warnings = [*run.damage, *results.warnings, *validation_warnings(run), *skipped * bool(results.skipped)]
+        for warning in dict.fromkeys(warnings):
+            names[warning].append(run.name)
+    return [warning if len(found) == total else f"{', '.join(found)}: {warning}" for warning, found in names.items()]

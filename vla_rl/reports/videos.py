@@ -1,0 +1,68 @@
+"""Chooses the videos that fit into a page."""
+
+import base64
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vla_rl.errors import InputError
+from vla_rl.reports.runs import Run
+from vla_rl.utils.limits import read_limited
+
+MOST_VIDEOS = 48  # browsers limit the players on a page
+_NAME = re.compile(r"step_(\d+)/task(\d+)_(.*)_trial(\d+)_(success|failure)\.mp4")
+
+
+@dataclass
+class Video:
+    run: Run
+    file: Path
+    step: int
+    task: int
+    name: str
+    trial: int
+    success: bool
+    content: str = ""  # in base64, if it was chosen
+
+
+def gather_videos(runs: Sequence[Run], most_bytes: int) -> list[Video]:
+    """All of the runs' videos. Those that fit into `most_bytes` of the page come with their content."""
+    videos = [video for run in runs for video in _find(run)]
+    chosen = 0
+    for video in _fairly(videos):
+        if chosen == MOST_VIDEOS:
+            break
+        try:
+            content = read_limited(video.file, most_bytes // 4 * 3)
+        except (InputError, OSError):
+            continue
+        if content[4:8] == b"ftyp":  # a page gets mailed, so it takes in nothing but MP4
+            video.content = base64.b64encode(content).decode()
+            most_bytes, chosen = most_bytes - len(video.content), chosen + 1
+    return videos
+
+
+def _find(run: Run) -> list[Video]:
+    names = run.latest.task_names if run.latest else {}
+    videos = []
+    for file in run.folder.glob("videos/step_*/*.mp4") if run.folder else ():
+        if match := _NAME.fullmatch(f"{file.parent.name}/{file.name}"):
+            step, task, trial = (int(match[group]) for group in (1, 2, 4))
+            name = names.get(task, match[3].replace("_", " "))
+            videos.append(Video(run, file, step, task, name, trial, match[5] == "success"))
+    return sorted(videos, key=lambda video: (-video.step, video.task, video.trial))
+
+
+def _fairly(videos: Sequence[Video]) -> list[Video]:
+    """Runs, steps and outcomes take turns, the latest step first; and within each of them, the tasks do."""
+    queues: dict[tuple[Run, int, bool], dict[int, list[Video]]] = defaultdict(lambda: defaultdict(list))
+    for video in videos:
+        queues[video.run, video.step, video.success][video.task].append(video)
+    return _in_turns([_in_turns(list(by_task.values())) for by_task in queues.values()])
+
+
+def _in_turns(queues: Sequence[Sequence[Video]]) -> list[Video]:
+    return [video for turn in itertools.zip_longest(*queues) for video in turn if video]

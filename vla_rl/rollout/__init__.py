@@ -1,1 +1,0 @@
-"""Playing episodes: env actors, and the loop that streams their observations through a policy."""

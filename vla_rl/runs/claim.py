@@ -1,0 +1,213 @@
+"""Taking a run folder: a new one, or one that the same command began. run.json says which run it holds."""
+
+import contextlib
+import itertools
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from vla_rl.config.files import read_record, write_whole
+from vla_rl.config.roles import declared_roles, role_of
+from vla_rl.config.schema import Config
+from vla_rl.errors import InputError, MachineError
+from vla_rl.runs.changes import changes_that_matter, spell
+from vla_rl.runs.folder import CONFIG, RECORD, REPORT, RunFolder
+from vla_rl.runs.lock import FolderInUse, lock_folder
+from vla_rl.storage.manifest import Manifest, read_manifest, verify
+
+FORMAT_VERSION = 1
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    id: str = Field(default_factory=lambda: secrets.token_hex(6))  # the loggers' name for the run
+    command: str  # "train", "sft", "eval" or "eval --val-only"
+    start_sha256: str
+    settings: dict[str, Any]
+    changes: list[dict[str, Any]] = []  # those that allow_changes let through
+    saved: str | None = None  # the latest checkpoint that it is known to have had
+    finished: bool = False
+    # An earlier release's defaults, which the run keeps. None if such a release wrote this record.
+    inherited: dict[str, Any] | None = None
+
+    @property
+    def purpose(self) -> str:
+        return self.command.partition(" ")[0]
+
+
+@dataclass
+class Claim:
+    folder: RunFolder
+    record: RunRecord
+    continued: bool
+    resumed: Manifest | None = None  # of the checkpoint that it goes on from
+    _before: dict[str, str] = field(default_factory=dict)  # the files that claiming replaced, by name
+    _work_before: tuple[object, ...] = ()
+
+    def begin(self, config: Config) -> None:
+        files = [self.folder.path / name for name in (RECORD, CONFIG, REPORT)] if self.continued else []
+        self._before = {file.name: file.read_text("utf-8", "replace") for file in files if file.is_file()}
+        self.save()
+        self.folder.write_config(config.model_copy(update={"output_dir": self.folder.path}))
+        (self.folder.path / REPORT).unlink(missing_ok=True)
+        self.folder.rewind(self.resumed.step if self.resumed else 0)
+        self._work_before = self._work()
+
+    def undo(self, only_if_finished: bool) -> bool:
+        """Puts a continued run's files back as they were, unless it has done any work since. Says whether it did."""
+        if not self._before or self._work() != self._work_before:
+            return False
+        if only_if_finished and not json.loads(self._before[RECORD]).get("finished"):
+            return False
+        with contextlib.suppress(OSError):
+            for name, text in self._before.items():
+                write_whole(self.folder.path / name, text)
+        return True
+
+    def _work(self) -> tuple[object, ...]:
+        folder = self.folder
+        return folder.saved_steps(), *(len(lines.rows) for lines in (folder.metrics, folder.episodes, folder.recorded))
+
+    def save(self) -> None:
+        write_whole(self.folder.path / RECORD, json.dumps(self.record.model_dump(), indent=1) + "\n")
+
+    def note_checkpoint(self) -> None:
+        latest = [folder.name for folder in self.folder.checkpoints()[-1:]]
+        if latest and self.record.saved != latest[0]:
+            with contextlib.suppress(OSError):
+                self.record.saved = latest[0]
+                self.save()
+
+    def finish(self) -> None:
+        self.folder.flush()
+        self.record.finished = True
+        self.save()
+        self.folder.forget_episodes()
+        self.folder.forget_recordings()
+
+
+@contextlib.contextmanager
+def claim_folder(config: Config, wanted: RunRecord) -> Iterator[Claim]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = _lock(config, wanted, stack)
+            stack.enter_context(folder.tracked())
+            wanted = wanted.model_copy(update={"settings": wanted.settings | {"output_dir": str(folder.path)}})
+            found = read_run_record(folder) if folder.has_results() else None
+            claim = Claim(folder, _continue(found, wanted, config, folder) if found else wanted, found is not None)
+            if not claim.record.finished:
+                claim.resumed = resume_point(folder)  # it may refuse the run, so nothing is written before it
+            if found is None:
+                folder.forget_faults()
+            elif claim.record.changes != found.changes:
+                folder.forget_episodes()  # they were played under other settings
+                folder.forget_recordings()
+            if not claim.record.finished:
+                claim.begin(config)
+        except OSError as error:
+            place = config.output_dir or Path("runs").resolve()
+            raise MachineError(f"Cannot write to output_dir={place}: {error.strerror}. Choose another.") from None
+        yield claim
+
+
+def resume_point(folder: RunFolder) -> Manifest | None:
+    """The manifest of its latest checkpoint, whose files are checked."""
+    manifest = None
+    for latest in folder.checkpoints()[-1:]:
+        if (manifest := read_manifest(latest)) is None:
+            raise InputError(
+                f"Cannot resume from {latest}: it holds weights alone, as only a run's latest checkpoint keeps the "
+                f"optimiser's state. To train on from those, set model.path={latest} and a new output_dir."
+            )
+        verify(latest, manifest)
+    return manifest
+
+
+def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> RunFolder:
+    """Without an output_dir: the latest unfinished run of this very command, or else a new folder."""
+    folder = RunFolder.choose(config)
+    if config.output_dir:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(lock_folder(folder.path))
+        return folder
+    for earlier in RunFolder.named_like(config):
+        with contextlib.suppress(InputError, OSError):
+            found = read_run_record(earlier)
+            if not found.finished and earlier.has_results() and same_command(found, wanted, config):
+                stack.enter_context(lock_folder(earlier.path))
+                return earlier
+    for number in itertools.count(1):
+        path = folder.path if number == 1 else Path(f"{folder.path}-{number}")
+        with contextlib.suppress(FileExistsError, FolderInUse):
+            path.mkdir(parents=True)
+            stack.enter_context(lock_folder(path))
+            break
+    return RunFolder(path)
+
+
+def same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
+    """Stricter than for a named folder: a short trial must not take over a long run."""
+    declared = declared_roles(type(config))
+    shared = [key for key in wanted.settings if key in found.settings and key in declared]
+    keys = [
+        key
+        for key in shared
+        if declared[key].effect != "machine" and declared[key].is_read(wanted.purpose, wanted.settings)
+    ]
+    same = all(found.settings[key] == wanted.settings[key] for key in keys)
+    # Keys that an earlier release lacked count only if they change the run.
+    same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.purpose)
+    return same and (found.command, found.start_sha256) == (wanted.command, wanted.start_sha256)
+
+
+def read_run_record(folder: RunFolder) -> RunRecord:
+    return read_record(folder.path / RECORD, RunRecord, FORMAT_VERSION)
+
+
+def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFolder) -> RunRecord:
+    holds = f"output_dir={folder.path} already holds another run"
+    if found.command != wanted.command:
+        raise InputError(f"{holds}, of `vla-rl {found.command}`. Choose a new output_dir.")
+    if found.start_sha256 != wanted.start_sha256:
+        raise InputError(
+            f"{holds}, which started from other weights (model.path={found.settings.get('model.path')}). To continue "
+            "it, name those again; otherwise choose a new output_dir."
+        )
+    purpose = wanted.purpose
+    changes = changes_that_matter(found.settings, wanted.settings, config, purpose)
+    # One score from episodes under two protocols would mean nothing, and other weights would not load.
+    declared = declared_roles(type(config))
+    fixed = [key for key in changes if purpose in ("eval", "collect") or role_of(key, declared).effect == "model"]
+    if fixed or set(changes) - set(config.allow_changes):
+        allow = "" if fixed else f" To go on with the new values, add allow_changes=[{','.join(changes)}]."
+        raise InputError(
+            f"{holds}, with other settings:\n{spell(changes)}\nSet them back to continue it, or choose a new "
+            f"output_dir.{allow}"
+        )
+    lengths = [key for key, role in declared.items() if role.effect == "length" and purpose in role.commands]
+    longer = any(found.settings.get(key) != wanted.settings[key] for key in lengths)
+    if found.saved and not folder.checkpoints() and (longer or not found.finished):
+        raise InputError(
+            f"The run in {folder.path} had saved checkpoints/{found.saved}, and now has no checkpoint. Put it back to "
+            "continue the run, or choose a new output_dir."
+        )
+    step = max(folder.saved_steps(), default=0)
+    allowed = [{"key": key, "before": old, "now": new, "step": step} for key, (old, new) in changes.items()]
+    # A copy must not log into its original's run in wandb.
+    place = Path(str(found.settings.get("output_dir") or folder.path))
+    is_copy = os.path.isfile(place / RECORD) and not place.samefile(folder.path)  # noqa: PTH113
+    return found.model_copy(
+        update={
+            "id": wanted.id if is_copy else found.id,
+            "inherited": wanted.inherited,
+            "settings": wanted.settings,
+            "changes": found.changes + allowed,
+            "finished": found.finished and not longer,
+        }
+    )

@@ -1,0 +1,80 @@
+"""What a command takes from the run that it continues, before the job is planned."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.recipe import config_from, dotted, given_keys, typed_keys
+from vla_rl.config.roles import declared_roles, role_of
+from vla_rl.config.schema import Config
+from vla_rl.config.validation import expand_home
+from vla_rl.errors import InputError
+from vla_rl.runs.claim import RunRecord, read_run_record
+from vla_rl.runs.earlier import former_defaults
+from vla_rl.runs.folder import RunFolder
+from vla_rl.suite import open_suite
+
+
+class EarlierRun:
+    """A run of the same command, as it was found before its folder was locked."""
+
+    def __init__(self, folder: RunFolder, record: RunRecord, config: Config) -> None:
+        self.folder, self.record, self._config = folder, record, config
+        self.former_defaults = self._read_former_defaults() if record.inherited is None else record.inherited
+
+    @classmethod
+    def find(cls, config: Config, purpose: str) -> list["EarlierRun"]:
+        """The one in output_dir. Without that, the unfinished ones that have the settings that `config` gives."""
+        found = []
+        for folder in [RunFolder(config.output_dir)] if config.output_dir else RunFolder.named_like(config):
+            with contextlib.suppress(InputError, OSError):
+                record = read_run_record(folder)
+                is_like = record.purpose == purpose and record.settings.get("env.suite") == config.env.suite
+                if is_like and folder.has_results() and (config.output_dir or not record.finished):
+                    found.append(cls(folder, record, config))
+        return [run for run in found if config.output_dir or run._has_the_given_settings()]
+
+    @property
+    def inherited(self) -> dict[str, Any]:
+        """The defaults of the release that began it, for the keys that the user has not set."""
+        unset = dotted(self._config).keys() - typed_keys(self._config)
+        return {key: value for key, value in self.former_defaults.items() if key in unset}
+
+    def own_weights(self) -> Path | None:
+        """Its latest checkpoint, if that is all it needs to go on from the start that the command names."""
+        settings, named = self.record.settings, self._config.model.path
+        if settings.get("model.lora_rank") or self._config.algorithm.kl_coef:
+            return None
+        if named and named != (began_from := str(settings.get("model.path"))):
+            place = expand_home(named)  # a run's folder and its `best` are recorded as the checkpoint that they meant
+            if not Path(began_from).is_relative_to((place.parent if place.name == "best" else place).resolve()):
+                return None
+        return next(reversed(self.folder.checkpoints()), None)
+
+    def _read_former_defaults(self) -> dict[str, Any]:
+        config, settings = self._config, self.record.settings
+        known, declared = dotted(config), declared_roles(type(config))
+        as_begun = {key: value for key, value in settings.items() if key.startswith("env.") and key in known}
+        try:
+            horizon = open_suite(with_given(config, as_begun).env).default_max_steps
+        except InputError:  # its files have moved
+            horizon = open_suite(config.env).default_max_steps
+        former = former_defaults(settings, horizon)
+        return {
+            key: former[key] for key in sorted(former) if role_of(key, declared).is_read(self.record.purpose, settings)
+        }
+
+    def _has_the_given_settings(self) -> bool:
+        """A quick test, before the job is planned."""
+        config, settings = self._config, self.record.settings
+        declared, values = declared_roles(type(config)), dotted(config)
+        keys = (given_keys(config) - self.inherited.keys()) & settings.keys()
+        roles = {key: role_of(key, declared) for key in keys}
+        compared = (key for key, role in roles.items() if role.effect not in ("machine", "location", "model"))
+        return all(values[key] == settings[key] for key in compared if roles[key].is_read(self.record.purpose, values))
+
+
+def with_given(config: Config, values: dict[str, Any]) -> Config:
+    """Unlike `changed`, this leaves the other unset keys for planning to fill in."""
+    given = given_keys(config)
+    return config_from({key: value for key, value in dotted(config).items() if key in given} | values)

@@ -1,0 +1,199 @@
+"""The files of a run. docs/outputs.md describes them."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.files import write_whole
+from vla_rl.config.recipe import to_yaml
+from vla_rl.config.schema import Config
+from vla_rl.errors import MachineError, RunError
+from vla_rl.runs.json_lines import JsonLines
+from vla_rl.storage.record import RUN_RECORD
+
+LINES_VERSION = 1
+RECORD, REPORT = RUN_RECORD, "failure.txt"
+CONFIG, METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
+RESULTS, INCOMPLETE, FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
+START_RESULTS, PAGE = "results.start.json", "report.html"
+_RECORDINGS, _RECORDED = ".tapes", ".tapes/played.jsonl"
+_PRODUCTS = (METRICS, _EPISODES, _RECORDED, RESULTS, "checkpoints")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.moved_from: Path | None = None
+        self._descriptor: int | None = None
+
+    @classmethod
+    def choose(cls, config: Config) -> "RunFolder":
+        """Checks the folder, and writes nothing yet."""
+        folder = cls(config.output_dir or Path(f"{_default_stem(config)}{time.strftime('%Y%m%d-%H%M%S')}"))
+        if not folder._present(RECORD) and (found := folder._present(CONFIG, *_PRODUCTS, "videos")):
+            hint = f" To train on from its weights, add model.path={folder.path}." if "checkpoints" in found else ""
+            raise MachineError(
+                f"output_dir={folder.path} already holds another run ({', '.join(found)}), which has no {RECORD} and "
+                f"so cannot be continued. Choose a new output_dir, or move that one away.{hint}"
+            )
+        nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise MachineError(
+                f"Cannot write to output_dir={folder.path}: {nearest} is no folder open to you. Choose another."
+            )
+        if folder._present("config.json"):
+            raise MachineError(
+                f"output_dir={folder.path} looks like a checkpoint, which is never written to. Choose another."
+            )
+        return folder
+
+    @classmethod
+    def named_like(cls, config: Config) -> list["RunFolder"]:
+        """The suite's runs that were given no output_dir, latest first."""
+        stem = _default_stem(config)
+        return [cls(path) for path in sorted(stem.parent.glob(f"{glob.escape(stem.name)}[0-9]*"), reverse=True)]
+
+    def check_shared(self, who: str) -> None:
+        """For a worker that is going to write here, after the driver has claimed the folder."""
+        if not self._present(RECORD):
+            raise MachineError(
+                f"{who} runs on {socket.gethostname()}, which cannot see output_dir={self.path}. Put it on a file "
+                "system that all nodes share."
+            )
+
+    @contextlib.contextmanager
+    def tracked(self) -> Iterator[None]:
+        """Meanwhile, `follow` finds the folder if it is renamed."""
+        self._descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            yield
+        finally:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def follow(self) -> None:
+        """From here on, files are written where the folder is now."""
+        if self._descriptor is None or os.path.lexists(self.path / RECORD):
+            return
+        with contextlib.suppress(OSError):
+            now = Path(f"/proc/self/fd/{self._descriptor}").readlink()
+            if (now / RECORD).exists() and now != self.path:
+                for lines in filter(lambda value: isinstance(value, JsonLines), vars(self).values()):
+                    lines.file = now / lines.file.relative_to(self.path)
+                self.moved_from, self.path = self.moved_from or self.path, now
+
+    def check_in_place(self) -> None:
+        """Workers and loggers know only the path that the run began with."""
+        self.follow()
+        if self.moved_from:
+            raise RunError(
+                f"output_dir={self.moved_from} was moved to {self.path} while the job ran. To continue the run, set "
+                "output_dir to the new place."
+            )
+        if self._descriptor is not None and not os.path.lexists(self.path):
+            raise RunError(f"output_dir={self.path} was deleted, or moved to another disk, while the job ran.")
+
+    def has_results(self) -> bool:
+        """A job that never got going leaves its folder free for any other."""
+        return bool(self._present(*_PRODUCTS))
+
+    @cached_property
+    def metrics(self) -> JsonLines:
+        return JsonLines(self.path / METRICS, LINES_VERSION)
+
+    @cached_property
+    def faults(self) -> JsonLines:
+        return JsonLines(self.path / FAULTS, LINES_VERSION)
+
+    @cached_property
+    def episodes(self) -> JsonLines:
+        """Those of the evaluation that is under way."""
+        return JsonLines(self.path / _EPISODES, LINES_VERSION)
+
+    @cached_property
+    def recorded(self) -> JsonLines:
+        """The episodes of `collect` or `sft`. A tape counts only once it is listed: its actor may die as it writes."""
+        return JsonLines(self.path / _RECORDED, LINES_VERSION)
+
+    @property
+    def recordings(self) -> Path:
+        return self.path / _RECORDINGS
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step:06d}"
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = (path for path in self.path.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name))
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+
+    def saved_steps(self) -> list[int]:
+        return [int(path.name.removeprefix("step_")) for path in self.checkpoints()]
+
+    @property
+    def best(self) -> Path:
+        return self.path / "checkpoints" / "best"
+
+    def link_best(self, step: int) -> None:
+        """The link is relative, so it holds in a copy of the run."""
+        target, partial = Path(self.checkpoint(step).name), self.best.with_name(".best.partial")
+        with contextlib.suppress(OSError):  # the checkpoint is kept on a file system without links too
+            if self.best.is_symlink() and self.best.readlink() == target:
+                return
+            partial.unlink(missing_ok=True)
+            partial.symlink_to(target)
+            if self.best.is_dir() and not self.best.is_symlink():  # from a copy that followed links
+                shutil.rmtree(self.best)
+            partial.replace(self.best)
+
+    def videos(self, step: int) -> Path:
+        return self.path / "videos" / f"step_{step:06d}"
+
+    def write_config(self, config: Config) -> None:
+        write_whole(self.path / CONFIG, to_yaml(config))
+
+    def write_results(self, results: dict[str, Any], complete: bool) -> Path:
+        """Whoever finds a results.json can take it for a whole evaluation."""
+        file = self.path / (RESULTS if complete else INCOMPLETE)
+        write_whole(file, json.dumps(results, indent=1) + "\n")
+        if complete:
+            (self.path / INCOMPLETE).unlink(missing_ok=True)
+        return file
+
+    def write_start_results(self, results: dict[str, Any]) -> None:
+        write_whole(self.path / START_RESULTS, json.dumps(results, indent=1) + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Drops what was logged of later steps, whose weights are lost."""
+        self.metrics.keep(lambda row: row["step"] <= step)
+        self.episodes.keep(lambda row: row["step"] == step)
+        self.flush()
+
+    def flush(self) -> None:
+        for lines in (self.metrics, self.faults, self.episodes):
+            lines.flush()
+
+    def forget_faults(self) -> None:
+        (self.path / FAULTS).unlink(missing_ok=True)
+
+    def forget_episodes(self) -> None:
+        (self.path / _EPISODES).unlink(missing_ok=True)
+
+    def forget_recordings(self) -> None:
+        shutil.rmtree(self.recordings, ignore_errors=True)
+
+    def _present(self, *names: str) -> list[str]:
+        return [name for name in names if (self.path / name).exists()]
+
+
+def _default_stem(config: Config) -> Path:
+    return Path("runs", f"{config.env.suite.rpartition(':')[2]}-").resolve()

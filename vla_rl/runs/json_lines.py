@@ -1,0 +1,57 @@
+"""A file of one JSON object a line, which a crash or a full disk cannot spoil."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.files import write_whole
+from vla_rl.errors import InputError, unknown_version
+from vla_rl.utils import console
+
+Row = dict[str, Any]
+
+
+class JsonLines:
+    """The rows stay in memory too, so that a write that fails is made up for by a later one."""
+
+    def __init__(self, file: Path, format_version: int) -> None:
+        self.file, self._version = file, format_version
+        *lines, torn = file.read_bytes().split(b"\n") if file.is_file() else [b""]
+        self.rows = [self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()]
+        self._behind = bool(torn)
+
+    def append(self, row: Row) -> None:
+        self.rows.append({**row, "format_version": self._version})
+        was_behind = self._behind
+        try:
+            if self._behind:
+                return self.flush()
+            self._behind = True  # until the line is whole
+            with self.file.open("a") as file:
+                file.write(json.dumps(self.rows[-1]) + "\n")
+            self._behind = False
+        except OSError as error:
+            if not was_behind:
+                console.warn(f"Cannot write {self.file} ({error.strerror}). Its lines are kept, and written later.")
+
+    def keep(self, wanted: Callable[[Row], bool]) -> None:
+        if len(kept := list(filter(wanted, self.rows))) < len(self.rows):
+            self.rows, self._behind = kept, True
+
+    def flush(self) -> None:
+        """Raises OSError if the file cannot be brought up to date."""
+        if self._behind:
+            write_whole(self.file, "".join(json.dumps(row) + "\n" for row in self.rows))
+            self._behind = False
+
+    def _parse(self, line: bytes, number: int) -> Row:
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict) or not isinstance(row.get("step"), int):
+            raise InputError(f"{self.file}, line {number} is damaged. Remove that line.")
+        if row.get("format_version") != self._version:
+            raise unknown_version(self.file)
+        return row

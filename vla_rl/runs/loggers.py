@@ -1,0 +1,206 @@
+"""Where a step's metrics go."""
+
+import contextlib
+import os
+import re
+import shlex
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal
+
+from vla_rl.config.schema import Config, LogSettings
+from vla_rl.errors import require_extra
+from vla_rl.runs.folder import RunFolder
+from vla_rl.utils import console
+from vla_rl.utils.failures import without_secrets
+from vla_rl.utils.network import answers
+
+_FINISH_SECONDS = 30  # without a network, a client would hold back the exit and its report for ever
+Logger = Callable[[dict[str, Any]], None]
+
+
+def check_backends(settings: LogSettings) -> None:
+    for backend in settings.backends:
+        require_extra("tensorboardX" if backend == "tensorboard" else backend, backend)
+
+
+@contextlib.contextmanager
+def open_loggers(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
+    def to_file(metrics: dict[str, Any]) -> None:
+        folder.metrics.keep(lambda row: row["step"] < metrics["step"])  # a resumed run may conclude its step anew
+        folder.metrics.append(metrics)
+
+    with contextlib.ExitStack() as stack:
+        loggers: dict[str, Logger] = {"metrics.jsonl": to_file, "the console": console.log_metrics}
+        for name, start in {"wandb": _wandb, "tensorboard": _tensorboard, "swanlab": _swanlab}.items():
+            if name in config.log.backends:
+                with never_fatal(f"Starting {name}"):
+                    loggers[name] = stack.enter_context(start(config, folder, run_id))
+
+        def log(metrics: dict[str, Any]) -> None:
+            for name, logger in loggers.items():
+                with never_fatal(f"Logging step {metrics['step']} to {name}"):
+                    logger(metrics)
+
+        yield log
+
+
+@contextlib.contextmanager
+def never_fatal(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever a client raises
+        console.warn(without_secrets(f"{doing} failed, which does not stop the run: {error!r}"))
+
+
+@contextlib.contextmanager
+def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
+    import wandb
+
+    def start(mode: Literal["offline"] | None) -> Any:
+        return wandb.init(
+            project=config.log.project,
+            name=config.log.name or folder.path.name,
+            dir=folder.path,
+            config=config.model_dump(mode="json"),
+            mode=mode,
+            id=run_id,
+            resume=None if mode else "allow",
+            # Capturing the console would hide the terminal from the progress bars.
+            settings=wandb.Settings(console="off", finish_timeout=_FINISH_SECONDS),
+        )
+
+    def start_offline(reason: object) -> Any:
+        _warn_offline("wandb", reason, folder.path / "wandb", "offline-run-*")
+        return start("offline")
+
+    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    if config.log.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
+        run = start("offline" if config.log.offline else None)
+    elif not answers(server):
+        run = start_offline(f"{server} does not answer")
+    else:
+        try:
+            run = start(None)
+        except wandb.Error as error:
+            run = start_offline(error)
+    exit_code = 1
+    try:
+        # wandb drops a row whose step is behind its own, as after a resume from an older checkpoint. So its own step
+        # only grows, and the charts use ours.
+        run.define_metric("*", step_metric="step")
+        yield lambda metrics: run.log(metrics, step=max(run.step, metrics["step"]), commit=True)
+        exit_code = 0
+    finally:
+        with never_fatal("Closing wandb"):
+            run.finish(exit_code)
+
+
+@contextlib.contextmanager
+def _tensorboard(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
+    # SummaryWriter's thread dies on a full disk, and its queue then blocks the run for ever.
+    with _without_torch():
+        from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+
+    place = folder.path.absolute() / "tensorboard"
+    place.mkdir(exist_ok=True)
+    writer = EventsWriter(str(place / "events"), f".{time.time_ns()}")  # its own name repeats within a second
+    last_step = None
+
+    def log(metrics: dict[str, Any]) -> None:
+        nonlocal last_step
+        when = {"step": metrics["step"], "wall_time": time.time()}
+        if last_step is None or metrics["step"] <= last_step:  # TensorBoard then drops the steps that were lost
+            writer.write_event(Event(**when, session_log=SessionLog(status=SessionLog.START)))
+        last_step = metrics["step"]
+        values = [Summary.Value(tag=key, simple_value=value) for key, value in _scalars(metrics).items()]
+        writer.write_event(Event(**when, summary=Summary(value=values)))
+        writer.flush()
+
+    try:
+        yield log
+    finally:
+        with never_fatal("Closing tensorboard"):
+            writer.close()
+
+
+@contextlib.contextmanager
+def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
+    import swanlab
+
+    def start(mode: Literal["offline"] | None) -> Any:
+        # Capturing the console would hide the terminal from the progress bars, and listing packages runs pip.
+        options: dict[str, Any] = {"terminal": {"proxy_type": "none"}, "probe": {"requirements": False}}
+        if config.log.offline:
+            options["integration"] = {"webhook": {"url": ""}}
+        # On the main thread it would take over SIGINT, and close its run while ours is still saving.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(
+                swanlab.init,
+                project=re.sub(r"[^\w+.-]", "-", config.log.project, flags=re.ASCII)[:100],  # all that it accepts
+                name=config.log.name or folder.path.name,
+                log_dir=str(folder.path / "swanlab"),
+                config=config.model_dump(mode="json"),
+                mode=mode,
+                id=run_id,
+                resume="allow",
+                settings=swanlab.Settings(interactive=False, **options),
+            ).result()
+
+    def start_offline(reason: object) -> Any:
+        _warn_offline("SwanLab", reason, folder.path / "swanlab", "run-*")
+        return start("offline")
+
+    def finish() -> None:
+        with never_fatal("Closing swanlab"):
+            run.finish(state, None if state == "success" else "The job did not finish.")
+
+    found = swanlab.Settings()  # from its own variables and files
+    if config.log.offline or found.mode != "online":
+        run = start("offline" if config.log.offline else None)
+    elif not found.api_key:
+        run = start_offline("it has no key: run `swanlab login`")
+    elif not answers(found.api_host):
+        run = start_offline(f"{found.api_host} does not answer")
+    else:
+        try:
+            run = start(None)
+        except Exception as error:  # its errors have no common base
+            run = start_offline(error)
+    state = "crashed"
+    try:
+        yield lambda metrics: run.log(_scalars(metrics), step=metrics["step"])
+        state = "success"
+    finally:
+        closing = threading.Thread(target=finish, daemon=True)  # it has no time limit of its own
+        closing.start()
+        closing.join(_FINISH_SECONDS)
+        if closing.is_alive():
+            upload = f"swanlab sync {shlex.quote(str(run.dir))}"
+            console.warn(f"SwanLab has not sent everything. Upload the rest with: {upload}")
+
+
+def _warn_offline(name: str, reason: object, place: Path, pattern: str) -> None:
+    upload = f"{name.lower()} sync {shlex.quote(str(place))}/{pattern}"
+    console.warn(without_secrets(f"{name} is offline ({reason}). Upload later with: {upload}"))
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """tensorboardX imports it if it can, and the driver is to stay free of it."""
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["torch"]
+
+
+def _scalars(metrics: dict[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if key != "step" and isinstance(value, int | float)}

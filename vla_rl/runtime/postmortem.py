@@ -1,0 +1,115 @@
+"""What a node can tell of one of its processes. These functions run on that node."""
+
+import contextlib
+import itertools
+import re
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from vla_rl.utils.activity import Activity, read_activity
+
+DUMP_STACK = signal.SIGQUIT
+# Lines that say nothing of the cause. Ray logs each native frame twice.
+NOISE = (
+    r"^:(job_id|actor_name|task_name):|^Extension modules:|logging\.cc:\d+: (?!Unhandled)|\(unknown\)\s+\(unknown\)$"
+    r"|@ +0x\w+ +\d+ +\(unknown\)$|<frozen importlib|/ray/(_private|util)/|python/ray/|/vla_rl/runtime/worker\.py"
+    r"|^ ?\S*/ray/\S*\(\S*\+0x\w+\) ?\[0x|^\*\*\* StackTrace Information"
+)
+NATIVE_FRAME = r"^\s*(PC: )?@ +0x\w+ |^ ?\S*\(\S*\+0x\w+\) ?\[0x\w+\]|^\S* ?\[0x\w+\]"
+# What stands before the cause in each of Ray's failed checks, and the frame that follows an exception on its line.
+_BOILERPLATE = r" ?An unexpected system state has occurred\..*? to fix it\. |(?<=\S) \S+\(\+0x\w+\) \[0x.*"
+_LINES, _FRAMES, _NATIVE_FRAMES, _WIDTH = 14, 8, 3, 300
+
+
+class Identity(NamedTuple):
+    node_id: str
+    host: str
+    pid: int
+    born: float  # tells the process from a later one with its pid
+    stderr: Path
+    oom_kills: int  # the node's count when the process started
+
+    @property
+    def activity_file(self) -> Path:
+        return self.stderr.with_name(f"vla-rl-{self.pid}.doing")
+
+
+class Condition(NamedTuple):
+    activity: Activity = Activity()
+    log: str = ""
+    stopped: bool = False
+    oom_kills: int = 0  # on the node, in the process's lifetime
+
+
+def examine(identity: Identity, dump_stack: bool = False) -> Condition:
+    stopped = False
+    with contextlib.suppress(psutil.Error):
+        process = _find(identity)
+        stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        if dump_stack and not stopped:
+            process.send_signal(DUMP_STACK)
+            time.sleep(0.3)
+    log = excerpt(read_end(identity.stderr))
+    return Condition(read_activity(identity.activity_file), log, stopped, oom_kills() - identity.oom_kills)
+
+
+def end(identity: Identity) -> None:
+    """Ray asks a worker to exit, which a hung one never does."""
+    with contextlib.suppress(psutil.Error):
+        _find(identity).kill()
+
+
+def stillborn_workers(logs: Path) -> set[int]:
+    """The pids of workers that ended before Ray heard from them. Ray itself waits minutes for those."""
+    started = map(int, re.findall(r"Started worker process with pid (\d+)", read_end(logs / "raylet.out")))
+    return {pid for pid in started if not psutil.pid_exists(pid) and not any(logs.glob(f"worker-*-{pid}.err"))}
+
+
+def oom_kills() -> int:
+    with contextlib.suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return 0
+
+
+def read_end(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            stream.seek(max(file.stat().st_size - (1 << 16), 0))
+            return stream.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def excerpt(log: str) -> str:
+    """The telling lines at the end of a log. A crash dump lists the innermost call first, so its top is kept."""
+    telling = (line for line in log.splitlines() if line.strip() and not re.search(NOISE, line))
+    lines = []
+    # A native stack comes after the line with the cause, and must not push that out.
+    for native, run in itertools.groupby(telling, lambda line: bool(re.search(NATIVE_FRAME, line))):
+        kept = itertools.islice(run, _NATIVE_FRAMES if native else None)
+        lines += [re.sub(_BOILERPLATE, "", line)[:_WIDTH] for line in kept]
+    dumps = [i for i, line in enumerate(lines) if "(most recent call first)" in line]
+    if not dumps:
+        return "\n".join(lines[-_LINES:])
+    before = [line for line in lines[: dumps[-1]] if not re.match(r'  File ".*", line \d+ in |Thread 0x', line)]
+    return "\n".join(before[-_LINES:] + lines[dumps[-1] : dumps[-1] + 1 + _FRAMES])
+
+
+def cause_of_death(condition: Condition) -> str:
+    if found := re.search(r"\*\*\* (SIG\w+) received|Fatal Python error: (.+)", condition.log):
+        return f"was killed by {found[1]}" if found[1] else f"crashed: {found[2]}"
+    if condition.oom_kills > 0:
+        return "was killed by SIGKILL, and the kernel has run out of memory on its node since it started"
+    return "was killed by SIGKILL, or called _exit: nothing else leaves no trace"
+
+
+def _find(identity: Identity) -> psutil.Process:
+    process = psutil.Process(identity.pid)
+    if abs(process.create_time() - identity.born) > 5:  # the clock may have been set since
+        raise psutil.NoSuchProcess(identity.pid)
+    return process
