@@ -15,80 +15,31 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
+from unittest import mock
 
-import torch
-import torch.distributed as dist
-
-from vla_rl.algorithms.groups import sample_groups
-from vla_rl.config.recipe import changed, dotted, load_config
-from vla_rl.driver.train import Progress, learn
-from vla_rl.env_actor.actor import EnvActor
-from vla_rl.episode import Busy, EpisodeSpec, Reaction
-from vla_rl.learner.rollout.loop import RolloutLoop
-from vla_rl.learner.sharding import ShardedPolicy
-from vla_rl.learner.update import Update
-from vla_rl.preflight.choosing import open_policy_for
-from vla_rl.suite import open_suite
+from vla_rl.algorithms.grpo import GRPO
+from vla_rl.config.recipe import load_config
+from vla_rl.driver.ranks import Ranks
+from vla_rl.driver.saver import Saver
+from vla_rl.driver.supervisor import run_job
+from vla_rl.driver.train import TrainJob
+from vla_rl.driver.updater import Updater
+from vla_rl.episode import EpisodeSpec
+from vla_rl.learner import rank
+from vla_rl.learner.rollout import loop
 
 STARTS = {"shipped": ["tabletop"], "weak": ["tabletop", "env.camera_offset=0.0195"], "stack": ["tabletop_stack"]}
 GOAL = 0.9
 _BLOCK = 40  # validation episodes
 
 
-class LocalPool:
-    """An `EnvPool` of one actor, which is this process."""
-
-    busy_seconds = 0.0
-
-    def __init__(self, config, platform) -> None:
-        self.slots, self._host = [range(config.rollout.envs_per_rank)], EnvActor(dotted(config), platform)
-        self.waiting = {}
-
-    def idle_actors(self) -> list[int]:
-        return [] if self.waiting else [0]
-
-    def send(self, actor: int, orders: dict) -> None:
-        self.waiting = orders
-
-    def receive(self, timeout: float) -> tuple[dict, dict]:
-        orders, self.waiting = self.waiting, {}
-        return self._host.serve(orders)[0], {}
-
-
-class LocalRank:
-    """As much of `Ranks` as a training step calls."""
-
-    def __init__(self, config, checkpoint) -> None:
-        policy = checkpoint.load()
-        self._sharded = ShardedPolicy(policy, torch.device("cpu"), "float32")
-        self._update = Update(self._sharded, config, checkpoint)
-        self._stream = RolloutLoop(policy, LocalPool(config, checkpoint.platform), config)
-        self._stream._patience = math.inf  # or the clock would decide which observations share a batch
-
-    def play(self, specs: Sequence[EpisodeSpec], react: Callable) -> Busy:
-        self._sharded.gather()
-        self._stream.begin()
-        unfinished = len(specs)
-        while unfinished:
-            outcomes, _ = self._stream.advance(specs)
-            specs = [spec for outcome in outcomes for spec in (react(outcome) or Reaction()).start]
-            unfinished += len(specs) - len(outcomes)
-        return self._stream.take_busy_time()
-
-    def update(self, minibatches: list[dict[int, float]], steps_done: int) -> dict:
-        kept = self._stream.trajectories
-        return self._update([[(kept[i], gain) for i, gain in batch.items()] for batch in minibatches], steps_done)
-
-
-def failures(rank: LocalRank, specs: list[EpisodeSpec], most: float = math.inf) -> set[int]:
+def failures(ranks: Ranks, specs: list[EpisodeSpec], most: float = math.inf) -> set[int]:
     """The ids of the episodes that fail. Stops playing once there are more than `most`."""
     outcomes, failed = [], set()
     for start in range(0, len(specs), _BLOCK):
-        rank.play(specs[start : start + _BLOCK], outcomes.append)
+        ranks.roll_out(specs[start : start + _BLOCK], outcomes.append)
         failed = {outcome.spec.id for outcome in outcomes if not outcome.success}
         if len(failed) > most:
             break
@@ -98,30 +49,40 @@ def failures(rank: LocalRank, specs: list[EpisodeSpec], most: float = math.inf) 
 def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
     """Goes on until the goal or `most` steps, and in any case for `final_at` steps, where it is scored in full."""
     (recipe, *changes), (kind, *settings) = STARTS[start], method.split()
-    config = load_config(recipe + {"plain": "_plain", "ours": ""}[kind], [*changes, *settings, f"seed={seed}"])
-    suite = open_suite(config.env)
-    checkpoint, tasks = open_policy_for(config, suite), suite.select_tasks(None)
-    filled = {"env.max_steps": suite.max_steps, "precision": "float32", "model.num_images": 1}
-    config = changed(config, filled)
-    job = SimpleNamespace(config=config, ranks=LocalRank(config, checkpoint))
-    scenes = [(task, trial) for trial in range(config.eval.trials) for task in tasks]
-    specs = [EpisodeSpec(i, "validation", *scene) for i, scene in enumerate(scenes)]
-    sampler = sample_groups(tasks, config.env.train_scenes, config.algorithm.group_size, seed)
-
     result = {"steps": math.inf, "seconds": math.inf, "final": None}
-    progress, seconds, looked_at, allowed = Progress(), 0.0, 0, round((1 - GOAL) * len(specs))
-    while progress.env_steps < (most if result["steps"] == math.inf else final_at):
-        began, before = time.process_time(), progress.env_steps
-        with contextlib.redirect_stderr(io.StringIO()):
-            progress = progress.after(*learn(job, sampler, progress, job.ranks.update))
-        seconds, steps = seconds + time.process_time() - began, progress.env_steps
-        if result["steps"] == math.inf and steps >= 1.05 * looked_at:
-            looked_at, failed = steps, failures(job.ranks, specs, allowed)
-            specs = sorted(specs, key=lambda spec: spec.id not in failed)  # so that the next look can stop sooner
-            if len(failed) <= allowed:
-                result |= {"steps": steps, "seconds": round(seconds, 1)}
-        if before < final_at <= steps:
-            result["final"] = 1 - len(failures(job.ranks, specs)) / len(specs)
+
+    class Measured(TrainJob):
+        def run(self) -> None:
+            tasks = self.suite.select_tasks(None)
+            scenes = [(task, trial) for trial in range(self.config.eval.trials) for task in tasks]
+            specs = [EpisodeSpec(i, "validation", *scene) for i, scene in enumerate(scenes)]
+            algorithm, updater = GRPO(self.config, self.suite, {}, has_steps_left=True), Updater(self, Saver(self))
+            done, steps, seconds, looked_at, allowed = 0, 0, 0.0, 0, round((1 - GOAL) * len(specs))
+            while steps < (most if result["steps"] == math.inf else final_at):
+                began, before, batch = time.process_time(), steps, algorithm.next_batch()
+                self.roll_out(batch)
+                self.update(batch, updater, done)
+                algorithm.record(batch)
+                done, steps, seconds = done + 1, steps + batch.steps, seconds + time.process_time() - began
+                if result["steps"] == math.inf and steps >= 1.05 * looked_at:
+                    looked_at, failed = steps, failures(self.ranks, specs, allowed)
+                    specs = sorted(
+                        specs, key=lambda spec: spec.id not in failed
+                    )  # so that the next look can stop sooner
+                    if len(failed) <= allowed:
+                        result.update(steps=steps, seconds=round(seconds, 1))
+                if before < final_at <= steps:
+                    result["final"] = 1 - len(failures(self.ranks, specs)) / len(specs)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        mock.patch.object(loop, "_REPORT_SECONDS", math.inf),  # or the clock would decide what shares a batch
+        mock.patch.object(rank, "_MOST_THREADS", 1),
+    ):
+        own = [f"seed={seed}", "in_process=true", "device=cpu", "rollout.envs_per_actor=64", f"output_dir={folder}"]
+        run_job(load_config(recipe + {"plain": "_plain", "ours": ""}[kind], [*changes, *own, *settings]), Measured)
     return result
 
 
@@ -142,10 +103,7 @@ def main() -> None:
     parser.add_argument("--final-at", type=int, default=0, help="steps at which every run is scored")
     parser.add_argument("--log", type=Path, default=os.devnull, help="a file that gets a line of JSON for each run")
     arguments = parser.parse_args()
-    os.environ.update(MUJOCO_GL="disable", GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch, Path(arguments.log).open("a") as log:
-        dist.init_process_group("gloo", store=dist.FileStore(f"{scratch}/store"), rank=0, world_size=1)
+    with Path(arguments.log).open("a") as log:
         for method in arguments.methods:
             runs = []
             for seed in arguments.seeds:

@@ -21,6 +21,7 @@ from shaped import SHIPPED, on_ranks, open_job, play, status, write_checkpoint
 
 from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
+from vla_rl.jobs import TRAIN
 from vla_rl.learner.rollout.records import RecordStore
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.update import Update
@@ -102,14 +103,14 @@ def main() -> None:
             write_checkpoint(folder, shape)
             for lever in ["ranks=1", "ranks=2", "ranks=4"] if arguments.loading else LEVERS:
                 config, checkpoint = open_job(folder, "libero_spatial", f"{JOB} {lever}".split())
-                tensors = tensors_of(config, "train", checkpoint)
+                tensors = tensors_of(config, TRAIN, checkpoint)
                 case = f"{shape} ({tensors.parameters / 1e6:.0f}M) {lever or 'no lever'}"
                 if arguments.loading:
                     peaks = on_ranks(functools.partial(peak_of_loading, config, checkpoint), config.ranks, scratch)
                     print(f"{case}: {max(peaks) >> 20} MiB a rank; float32 weights {4 * tensors.parameters >> 20} MiB")
                     continue
                 planned = max(map(total, tensors.on_host().values()))
-                planned += episode_bytes(config, "train", MAX_STEPS, checkpoint)[0]
+                planned += episode_bytes(config, TRAIN, MAX_STEPS, checkpoint)[0]
                 work = functools.partial(peak_of_a_step, config, checkpoint, scratch)
                 measured = max(on_ranks(work, config.ranks, scratch))
                 worst = max(worst, abs(error := planned / measured - 1))

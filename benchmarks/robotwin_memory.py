@@ -19,7 +19,7 @@ class MeasuredHost(EnvActor):
         """Seconds, and resident MiB afterwards."""
         began = time.perf_counter()
         [reply] = self.serve({0: EpisodeSpec(trial, "train", 0, trial)})[0].values()
-        if reply.observation:
+        if not reply.done:
             self.serve({0: reply.observation.proprio + np.linspace(0, 0.1, ALOHA.chunk_length)[:, None]})
         return time.perf_counter() - began, psutil.Process().memory_info().rss / 2**20
 
@@ -33,7 +33,7 @@ def main() -> None:
     with private_ray(cpus=1, gpus=0):
         import ray
 
-        host = ray.remote(MeasuredHost).remote(dotted(config), ALOHA)
+        host = ray.remote(MeasuredHost).remote(dotted(config), ALOHA, ALOHA.preprocessor)
         seconds, memory = zip(*(ray.get(host.episode.remote(trial)) for trial in range(episodes)), strict=True)
 
     first, *later = seconds

@@ -42,7 +42,7 @@ def write(folder: Path, episodes: int) -> None:
 def peak_mib(folder: Path) -> float:
     open_data = functools.partial(open_demonstrations, DemoSettings(path=folder), PLATFORM)
     episodes = compute_statistics(open_data(), SftSettings(), PLATFORM).training
-    loader, order = Loader(open_data, PLATFORM, 1), Order(episodes, 0)
+    loader, order = Loader(open_data, PLATFORM.preprocessor, PLATFORM.chunk_length, 1), Order(episodes, 0)
     for first in range(0, sum(starts for _, starts in episodes) // WINDOW, BATCH):
         loader.load([order[position] for position in range(first, first + BATCH)], augment=False)
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024

@@ -27,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from vla_rl.checkpoints.lora import Adapter
+from vla_rl.jobs import TRAIN
 from vla_rl.learner import sharding
 from vla_rl.learner.fsdp import make_mesh
 from vla_rl.learner.update import Update
@@ -127,7 +128,7 @@ def open_recipe(folder: Path, recipe: str, nodes: int = 1, settings: Sequence[st
     config, checkpoint = open_job(folder, f"libero_spatial+{recipe}", [*job, *settings])
 
     def fits(candidate) -> bool:
-        return estimate(candidate, "train", open_suite(config.env), checkpoint).gpu_peak <= card * GIB
+        return estimate(candidate, TRAIN, open_suite(config.env), checkpoint).gpu_peak <= card * GIB
 
     return with_changes(config, choose_sharding(config, gpus, fits) | {"train.micro_batch_chunks": chunks}), checkpoint
 
@@ -166,9 +167,9 @@ def main() -> None:
         write_checkpoint(Path(folder), arguments.shape, sparse=True)
         for recipe in arguments.recipes:
             card, (config, checkpoint) = RECIPES[recipe][1], open_recipe(Path(folder), recipe)
-            planned = tensors_of(with_changes(config, {"memory.offload": "none"}), "train", checkpoint).on_device()
-            kept = tensors_of(config, "train", checkpoint).on_device()
-            others = estimate(config, "train", open_suite(config.env), checkpoint).gpu
+            planned = tensors_of(with_changes(config, {"memory.offload": "none"}), TRAIN, checkpoint).on_device()
+            kept = tensors_of(config, TRAIN, checkpoint).on_device()
+            others = estimate(config, TRAIN, open_suite(config.env), checkpoint).gpu
             for phase, traced in trace(config, checkpoint).items():
                 offloaded = total(planned[phase]) - total(kept[phase])
                 needed = traced - offloaded + others[phase]["simulators"] + others[phase]["CUDA and fragments"]

@@ -23,6 +23,7 @@ from trace_7b import CPU, RECIPES, fake_rank, open_recipe
 
 from vla_rl.config.recipe import changed
 from vla_rl.episode import Chunk, Trajectory
+from vla_rl.jobs import TRAIN
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.tuning import agree_on_sharding, free_memory
 from vla_rl.learner.update import Update
@@ -72,7 +73,7 @@ def on_fake_ranks(folder: Path, recipe: str, nodes: int, settings: list[str]) ->
 
 def on_a_real_rank(config, checkpoint, rank: int) -> list[int]:
     """With 12 chunks on one rank and 20 on the other, in one micro-batch and in 16."""
-    config = with_changes(config, agree_on_sharding(config, "train", checkpoint, CPU, free_memory(CPU, False), 2))
+    config = with_changes(config, agree_on_sharding(config, TRAIN, checkpoint, CPU, free_memory(CPU, False), 2))
     sharded = ShardedPolicy(checkpoint.load(), CPU, config.precision, config.memory)
     sharded.gather()
     rng, blank = np.random.default_rng(rank), sharded.policy.blank_observation("pick up the red block")

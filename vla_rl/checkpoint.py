@@ -12,6 +12,7 @@ from vla_rl.checkpoints.resolving import Dataset, Evidence
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes, hash_weights
 from vla_rl.storage.record import LORA, PLATFORM, RECORDED, Base, Record
@@ -81,6 +82,11 @@ class Checkpoint(ABC):
     def sizes(self, number_bytes: int) -> Sizes | None:
         """For `vla-rl plan`, in a precision of that many bytes. With None, only the weights' files are counted."""
         return None
+
+    @property
+    def preprocessor(self) -> Preprocessor:
+        """How a camera frame becomes the image that this model reads."""
+        return self.platform.preprocessor
 
     @property
     def base(self) -> Checkpoint:

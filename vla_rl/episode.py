@@ -55,6 +55,7 @@ class Outcome(NamedTuple):
 class Trajectory:
     spec: EpisodeSpec
     chunks: list[Chunk] = field(default_factory=list)
+    last_observation: Any = None  # after the last chunk, for a critic. `records.recall` opens it, as it does a record
     terminated: bool = False
     truncated: bool = False
     success: bool = False

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
@@ -14,7 +13,8 @@ from vla_rl.config import plugins
 from vla_rl.config.files import read_keys
 from vla_rl.config.validation import CommaList, Settings, expand_home, validate
 from vla_rl.errors import InputError
-from vla_rl.utils import images, limits
+from vla_rl.preprocessing import Preprocessor
+from vla_rl.utils import limits
 
 FORMAT_VERSION = 1
 
@@ -79,9 +79,9 @@ class RobotPlatform(Settings):
             raise ValueError(f"gripper_dims count from 0, so they must be below action_size={self.action_size}.")
         return self
 
-    def prepare_images(self, frames: Sequence[np.ndarray], preprocess: bool = True) -> np.ndarray:
-        steps = self.image_steps if preprocess else ()
-        return np.stack([images.prepare(frame, steps, self.image_size) for frame in frames])
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return Preprocessor(self.image_size, tuple(self.image_steps))
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Turns a policy's unnormalised actions into the simulator's."""

@@ -129,9 +129,9 @@ class Policy(ABC):
         `observation["images"]`. `preprocess=False` skips the platform's JPEG, Lanczos and crop steps.
         """
         frames, state = self.checked_inputs(images, proprio)
-        return self.predict_batch([Observation(self.platform.prepare_images(frames, preprocess), state, instruction)])[
-            0
-        ]
+        preprocessor = self.checkpoint.preprocessor
+        prepared = np.stack(list(map(preprocessor if preprocess else preprocessor.resize, frames)))
+        return self.predict_batch([Observation(prepared, state, instruction)])[0]
 
     def predict_batch(self, observations: Sequence[Observation]) -> list[np.ndarray]:
         """As `predict`, for observations that are already preprocessed."""

@@ -12,6 +12,7 @@ import numpy as np
 from vla_rl.config import plugins
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.errors import InputError, unknown
+from vla_rl.jobs import JobKind
 from vla_rl.platforms import RobotPlatform
 from vla_rl.utils.checks import Check
 
@@ -92,7 +93,7 @@ class Suite(ABC):
         """Checks what the envs need, before any worker starts. Returns the `env` keys that it filled in."""
         return {}
 
-    def prepare_scenes(self, config: Config, purpose: str) -> dict[str, Any]:
+    def prepare_scenes(self, config: Config, kind: JobKind) -> dict[str, Any]:
         """Slow work on the scenes, after every check and never in a dry run. Returns the `env` keys that it filled."""
         return {}
 
@@ -195,6 +196,11 @@ class Suite(ABC):
     def ends_episode(self, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> bool:
         """Apart from the horizon. The episode's outcome is `succeeded` at that step."""
         return bool(terminated or truncated or (not self.success_at_end and succeeded(terminated, info)))
+
+    @property
+    def needs_own_process(self) -> bool:
+        """Even with `in_process=true`, a graphics driver stays apart from the model: Triton crashes after Mesa."""
+        return bool(self.settings.python or self.graphics_check("cpu", thorough=False))
 
     @property
     def expert_tasks(self) -> Sequence[int]:

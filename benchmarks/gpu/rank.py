@@ -12,6 +12,7 @@ import torch.distributed as dist
 from benchmarks.gpu.flops import model_flops, peak_tflops
 from benchmarks.gpu.stage import Context, Skipped, require
 from benchmarks.shaped import open_job, play
+from vla_rl.jobs import TRAIN
 from vla_rl.learner.compiling import CompiledBlocks
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.tuning import agree_on_sharding, free_memory
@@ -41,9 +42,9 @@ class BareRank:
 
         device = _open_device(context)
         free = free_memory(device, deterministic=False)
-        config = with_changes(config, agree_on_sharding(config, "train", checkpoint, device, free, 1))
+        config = with_changes(config, agree_on_sharding(config, TRAIN, checkpoint, device, free, 1))
         context.record(shape=shape, recipe=recipe, batch=batch, zero_stage=config.memory.zero_stage)
-        planned = tensors_of(config, "train", checkpoint).on_device()
+        planned = tensors_of(config, TRAIN, checkpoint).on_device()
         self._planned = {"acting": total(planned["rollout"]), "update": total(planned["update"])}
         if (needed := max(self._planned.values()) + CUDA_BYTES) > free:
             raise Skipped(f"It needs about {needed / GIB:.0f} GiB, and {free / GIB:.0f} GiB are free.")

@@ -39,7 +39,7 @@ def sighting(notes: Path, task: int, steps: int, qpos: np.ndarray, frame: np.nda
 def observation(seen: dict[str, Any]) -> Observation:
     """As an env actor makes it."""
     instruction = goldens()[int(seen["proprio"][0])]["task_name"].replace("_", " ")
-    return Observation(LIBERO.prepare_images([seen["images"]["agentview"]]), seen["proprio"], instruction)
+    return Observation(LIBERO.preprocessor(seen["images"]["agentview"])[None], seen["proprio"], instruction)
 
 
 class GoldenEnv(gymnasium.Env):

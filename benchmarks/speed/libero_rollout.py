@@ -36,6 +36,7 @@ from benchmarks.speed.libero_golden import CHUNK, DRAWN, UNDRAWN, goldens
 from benchmarks.speed.rows import Row, table
 from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.recipe import config_from
+from vla_rl.driver.evaluate import EvalJob
 from vla_rl.driver.job import Job
 from vla_rl.driver.supervisor import run_job
 from vla_rl.envs.libero import gl
@@ -65,7 +66,7 @@ def through_ray(job: Job, tasks: Sequence[int], drawn: bool) -> tuple[float, ...
     """Seconds: in all, in a simulator on average, and in the model."""
     specs = [EpisodeSpec(i, "validation", task, DRAWN if drawn else UNDRAWN) for i, task in enumerate(tasks)]
     outcomes, busy = [], []
-    seconds = baselines.timed(lambda: busy.extend(job.ranks.play(specs, outcomes.append)))
+    seconds = baselines.timed(lambda: busy.extend(job.ranks.roll_out(specs, outcomes.append)))
     for outcome in outcomes:
         assert (outcome.steps if outcome.success else None) == goldens()[outcome.spec.task]["success_step"]
     return seconds, *busy
@@ -143,7 +144,7 @@ def measure(repeats: int, tasks: Sequence[int] = TASKS, full: bool = False) -> l
                     note(B_ALL, True, stock(Frames.ALL))
             with baselines.bare_loops(policy, tasks, notes) as bare_loops:
                 notes.unlink()  # of their warm-up
-                run_job(config, "eval", take_turns)
+                run_job(config, type("TakingTurns", (EvalJob,), {"run": take_turns}))
     return rows(tasks, seconds, parts)
 
 

@@ -23,8 +23,8 @@ from vla_rl.envs.libero.assets import find_assets
 from vla_rl.envs.libero.suite import LiberoSettings, LiberoSuite
 from vla_rl.envs.libero.upstream import import_libero
 from vla_rl.runtime.cluster import private_ray
-from vla_rl.runtime.worker import Worker
-from vla_rl.runtime.worker_env import runtime_env
+from vla_rl.runtime.ray_worker import RayWorker
+from vla_rl.runtime.worker import Launch
 from vla_rl.suite import GPU_UUID_VARIABLE
 
 CHUNK, SMALL, FRAMES_AN_EPISODE, GIB = 8, 128, 3, 2**30
@@ -171,7 +171,7 @@ class Mover:
             self._env.close()
             del self._env
         self._env = suite.make_env(golden["task_id"], ["agentview"])
-        suite.platform.prepare_images([_start(self._env, golden)["images"]["agentview"]])
+        suite.platform.preprocessor(_start(self._env, golden)["images"]["agentview"])
 
     def play(self, golden: Golden) -> tuple[int, int, int]:
         """Then its resident memory now and at its peak, and its proportional share."""
@@ -190,10 +190,10 @@ def _actor_rows(goldens: list[Golden], repeats: int) -> list[Row]:
     variables["PYTHONPATH"] = str(Path(__file__).absolute().parents[2])
     wall, cpu, memory = (np.zeros((repeats, len(goldens), *shape)) for shape in ((), (), (3,)))
     with private_ray(cpus=1, gpus=0):
-        actor = Worker("env actor", Mover, (), 600, num_cpus=0, runtime_env=runtime_env(variables))
+        actor = RayWorker("env actor", Mover, Launch(600, variables))
 
-        def call(*order: Any) -> Any:
-            actor.send(*order)
+        def call(method: str, *arguments: Any) -> Any:
+            actor.send(getattr(Mover, method), *arguments)
             ray.wait([actor.pending])
             return actor.take()
 

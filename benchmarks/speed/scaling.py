@@ -75,7 +75,11 @@ class FakeRank:
             return
         episode = self._episodes[slot]
         episode[1] -= 1
-        reply = Reply("seen", 0.0, 8) if episode[1] else Reply(None, float(episode[2]), 8, episode[2], episode[2])
+        reply = (
+            Reply("seen", False, 0.0, 8)
+            if episode[1]
+            else Reply(None, True, float(episode[2]), 8, episode[2], episode[2])
+        )
         self.waiting[slot] = (self.now + CHUNK, reply)
 
     def receive(self, timeout: float) -> tuple[dict[int, Reply], dict]:
@@ -90,7 +94,7 @@ class FakeRank:
 
 
 def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: bool, overlaps: bool = True):
-    """As `Ranks.play`."""
+    """As `Ranks.roll_out`."""
     count, envs = config.ranks, config.rollout.envs_per_rank
     ranks = [FakeRank(envs, overlaps) for _ in range(count)]
     streams = [stream.RolloutLoop(rank, rank, config) for rank in ranks]

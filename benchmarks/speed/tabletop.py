@@ -115,9 +115,8 @@ def seconds_to_first_action() -> float:
 
 def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
     """In one job, after a warm-up: the milliseconds an episode, and the driver's peak MiB so far, for each size."""
-    from dataclasses import replace
 
-    from vla_rl.driver.evaluate import validate
+    from vla_rl.driver.evaluate import EvalJob, validate
     from vla_rl.driver.results import Weights
     from vla_rl.driver.supervisor import run_job
 
@@ -125,15 +124,17 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
 
     def work(job: Any) -> None:
         for step, size in enumerate([max(envs, EPISODES), *sizes]):
-            config = job.config.model_copy(update={"eval": job.config.eval.model_copy(update={"trials": size // 4})})
+            job.config = job.config.model_copy(
+                update={"eval": job.config.eval.model_copy(update={"trials": size // 4})}
+            )
             began = time.perf_counter()
-            validate(replace(job, config=config), Weights(step), {"step": step}, every=0, last=False)
+            validate(job, Weights(step), {"step": step}, every=0, last=False)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             found.append((1000 * (time.perf_counter() - began) / size, peak))
 
     with tempfile.TemporaryDirectory() as out:
         settings = [f"rollout.envs_per_rank={envs}", "env.max_steps=4", f"output_dir={out}"]
-        run_job(load_config("tabletop", settings), "eval", work)
+        run_job(load_config("tabletop", settings), type("Timed", (EvalJob,), {"run": work}))
     return found[1:]
 
 

@@ -12,6 +12,7 @@ import gymnasium
 
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError
+from vla_rl.jobs import JobKind
 from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import ALOHA
 from vla_rl.suite import Scene, Split, Suite
@@ -73,13 +74,13 @@ class RoboTwinSuite(Suite):
         decides = settings.screen_seeds is None and download
         return {"root": checkout.root} | ({"screen_seeds": screening.has_planner()} if decides else {})
 
-    def prepare_scenes(self, config: Config, purpose: str) -> dict[str, Any]:
+    def prepare_scenes(self, config: Config, kind: JobKind) -> dict[str, Any]:
         """Screens the seeds that the job will score or train on, unless the user gave lists."""
-        if not self.settings.screen_seeds or purpose == "collect":  # which keeps only successes anyway
+        if not self.settings.screen_seeds or not kind.scores:  # `collect` keeps only successes anyway
             return {}
         trials, arguments, filled = config.eval.trials, self._screening_arguments(), {}
         wanted: list[tuple[Split, str, int]] = [("validation", "eval_seeds", trials)]
-        if purpose == "train":
+        if kind.learns_from_rollouts:
             wanted.append(("train", "train_seeds", self.settings.train_scenes + trials * config.eval.held_out))
         elif config.eval.training_scenes:
             wanted.append(("train", "train_seeds", min(self.settings.train_scenes, trials)))

@@ -57,7 +57,7 @@ class OFTCheckpoint(Checkpoint):
             self.saved_hashes.append(SavedHashes(self.files.base.folder))
         self.config = self.files.config
         Architecture.check(self.config, self.files.config_file)
-        self.preprocessor = self._read_preprocessor()
+        self.image_config = self._read_preprocessor()
         if not self.file("tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json. {_FALLBACK}")
         self._tokenizer_files = {
@@ -161,7 +161,7 @@ class OFTCheckpoint(Checkpoint):
     def small_files(self) -> dict[str, bytes]:
         """What a saved checkpoint needs beside its weights."""
         files = {"config.json": self._read("config.json"), **self._tokenizer_files}
-        in_use = {_PREPROCESSOR: self.preprocessor, STATISTICS: self.statistics}
+        in_use = {_PREPROCESSOR: self.image_config, STATISTICS: self.statistics}
         return files | {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in in_use.items()}
 
     def _read(self, name: str) -> bytes:

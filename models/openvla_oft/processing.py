@@ -35,7 +35,7 @@ class Processor:
         self._space = self._tokenizer.get_vocab()["▁"]
         self._proprio_bounds = checkpoint.proprio_bounds
         # These are rounded to bf16, unlike the `means` and `stds` beside them, and are what the model was trained on.
-        towers = checkpoint.preprocessor["tvf_normalize_params"]
+        towers = checkpoint.image_config["tvf_normalize_params"]
         self._mean, self._std = (torch.tensor([t[name] for t in towers])[..., None, None] for name in ("mean", "std"))
         self.prompt_ids = functools.lru_cache(maxsize=4096)(self._prompt_ids)
 

@@ -106,7 +106,7 @@ def _write_shards(weights: Weights, folder: Path, dtype: torch.dtype | None) -> 
 def _write_small_files(checkpoint: OFTCheckpoint, folder: Path, dtype: torch.dtype) -> None:
     for name, content in checkpoint.small_files().items():
         (folder / name).write_bytes(content)
-    size, pixels = checkpoint.platform.image_size, checkpoint.preprocessor["tvf_normalize_params"]
+    size, pixels = checkpoint.platform.image_size, checkpoint.image_config["tvf_normalize_params"]
     # What the original needs, and a source such as SimpleVLA-RL's may lack.
     defaults: dict[str, dict[str, Any]] = {
         "processor_config.json": _PROCESSOR,

@@ -15,7 +15,7 @@ import sys
 from vla_rl.cli import main
 from vla_rl.preflight import plan as preflight
 from vla_rl.driver import supervisor
-preflight.open_policy_for = supervisor.private_ray = lambda *_, **__: sys.exit("reached the download")
+preflight.open_start = supervisor.private_ray = lambda *_, **__: sys.exit("reached the download")
 code = main(["train", "tabletop", "device=cuda", "ranks=1"])
 assert "torch" not in sys.modules
 sys.exit(code)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from helpers import ROOT, run
 from vla_rl.algorithms.cutoff import cut_off, remembered
 from vla_rl.algorithms.groups import sample_groups
+from vla_rl.algorithms.grpo import State
 from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.config.recipe import dotted, load_config
-from vla_rl.driver.train import Progress
 from vla_rl.env_actor.actor import EnvActor
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.episode import EpisodeSpec, Outcome
@@ -54,15 +54,15 @@ def test_cutoffs_depend_neither_on_which_episode_finished_first_nor_on_a_resume(
     for played in map(outcomes, steps):
         straight = remembered(straight, played)
         disturbed = remembered(disturbed, random.Random(seed).sample(played, len(played)))
-        disturbed = Progress.model_validate(json.loads(json.dumps(Progress(lengths=disturbed).model_dump()))).lengths
+        disturbed = State.model_validate(json.loads(json.dumps(State(lengths=disturbed).model_dump()))).lengths
         assert disturbed == straight and all(len(lengths) <= 64 for lengths in straight.values())
 
 
 @pytest.mark.parametrize(("cutoff", "length"), [(6, 6), (99, 32), (None, 32)])
 def test_an_episode_ends_as_a_failure_at_its_cutoff_or_the_horizon(cutoff, length):
-    host = EnvActor(dotted(load_config("tabletop", ["model.num_images=1"])), PLATFORM)
+    host = EnvActor(dotted(load_config("tabletop", ["model.num_images=1"])), PLATFORM, PLATFORM.preprocessor)
     replies = [host.serve({0: EpisodeSpec(0, "train", 0, 0, cutoff=cutoff)})[0][0]]
-    while replies[-1].observation is not None:
+    while not replies[-1].done:
         replies.append(host.serve({0: np.zeros((4, 4))})[0][0])
     assert sum(reply.steps for reply in replies) == length and not (replies[-1].success or replies[-1].terminated)
 

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.utils import images
 
 sides = st.integers(8, 70)
@@ -12,7 +13,7 @@ sides = st.integers(8, 70)
 
 @given(sides, sides, st.integers(0, 255), st.lists(st.sampled_from(sorted(images.STEPS)), max_size=3))
 def test_a_flat_grey_of_any_size_stays_that_grey(height, width, level, steps):
-    prepared = images.prepare(np.full((height, width, 3), level, np.uint8), steps, 24)
+    prepared = Preprocessor(24, tuple(steps))(np.full((height, width, 3), level, np.uint8))
     assert prepared.dtype == np.uint8 and prepared.shape == (24, 24, 3)
     assert (prepared == level).all()
 

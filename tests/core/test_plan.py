@@ -17,6 +17,7 @@ from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import HARDWARE, changed, config_from, dotted, load_config
 from vla_rl.errors import MachineError, RunError
+from vla_rl.jobs import SFT, TRAIN
 from vla_rl.learner.rollout.records import RecordStore, Spilled, recall
 from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import Allowance, Machine
@@ -51,7 +52,7 @@ def libero_7b(seven_b):
 
 def tensors(checkpoint, *settings):
     config = load_config("tabletop", ["ranks=8", "device=cuda", "precision=bf16", *settings])
-    return tensors_of(config, "train", checkpoint)
+    return tensors_of(config, TRAIN, checkpoint)
 
 
 def test_the_sizes_are_those_of_the_published_model(libero_7b, seven_b):
@@ -141,7 +142,7 @@ def test_envs_beyond_eight_never_cost_the_update_its_stage(libero_7b):
 
     def envs_and_stage(gib):
         def fits(job):
-            return estimate(job, "train", suite, checkpoint).gpu_peak <= gib * GIB
+            return estimate(job, TRAIN, suite, checkpoint).gpu_peak <= gib * GIB
 
         trimmed = fit_envs(job, fits)
         return trimmed.rollout.envs_per_rank, choose_sharding(trimmed, 8, fits)["memory.zero_stage"]
@@ -181,7 +182,7 @@ def test_a_job_that_cannot_fit_is_refused_unless_told(seven_b, tmp_path, monkeyp
 
     def notices(recipe, *settings):
         config = load_config(recipe, [f"model.path={seven_b}", f"output_dir={tmp_path / 'run'}", *settings])
-        return "".join(plan_job(config, "train", hardware).notices)
+        return "".join(plan_job(config, TRAIN, hardware).notices)
 
     for device, where in (("cuda", "a GPU, which has 23.4"), ("cpu", "this host, which has 64.0")):
         with pytest.raises(MachineError, match=rf"(?s){where} GiB free.*lora_rank=32.*memory\.check=false"):
@@ -197,7 +198,7 @@ def test_fine_tuning_without_validation_needs_no_memory_for_simulators(seven_b):
         config = load_config("tabletop", [*machine, "demos.path=any", f"sft.evaluate={validates}"])
         suite = open_suite(config.env)
         suite.actor_gpu_gib = 1
-        needs = estimate(config, "sft", suite, checkpoint)
+        needs = estimate(config, SFT, suite, checkpoint)
         assert needs.gpu["update"]["simulators"] == 8 * GIB * validates
         assert bool(needs.host["update"]["simulators"]) == validates
 

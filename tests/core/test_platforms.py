@@ -8,9 +8,11 @@ from vla_rl import InputError, RobotPlatform, load_policy
 from vla_rl.cli import main
 from vla_rl.config import plugins
 from vla_rl.config.recipe import load_config
+from vla_rl.jobs import EVAL
 from vla_rl.platforms import LIBERO, find_platform
 from vla_rl.preflight.choosing import open_policy_for
-from vla_rl.preflight.plan import find_versions_and_warnings
+from vla_rl.preflight.plan import Plan
+from vla_rl.preflight.warnings import find_versions_and_warnings
 from vla_rl.suite import open_suite
 
 ARM = """action_size: 3
@@ -130,5 +132,6 @@ def test_a_gripper_convention_other_than_the_suites_is_warned_of(arm):
     arm.write_text("base: tabletop\ngripper_dims: [3]")
     config = load_config("tabletop", [f"model.platform={arm}"])
     suite = open_suite(config.env)
-    _, [warning] = find_versions_and_warnings(config, "eval", suite, open_policy_for(config, suite))
+    checkpoint = open_policy_for(config, suite)
+    _, [warning] = find_versions_and_warnings(Plan(EVAL, config, checkpoint.platform, checkpoint, None, 0, []))
     assert warning == "The platform 'arm' has gripper_dims=[3], and the suite's own has []."

@@ -14,6 +14,7 @@ from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import load_config
 from vla_rl.errors import MachineError
+from vla_rl.jobs import KINDS, TRAIN
 from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import Allowance, Machine
 from vla_rl.preflight.memory import parameter_count
@@ -25,9 +26,9 @@ ROOMY = Machine(Allowance(8, "the mask"), Allowance(64 * GIB, "here"), None, 819
 
 @pytest.fixture
 def plan(tmp_path):
-    def make(*settings, recipe="tabletop", gpus=0, purpose="train", **limits):
+    def make(*settings, recipe="tabletop", gpus=0, job="train", **limits):
         config = load_config(recipe, [f"output_dir={tmp_path / 'run'}", *settings])
-        return plan_job(config, purpose, Hardware(8, gpus, machine=replace(ROOMY, **limits)))
+        return plan_job(config, KINDS[job], Hardware(8, gpus, machine=replace(ROOMY, **limits)))
 
     return make
 
@@ -55,7 +56,7 @@ def test_the_estimate_bounds_what_the_benchmark_measured(plan, settings, measure
 def test_the_estimate_counts_kept_episodes_only_in_training(plan):
     frames = 1000 * 4 * 8 * 32 * 32 * 3  # groups, episodes, chunks and pixels
     assert plan("train.groups=1004").host_memory - plan().host_memory >= frames
-    assert plan("train.groups=1004", purpose="eval").host_memory == plan(purpose="eval").host_memory
+    assert plan("train.groups=1004", job="eval").host_memory == plan(job="eval").host_memory
 
 
 def test_parameters_are_counted_from_the_files_or_before_a_download_from_their_index(tiny_checkpoint, tmp_path):
@@ -114,5 +115,5 @@ def test_libero_draws_a_frame_first_unless_it_runs_elsewhere(plan, libero, tiny_
     with pytest.raises(MachineError, match=r"Cannot draw with egl.*apt-get install libegl1"):
         plan(f"model.path={tiny_checkpoint}", recipe="libero_spatial")
     config = load_config("libero_spatial", [f"model.path={tiny_checkpoint}", f"output_dir={tmp_path / 'run'}"])
-    joined = plan_job(config, "train", Hardware(4, 0, is_cluster=True))
+    joined = plan_job(config, TRAIN, Hardware(4, 0, is_cluster=True))
     assert joined.notices == [] and joined.host_memory > 4 * 0.9 * GIB

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from helpers import SHIPPED, fingerprint
 from vla_rl import InputError
 from vla_rl.config.recipe import load_config
+from vla_rl.jobs import KINDS
 from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.continuing import as_continued, plan_run
 from vla_rl.runs.changes import describe_run
@@ -230,7 +231,7 @@ def test_a_copy_does_not_log_as_its_original(tmp_path):
 
 
 def planned(*words, command="train"):
-    plan, record = plan_run(load_config(words[0], words[1:]), command, Hardware(2, 0), command)
+    plan, record = plan_run(load_config(words[0], words[1:]), KINDS[command], Hardware(2, 0), command)
     with claim_folder(plan.config, record) as claimed:
         claimed.folder.metrics.append({"step": 0})
     return plan.config, claimed
@@ -256,7 +257,7 @@ def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_began_with(place
         assert not config.eval.held_out and config.algorithm.old_logprobs == "recompute"
     with pytest.raises(InputError, match=r"train\.lr was 5e-05, and is now 0\.0001"):
         planned("tabletop+1x24gb", "train.lr=1e-4", f"output_dir={first.folder.path}")
-    dry = as_continued(load_config("tabletop+1x24gb", [f"output_dir={first.folder.path}"]), "train")
+    dry = as_continued(load_config("tabletop+1x24gb", [f"output_dir={first.folder.path}"]), KINDS["train"])
     assert dry.train.lr == 5e-5 and not dry.eval.held_out
 
 

@@ -26,6 +26,7 @@ from vla_rl.env_actor.actor import EnvActor
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.episode import EpisodeSpec
 from vla_rl.preflight.choosing import open_policy_and_demos
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.suite import open_suite
 from vla_rl.utils import images
 
@@ -36,14 +37,17 @@ CONFIG = load_config("tabletop", ["model.num_images=1"])
 def recordings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tapes")
     specs = [EpisodeSpec(i, "train", i % 4, i, (0, i), recording=folder / str(i), by_expert=True) for i in range(12)]
-    replies, _ = EnvActor(dotted(CONFIG), PLATFORM).serve(dict(enumerate(specs)))
+    replies, _ = EnvActor(dotted(CONFIG), PLATFORM, PLATFORM.preprocessor).serve(dict(enumerate(specs)))
     assert all(reply.success for reply in replies.values())
     return [spec.recording for spec in specs]
 
 
 def test_a_policys_tape_replays_in_the_simulator(tmp_path):
     """So each action is beside the frame and the state from before it."""
-    spec, host = EpisodeSpec(0, "train", 2, 5, recording=tmp_path / "tape"), EnvActor(dotted(CONFIG), PLATFORM)
+    spec, host = (
+        EpisodeSpec(0, "train", 2, 5, recording=tmp_path / "tape"),
+        EnvActor(dotted(CONFIG), PLATFORM, PLATFORM.preprocessor),
+    )
     chunks = np.random.default_rng(0).uniform(-1, 1, (8, 4, 4)).astype(np.float32)
     for order in [spec, *chunks]:
         host.serve({0: order})
@@ -107,12 +111,12 @@ def test_statistics_are_those_of_the_training_episodes(recordings, monkeypatch):
 def test_an_example_is_what_a_rollout_would_show_with_the_chunk_that_follows(recordings):
     platform = PLATFORM.model_copy(update={"image_steps": ["jpeg", "lanczos", "center_crop"], "image_size": 24})
     open_data = functools.partial(RecordedEpisodes, "demos", ["wrist"], recordings)
-    episode, loader = open_data()[5], Loader(open_data, platform, 1)
+    episode, loader = open_data()[5], Loader(open_data, platform.preprocessor, platform.chunk_length, 1)
     last = len(episode.actions) - 1
     visits = [Visit(1, [0, 1, 2, 3], (0,)), Visit(5, [2, last, 0, 4], (1,))]
     plain = loader.load(visits, augment=False)
     (seen, chunk), (_, padded) = plain.batch(0)[1], plain.batch(1)[1]
-    assert np.array_equal(seen.images, platform.prepare_images(episode.frames("wrist", [2])))
+    assert np.array_equal(seen.images, list(map(platform.preprocessor, episode.frames("wrist", [2]))))
     assert np.array_equal(seen.proprio, episode.proprio[2]) and seen.instruction == "pick up the green block"
     assert np.array_equal(chunk, episode.actions[2:6]) and np.array_equal(padded, episode.actions[[last] * 4])
 
@@ -136,9 +140,9 @@ def test_only_a_platform_that_crops_gets_random_crops(monkeypatch):
     corners, crop, image = [], images.crop, np.zeros((20, 30, 3), np.uint8)
     monkeypatch.setattr(images, "crop", lambda *arguments: corners.append(arguments[2:]) or crop(*arguments))
     rng = np.random.default_rng(0)
-    assert prepare_augmented(image, ["lanczos"], 16, rng).shape == (16, 16, 3) and not corners
+    assert prepare_augmented(image, Preprocessor(16, ("lanczos",)), rng).shape == (16, 16, 3) and not corners
     for _ in range(50):
-        prepare_augmented(image, ["center_crop"], 16, rng)
+        prepare_augmented(image, Preprocessor(16, ("center_crop",)), rng)
     assert 0 <= np.min(corners) < 0.005 and 0.046 < np.max(corners) <= 1 - 0.9**0.5
 
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl.config.recipe import load_config
+from vla_rl.jobs import TRAIN
 from vla_rl.learner.balancing import plan_moves
 from vla_rl.learner.micro_batches import split_evenly
 from vla_rl.machine.hardware import Hardware
@@ -59,7 +60,7 @@ def test_the_default_keeps_as_many_checkpoints_as_fit(weights, free):
 def test_lora_has_the_peers_learning_rates_unless_others_are_given(tmp_path):
     def rates(*settings):
         (file := tmp_path / "mine.yaml").write_text("env.suite: tabletop")
-        config = plan_job(load_config(str(file), settings), "train", Hardware(2, 0)).config
+        config = plan_job(load_config(str(file), settings), TRAIN, Hardware(2, 0)).config
         return config.train.lr, config.sft.lr
 
     assert rates() == rates("model.lora_rank=0") == (5e-6, 5e-5)

@@ -11,6 +11,7 @@ from data.layouts import read
 from helpers import SHARED
 from vla_rl.errors import InputError
 from vla_rl.platforms import BRIDGE, LIBERO
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.utils import images
 
 sys.modules["keras"] = None  # it is not needed, and takes a third of the time of the import
@@ -48,7 +49,7 @@ def test_preprocessing_equals_tensorflows(shape, size):
     for name, step in STEPS.items():
         assert_equal(images.STEPS[name](image, size), step(image, size), but_for_ties=name == "lanczos")
         chained = step(chained, size)
-    assert_equal(images.prepare(image, LIBERO.image_steps, size), chained, but_for_ties=True)
+    assert_equal(Preprocessor(size, tuple(LIBERO.image_steps))(image), chained, but_for_ties=True)
 
 
 def assert_equal(ours, theirs, but_for_ties):

@@ -8,6 +8,7 @@ from data import layouts
 from helpers import random_checkpoint
 from vla_rl import InputError
 from vla_rl.config.recipe import load_config
+from vla_rl.jobs import SFT
 from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import ALOHA
 from vla_rl.preflight.plan import plan_job
@@ -24,7 +25,7 @@ def plan(tmp_path, monkeypatch):
     def plan(robot, *settings):
         demos = layouts.write_robotwin_pairs(tmp_path / robot, layouts.episodes(ALOHA, (16, 16)), robot=robot)
         keys = [f"model.path={start}", f"demos.path={demos}", "sft.evaluate=false", "sft.pad_chunks=true", *settings]
-        return plan_job(load_config("robotwin2_lift_pot", keys), "sft", Hardware(2, 0)).config.env
+        return plan_job(load_config("robotwin2_lift_pot", keys), SFT, Hardware(2, 0)).config.env
 
     return plan
 

@@ -8,6 +8,7 @@ import pytest
 from vla_rl import InputError
 from vla_rl.config.recipe import changed, load_config
 from vla_rl.envs.robotwin import screening
+from vla_rl.jobs import KINDS
 from vla_rl.suite import open_suite
 
 pytestmark = pytest.mark.usefixtures("robotwin")
@@ -40,9 +41,9 @@ def prepared(*settings, download=True):
     return filled(config, open_suite(config.env).prepare(config, download))
 
 
-def screened(purpose, *settings):
+def screened(job, *settings):
     config = prepared(*settings)
-    return open_suite(filled(config, open_suite(config.env).prepare_scenes(config, purpose)).env)
+    return open_suite(filled(config, open_suite(config.env).prepare_scenes(config, KINDS[job])).env)
 
 
 def test_with_the_planner_a_job_screens_what_it_needs_once(planner, tmp_path):

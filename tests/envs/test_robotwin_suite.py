@@ -11,6 +11,7 @@ from vla_rl import InputError
 from vla_rl.config.recipe import load_config
 from vla_rl.envs.robotwin import vulkan
 from vla_rl.errors import MachineError
+from vla_rl.jobs import EVAL
 from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import Machine
 from vla_rl.preflight import plan as preflight
@@ -139,6 +140,6 @@ def test_a_denoiser_error_stops_a_ray_traced_job_on_a_gpu(tmp_path, monkeypatch,
     settings = [f"model.path={checkpoint}", "device=cuda", f"output_dir={tmp_path / 'run'}"]
     hardware = Hardware(2, 1, is_cluster, None if is_cluster else Machine.read())
     with pytest.raises(MachineError, match=r"OIDN Error.*2\.3\.3"):
-        preflight.plan_job(load_config(f"robotwin2_{TASK}", settings), "eval", hardware)
+        preflight.plan_job(load_config(f"robotwin2_{TASK}", settings), EVAL, hardware)
     for device, shader in (("cuda", "default"), ("cpu", "rt")):
         assert suite_with(f"env.shader={shader}").graphics_check(device, thorough=False) is vulkan.SCENE_CHECK

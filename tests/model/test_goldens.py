@@ -132,12 +132,12 @@ def test_preprocessing_equals_tensorflows(name):
     assert_array_equal(images.jpeg_round_trip(frame), expected[f"{name}_jpeg"])
     assert_array_equal(images.center_crop(expected[f"{name}_resized"], 224), expected[f"{name}_cropped"])
     assert_array_equal(images.lanczos_resize(expected[f"{name}_jpeg"], 224), expected[f"{name}_resized"])
-    assert_array_equal(LIBERO.prepare_images([frame])[0], expected[f"{name}_cropped"])
+    assert_array_equal(LIBERO.preprocessor(frame), expected[f"{name}_cropped"])
 
 
 def test_aloha_crops_the_raw_frame():
     expected = golden("preprocess.npz")
-    assert_array_equal(ALOHA.prepare_images([expected["wide_frame"]])[0], expected["wide_cropped_direct"])
+    assert_array_equal(ALOHA.preprocessor(expected["wide_frame"]), expected["wide_cropped_direct"])
 
 
 def test_the_published_7b_config_gives_the_published_tensors():

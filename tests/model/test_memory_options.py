@@ -18,6 +18,7 @@ from vla_rl.cli import main
 from vla_rl.config import plugins
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import config_from
+from vla_rl.jobs import TRAIN
 from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import Observation
 from vla_rl.preflight.plan import plan_job
@@ -226,7 +227,7 @@ def test_a_moved_or_changed_base_is_named_and_can_be_pointed_at(runs, adapter, t
 
 def test_going_on_from_an_adapter_has_loras_learning_rates_unless_others_are_given(adapter):
     settings = {"env.suite": "tabletop", "model.path": str(adapter), "sft.lr": 3e-6}
-    config = plan_job(config_from(settings), "train", Hardware(2, 0)).config
+    config = plan_job(config_from(settings), TRAIN, Hardware(2, 0)).config
     assert (config.train.lr, config.sft.lr) == (1e-4, 3e-6)
 
 

@@ -207,7 +207,7 @@ def test_predict_takes_frames_in_any_usual_form_and_refuses_others(tiny_checkpoi
     assert chunk.shape == (8, 7)
     for form in (frame, frame[None], {"agentview": frame, "robot0_eye_in_hand": 255 - frame}):
         assert np.array_equal(policy.predict(form, "stack"), chunk)
-    assert np.array_equal(policy.predict(policy.platform.prepare_images([frame]), "stack", preprocess=False), chunk)
+    assert np.array_equal(policy.predict(policy.platform.preprocessor(frame), "stack", preprocess=False), chunk)
     assert not np.array_equal(policy.predict(frame, "stack", preprocess=False), chunk)
     for bad, cause in ((frame / 255, "uint8"), ([frame, frame], "num_images=1"), ({"top": frame}, "agentview")):
         with pytest.raises(InputError, match=cause):

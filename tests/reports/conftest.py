@@ -16,6 +16,7 @@ from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import changed, load_config
 from vla_rl.driver.results import Weights, build_results
 from vla_rl.episode import EpisodeSpec, Outcome
+from vla_rl.jobs import KINDS
 from vla_rl.protocols import simulator
 from vla_rl.protocols.naming import choose_protocol
 from vla_rl.runs.changes import describe_run
@@ -60,7 +61,7 @@ def write_run(
             checkpoint.recorded_settings = _shipped().recorded_settings
             job = SimpleNamespace(config=config, suite=suite, checkpoint=checkpoint, checkpoint_sha256=start)
             job.warnings, job.count_faults, job.simulator_versions = [], dict, simulator.describe(config).versions
-            job.folder, job.from_scratch = claim.folder, False
+            job.folder, job.kind = claim.folder, KINDS[command.split()[0]]
             weights = at_start = Weights(0, start, start)
             if not command.startswith("eval"):
                 step = rows[-1]["step"] if rows else config.train.steps
@@ -84,7 +85,7 @@ def write_run(
 @pytest.fixture
 def make_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for module in ("evaluation.results", "runtime.simulator"):
+    for module in ("driver.results", "protocols.simulator"):
         monkeypatch.setattr(f"vla_rl.{module}.version", _version)
     return lambda name, *more, **options: write_run(tmp_path / name, *more, **options)
 

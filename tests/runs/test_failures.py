@@ -58,16 +58,17 @@ class Inner:
         sys.exit(3)
 
 with pytest.raises(ProcessFailed) as died, private_ray(2, 0) as cluster:
-    from vla_rl.runtime.worker import Worker, ready
+    from vla_rl.runtime.ray_worker import RayWorker
+    from vla_rl.runtime.worker import Launch
 
     def call(worker, method):
-        worker.send(method)
-        while not ready([worker], 0.1):
-            if worker.is_silent():
-                raise ProcessFailed(worker.explain_silence())
+        worker.send(getattr(Inner, method))
+        while not worker.ready([worker], 0.1):
+            if explain := worker.hang():
+                raise ProcessFailed(explain())
         return worker.take()
 
-    stopped, leaving = Worker("env 0", Inner, (), 3), Worker("env 1", Inner, (), 60)
+    stopped, leaving = RayWorker("env 0", Inner, Launch(3)), RayWorker("env 1", Inner, Launch(60))
     child = psutil.Process(call(stopped, "spawn"))
     os.kill(stopped.identity.pid, signal.SIGSTOP)
     with pytest.raises(ProcessFailed, match="held by SIGSTOP"):

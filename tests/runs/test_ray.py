@@ -56,7 +56,11 @@ with private_ray(cpus=2, gpus=0):
 
 CARDS = """
 import json, os, sys
-from vla_rl.config.recipe import load_config
+from vla_rl.config.recipe import load_config, resolve
+from vla_rl.driver.ranks import Ranks
+from vla_rl.jobs import EVAL
+from vla_rl.platforms import LIBERO
+from vla_rl.preflight.plan import Plan
 from vla_rl.runtime.cluster import private_ray
 from vla_rl.machine.hardware import Hardware
 from vla_rl.runtime.stopping import StopRequest
@@ -68,21 +72,20 @@ class Cards:
     def own(self):
         return os.environ.get("CUDA_VISIBLE_DEVICES")
     def both(self):
-        from vla_rl.runtime.worker_env import runtime_env
-        from vla_rl.runtime.worker import Worker
+        from vla_rl.runtime.ray_worker import RayWorker
+        from vla_rl.runtime.worker import Launch
         from vla_rl.suite import open_suite
         variables = open_suite(load_config("robotwin2_lift_pot").env).actor_environment()
-        env = Worker("env", Cards, (), 60, num_cpus=0, runtime_env=runtime_env(variables))
-        env.send("own")
+        env = RayWorker("env", Cards, Launch(60, variables))
+        env.send(Cards.own)
         return self.own(), env.take()
 
-plan = Hardware.of_this_machine().plan(load_config("tabletop", ["device=auto"]), 1)
-config = load_config("tabletop", [f"{key}={value}" for key, value in plan.items()])
+machine = Hardware.of_this_machine().plan(load_config("tabletop", ["device=auto"]), 1)
+config = resolve(load_config("tabletop"), machine | {"env.max_steps": 1})
 with private_ray(2, config.ranks) as cluster:
-    from vla_rl.driver.ranks import Ranks
-    ranks = Ranks(config, cluster, 1, StopRequest(1), print)
+    ranks = Ranks(Plan(EVAL, config, LIBERO, None, None, 0, []), cluster, 1, StopRequest(1), None)
     ranks.launch(Cards)
-    print(json.dumps(sorted(ranks.call("both"))))
+    print(json.dumps(sorted(ranks.call(Cards.both))))
 """
 
 

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from helpers import PLUGINS, example, published_checkpoint, read_metrics, read_results, simplevla_line, vla_rl
 from vla_rl.cli import main
 from vla_rl.config.recipe import load_config
+from vla_rl.jobs import EVAL
 from vla_rl.preflight.choosing import open_policy_for
-from vla_rl.preflight.plan import find_versions_and_warnings
+from vla_rl.preflight.plan import Plan
+from vla_rl.preflight.warnings import find_versions_and_warnings
 from vla_rl.suite import open_suite
 
 pytestmark = pytest.mark.usefixtures("robotwin")
@@ -66,7 +68,8 @@ def test_a_training_step_with_14_by_25_actions_and_proprio(tmp_path, checkpoint)
     config = load_config("robotwin2_stack_blocks_two", [f"model.path={tmp_path / 'out'}", "env.shader=default"])
     suite = open_suite(config.env)
     warning = "The checkpoint was trained with env.chunk_mode=spline, and this run has per_action."
-    assert warning in find_versions_and_warnings(config, "eval", suite, open_policy_for(config, suite))[1]
+    checkpoint = open_policy_for(config, suite)
+    assert warning in find_versions_and_warnings(Plan(EVAL, config, checkpoint.platform, checkpoint, None, 0, []))[1]
     assert 0 < (after - before).abs().max() < 1e-4
 
 

@@ -145,10 +145,15 @@ def test_a_lora_run_is_served_with_a_key_until_a_signal(tmp_path, monkeypatch, n
 
 def test_the_example_client_gets_the_outcomes_of_evals_env_actor(serve, tabletop, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
-    host, episodes = EnvActor(dotted(load_config("tabletop", ["model.num_images=1"])), tabletop.platform), []
+    host, episodes = (
+        EnvActor(
+            dotted(load_config("tabletop", ["model.num_images=1"])), tabletop.platform, tabletop.platform.preprocessor
+        ),
+        [],
+    )
     for task, trial in np.ndindex(4, 3):
         reply, steps = host.serve({0: EpisodeSpec(0, "validation", task, trial)})[0][0], 0
-        while reply.observation:
+        while not reply.done:
             reply = host.serve({0: tabletop.predict_batch([reply.observation])[0]})[0][0]
             steps += reply.steps
         episodes.append({"task": task, "trial": trial, "success": reply.success, "steps": steps})

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 from helpers import SHIPPED, python, random_checkpoint
 from vla_rl import InputError, load_policy
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.serving import wire
 from vla_rl.serving.protocols import Protocols
 from vla_rl.utils import images
@@ -83,7 +84,7 @@ def test_openpis_aloha_client_sends_channels_first_with_bars_and_no_prompt(serve
 @pytest.mark.parametrize("client_resizes", [True, False])
 def test_ofts_client_gets_a_chunk_in_the_datas_convention_and_no_step_twice(serve, arm, shown, client_resizes):
     raw, seen = frames(2, 256, 256), shown(arm)
-    sent = [images.prepare(frame, ["jpeg", "lanczos"], 224) for frame in raw] if client_resizes else raw
+    sent = [Preprocessor(224, ("jpeg", "lanczos"))(frame) for frame in raw] if client_resizes else raw
     request = {"wrist_image": sent[1], "full_image": sent[0], "state": np.zeros(8), "instruction": TEXT}
     status, chunk = serve(arm).act(request)
     assert status == 200 and isinstance(chunk, list)

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Batch:
     """
 
     def __init__(self, sampler: Iterator[Group], config: Config) -> None:
-        self._algorithm, self._wanted = config.algorithm, config.train.groups
+        self._algorithm, self._wanted, self._attempts = config.algorithm, config.train.groups, config.faults.attempts
         self._sampler = itertools.islice(sampler, self._wanted + int(config.train.top_up * self._wanted))
         self._unfinished: dict[int, list[Outcome]] = defaultdict(list)
         self._scorer = Scorer(config.algorithm, config.env.max_steps)
@@ -68,6 +69,32 @@ class Batch:
     @property
     def outcomes(self) -> list[Outcome]:
         return [outcome for group in self.kept + self.dropped for outcome in group]
+
+    @property
+    def steps(self) -> int:
+        """Env steps, of dropped groups too."""
+        return sum(outcome.steps for outcome in self.outcomes)
+
+    def warnings(self) -> Iterator[str]:
+        for outcome in self.skipped:
+            yield f"Skipped task {outcome.spec.task}, training trial {outcome.spec.trial}: {outcome.skipped}"
+        for outcome in self.faulted:
+            yield f"Gave up a group after {self._attempts} faults. The last: {outcome.fault}"
+
+    def metrics(self) -> dict[str, float]:
+        outcomes = self.outcomes
+        means: dict[str, list[float]] = {
+            "rollout/success_rate": [outcome.success for outcome in outcomes],
+            "rollout/reward": [outcome.reward for outcome in outcomes],
+            "rollout/custom_reward": list(self.rewards.values()) if self._algorithm.reward else [],
+        }
+        return {name: fmean(values) for name, values in means.items() if values} | {
+            "rollout/episodes": len(outcomes),
+            "groups/kept": len(self.kept),
+            "groups/dropped": len(self.dropped),
+            "groups/skipped": len(self.skipped),
+            "groups/faulted": len(self.faulted),
+        }
 
     @property
     def drawn(self) -> int:

@@ -37,13 +37,12 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) ->
     return (torch.expm1(-gap) + gap).clamp(max=10)
 
 
-def action_weight(average: str, steps: int, episodes: float, all_steps: float, horizon: int | None) -> float:
+def action_weight(average: str, steps: int, episodes: float, all_steps: float, horizon: int) -> float:
     """The share in the loss of each action of an episode of `steps`, among `episodes` with `all_steps` together."""
     if average == "episode":
         return 1 / (steps * episodes)
     if average == "token":
         return 1 / all_steps
-    assert horizon
     return 1 / (horizon * episodes)
 
 

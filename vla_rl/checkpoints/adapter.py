@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from vla_rl.checkpoint import MERGED_LORA, Checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.storage import readers
 from vla_rl.storage.record import Base
 from vla_rl.utils.limits import refuse_lfs_pointer
@@ -34,6 +35,10 @@ class AdapterCheckpoint(Checkpoint):
     @property
     def base(self) -> Checkpoint:
         return self._base
+
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return self._base.preprocessor
 
     def as_base(self, sha256: str) -> Base:
         """A run that goes on from an adapter saves adapters of the same base."""

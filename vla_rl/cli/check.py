@@ -13,8 +13,8 @@ from vla_rl.config.schema import Config
 from vla_rl.doctor.recipe import check_demonstrations
 from vla_rl.doctor.suite_contract import TaskCheck
 from vla_rl.errors import InputError, MachineError, RunError
+from vla_rl.preflight.checks import check_graphics
 from vla_rl.preflight.choosing import choose_platform, config_for_sft, open_policy_before_sft
-from vla_rl.preflight.plan import check_graphics
 from vla_rl.real_robot import RealRobot
 from vla_rl.suite import GPU_UUID_VARIABLE, Suite, open_suite
 from vla_rl.utils.lifetime import die_with_parent

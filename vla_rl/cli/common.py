@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from vla_rl import simplevla
 from vla_rl.config.recipe import config_from, load_config, parse_overrides, to_yaml
 from vla_rl.config.schema import Config
+from vla_rl.jobs import JobKind
 from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight import plan
 from vla_rl.preflight.continuing import as_continued
-from vla_rl.preflight.memory import Purpose
-from vla_rl.preflight.plan import plan_job
 from vla_rl.utils import console
 
 
@@ -39,10 +39,7 @@ def _parse_line(words: list[str]) -> dict[str, str | None]:
     return values
 
 
-def dry_run(config: Config, purpose: Purpose) -> None:
+def dry_run(config: Config, kind: JobKind) -> None:
     if config.ray.address:
         console.warn(f"The cluster at ray.address={config.ray.address} was not asked; this machine stands in for it.")
-    plan = plan_job(as_continued(config, purpose), purpose, Hardware.of_this_machine(), warn=console.warn)
-    for notice in plan.notices:
-        console.warn(notice)
-    print(to_yaml(plan.config), end="")
+    print(to_yaml(plan.dry_run(as_continued(config, kind), kind, Hardware.of_this_machine(), console.warn)), end="")

@@ -4,9 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.common import add_dry_run, dry_run, read_config
 from vla_rl.config.schema import Config
-from vla_rl.driver.evaluate import evaluate
-from vla_rl.driver.job import Job
-from vla_rl.driver.results import Weights
+from vla_rl.driver.evaluate import EvalJob, ValOnlyJob
 from vla_rl.driver.supervisor import run_job
 from vla_rl.utils import console
 
@@ -22,10 +20,6 @@ def run(arguments: Namespace) -> None:
 
 def score(config: Config, arguments: Namespace) -> None:
     if arguments.dry_run:
-        return dry_run(config, "eval")
-
-    def work(job: Job) -> None:
-        evaluate(job, Weights.at_start(job), {"step": 0, "env_steps": 0}, training_scenes=not arguments.val_only)
-
-    folder = run_job(config, "eval", work, "--val-only" if arguments.val_only else "")
+        return dry_run(config, EvalJob.kind)
+    folder = run_job(config, ValOnlyJob if arguments.val_only else EvalJob)
     console.say(f"results.json and report.html are in {folder.path}")

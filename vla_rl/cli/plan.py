@@ -6,16 +6,18 @@ from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.common import read_config
 from vla_rl.config.recipe import changed
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.demonstrations import formats
 from vla_rl.errors import InputError, RunError
+from vla_rl.jobs import KINDS, JobKind
 from vla_rl.machine.gpus import read_cards
 from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.checks import check_memory_options
 from vla_rl.preflight.choosing import config_for_sft, open_policy_before_sft, open_policy_for
 from vla_rl.preflight.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, usual_card
 from vla_rl.preflight.fitting import choose_sharding, fit_envs, settings_that_fit, spell, with_changes
-from vla_rl.preflight.memory import LEARNING, Purpose, estimate, tensors_of
-from vla_rl.preflight.plan import check_memory_options, machine_settings
+from vla_rl.preflight.memory import estimate, tensors_of
+from vla_rl.preflight.plan import resolve_for
 from vla_rl.preflight.tensors import Parts, Tensors, total
 from vla_rl.protocols.naming import choose_protocol
 from vla_rl.real_robot import NAME as REAL_ROBOT
@@ -38,18 +40,17 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     _check_options(arguments)
-    (config, purpose), hardware = _choose_job(read_config(arguments), arguments.job), Hardware.of_this_machine()
+    (config, kind), hardware = _choose_job(read_config(arguments), arguments.job), Hardware.of_this_machine()
     if (gpus := arguments.gpus) is not None:
         hardware = Hardware(_CORES_A_GPU * (gpus or config.ranks or 1), gpus)
         config = changed(config, ({"device": "cuda", "ranks": gpus} if gpus else {"device": "cpu"}))
     suite = open_suite(config.env)
-    checkpoint = (open_policy_before_sft if purpose == "sft" else open_policy_for)(config, suite)
+    checkpoint = (open_policy_before_sft if kind.learns_from_demos else open_policy_for)(config, suite)
     model = {f"model.{key}": value for key, value in checkpoint.settings}
     protocol = choose_protocol(config, suite, checkpoint)
-    job = changed(config, machine_settings(config, hardware, suite) | model | protocol)
+    job = resolve_for(config, hardware, suite, model | protocol)
     suite = open_suite(job.env)
-    check_memory_options(job, purpose)
-    assert job.ranks
+    check_memory_options(job, kind)
     if job.device == "cpu" and arguments.gpu_memory:
         raise InputError("--gpu-memory is given, but the job would run on the CPU. Add --gpus N.")
     here = min((card.free for card in read_cards(job.ranks)), default=None) if gpus is None else None
@@ -57,22 +58,22 @@ def run(arguments: Namespace) -> None:
     host = arguments.host_memory and arguments.host_memory * GIB
     ranks_a_host = min(job.ranks, arguments.gpus_per_host)
     group_unit = math.gcd(job.ranks, ranks_a_host)  # as for hosts with unequal numbers of ranks
-    estimated = functools.partial(estimate, purpose=purpose, suite=suite, checkpoint=checkpoint, ranks=ranks_a_host)
+    estimated = functools.partial(estimate, kind=kind, suite=suite, checkpoint=checkpoint, ranks=ranks_a_host)
 
-    def fits(config: Config) -> bool:
+    def fits(config: ResolvedConfig) -> bool:
         needs = estimated(config)
         return not (card and needs.gpu_peak > card) and not (host and needs.host_peak > host)
 
     asked = job
     if config.rollout.envs_per_rank is None and fits(fewer := fit_envs(job, fits)):
         job = fewer  # as the job itself would
-    sharding = choose_sharding(job, group_unit, fits) if purpose in LEARNING else {}
+    sharding = choose_sharding(job, group_unit, fits) if kind.learns else {}
     job = with_changes(job, sharding)
-    needs, tensors = estimated(job), tensors_of(job, purpose, checkpoint)
+    needs, tensors = estimated(job), tensors_of(job, kind, checkpoint)
     console.say(checkpoint.describe())
-    trained = "" if purpose == "eval" else f", of which {tensors.trained:,} are trained"
+    trained = "" if not kind.learns else f", of which {tensors.trained:,} are trained"
     console.say(
-        f"  {tensors.parameters:,} parameters{trained}\nJob: {purpose} ranks={job.ranks} device={job.device} "
+        f"  {tensors.parameters:,} parameters{trained}\nJob: {kind.name} ranks={job.ranks} device={job.device} "
         f"precision={job.precision} rollout.envs_per_rank={job.rollout.envs_per_rank} "
         f"train.micro_batch_chunks={job.train.micro_batch_chunks or 'auto (counted as 1)'} {spell(sharding)}".rstrip()
     )
@@ -83,11 +84,11 @@ def run(arguments: Namespace) -> None:
     console.say(_table(f"GiB on a host with {ranks_a_host} of the ranks", needs.host))
     if needs.spilled:
         console.say(f"Up to {needs.spilled / GIB:.1f} GiB more of episodes go to that host's $TMPDIR.")
-    if purpose in LEARNING:
-        console.say(_disk(job, purpose, tensors))
+    if kind.learns:
+        console.say(_disk(job, kind, tensors))
     if (sizes := checkpoint.sizes(4)) and sizes.flops and (arguments.tflops or (card and job.device == "cuda")):
-        flops = flops_by_phase(job, purpose, suite, checkpoint.platform, sizes)
-        console.say(_time(job, purpose, flops, arguments.tflops, card or 0))
+        flops = flops_by_phase(job, kind, suite, checkpoint.platform, sizes)
+        console.say(_time(job, kind, flops, arguments.tflops, card or 0))
 
     limits = [("each GPU", needs.gpu_peak, card), ("a host", needs.host_peak, host)]
     verdict = ", and ".join(
@@ -95,22 +96,22 @@ def run(arguments: Namespace) -> None:
     )
     if fits(job):
         return console.say(f"\nIt fits: {verdict}." if verdict else "\nGive --gpu-memory or --host-memory to check it.")
-    changes = settings_that_fit(asked, purpose, fits)
+    changes = settings_that_fit(asked, kind, fits)
     fix = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit: it needs more or larger devices."
     raise RunError(f"It does not fit: {verdict}.\n{fix}")
 
 
-def _choose_job(config: Config, asked: Purpose | None) -> tuple[Config, Purpose]:
+def _choose_job(config: Config, asked: str | None) -> tuple[Config, JobKind]:
     for_sft = config_for_sft(config) if asked in (None, "sft") else config
-    purpose = asked or ("sft" if for_sft.env.suite == REAL_ROBOT else "train")
-    if config.demos.path and purpose != "sft":
-        console.warn(f"This plans {purpose}, which does not read demos.path. For fine-tuning, add --job sft.")
+    kind = KINDS[asked or ("sft" if for_sft.env.suite == REAL_ROBOT else "train")]
+    if config.demos.path and not kind.learns_from_demos:
+        console.warn(f"This plans {kind.name}, which does not read demos.path. For fine-tuning, add --job sft.")
     elif config.demos.path:
         try:
             formats.check(config.demos)
         except InputError as error:  # a plan may be for another machine
             console.warn(str(error))
-    return for_sft, purpose
+    return for_sft, kind
 
 
 def _check_options(arguments: Namespace) -> None:
@@ -120,32 +121,30 @@ def _check_options(arguments: Namespace) -> None:
             raise InputError(f"--{name.replace('_', '-')} {value} is out of range. Give a number from 1 to 999999.")
 
 
-def _disk(job: Config, purpose: str, tensors: Tensors) -> str:
-    schedule, sizes = (
-        job.sft if purpose == "sft" else job.train,
-        CheckpointBytes(4 * tensors.sharded, 8 * tensors.trained),
-    )
-    saves = count_saves(schedule.save_every, schedule.steps)
+def _disk(job: Config, kind: JobKind, tensors: Tensors) -> str:
+    (steps, every), sizes = kind.schedule(job), CheckpointBytes(4 * tensors.sharded, 8 * tensors.trained)
+    saves = count_saves(every, steps)
     kept = min(job.train.keep_checkpoints or sizes.default_keep(), saves)
-    best = " and the best" * (purpose == "train")
+    best = " and the best" * (kind.learns_from_rollouts)
     return (
         f"\nDisk: up to {sizes.peak(kept) / 1e9:.3g} GB for the whole run, which keeps {kept} of its {saves} "
         f"checkpoints{best} ({sizes.weights / 1e9:.3g} GB each, and {sizes.optimizer / 1e9:.3g} GB of optimiser state)."
     )
 
 
-def _time(job: Config, purpose: str, flops: dict[str, float], tflops: float | None, card: float) -> str:
-    assert job.ranks
+def _time(job: ResolvedConfig, kind: JobKind, flops: dict[str, float], tflops: float | None, card: float) -> str:
     name, guess = usual_card(card / GIB)
     seconds = {phase: count / (job.ranks * (tflops or guess) * 1e12) for phase, count in flops.items()}
     time = spell_duration(whole := sum(seconds.values()))
-    if purpose != "eval":
-        steps = job.sft.steps if purpose == "sft" else job.train.steps
+    if kind.learns:
+        steps = kind.schedule(job)[0]
         phases = ", ".join(f"{phase} {spell_duration(part)}" for phase, part in seconds.items())
         time += f" a step ({phases}), and {spell_duration(whole * steps)} for {steps} steps"
     assumed = [f"{tflops:g} TFLOP/s" if tflops else f"{guess} TFLOP/s (a guess for {name}; see --tflops)"]
-    assumed += [f"episodes of {MEAN_LENGTH:.0%} of the horizon", "simulators that keep up"] * (purpose != "sft")
-    assumed += [f"{KEPT_GROUPS:.0%} of groups kept"] * (purpose == "train" and job.algorithm.filter)
+    assumed += [f"episodes of {MEAN_LENGTH:.0%} of the horizon", "simulators that keep up"] * (
+        not kind.learns_from_demos
+    )
+    assumed += [f"{KEPT_GROUPS:.0%} of groups kept"] * (kind.learns_from_rollouts and job.algorithm.filter)
     return f"Time: about {time}.\n  It assumes {', '.join(assumed)}."
 
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from vla_rl.cli.common import add_dry_run, dry_run
 from vla_rl.config.recipe import load_config
-from vla_rl.driver.sft import fine_tune
+from vla_rl.driver.sft import SftJob
 from vla_rl.driver.supervisor import run_job
 from vla_rl.preflight.choosing import config_for_sft
 
@@ -14,5 +14,5 @@ add_options = add_dry_run
 def run(arguments: Namespace) -> None:
     config = config_for_sft(load_config(arguments.recipe, arguments.overrides))
     if arguments.dry_run:
-        return dry_run(config, "sft")
-    run_job(config, "sft", fine_tune)
+        return dry_run(config, SftJob.kind)
+    run_job(config, SftJob)

@@ -1,6 +1,7 @@
 """Recipes and overrides in, a `Config` out; and back to a recipe."""
 
 import difflib
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import create_model
 
 from vla_rl.config import plugins
 from vla_rl.config.files import UNSET, read_json, read_keys
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import Config, EnvSettings, ResolvedConfig
 from vla_rl.config.validation import Settings, expand_home, keys, validate
 from vla_rl.errors import InputError, unknown
 from vla_rl.utils import limits
@@ -79,10 +80,22 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:
 
 def config_from(values: dict[str, Any]) -> Config:
     """Builds a config from dotted keys. The suite decides which keys `env` has."""
+    return validate(_config_type(_env_type(values), resolved=False), values)
+
+
+def resolved_from(values: dict[str, Any]) -> ResolvedConfig:
+    return validate(_config_type(_env_type(values), resolved=True), values)
+
+
+def _env_type(values: dict[str, Any]) -> type[EnvSettings]:
     if not isinstance(values.get("env.suite"), str):
         raise InputError(f"The recipe names no suite. Set env.suite to one of: {', '.join(plugins.names('suite'))}.")
-    sections: dict[str, Any] = {"env": plugins.load_class("suite", values["env.suite"]).settings_type}
-    return validate(create_model("Config", __base__=Config, **sections), values)
+    return plugins.load_class("suite", values["env.suite"]).settings_type
+
+
+@functools.cache
+def _config_type(env: Any, resolved: bool) -> Any:
+    return create_model("Config", __base__=ResolvedConfig if resolved else Config, env=env)
 
 
 def dotted(config: Config) -> dict[str, Any]:
@@ -102,6 +115,11 @@ def given_keys(config: Config) -> set[str]:
 
 def changed(config: Config, values: dict[str, Any]) -> Config:
     return config_from(dotted(config) | values)
+
+
+def resolve(config: Config, values: dict[str, Any]) -> ResolvedConfig:
+    """`values` must give each key that a resolved config requires, and that `config` leaves unset."""
+    return resolved_from(dotted(config) | values)
 
 
 def to_yaml(config: Config) -> str:

@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from vla_rl.config import roles
@@ -205,6 +206,8 @@ class Config(Settings):
     """Where the ranks run: cpu, cuda, or auto for cuda if there is a GPU."""
     ranks: roles.Machine[PositiveInt | None] = None
     """Policy processes, over all nodes; each takes one GPU. Default: every GPU, or 1 on the CPU."""
+    in_process: roles.Operation[bool] = False
+    """Run one rank inside the launching process, so that breakpoints work. A fault then ends the job."""
     precision: roles.Acting[Literal["float32", "bf16"] | None] = None
     """float32 or bf16 compute. Trained weights stay float32. Default: bf16 on GPUs, float32 on the CPU."""
     compile: roles.Operation[Literal["auto"] | bool] = "auto"
@@ -222,3 +225,36 @@ class Config(Settings):
     log: LogSettings = LogSettings()
     faults: FaultSettings = FaultSettings()
     ray: RaySettings = RaySettings()
+
+    @model_validator(mode="after")
+    def _one_rank_in_process(self) -> "Config":
+        if self.in_process and (self.ray.address or self.ranks not in (None, 1)):
+            raise ValueError("in_process=true runs one rank on this machine. Leave ranks and ray.address out.")
+        return self
+
+
+class ResolvedEnv(EnvSettings):
+    """For type checkers. At run time the section has the suite's own class."""
+
+    max_steps: roles.Env[PositiveInt]
+
+
+class ResolvedRollout(RolloutSettings):
+    envs_per_rank: roles.Machine[PositiveInt]
+    envs_per_actor: roles.Machine[PositiveInt]
+
+
+class ResolvedConfig(Config):
+    """What planning returns: the keys that depend on the hardware or the protocol all have values."""
+
+    device: roles.Operation[Literal["cpu", "cuda"]]
+    ranks: roles.Machine[PositiveInt]
+    precision: roles.Acting[Literal["float32", "bf16"]]
+    env: ResolvedEnv
+    rollout: ResolvedRollout
+
+    @model_validator(mode="after")
+    def _has_horizon(self) -> "ResolvedConfig":
+        if not self.env.max_steps:
+            raise ValueError("A resolved config needs env.max_steps.")
+        return self

@@ -1,22 +1,22 @@
 """OpenVLA's image augmentation: a crop of 90% of the area at a random place, then a change of colours."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.utils import images
 
 
-def prepare_augmented(image: np.ndarray, steps: Sequence[str], size: int, rng: np.random.Generator) -> np.ndarray:
-    """`images.prepare` for training. Only a policy that will see centre crops is trained on crops."""
-    for step in steps:
+def prepare_augmented(image: np.ndarray, preprocessor: Preprocessor, rng: np.random.Generator) -> np.ndarray:
+    """Preprocesses a frame for training. Only a policy that will see centre crops is trained on crops."""
+    size = preprocessor.size
+    for step in preprocessor.steps:
         if step == "center_crop":
             image = images.crop(image, size, *rng.uniform(0, images.CROP_MARGIN, 2))
         else:
             image = images.STEPS[step](image, size)
     brightness, hue = rng.uniform(-0.2, 0.2), rng.uniform(-0.05, 0.05)
     contrast, saturation = rng.uniform(0.8, 1.2, 2).tolist()
-    return recolour(images.bicubic_resize(image, size), brightness, contrast, saturation, hue)
+    return recolour(preprocessor.resize(image), brightness, contrast, saturation, hue)
 
 
 def recolour(image: np.ndarray, brightness: float, contrast: float, saturation: float, hue: float) -> np.ndarray:

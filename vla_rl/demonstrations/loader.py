@@ -8,8 +8,9 @@ import numpy as np
 from vla_rl.demonstrations.augment import prepare_augmented
 from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.order import WINDOW, Visit
-from vla_rl.platforms import Observation, RobotPlatform
-from vla_rl.utils import activity, images
+from vla_rl.platforms import Observation
+from vla_rl.preprocessing import Preprocessor
+from vla_rl.utils import activity
 
 Example = tuple[Observation, np.ndarray]  # with the chunk that follows it, unnormalised
 
@@ -30,15 +31,21 @@ class Visited(NamedTuple):
 
 
 class Loader:
-    def __init__(self, open_data: Callable[[], Demonstrations], platform: RobotPlatform, num_images: int) -> None:
+    def __init__(
+        self,
+        open_data: Callable[[], Demonstrations],
+        preprocessor: Preprocessor,
+        chunk_length: int,
+        num_images: int | None,
+    ) -> None:
         activity.note("opening the demonstrations")
-        self._data, self._platform = open_data(), platform
+        self._data, self._chunk_length = open_data(), chunk_length
         self._cameras = self._data.cameras[:num_images]
         # That step gives a simulator's frames the loss that such data has had already.
-        self._steps = [step for step in platform.image_steps if not (step == "jpeg" and self._data.was_jpeg)]
+        self._preprocessor = preprocessor.without("jpeg") if self._data.was_jpeg else preprocessor
 
     def load(self, visits: Sequence[Visit], augment: bool) -> Visited:
-        size, ahead = self._platform.image_size, np.arange(self._platform.chunk_length)
+        size, ahead = self._preprocessor.size, np.arange(self._chunk_length)
         pictures = np.empty((len(visits), WINDOW, len(self._cameras), size, size, 3), np.uint8)
         states, instructions, actions = [], [], []
         for visit, seen in zip(visits, pictures, strict=True):
@@ -56,5 +63,4 @@ class Loader:
         )
 
     def _prepare(self, frame: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        size = self._platform.image_size
-        return prepare_augmented(frame, self._steps, size, rng) if rng else images.prepare(frame, self._steps, size)
+        return prepare_augmented(frame, self._preprocessor, rng) if rng else self._preprocessor(frame)

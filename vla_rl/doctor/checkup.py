@@ -7,11 +7,10 @@ from vla_rl.config import plugins
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DEADLINE
-from vla_rl.doctor.recipe import actors_per_rank, purpose_of
+from vla_rl.doctor.recipe import actors_per_rank, kind_of
 from vla_rl.errors import InputError
 from vla_rl.preflight import resources
 from vla_rl.preflight.choosing import config_for_sft
-from vla_rl.preflight.memory import simulates
 from vla_rl.suite import open_suite, suite_type
 from vla_rl.utils.checks import Check
 
@@ -52,7 +51,7 @@ def _of_recipe(config: Config) -> list[Check]:
     def check(name: str, fix: str) -> Check:
         return Check(name, f"{_RECIPE}:check_{name}", fix, (dotted(config),), {"HF_HUB_OFFLINE": "1"})
 
-    has_envs = simulates(config, purpose_of(config))
+    has_envs = kind_of(config).simulates(config)
     checks = [check("settings", "See docs/settings.md."), *[check("simulator", fetch)] * has_envs]
     checks.append(check("checkpoint", fetch))
     if config.demos.path:

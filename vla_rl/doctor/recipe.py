@@ -1,19 +1,19 @@
 """Probes of what a recipe needs. They download nothing, and take the recipe as dotted keys."""
 
-import math
 from typing import Any
 
-from vla_rl.config.recipe import changed, config_from
-from vla_rl.config.schema import Config
+from vla_rl.config.recipe import changed, config_from, resolve
+from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.demonstrations.statistics import compute_in_subprocess
 from vla_rl.errors import InputError, MachineError
+from vla_rl.jobs import SFT, TRAIN, JobKind
 from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import Machine
-from vla_rl.preflight import resources
+from vla_rl.preflight import memory, resources
+from vla_rl.preflight.checks import open_checked_suite
 from vla_rl.preflight.choosing import open_policy_and_demos, open_policy_before_sft, platform_for_sft
 from vla_rl.preflight.fitting import Room, fit_envs
-from vla_rl.preflight.memory import Purpose
-from vla_rl.preflight.plan import check_against_suite, machine_settings
+from vla_rl.preflight.plan import resolve_for
 from vla_rl.protocols import simulator
 from vla_rl.runs.loggers import check_backends
 from vla_rl.suite import open_suite
@@ -22,16 +22,15 @@ from vla_rl.utils.checks import Finding
 Settings = dict[str, Any]
 
 
-def purpose_of(config: Config) -> Purpose:
+def kind_of(config: Config) -> JobKind:
     """The job whose needs are checked. Only `sft` reads demonstrations."""
-    return "sft" if config.demos.path else "train"
+    return SFT if config.demos.path else TRAIN
 
 
 def check_settings(settings: Settings) -> Finding:
     config = config_from(settings)
-    suite = open_suite(config.env)
+    suite = open_checked_suite(config, kind_of(config))
     check_backends(config.log)
-    check_against_suite(config, suite, purpose_of(config))
     suite.fit_trials(config.eval.trials)
     if config.ray.address:
         return Finding(
@@ -98,19 +97,17 @@ def count_cores() -> Finding:
 
 def actors_per_rank(config: Config) -> int:
     """How many env actors the recipe's job would start for each rank, on this machine."""
-    rollout = _planned(config)[0].rollout
-    assert rollout.envs_per_rank and rollout.envs_per_actor
-    return math.ceil(rollout.envs_per_rank / rollout.envs_per_actor)
+    return memory.actors_per_rank(_planned(config)[0])
 
 
-def _planned(config: Config) -> tuple[Config, resources.Needs]:
+def _planned(config: Config) -> tuple[ResolvedConfig, resources.Needs]:
     hardware, suite = Hardware.of_this_machine(), open_suite(config.env)
-    sized = changed(config, machine_settings(config, hardware, suite))
+    sized = resolve_for(config, hardware, suite, {})
     try:
         checkpoint = open_policy_before_sft(config, suite, download=False)
     except InputError:  # its own check reports it
         return sized, resources.Needs()
-    sized = changed(sized, {"model.lora_rank": checkpoint.settings.lora_rank})
+    sized = resolve(sized, {"model.lora_rank": checkpoint.settings.lora_rank})
     if hardware.machine and config.rollout.envs_per_rank is None:
-        sized = fit_envs(sized, Room.of(hardware.machine, sized, purpose_of(config), suite, checkpoint).holds)
-    return sized, resources.Needs.of(sized, purpose_of(config), suite, checkpoint)
+        sized = fit_envs(sized, Room.of(hardware.machine, sized, kind_of(config), suite, checkpoint).holds)
+    return sized, resources.Needs.of(sized, kind_of(config), suite, checkpoint)

@@ -6,12 +6,13 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from vla_rl.driver.job import Job
+from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.results import Weights, build_results, format_table, score
 from vla_rl.episode import Busy, EpisodeSpec, Outcome
 from vla_rl.errors import RunError
+from vla_rl.jobs import EVAL
 from vla_rl.suite import Scenes, held_out_count, training_count
 from vla_rl.utils import console, disk
 
@@ -19,13 +20,23 @@ _KEPT = ("success", "reward", "steps", "skipped")
 _NOISE = {"validation": 0, "train": 1, "held_out": 2}  # each kind of scene samples with seeds of its own
 
 
-def evaluate(job: Job, weights: Weights, row: dict[str, Any], training_scenes: bool = False) -> None:
-    """Scores the benchmark's scenes, writes the results, and logs `row` with the scores."""
-    splits: list[Scenes] = ["validation", "train"] if training_scenes else ["validation"]
-    _evaluate(job, weights, row, splits, in_full=True, final=True)
+class EvalJob(PolicyJob):
+    kind = EVAL
+    splits: ClassVar[list[Scenes]] = ["validation", "train"]
+
+    def run(self) -> None:
+        _evaluate(self, Weights.at_start(self), {"step": 0, "env_steps": 0}, self.splits, in_full=True, final=True)
+
+    def saved_work(self) -> int:
+        return len(self.folder.episodes.rows)
 
 
-def validate(job: Job, weights: Weights, row: dict[str, Any], every: int, last: bool) -> None:
+class ValOnlyJob(EvalJob):
+    flags = "--val-only"
+    splits: ClassVar[list[Scenes]] = ["validation"]
+
+
+def validate(job: PolicyJob, weights: Weights, row: dict[str, Any], every: int, last: bool) -> None:
     """During training, with a validation `every` so many steps. Only the first and the last see the scored scenes."""
     in_full = last or weights.step == 0
     splits: list[Scenes] = ["validation"]
@@ -39,7 +50,7 @@ def validate(job: Job, weights: Weights, row: dict[str, Any], every: int, last: 
 
 
 def _evaluate(
-    job: Job, weights: Weights, row: dict[str, Any], splits: list[Scenes], in_full: bool, final: bool
+    job: PolicyJob, weights: Weights, row: dict[str, Any], splits: list[Scenes], in_full: bool, final: bool
 ) -> None:
     """`in_full` adds the table and the videos that were asked for. A `final` evaluation has to be whole, and saved."""
     began = time.perf_counter()
@@ -80,7 +91,7 @@ def _evaluate(
         console.warn(_say_unplayed(job, unplayed, len(specs)))
 
 
-def _write(job: Job, results: dict[str, Any], final: bool) -> Path | None:
+def _write(job: PolicyJob, results: dict[str, Any], final: bool) -> Path | None:
     is_whole = not (results["unplayed"] or results.get("training_scenes", {}).get("unplayed"))
     write = functools.partial(job.folder.write_results, results, is_whole)
     if final:
@@ -92,7 +103,7 @@ def _write(job: Job, results: dict[str, Any], final: bool) -> Path | None:
     return None
 
 
-def _play(job: Job, step: int, specs: Sequence[EpisodeSpec], brief: bool) -> tuple[list[Outcome], Busy]:
+def _play(job: PolicyJob, step: int, specs: Sequence[EpisodeSpec], brief: bool) -> tuple[list[Outcome], Busy]:
     """Each episode is written down as it ends, and an evaluation that was interrupted plays only the rest."""
     journal = job.folder.episodes
     journal.keep(lambda row: row["step"] == step)
@@ -114,7 +125,7 @@ def _play(job: Job, step: int, specs: Sequence[EpisodeSpec], brief: bool) -> tup
                 scene = {"split": outcome.spec.split, "task": outcome.spec.task, "trial": outcome.spec.trial}
                 journal.append({"step": step, **scene, **{key: getattr(outcome, key) for key in _KEPT}})
 
-        return outcomes, job.ranks.play(rest, record)
+        return outcomes, job.ranks.roll_out(rest, record)
 
 
 def _metrics(prefix: str, scores: dict[str, Any]) -> dict[str, float]:
@@ -130,7 +141,7 @@ def _metrics(prefix: str, scores: dict[str, Any]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
 
 
-def _say_unplayed(job: Job, unplayed: Sequence[Outcome], total: int) -> str:
+def _say_unplayed(job: PolicyJob, unplayed: Sequence[Outcome], total: int) -> str:
     lines = [f"  {outcome.fault}" for outcome in unplayed[:10]] + ["  ..."] * (len(unplayed) > 10)
     return (
         f"The evaluation is incomplete: {len(unplayed)} of {total} episodes could not be played in "
@@ -139,7 +150,7 @@ def _say_unplayed(job: Job, unplayed: Sequence[Outcome], total: int) -> str:
     )
 
 
-def _specs(job: Job, splits: list[Scenes], videos: Path | None) -> list[EpisodeSpec]:
+def _specs(job: PolicyJob, splits: list[Scenes], videos: Path | None) -> list[EpisodeSpec]:
     settings, suite = job.config.eval, job.suite
     specs: list[EpisodeSpec] = []
     counts = {

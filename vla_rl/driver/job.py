@@ -1,41 +1,57 @@
-"""What the driver's loops work with."""
+"""A job: the loop that the driver runs for one command, and what that loop works with."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.config.schema import Config
-from vla_rl.demonstrations.statistics import DatasetStatistics
-from vla_rl.runs.folder import RunFolder
+from vla_rl.driver.ranks import Ranks
+from vla_rl.jobs import JobKind
+from vla_rl.learner.interface import StartingWeights
+from vla_rl.preflight.plan import Plan
+from vla_rl.runs.claim import Claim
 from vla_rl.runs.loggers import Logger
 from vla_rl.runtime.stopping import StopRequest
-from vla_rl.storage.manifest import Manifest
-from vla_rl.suite import Suite
-
-if TYPE_CHECKING:
-    from vla_rl.driver.ranks import Ranks
+from vla_rl.suite import open_suite
 
 
-@dataclass(frozen=True)
-class Job:
-    config: Config  # with every default filled in
-    suite: Suite
-    checkpoint: Checkpoint  # the one that the run started from
-    checkpoint_sha256: str
-    folder: RunFolder
+@dataclass
+class Job(ABC):
+    kind: ClassVar[JobKind]
+    flags: ClassVar[str] = ""  # of its command, if they change the results
+
+    plan: Plan
+    claim: Claim
     ranks: Ranks
     logger: Logger
-    warnings: list[str]  # why a score may mislead
-    simulator_versions: dict[str, str]
     stop: StopRequest
-    dataset: DatasetStatistics | None = None  # of demos.path
-    resumed: Manifest | None = None  # of the checkpoint that the ranks have loaded, if it is the run's own
-    restarts: int = 0
-    from_scratch: bool = False  # its weights began at random, and not as the checkpoint's
+    simulator_versions: dict[str, str]
+    warnings: list[str]  # why a score may mislead
+    restarts: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.config, self.suite, self.folder = self.plan.config, open_suite(self.plan.config.env), self.claim.folder
+        self.resumed = self.claim.resumed  # the manifest of the run's own checkpoint, if the ranks load one
+
+    @abstractmethod
+    def run(self) -> None:
+        """Goes on from `resumed`. It is called again after each restart of the ranks."""
+
+    def start_ranks(self) -> None:
+        start, latest = self.plan.checkpoint, self.folder.checkpoint(self.resumed.step) if self.resumed else None
+        self.ranks.start(StartingWeights(start.folder, start.new_statistics, latest) if start else None)
+
+    def saved_work(self) -> object:
+        """It changes whenever there is more that a restart would keep."""
+        return self.folder.checkpoints()[-1:], len(self.folder.recorded.rows)
+
+    @property
+    def saved_progress(self) -> dict[str, Any]:
+        return self.resumed.progress if self.resumed else {}
 
     def log(self, metrics: dict[str, Any]) -> None:
+        self.folder.follow()
+        self.claim.note_checkpoint()
         self.logger(metrics | {f"faults/{where}": count for where, count in self.count_faults().items()})
 
     def has_logged(self, step: int) -> bool:
@@ -45,3 +61,18 @@ class Job:
         """Those that the run has survived so far."""
         rows = self.folder.faults.rows
         return {where: sum(row.get("replaced") == where for row in rows) for where in ("simulator", "ranks")}
+
+
+class PolicyJob(Job):
+    """Only `collect` can run without a policy."""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The one that the run started from."""
+        if self.plan.checkpoint is None:
+            raise TypeError(f"A {self.kind.name} job was planned without a policy.")
+        return self.plan.checkpoint
+
+    @property
+    def checkpoint_sha256(self) -> str:
+        return self.claim.record.start_sha256

@@ -6,7 +6,7 @@ from typing import Any
 
 from vla_rl.config import plugins
 from vla_rl.config.schema import Config
-from vla_rl.driver.job import Job
+from vla_rl.driver.job import PolicyJob
 from vla_rl.errors import InputError
 from vla_rl.protocols.suite_code import source_digest
 from vla_rl.reports.exposure import warns_of_overlap
@@ -18,7 +18,7 @@ from vla_rl.suite import Suite, training_count
 _MOST_SCENES = 10_000  # of a task's training pool, in the search for a scored one
 
 
-def describe_training(job: Job, step: int) -> dict[str, Any] | None:
+def describe_training(job: PolicyJob, step: int) -> dict[str, Any] | None:
     """Of the job's own weights after `step`. At step 0, of its checkpoint, if that lies in a run folder."""
     origin = read_origin(job.checkpoint.folder)
     if step == 0:
@@ -36,7 +36,7 @@ def describe_training(job: Job, step: int) -> dict[str, Any] | None:
     training.step = None if step == run.settings.get(f"{command}.steps") else step
     if origin and origin.on_scored_scenes and origin.settings.get("env.suite") == job.config.env.suite:
         training.on_scored_scenes = True
-    elif command == "train" or job.config.demos.path is None:
+    elif job.kind.learns_from_rollouts or job.kind.uses_expert(job.config):
         training.on_scored_scenes = warns_of_overlap(job.warnings) or _shares_scenes(job.config, job.suite)
     return training.model_dump()
 

@@ -2,11 +2,33 @@
 
 from pathlib import Path
 
+from vla_rl.demonstrations.recordings import read_rate, read_recording
 from vla_rl.driver.job import Job
 from vla_rl.episode import EpisodeSpec, Outcome
 from vla_rl.errors import RunError
+from vla_rl.jobs import COLLECT
 from vla_rl.suite import training_count
-from vla_rl.utils import console
+from vla_rl.utils import console, disk
+
+
+class CollectJob(Job):
+    kind = COLLECT
+
+    def run(self) -> None:
+        from vla_rl.demonstrations.lerobot_writer import write_lerobot
+
+        if self.has_logged(0):
+            return
+        settings, by_expert = self.config.collect, self.kind.uses_expert(self.config)
+        files = record(self, settings.episodes, by_expert, settings.temperature, failures_too=settings.keep == "all")
+
+        def write() -> None:
+            episodes = map(read_recording, files)
+            write_lerobot(self.folder.path, episodes, self.plan.platform, read_rate(files[0]), settings.video)
+
+        disk.insist("write the data set", write, self.config.faults.disk_timeout)
+        successes = [row["success"] for row in self.folder.recorded.rows]
+        self.log({"step": 0, "collect/episodes": len(successes), "collect/successes": sum(successes)})
 
 
 def record(
@@ -23,12 +45,11 @@ def record(
             bar.update()
             if reason := outcome.fault or outcome.skipped:
                 return console.warn(f"Not recorded: task {outcome.spec.task}, trial {outcome.spec.trial}: {reason}")
-            assert outcome.spec.recording
-            if not (outcome.success or failures_too):
+            if outcome.spec.recording and not (outcome.success or failures_too):
                 outcome.spec.recording.unlink()
             journal.append({"step": 0, "id": outcome.spec.id, "success": outcome.success})
 
-        job.ranks.play([spec for spec in specs if spec.id not in played], note)
+        job.ranks.roll_out([spec for spec in specs if spec.id not in played], note)
     kept = {row["id"] for row in journal.rows if row["success"] or failures_too}
     if not kept:
         who = "The expert" if by_expert else "The policy"

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from platform import python_version
 from typing import Any, NamedTuple
 
-from vla_rl.driver.job import Job
+from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.provenance import describe_training
 from vla_rl.episode import Outcome
 from vla_rl.errors import RunError
@@ -22,11 +22,11 @@ class Weights(NamedTuple):
     sha256: str | None = None
 
     @classmethod
-    def at_start(cls, job: Job) -> "Weights":
+    def at_start(cls, job: PolicyJob) -> "Weights":
         return cls(0, job.config.model.path, job.checkpoint_sha256)
 
 
-def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def build_results(job: PolicyJob, weights: Weights, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     config, suite = job.config, job.suite
     scores = score(job, *([o for o in outcomes if o.spec.split == split] for split in ("validation", "train")))
     unplayed = sum(outcome.fault is not None for outcome in outcomes)
@@ -57,13 +57,13 @@ def build_results(job: Job, weights: Weights, outcomes: Sequence[Outcome]) -> di
     }
 
 
-def _trained_from(job: Job) -> dict[str, str | None]:
-    if job.from_scratch:
+def _trained_from(job: PolicyJob) -> dict[str, str | None]:
+    if job.kind.from_scratch(job.config):
         return {"path": None, "sha256": None, "architecture": job.config.model.path}
     return {"path": job.config.model.path, "sha256": job.checkpoint_sha256}
 
 
-def score(job: Job, outcomes: Sequence[Outcome], on_training_scenes: Sequence[Outcome]) -> dict[str, Any]:
+def score(job: PolicyJob, outcomes: Sequence[Outcome], on_training_scenes: Sequence[Outcome]) -> dict[str, Any]:
     """Tasks that were trained on and tasks that were not are also given apart, if there are both."""
     scores, trained = _scores(outcomes, job.suite.tasks), job.suite.select_tasks(job.config.train.tasks)
     seen, unseen = ([o for o in outcomes if o.is_scored and (o.spec.task in trained) == side] for side in (True, False))

@@ -11,9 +11,10 @@ from typing import Any
 
 from vla_rl.checkpoints.opening import reopen_checkpoint
 from vla_rl.config.recipe import dotted
-from vla_rl.driver.job import Job
+from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.results import Weights
 from vla_rl.errors import MachineError
+from vla_rl.learner.interface import TrainingCalls
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.retention import CheckpointBytes, best_step, count_saves, last_good_step
 from vla_rl.storage.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
@@ -29,13 +30,14 @@ _TEMPORARY = "temporary"  # in a manifest: earlier steps that were not scheduled
 class Saver:
     """The loop tells it of each finished step. Between two of those, the ranks hold that step's weights."""
 
-    def __init__(self, job: Job, every: int, steps: int) -> None:
+    def __init__(self, job: PolicyJob) -> None:
+        steps, every = job.kind.schedule(job.config)
         self._job, self._every = job, every
         self._step = self._saved_step = job.resumed.step if job.resumed else 0
         self._saved_at = time.monotonic()
-        self._progress: dict[str, Any] = job.resumed.progress if job.resumed else {}
+        self._progress = job.saved_progress
         self._owed = False  # a save was due, and the disk was full
-        sizes: CheckpointBytes = job.ranks.call("checkpoint_bytes")[0]
+        sizes = job.ranks.call(TrainingCalls.checkpoint_bytes)[0]
         self._bytes = sum(sizes) + _SPARE_BYTES
         for leftover in job.folder.path.glob("checkpoints/.step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -43,7 +45,7 @@ class Saver:
         self._default_keep = job.resumed.default_keep if job.resumed else sizes.default_keep(free)
         if not job.restarts:
             self._announce_retention(sizes, steps)
-        self._temporary = set(job.resumed.progress.get(_TEMPORARY, ()) if job.resumed else ())
+        self._temporary = set(job.saved_progress.get(_TEMPORARY, ()))
         if job.resumed:
             self._prune()
         elif not job.restarts:
@@ -159,7 +161,7 @@ class Saver:
     def _fill(self, partial: Path, scheduled: bool) -> None:
         job = self._job
         sealed: dict[str, Seal] = {}
-        for written in job.ranks.call("save", partial):
+        for written in job.ranks.call(TrainingCalls.save, partial):
             if written.error:
                 raise OSError(written.error)
             sealed |= written.files

@@ -1,4 +1,4 @@
-"""The driver's loop for fine-tuning on demonstrations."""
+"""`vla-rl sft`: supervised fine-tuning on demonstrations."""
 
 import functools
 import math
@@ -14,9 +14,11 @@ from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.recordings import RecordedEpisodes
 from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.driver.evaluate import validate
-from vla_rl.driver.job import Job
+from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.recording import record
 from vla_rl.driver.saver import Saver
+from vla_rl.jobs import SFT
+from vla_rl.learner.interface import SftCalls
 from vla_rl.preflight.scale import keep_scale
 from vla_rl.utils import console
 
@@ -31,59 +33,68 @@ class Progress(BaseModel):
     waited: float = 0.0  # for the loaders
 
 
-def fine_tune(job: Job) -> None:
-    sft = job.config.sft
-    progress = Progress.model_validate(job.resumed.progress) if job.resumed else Progress()
-    saver = Saver(job, sft.save_every, sft.steps)
-    if progress.step < sft.steps:
-        _open_demonstrations(job)
-    with saver.saving_on_the_way_out(), console.progress("fine-tuning", sft.steps, "step", progress.step) as bar:
-        while progress.step < sft.steps:
-            validates = sft.eval_every > 0 and progress.step % sft.eval_every == 0
-            if progress.step and (validates or progress.step % _STEPS_A_REPORT == 0):
-                _report(job, progress, saver, validates)
-                progress = Progress(step=progress.step)
-            job.stop.check()
-            job.folder.check_in_place()
-            began = time.perf_counter()
-            loss, waited = job.ranks.imitate(progress.step)
-            progress.step += 1
-            progress.losses += [] if loss is None else [loss]
-            progress.seconds += time.perf_counter() - began
-            progress.waited += waited
-            saver.step_done(progress.step, progress.model_dump(), last=progress.step == sft.steps)
-            bar.update()
-        _report(job, progress, saver, validates=True)
+class SftJob(PolicyJob):
+    kind = SFT
 
+    def start_ranks(self) -> None:
+        super().start_ranks()
+        self.ranks.size_micro_batch()
 
-def _open_demonstrations(job: Job) -> None:
-    config, platform, found = job.config, job.checkpoint.platform, job.dataset
-    open_data: Callable[[], Demonstrations] = functools.partial(formats.open_demonstrations, config.demos, platform)
-    if found is None:
-        files = record(job, config.sft.episodes, by_expert=True)
-        open_data = functools.partial(
-            RecordedEpisodes, "the scripted expert's", platform.cameras[: config.model.num_images], files
-        )
-        found = compute_statistics(open_data(), config.sft.model_copy(update={"pad_chunks": True}), platform)
-        for warning in keep_scale(job.checkpoint, found).warnings:
-            console.warn(warning)
-    console.say(found.describe())
-    job.ranks.call("open_demonstrations", open_data, found)
+    def run(self) -> None:
+        sft = self.config.sft
+        progress = Progress.model_validate(self.saved_progress)
+        saver = Saver(self)
+        if progress.step < sft.steps:
+            self._open_demonstrations()
+        with saver.saving_on_the_way_out(), console.progress("fine-tuning", sft.steps, "step", progress.step) as bar:
+            while progress.step < sft.steps:
+                validates = sft.eval_every > 0 and progress.step % sft.eval_every == 0
+                if progress.step and (validates or progress.step % _STEPS_A_REPORT == 0):
+                    self._report(progress, saver, validates)
+                    progress = Progress(step=progress.step)
+                self.stop.check()
+                self.folder.check_in_place()
+                began = time.perf_counter()
+                answers = self.ranks.call(SftCalls.imitate, progress.step)
+                self.ranks.note_micro_batch(min(answer.micro_batch for answer in answers))
+                loss, waited = answers[0].loss, max(answer.waited for answer in answers)
+                progress.step += 1
+                progress.losses += [] if loss is None else [loss]
+                progress.seconds += time.perf_counter() - began
+                progress.waited += waited
+                saver.step_done(progress.step, progress.model_dump(), last=progress.step == sft.steps)
+                bar.update()
+            self._report(progress, saver, validates=True)
 
+    def _open_demonstrations(self) -> None:
+        config, platform, found = self.config, self.checkpoint.platform, self.plan.dataset
+        open_data: Callable[[], Demonstrations] = functools.partial(formats.open_demonstrations, config.demos, platform)
+        if found is None:
+            files = record(self, config.sft.episodes, by_expert=True)
+            open_data = functools.partial(
+                RecordedEpisodes, "the scripted expert's", platform.cameras[: config.model.num_images], files
+            )
+            found = compute_statistics(open_data(), config.sft.model_copy(update={"pad_chunks": True}), platform)
+            for warning in keep_scale(self.checkpoint, found).warnings:
+                console.warn(warning)
+        console.say(found.describe())
+        self.ranks.call(SftCalls.open_demonstrations, open_data, found)
 
-def _report(job: Job, progress: Progress, saver: Saver, validates: bool) -> None:
-    losses = {
-        "sft/loss": fmean(progress.losses) if progress.losses else None,
-        "sft/held_out_loss": job.ranks.call("held_out_loss")[0],
-    }
-    row: dict[str, Any] = {
-        "step": progress.step,
-        **{name: loss for name, loss in losses.items() if loss is not None and math.isfinite(loss)},
-        "time/update": progress.seconds - progress.waited,
-        "time/loading": progress.waited,
-    }
-    if validates and job.config.sft.evaluate:
-        validate(job, saver.weights(), row, job.config.sft.eval_every, last=progress.step == job.config.sft.steps)
-        saver.step_logged()
-    else:
-        job.log(row)
+    def _report(self, progress: Progress, saver: Saver, validates: bool) -> None:
+        losses = {
+            "sft/loss": fmean(progress.losses) if progress.losses else None,
+            "sft/held_out_loss": self.ranks.call(SftCalls.held_out_loss)[0],
+        }
+        row: dict[str, Any] = {
+            "step": progress.step,
+            **{name: loss for name, loss in losses.items() if loss is not None and math.isfinite(loss)},
+            "time/update": progress.seconds - progress.waited,
+            "time/loading": progress.waited,
+        }
+        if validates and self.config.sft.evaluate:
+            validate(
+                self, saver.weights(), row, self.config.sft.eval_every, last=progress.step == self.config.sft.steps
+            )
+            saver.step_logged()
+        else:
+            self.log(row)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from vla_rl.driver.job import PolicyJob
+from vla_rl.driver.saver import Saver
+from vla_rl.learner.interface import RLCalls
 from vla_rl.utils import console
-
-if TYPE_CHECKING:
-    from vla_rl.driver.job import Job
-    from vla_rl.driver.saver import Saver
 
 _SECONDS_A_CALL = 2.0
 _SHARE_OF_TIMEOUT = 0.4  # of faults.stop_timeout, which the rest of an update may take. The save needs the remainder
@@ -19,7 +17,7 @@ _SHARE_OF_TIMEOUT = 0.4  # of faults.stop_timeout, which the rest of an update m
 class Updater:
     """After a signal, an update that is nearly over is finished. Any other is dropped for the step before it."""
 
-    def __init__(self, job: Job, saver: Saver) -> None:
+    def __init__(self, job: PolicyJob, saver: Saver) -> None:
         self._job, self._saver = job, saver
         self._patience = _SHARE_OF_TIMEOUT * job.config.faults.stop_timeout
         self._seconds_an_episode = float("inf")  # in the latest update
@@ -30,19 +28,25 @@ class Updater:
         has_several_steps = len(minibatches) * job.config.algorithm.passes > 1
         if has_several_steps and episodes * self._seconds_an_episode > self._patience:
             self._saver.save_to_resume()
-        job.ranks.begin_update(minibatches, steps_done)
+        job.ranks.size_micro_batch()  # only after a rollout, so that the renderers have taken their memory
+        job.ranks.in_update = True
+        job.ranks.call(RLCalls.begin_update, minibatches, steps_done)
         began, passes = time.monotonic(), 1
         with console.progress("update", episodes, "episode", brief=True) as bar:
             while True:
                 asked = time.monotonic()
-                progress = job.ranks.continue_update(passes)
+                [progress, *_] = answers = job.ranks.call(RLCalls.continue_update, passes)
                 now = time.monotonic()
                 if progress.metrics is not None:
                     self._seconds_an_episode = (now - began) / episodes
-                    return progress.metrics
+                    size = min(int(answer.metrics["micro_batch_chunks"]) for answer in answers if answer.metrics)
+                    job.ranks.in_update = False
+                    job.ranks.note_micro_batch(size)
+                    return progress.metrics | {"micro_batch_chunks": size}
                 bar.update(int(progress.done * episodes) - bar.n)
                 passes = max(min(int(passes * _SECONDS_A_CALL / (now - asked)), 8 * passes), 1)
                 ends_soon = (now - began) * (1 - progress.done) / progress.done < self._patience
                 if job.stop.signal and not ends_soon and (self._saver.is_saved or not progress.weights_changed):
-                    job.ranks.drop_update(progress)
+                    job.ranks.call(RLCalls.drop_update)
+                    job.ranks.in_update = progress.weights_changed
                     job.stop.check()

@@ -15,6 +15,7 @@ from vla_rl.env_actor.health import MemoryWatch, check_state
 from vla_rl.episode import EpisodeSpec
 from vla_rl.errors import UnplayableScene
 from vla_rl.platforms import Observation, RobotPlatform
+from vla_rl.preprocessing import Preprocessor
 from vla_rl.runs.folder import RunFolder
 from vla_rl.suite import StepResult, Suite, instruction_of, open_suite, plays_chunks, succeeded
 from vla_rl.utils import activity
@@ -24,7 +25,8 @@ Command = EpisodeSpec | np.ndarray  # start this episode, or play this chunk
 
 
 class Reply(NamedTuple):
-    observation: Observation | None  # None once the episode is over
+    observation: Observation | None  # the last one of an episode is sent only if the episode is learnt from
+    done: bool = False
     reward: float = 0.0
     steps: int = 0
     terminated: bool = False
@@ -33,18 +35,19 @@ class Reply(NamedTuple):
 
 
 class EnvActor:
-    def __init__(self, settings: dict[str, Any], platform: RobotPlatform) -> None:
+    def __init__(self, settings: dict[str, Any], platform: RobotPlatform, preprocessor: Preprocessor) -> None:
         config = config_from(settings)
         self._folder = config.output_dir and RunFolder(config.output_dir)
         self._suite = open_suite(config.env)
         cameras = platform.cameras[: config.model.num_images]
-        self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(self._suite, platform, cameras))
-        self._memory = MemoryWatch(config.faults.env_growth_gib)
+        self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(self._suite, platform, preprocessor, cameras))
+        self._memory = None if config.in_process else MemoryWatch(config.faults.env_growth_gib)
 
     def serve(self, commands: dict[int, Command]) -> tuple[dict[int, Reply], float]:
         """Each slot's reply, and the seconds that they took."""
         began = time.perf_counter()
-        self._memory.check()
+        if self._memory:
+            self._memory.check()
         replies = {}
         for index, command in commands.items():
             slot = self._slots[index]
@@ -53,10 +56,14 @@ class EnvActor:
                     self._folder.check_shared("An env actor")
                 replies[index] = slot.start(command)
             else:
-                replies[index] = slot.play(command)
-        if any(reply.observation is None for reply in replies.values()):
+                replies[index] = slot.step(command)
+        if self._memory and any(reply.done for reply in replies.values()):
             self._memory.episode_ended()
         return replies, time.perf_counter() - began
+
+    def close(self) -> None:
+        for slot in self._slots.values():
+            slot.close()
 
 
 class _Slot:
@@ -65,8 +72,10 @@ class _Slot:
     env: gymnasium.Env
     spec: EpisodeSpec
 
-    def __init__(self, suite: Suite, platform: RobotPlatform, cameras: Sequence[str]) -> None:
-        self._suite, self._platform, self._cameras = suite, platform, cameras
+    def __init__(
+        self, suite: Suite, platform: RobotPlatform, preprocessor: Preprocessor, cameras: Sequence[str]
+    ) -> None:
+        self._suite, self._platform, self._preprocessor, self._cameras = suite, platform, preprocessor, cameras
         self._task: int | None = None
         self._ends_at_success: set[int] = set()  # tasks whose env has been seen to terminate at one
 
@@ -75,9 +84,7 @@ class _Slot:
         self._episode = {"id": spec.id, "split": spec.split, "task": spec.task, "name": name, "trial": spec.trial}
         if spec.task != self._task:
             activity.note("loading", self._episode)
-            if self._task is not None:
-                self.env.close()
-                del self.env  # two LIBERO scenes at once would double the actor's memory
+            self.close()
             self.env, self._task = self._suite.make_env(spec.task, self._cameras), spec.task
         self.spec, self._steps = spec, 0
         self._horizon = min(spec.cutoff or self._suite.max_steps, self._suite.max_steps)
@@ -91,7 +98,7 @@ class _Slot:
         try:
             seen, info = scene.reset(self.env)
         except UnplayableScene as reason:
-            return Reply(None, skipped=str(reason) or "unplayable")
+            return Reply(None, done=True, skipped=str(reason) or "unplayable")
         check_state(self.env, seen)
         self._instruction = instruction_of(name, info)
         self._video_frames: list[Any] = []
@@ -99,9 +106,15 @@ class _Slot:
         self._see(seen)
         return self._demonstrate() if spec.by_expert else Reply(self._observation())
 
-    def play(self, chunk: np.ndarray) -> Reply:
-        reply, is_over = self._play(chunk, chunk)
-        return reply if is_over else reply._replace(observation=self._observation())
+    def step(self, chunk: np.ndarray) -> Reply:
+        reply = self._execute(chunk, chunk)
+        return reply if reply.done and not self.spec.is_learnt_from else reply._replace(observation=self._observation())
+
+    def close(self) -> None:
+        if self._task is not None:
+            self.env.close()
+            del self.env  # two LIBERO scenes at once would double the actor's memory
+            self._task = None
 
     @property
     def _chunks_are_safe(self) -> bool:
@@ -115,14 +128,14 @@ class _Slot:
         return self.env.metadata.get("render_fps", 20)
 
     def _demonstrate(self) -> Reply:
-        expert, is_over = self._suite.expert(self.env, np.random.default_rng(self.spec.sample_seed)), False
-        while not is_over:
+        expert, reply = self._suite.expert(self.env, np.random.default_rng(self.spec.sample_seed)), Reply(None)
+        while not reply.done:
             label, action = expert()
-            reply, is_over = self._play(np.asarray(action)[None], np.asarray(label)[None])
+            reply = self._execute(np.asarray(action)[None], np.asarray(label)[None])
         return reply
 
-    def _play(self, chunk: np.ndarray, labels: np.ndarray) -> tuple[Reply, bool]:
-        """`labels` go on the tape. Returns a reply without an observation, and whether the episode is over."""
+    def _execute(self, chunk: np.ndarray, labels: np.ndarray) -> Reply:
+        """A recording stores `labels` in place of the executed actions. The reply has no observation yet."""
         activity.note("playing", self._episode)
         actions = self._platform.to_env(chunk)[: self._horizon - self._steps]
         # A tape has a frame for each action. So has a film, unless splitting the chunk up would change the episode.
@@ -132,7 +145,7 @@ class _Slot:
         check_state(self.env, seen, float(reward))
         self._steps += info["steps"]
         if not (self._suite.ends_episode(terminated, truncated, info) or self._steps >= self._horizon):
-            return Reply(None, float(reward), info["steps"]), False
+            return Reply(None, False, float(reward), info["steps"])
         success = bool(succeeded(terminated, info))
         if success and terminated:
             self._ends_at_success.add(self.spec.task)
@@ -144,7 +157,7 @@ class _Slot:
                 write_video(self._video_frames, file, self._rate)
             except Exception as error:  # the episode itself is sound
                 print(f"Warning: cannot write {file}: {error!r:.500}", file=sys.stderr)
-        return Reply(None, float(reward), info["steps"], bool(terminated), success), True
+        return Reply(None, True, float(reward), info["steps"], bool(terminated), success)
 
     def _step(self, actions: np.ndarray) -> StepResult:
         result = self.env.step_chunk(actions)  # type: ignore[attr-defined]
@@ -171,6 +184,6 @@ class _Slot:
             )
 
     def _observation(self) -> Observation:
-        images = self._platform.prepare_images([self._seen["images"][camera] for camera in self._cameras])
+        images = np.stack([self._preprocessor(self._seen["images"][camera]) for camera in self._cameras])
         proprio = self._seen.get("proprio")
         return Observation(images, None if proprio is None else np.array(proprio), self._instruction)

@@ -1,18 +1,18 @@
 """A rank's share of each batch of demonstrations, from loader processes that work one window ahead."""
 
+import functools
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.loader import Example, Loader, Visited
 from vla_rl.demonstrations.order import WINDOW, Order
 from vla_rl.demonstrations.statistics import DatasetStatistics
-from vla_rl.platforms import RobotPlatform
-from vla_rl.runtime.worker import Worker, on_node, ready
-from vla_rl.runtime.worker_env import runtime_env
+from vla_rl.learner.interface import RankSetup
+from vla_rl.runtime.worker import Launch, worker_type
 from vla_rl.utils import activity
 from vla_rl.utils.failures import ProcessFailed
 
@@ -22,20 +22,19 @@ class Feed:
         self,
         open_data: Callable[[], Demonstrations],
         dataset: DatasetStatistics,
-        config: Config,
-        platform: RobotPlatform,
-        rank: int,
+        config: ResolvedConfig,
+        setup: RankSetup,
         loaders: int,
     ) -> None:
-        assert config.ranks
         share = -(-config.sft.batch_chunks // config.ranks)
         self._batch_size, self._augment = share * config.ranks, config.sft.augment and config.demos.path is not None
-        self._places = np.array_split(rank * share + np.arange(share), min(loaders, share))  # in a batch
-        arguments = (open_data, platform, config.model.num_images)
-        options = {"num_cpus": 0, "runtime_env": runtime_env({}), **on_node()}
+        self._places = np.array_split(setup.rank * share + np.arange(share), min(loaders, share))  # in a batch
+        make = functools.partial(
+            Loader, open_data, setup.preprocessor, setup.platform.chunk_length, config.model.num_images
+        )
+        start, launch = worker_type(config.in_process), Launch(config.faults.rank_timeout)
         self._loaders = [
-            Worker(f"loader {number} of rank {rank}", Loader, arguments, config.faults.rank_timeout, **options)
-            for number in range(len(self._places))
+            start(f"loader {number} of rank {setup.rank}", make, launch) for number in range(len(self._places))
         ]
         self._order, self._number = Order(dataset.training, config.seed), -1
         self.waited = 0.0  # seconds, for the latest batch
@@ -57,15 +56,19 @@ class Feed:
         self.waited = time.perf_counter() - began
         return [example for part in self._window for example in part.batch(within)]
 
+    def close(self) -> None:
+        for loader in self._loaders:
+            loader.stop()
+
     def _ask(self, order: Order, window: int, augment: bool) -> None:
         for loader, places in zip(self._loaders, self._places, strict=True):
-            loader.send("load", [order[window * self._batch_size + place] for place in places.tolist()], augment)
+            loader.send(Loader.load, [order[window * self._batch_size + place] for place in places.tolist()], augment)
 
     def _take(self) -> list[Visited]:
         for loader in self._loaders:
-            while not ready([loader], timeout=1):
+            while not loader.ready([loader], timeout=1):
                 activity.beat()
                 loader.check_alive()
-                if loader.is_silent():
-                    raise ProcessFailed(loader.explain_silence())
+                if explain := loader.hang():
+                    raise ProcessFailed(explain())
         return [loader.take() for loader in self._loaders]

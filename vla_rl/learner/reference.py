@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.learner.fsdp import Shards
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.policy import DTYPES, Policy
@@ -17,7 +17,7 @@ from vla_rl.utils import activity
 class Reference:
     """With an adapter it is the trained model with that switched off, and otherwise a frozen copy."""
 
-    def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint) -> None:
+    def __init__(self, sharded: ShardedPolicy, config: ResolvedConfig, first: Checkpoint) -> None:
         self._sharded = sharded
         self._copy = None if sharded.has_adapter else _frozen_copy(first, sharded, config)
 
@@ -36,8 +36,7 @@ class Reference:
         shards.reshard()
 
 
-def _frozen_copy(first: Checkpoint, like: ShardedPolicy, config: Config) -> tuple[Policy, Shards]:
-    assert config.precision
+def _frozen_copy(first: Checkpoint, like: ShardedPolicy, config: ResolvedConfig) -> tuple[Policy, Shards]:
     activity.note("loading the reference model")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)  # a part that starts at random must start as the policy's did

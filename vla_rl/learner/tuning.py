@@ -4,20 +4,21 @@ import torch
 import torch.distributed as dist
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
+from vla_rl.jobs import JobKind
 from vla_rl.learner.sharding import is_large
 from vla_rl.machine.host import Machine
 from vla_rl.policy import Policy
 from vla_rl.preflight.fitting import Changes, choose_sharding
-from vla_rl.preflight.memory import CUDA_BYTES, LEARNING, Purpose, estimate
+from vla_rl.preflight.memory import CUDA_BYTES, estimate
 from vla_rl.suite import open_suite
 
 
-def should_compile(config: Config, purpose: Purpose, policy: Policy) -> bool:
+def should_compile(config: ResolvedConfig, kind: JobKind, policy: Policy) -> bool:
     """`auto` leaves out the jobs that are too short to gain, and those whose bits must not depend on a timing."""
     if config.compile != "auto":
         return bool(config.compile)
-    return config.device == "cuda" and purpose in LEARNING and is_large(policy) and not config.deterministic
+    return config.device == "cuda" and kind.learns and is_large(policy) and not config.deterministic
 
 
 def free_memory(device: torch.device, deterministic: bool) -> int:
@@ -30,14 +31,14 @@ def free_memory(device: torch.device, deterministic: bool) -> int:
 
 
 def agree_on_sharding(
-    config: Config, purpose: Purpose, checkpoint: Checkpoint, device: torch.device, free: int, ranks_per_node: int
+    config: ResolvedConfig, kind: JobKind, checkpoint: Checkpoint, device: torch.device, free: int, ranks_per_node: int
 ) -> Changes:
     """A collective: the shard group and the ZeRO stage that suit the rank with the least memory."""
     dist.all_reduce(least := torch.tensor(free, device=device), dist.ReduceOp.MIN)
     suite, room = open_suite(config.env), least.item()
 
-    def fits(candidate: Config) -> bool:
-        needs = estimate(candidate, purpose, suite, checkpoint, ranks_per_node)
+    def fits(candidate: ResolvedConfig) -> bool:
+        needs = estimate(candidate, kind, suite, checkpoint, ranks_per_node)
         return (needs.gpu_peak or needs.host_peak) <= room
 
     return choose_sharding(config, ranks_per_node, fits)

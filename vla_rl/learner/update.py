@@ -14,7 +14,7 @@ from vla_rl.algorithms import losses
 from vla_rl.algorithms.custom import Custom
 from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.episode import Chunk, Trajectory
 from vla_rl.errors import RunError
 from vla_rl.learner.balancing import balance
@@ -58,7 +58,9 @@ class Share:
 
 
 class Update:
-    def __init__(self, sharded: ShardedPolicy, config: Config, first: Checkpoint, on_policy: bool = False) -> None:
+    def __init__(
+        self, sharded: ShardedPolicy, config: ResolvedConfig, first: Checkpoint, on_policy: bool = False
+    ) -> None:
         """`first` is the checkpoint that the run began from. `on_policy` checks that the weights sampled each batch."""
         self._sharded, self._config, self._on_policy = sharded, config, on_policy
         train, (beta1, beta2) = config.train, config.train.betas
@@ -175,7 +177,7 @@ class Update:
     def _check_gap(self, gap: float) -> None:
         """The weights are still the rollout's, so any gap beyond rounding makes the gradient wrong."""
         config = self._config
-        most = config.train.max_logprob_gap or _LARGEST_GAP[config.precision or "float32"]
+        most = config.train.max_logprob_gap or _LARGEST_GAP[config.precision]
         if math.isfinite(gap) and gap > most:
             raise RunError(
                 f"At equal weights, the log-probabilities of the rollout and the update differ by {gap:.3g} nats per "

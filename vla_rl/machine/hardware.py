@@ -43,7 +43,7 @@ class Hardware:
     def plan(self, config: Config, envs_per_actor: int) -> dict[str, Any]:
         """The settings left to the machine, as dotted keys. Ray would wait for ever on a request that cannot be met."""
         device = self.device(config)
-        ranks = config.ranks or (max(self.gpus, 1) if device == "cuda" else 1)
+        ranks = config.ranks or (max(self.gpus, 1) if device == "cuda" and not config.in_process else 1)
         where = "free on the Ray cluster" if self.is_cluster else "on this machine"
         if device == "cuda" and ranks > self.gpus:
             fix = f"Set ranks={self.gpus}" if self.gpus else "Check nvidia-smi and CUDA_VISIBLE_DEVICES"

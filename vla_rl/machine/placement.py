@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.errors import MachineError
 
 
@@ -25,9 +25,8 @@ class Placement(NamedTuple):
         return [self.envs[(rank + turn * len(self.ranks)) % len(self.envs)] for turn in range(turns)]
 
 
-def place(nodes: Sequence[Node], config: Config) -> Placement:
+def place(nodes: Sequence[Node], config: ResolvedConfig) -> Placement:
     """On as few nodes as possible. A node's ranks have consecutive numbers, so that shard groups stay within it."""
-    assert config.ranks
     on_gpus, most = config.device == "cuda", config.ray.ranks_per_node or config.ranks
 
     def room(node: Node) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from vla_rl import real_robot
 from vla_rl.checkpoint import NO_STATE, Checkpoint
@@ -13,9 +13,11 @@ from vla_rl.config.recipe import config_from, dotted, given_keys, typed_keys
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DatasetStatistics, compute_in_subprocess
 from vla_rl.errors import InputError, MachineError
+from vla_rl.jobs import JobKind
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform, read_platform
 from vla_rl.preflight import scale
 from vla_rl.real_robot import NO_SIMULATOR, RealRobot
+from vla_rl.storage.manifest import read_manifest
 from vla_rl.storage.record import PLATFORM
 from vla_rl.suite import Suite, open_suite, suite_type
 from vla_rl.utils import console
@@ -39,6 +41,45 @@ def config_for_sft(config: Config) -> Config:
     unsimulated = config_from(values | {"env.suite": real_robot.NAME})
     unsimulated._typed = frozenset(typed & values.keys())
     return unsimulated
+
+
+class Start(NamedTuple):
+    """What a job begins from."""
+
+    platform: RobotPlatform
+    model: ModelSettings  # with the values that the checkpoint gives
+    checkpoint: Checkpoint | None = None  # None if the job has no policy
+    dataset: DatasetStatistics | None = None
+
+
+def open_start(config: Config, kind: JobKind, suite: Suite, download: bool) -> Start:
+    if not kind.has_policy(config):
+        platform = choose_platform(config, suite)
+        # Whatever learns from the recordings may read any camera.
+        cameras = len(platform.cameras[: config.model.num_images])
+        return Start(platform, ModelSettings(platform=config.model.platform, num_images=cameras))
+    if kind.learns_from_demos and config.demos.path:
+        checkpoint, dataset = open_policy_and_demos(config, suite, download)
+    else:
+        checkpoint, dataset = open_policy_for(config, suite, download, kind.from_scratch(config)), None
+    if kind.learns and checkpoint.settings.lora_rank:
+        _check_lora_base(checkpoint, kind.uses_reference(config))
+    return Start(checkpoint.platform, checkpoint.settings, checkpoint, dataset)
+
+
+def _check_lora_base(checkpoint: Checkpoint, uses_reference: bool) -> None:
+    export = f"Run `vla-rl export {checkpoint.folder} DEST`, and start from DEST."
+    if checkpoint.base is checkpoint:
+        if (manifest := read_manifest(checkpoint.folder)) and not manifest.scheduled:
+            raise InputError(
+                f"{checkpoint.folder} is a temporary checkpoint, and will be deleted when its run continues. "
+                f"A LoRA adapter needs a permanent base. {export}"
+            )
+    elif uses_reference:
+        raise InputError(
+            "With LoRA, the reference of algorithm.kl_coef is the model without its adapter, which here would be the "
+            f"one from before {checkpoint.folder} was trained. {export}"
+        )
 
 
 def choose_platform(config: Config, suite: Suite) -> RobotPlatform:

@@ -1,14 +1,15 @@
 """A job's plan, and the record by which its run is told from others. A run that is continued has a say in both."""
 
 import functools
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from vla_rl.config.recipe import changed, dotted, given_keys
+from vla_rl.config.recipe import dotted, given_keys, resolve
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError
+from vla_rl.jobs import JobKind
 from vla_rl.machine.hardware import Hardware
-from vla_rl.preflight.memory import Purpose
 from vla_rl.preflight.plan import Plan, plan_job
 from vla_rl.runs.changes import SMALL_FILES, describe_run, describe_small_files
 from vla_rl.runs.claim import RunRecord, same_command
@@ -18,20 +19,20 @@ from vla_rl.utils import console
 from vla_rl.utils.text import spell
 
 
-def plan_run(config: Config, purpose: Purpose, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
+def plan_run(config: Config, kind: JobKind, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
     """As for the run that the command continues, if there is one."""
-    as_given = functools.cache(functools.partial(_plan, config, purpose, hardware, command))
+    as_given = functools.cache(functools.partial(_plan, config, kind, hardware, command))
 
     def plan_for(earlier: EarlierRun) -> tuple[Plan, RunRecord]:
         as_begun = with_given(config, earlier.inherited)
         try:
-            return _plan(as_begun, purpose, hardware, command) if earlier.inherited else as_given()
+            return _plan(as_begun, kind, hardware, command) if earlier.inherited else as_given()
         except InputError:
             if not (latest := earlier.own_weights()):
                 raise
-            return _plan_without_start(as_begun, purpose, hardware, earlier, latest)
+            return _plan_without_start(as_begun, kind, hardware, earlier, latest)
 
-    for earlier in EarlierRun.find(config, purpose):
+    for earlier in EarlierRun.find(config, kind.name):
         try:
             plan, record = plan_for(earlier)
         except InputError:
@@ -44,9 +45,9 @@ def plan_run(config: Config, purpose: Purpose, hardware: Hardware, command: str)
     return as_given()
 
 
-def as_continued(config: Config, purpose: Purpose) -> Config:
+def as_continued(config: Config, kind: JobKind) -> Config:
     """For a dry run: with the defaults that the run in output_dir keeps."""
-    for earlier in EarlierRun.find(config, purpose) if config.output_dir else ():
+    for earlier in EarlierRun.find(config, kind.name) if config.output_dir else ():
         return with_given(config, earlier.inherited)
     return config
 
@@ -57,28 +58,30 @@ def _say_what_is_kept(config: Config, earlier: EarlierRun) -> None:
         console.say(f"An earlier release began this run, and it keeps that release's {' '.join(kept)}")
 
 
-def _plan(config: Config, purpose: Purpose, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
-    plan = plan_job(config, purpose, hardware)
-    assert plan.checkpoint
-    console.say(plan.checkpoint.describe())
-    plan.checkpoint.fetch_weights()
-    settings = describe_run(plan.config, open_suite(plan.config.env)) | describe_small_files(plan.checkpoint)
+def _plan(config: Config, kind: JobKind, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
+    plan = plan_job(config, kind, hardware)
+    if checkpoint := plan.checkpoint:
+        console.say(checkpoint.describe())
+        checkpoint.fetch_weights()
+    else:
+        console.say(f"Model: none. The suite's scripted expert acts, on the platform {plan.platform.name}")
+    settings = describe_run(plan.config, open_suite(plan.config.env))
+    settings |= describe_small_files(checkpoint) if checkpoint else {}
+    sha256 = checkpoint.sha256() if checkpoint else hashlib.sha256().hexdigest()
     settings["demos.content"] = plan.dataset and plan.dataset.sha256[:12]
-    return plan, RunRecord(command=command, start_sha256=plan.checkpoint.sha256(), settings=settings, inherited={})
+    return plan, RunRecord(command=command, start_sha256=sha256, settings=settings, inherited={})
 
 
 def _plan_without_start(
-    config: Config, purpose: Purpose, hardware: Hardware, earlier: EarlierRun, latest: Path
+    config: Config, kind: JobKind, hardware: Hardware, earlier: EarlierRun, latest: Path
 ) -> tuple[Plan, RunRecord]:
     """The starting checkpoint cannot be opened, and a full fine-tune needs only its own. The record still names it."""
     found, given = earlier.record, given_keys(config)
     own = {"model.path": str(latest), "model.adapt": False, "model.fallback_path": None, "model.base_path": None}
-    plan, record = _plan(
-        with_given(config, own | {"output_dir": earlier.folder.path}), purpose, hardware, found.command
-    )
+    plan, record = _plan(with_given(config, own | {"output_dir": earlier.folder.path}), kind, hardware, found.command)
     # Planning derived these from the checkpoint, and a run's own gives some of them in another form.
     derived = {key for key in dotted(config) if key.startswith("model.") or key == "sft.statistics"} - given
     as_begun = {key: found.settings[key] for key in own.keys() | derived if key in found.settings}
     settings = record.settings | as_begun | {SMALL_FILES: found.settings.get(SMALL_FILES)}
     record = record.model_copy(update={"start_sha256": found.start_sha256, "settings": settings})
-    return replace(plan, config=changed(plan.config, as_begun)), record
+    return replace(plan, config=resolve(plan.config, as_begun)), record

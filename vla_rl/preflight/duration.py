@@ -2,7 +2,8 @@
 
 import math
 
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
+from vla_rl.jobs import JobKind
 from vla_rl.platforms import RobotPlatform
 from vla_rl.sizes import Sizes
 from vla_rl.suite import Suite
@@ -18,27 +19,27 @@ def usual_card(gib: float) -> tuple[str, int]:
 
 
 def flops_by_phase(
-    config: Config, purpose: str, suite: Suite, platform: RobotPlatform, sizes: Sizes
+    config: ResolvedConfig, kind: JobKind, suite: Suite, platform: RobotPlatform, sizes: Sizes
 ) -> dict[str, float]:
     """Over all ranks: of one step of `train` or `sft`, with its share of the validations, or of a whole `eval`."""
     episode = math.ceil(MEAN_LENGTH * suite.max_steps / platform.chunk_length)
     trials = len(suite.select_tasks(config.eval.tasks)) * suite.fit_trials(config.eval.trials)
     evaluation = trials * episode * sizes.flops
-    if purpose == "eval":
+    if not kind.learns:
         return {"evaluation": evaluation}
     forward = sizes.flops - sizes.vision_flops * config.memory.freeze_vision
     # A backward pass costs two forward ones, or one if the weights need no gradient.
     learning = forward * ((2 if config.model.lora_rank else 3) + config.memory.activation_checkpointing)
-    if purpose == "sft":
+    if kind.learns_from_demos:
         return {"update": config.sft.batch_chunks * learning}
     train, algorithm = config.train, config.algorithm
     episodes = train.groups * algorithm.group_size
-    played = episodes * (min(1 / KEPT_GROUPS, 1 + train.top_up) if algorithm.filter else 1)
-    kept = played * (KEPT_GROUPS if algorithm.filter else 1)
+    rolled_out = episodes * (min(1 / KEPT_GROUPS, 1 + train.top_up) if algorithm.filter else 1)
+    kept = rolled_out * (KEPT_GROUPS if algorithm.filter else 1)
     recomputes = algorithm.old_logprobs == "recompute" and config.precision != "float32"
     forward_only = kept * bool(algorithm.kl_coef) + max(kept - train.minibatch_episodes, 0) * recomputes
     return {
-        "rollout": played * episode * sizes.flops,
+        "rollout": rolled_out * episode * sizes.flops,
         "update": episode * (kept * algorithm.passes * learning + forward_only * forward),
         "validation": evaluation / (config.eval.every or train.steps),
     }

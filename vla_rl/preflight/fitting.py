@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.errors import MachineError
+from vla_rl.jobs import JobKind
 from vla_rl.machine.gpus import read_cards
 from vla_rl.machine.hardware import ENOUGH_ACTORS
 from vla_rl.machine.host import Machine
-from vla_rl.preflight.memory import LEARNING, Estimate, Purpose, actors_per_rank, estimate
+from vla_rl.preflight.memory import Estimate, actors_per_rank, estimate
 from vla_rl.suite import Suite
 from vla_rl.utils.limits import GIB
 
@@ -26,19 +27,21 @@ class Room:
 
     host: int
     card: int | None  # the least of the ranks' cards, if that is known
-    needs: Callable[[Config], Estimate]
+    needs: Callable[[ResolvedConfig], Estimate]
 
     @classmethod
-    def of(cls, machine: Machine, config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> "Room":
+    def of(
+        cls, machine: Machine, config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None
+    ) -> "Room":
         cards = read_cards(config.ranks) if config.device == "cuda" else []
         card = min((card.free for card in cards), default=None)
-        return cls(machine.free_memory.amount, card, lambda config: estimate(config, purpose, suite, checkpoint))
+        return cls(machine.free_memory.amount, card, lambda config: estimate(config, kind, suite, checkpoint))
 
-    def holds(self, config: Config) -> bool:
+    def holds(self, config: ResolvedConfig) -> bool:
         needs = self.needs(config)
         return needs.host_peak <= self.host and (self.card is None or needs.gpu_peak <= self.card)
 
-    def check(self, config: Config, purpose: Purpose) -> list[str]:
+    def check(self, config: ResolvedConfig, kind: JobKind) -> list[str]:
         """Refuses a job whose tensors alone are well past the limit. Returns a warning for a closer case."""
         needs = self.needs(config)
         on_card = self.card is not None and needs.gpu_peak > self.card
@@ -48,7 +51,7 @@ class Room:
         need, free, where = (
             (needs.host_peak, self.host, "this host") if hopeless_on_host else (needs.gpu_peak, self.card or 0, "a GPU")
         )
-        changes = settings_that_fit(config, purpose, self.holds)
+        changes = settings_that_fit(config, kind, self.holds)
         fix = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit."
         message = f"The job needs about {need / GIB:.1f} GiB on {where}, which has {free / GIB:.1f} GiB free. {fix}"
         if config.memory.check and (hopeless_on_host or needs.surely_on_gpu > _SURE * free):
@@ -58,13 +61,12 @@ class Room:
         return [message]
 
 
-def choose_sharding(config: Config, ranks_per_node: int, fits: Callable[[Config], bool]) -> Changes:
+def choose_sharding(config: ResolvedConfig, ranks_per_node: int, fits: Callable[[ResolvedConfig], bool]) -> Changes:
     """The shard group and ZeRO stage with the least traffic that fit, where they are not given.
 
     Links between nodes are the slowest, so any stage within a node comes before a group that spans nodes.
     """
     memory, ranks = config.memory, config.ranks
-    assert ranks
     whole_nodes = [size for size in range(ranks_per_node, ranks + 1, ranks_per_node) if ranks % size == 0]
     groups = [memory.shard_group] if memory.shard_group else whole_nodes
     stages = [memory.zero_stage] if memory.zero_stage else [1, 2, 3]
@@ -77,36 +79,34 @@ def choose_sharding(config: Config, ranks_per_node: int, fits: Callable[[Config]
     return choice
 
 
-def fit_envs(config: Config, fits: Callable[[Config], bool]) -> Config:
+def fit_envs(config: ResolvedConfig, fits: Callable[[ResolvedConfig], bool]) -> ResolvedConfig:
     """Takes env actors from each rank until the job fits, or one is left.
 
     Beyond `ENOUGH_ACTORS` they get only the memory that the update can spare without becoming slower.
     """
-    assert config.ranks
     if actors_per_rank(config) > ENOUGH_ACTORS:
         sharding = choose_sharding(_with_actors(config, ENOUGH_ACTORS), config.ranks, fits)
         config = _trim(config, ENOUGH_ACTORS, lambda job: fits(_with_useful_micro_batch(with_changes(job, sharding))))
     return _trim(config, 1, fits)
 
 
-def _trim(config: Config, fewest: int, fits: Callable[[Config], bool]) -> Config:
+def _trim(config: ResolvedConfig, fewest: int, fits: Callable[[ResolvedConfig], bool]) -> ResolvedConfig:
     while (actors := actors_per_rank(config)) > fewest and not fits(config):
         config = _with_actors(config, actors - 1)
     return config
 
 
-def _with_actors(config: Config, actors: int) -> Config:
-    assert config.rollout.envs_per_actor
+def _with_actors(config: ResolvedConfig, actors: int) -> ResolvedConfig:
     return with_changes(config, {"rollout.envs_per_rank": actors * config.rollout.envs_per_actor})
 
 
-def _with_useful_micro_batch(config: Config) -> Config:
+def _with_useful_micro_batch(config: ResolvedConfig) -> ResolvedConfig:
     return with_changes(config, {"train.micro_batch_chunks": config.train.micro_batch_chunks or _USEFUL_MICRO_BATCH})
 
 
-def settings_that_fit(config: Config, purpose: Purpose, fits: Callable[[Config], bool]) -> Changes | None:
+def settings_that_fit(config: ResolvedConfig, kind: JobKind, fits: Callable[[ResolvedConfig], bool]) -> Changes | None:
     """The mildest changes, or None if there are none. What changes the results comes last."""
-    for choice in itertools.product(*([{}, *options] for options in _memory_options(config, purpose))):
+    for choice in itertools.product(*([{}, *options] for options in _memory_options(config, kind))):
         changes = {key: value for option in reversed(choice) for key, value in option.items()}
         if fits(with_changes(config, changes)):
             return changes
@@ -117,7 +117,7 @@ def spell(changes: Changes) -> str:
     return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items())
 
 
-def with_changes(config: Config, changes: Changes) -> Config:
+def with_changes(config: ResolvedConfig, changes: Changes) -> ResolvedConfig:
     """Without validation, which is too slow for a search."""
     for key, value in changes.items():
         section, name = key.split(".")
@@ -125,12 +125,11 @@ def with_changes(config: Config, changes: Changes) -> Config:
     return config
 
 
-def _memory_options(config: Config, purpose: Purpose) -> list[list[Changes]]:
-    """The dearest lever first, and each one's mildest setting first."""
+def _memory_options(config: ResolvedConfig, kind: JobKind) -> list[list[Changes]]:
+    """The most costly option first, and each one's mildest setting first."""
     memory, actors, chunks = config.memory, actors_per_rank(config), config.train.micro_batch_chunks
-    assert config.rollout.envs_per_actor
     envs = [{"rollout.envs_per_rank": count * config.rollout.envs_per_actor} for count in (4, 2, 1) if count < actors]
-    if purpose not in LEARNING:
+    if not kind.learns:
         return [envs]
     offloads = {"none": ["optimizer", "all"], "optimizer": ["all"], "all": []}[memory.offload]
     return [
@@ -141,5 +140,5 @@ def _memory_options(config: Config, purpose: Purpose) -> list[list[Changes]]:
         [{"memory.zero_stage": None}] if memory.zero_stage else [],
         [{"train.micro_batch_chunks": size} for size in (4, 2, 1) if size < chunks],
         [] if memory.activation_checkpointing else [{"memory.activation_checkpointing": True}],
-        [{"memory.trajectory_gib": 1}] if purpose == "train" else [],
+        [{"memory.trajectory_gib": 1}] if kind.learns_from_rollouts else [],
     ]

@@ -4,18 +4,16 @@ import contextlib
 import functools
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
+from vla_rl.jobs import JobKind
 from vla_rl.preflight.tensors import Parts, Tensors, total
 from vla_rl.sizes import Block, Sizes
 from vla_rl.suite import Suite
 from vla_rl.utils.limits import GIB
 
-Purpose = Literal["train", "eval", "sft", "collect"]
-LEARNING = ("train", "sft")
 MOST_LOADERS = 4  # of a rank, by default
 _LOADER = 0.125 * GIB  # TensorFlow adds to that, for RLDS
 _FIXED = 1.15 * GIB  # the driver, Ray's own processes, and the libraries that all ranks share
@@ -46,31 +44,26 @@ class Estimate:
         return _peak(self.host)
 
 
-def simulates(config: Config, purpose: Purpose) -> bool:
-    return purpose != "sft" or config.sft.evaluate or config.demos.path is None
-
-
 def estimate(
-    config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint, ranks: int | None = None
+    config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None, ranks: int | None = None
 ) -> Estimate:
-    """For a config whose machine settings are filled in, and a host with that many of the ranks. Default: all."""
+    """For a host with that many of the ranks. Default: all."""
     ranks = ranks or config.ranks
-    assert ranks
-    tensors = tensors_of(config, purpose, checkpoint)
+    tensors = tensors_of(config, kind, checkpoint)
     on_device, on_host = tensors.on_device(), tensors.on_host()
-    kept, spilled = episode_bytes(config, purpose, suite.max_steps, checkpoint)
+    kept, spilled = episode_bytes(config, kind, suite.max_steps, checkpoint)
     gpu: dict[str, Parts] = {}
     if config.device == "cuda":
-        simulators = _drawing_bytes(config, purpose, suite)
+        simulators = _drawing_bytes(config, kind, suite)
         for phase, parts in on_device.items():
             overhead = CUDA_BYTES + _FRAGMENTS * total(parts)
             gpu[phase] = parts | {"simulators": simulators, "CUDA and fragments": overhead}
-    loaders = (config.sft.loaders or MOST_LOADERS) if purpose == "sft" else 0
+    loaders = (config.sft.loaders or MOST_LOADERS) if kind.learns_from_demos else 0
     host = {
         phase: {name: ranks * size for name, size in parts.items()}
         | {
             "episodes": ranks * kept,
-            "simulators": ranks * _actors(config, purpose, suite) * suite.actor_memory_gib * GIB,
+            "simulators": ranks * _actors(config, kind, suite) * suite.actor_memory_gib * GIB,
             "Python, torch and Ray": _FIXED + ranks * (_RANK[config.device] + loaders * _LOADER),
         }
         for phase, parts in on_host.items()
@@ -78,31 +71,34 @@ def estimate(
     return Estimate(gpu, host, ranks * spilled, _peak(on_device) if gpu else 0, ranks * _peak(on_host))
 
 
-def still_to_come(config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint, has_adam: bool) -> int:
+def still_to_come(config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint, has_adam: bool) -> int:
     """The bytes of a rank's device that are free when it probes its micro-batch, and will not stay so.
 
     `train` probes after a rollout, so there the simulators and the episodes have taken their real memory already.
     """
-    adam = 0 if has_adam else tensors_of(config, purpose, checkpoint).on_device()["update"]["Adam"]
-    if purpose == "train":
+    adam = 0 if has_adam else tensors_of(config, kind, checkpoint).on_device()["update"]["Adam"]
+    if kind.learns_from_rollouts:
         return int(adam)
     if config.device == "cuda":
-        return int(adam + _drawing_bytes(config, purpose, suite))
-    kept, _ = episode_bytes(config, purpose, suite.max_steps, checkpoint)
-    return int(adam + kept + _actors(config, purpose, suite) * suite.actor_memory_gib * GIB)
+        return int(adam + _drawing_bytes(config, kind, suite))
+    kept, _ = episode_bytes(config, kind, suite.max_steps, checkpoint)
+    return int(adam + kept + _actors(config, kind, suite) * suite.actor_memory_gib * GIB)
 
 
-def tensors_of(config: Config, purpose: Purpose, checkpoint: Checkpoint) -> Tensors:
-    return Tensors(config, purpose if purpose in LEARNING else "eval", _sizes(config.precision, checkpoint))
+def tensors_of(config: ResolvedConfig, kind: JobKind, checkpoint: Checkpoint | None) -> Tensors:
+    return Tensors(config, kind, _sizes(config.precision, checkpoint))
 
 
-def episode_bytes(config: Config, purpose: Purpose, max_steps: int, checkpoint: Checkpoint) -> tuple[int, int]:
+def episode_bytes(
+    config: ResolvedConfig, kind: JobKind, max_steps: int, checkpoint: Checkpoint | None
+) -> tuple[int, int]:
     """What a rank holds at once in memory and on disk, if no episode ends early."""
-    assert config.ranks
+    if checkpoint is None:
+        return 0, 0
     platform, budget = checkpoint.platform, config.memory.trajectory_gib
     record = (checkpoint.settings.num_images or 1) * platform.image_size**2 * 3 + _CHUNK_OVERHEAD
-    if purpose != "train":
-        return (_SFT_BATCHES * config.sft.batch_chunks * record // config.ranks if purpose == "sft" else 0), 0
+    if not kind.learns_from_rollouts:
+        return (_SFT_BATCHES * config.sft.batch_chunks * record // config.ranks if kind.learns_from_demos else 0), 0
     record += _sizes(config.precision, checkpoint).features if config.memory.freeze_vision else 0
     chunks = config.train.groups * config.algorithm.group_size * math.ceil(max_steps / platform.chunk_length)
     size = chunks * record // config.ranks
@@ -111,8 +107,7 @@ def episode_bytes(config: Config, purpose: Purpose, max_steps: int, checkpoint: 
     return kept, int(played) - kept if kept < size else 0
 
 
-def actors_per_rank(config: Config) -> int:
-    assert config.rollout.envs_per_rank and config.rollout.envs_per_actor
+def actors_per_rank(config: ResolvedConfig) -> int:
     return math.ceil(config.rollout.envs_per_rank / config.rollout.envs_per_actor)
 
 
@@ -134,24 +129,25 @@ def parameter_count(checkpoint: Checkpoint) -> int:
 
 
 @functools.lru_cache(maxsize=4)  # the search for settings asks hundreds of times
-def _sizes(precision: str | None, checkpoint: Checkpoint) -> Sizes:
+def _sizes(precision: str, checkpoint: Checkpoint | None) -> Sizes:
     """A model that gives none is taken as many small units, without activations."""
+    if checkpoint is None:
+        return Sizes([Block(1, 0)])
     given = checkpoint.sizes(2 if precision == "bf16" else 4)
     return given or Sizes([Block(100, parameter_count(checkpoint) // 100)])
 
 
-def _actors(config: Config, purpose: Purpose, suite: Suite) -> float:
+def _actors(config: ResolvedConfig, kind: JobKind, suite: Suite) -> float:
     """A rank's, counting one with more envs than the suite puts in an actor as so many more."""
-    if not simulates(config, purpose):
+    if not kind.simulates(config):
         return 0
-    assert config.rollout.envs_per_rank
     actors = actors_per_rank(config)
     return actors * max(math.ceil(config.rollout.envs_per_rank / actors) / suite.envs_per_actor, 1)
 
 
-def _drawing_bytes(config: Config, purpose: Purpose, suite: Suite) -> float:
+def _drawing_bytes(config: ResolvedConfig, kind: JobKind, suite: Suite) -> float:
     """What a rank's simulators take of its card."""
-    return 0 if config.ray.env_nodes == "cpu" else _actors(config, purpose, suite) * suite.actor_gpu_gib * GIB
+    return 0 if config.ray.env_nodes == "cpu" else _actors(config, kind, suite) * suite.actor_gpu_gib * GIB
 
 
 def _peak(phases: dict[str, Parts]) -> int:

@@ -10,11 +10,12 @@ from pathlib import Path
 import psutil
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
+from vla_rl.jobs import JobKind
 from vla_rl.machine.cuda_check import check_cuda
 from vla_rl.machine.gpus import read_cards
 from vla_rl.machine.host import OBJECT_STORE_BYTES, Machine, object_store_bytes
-from vla_rl.preflight.memory import Purpose, actors_per_rank, estimate, tensors_of
+from vla_rl.preflight.memory import actors_per_rank, estimate, tensors_of
 from vla_rl.suite import Suite
 from vla_rl.utils.checks import Finding
 from vla_rl.utils.limits import GIB
@@ -22,7 +23,7 @@ from vla_rl.utils.limits import GIB
 _COMFORT = 3  # the counts are from a host with two cores, and thread pools grow with the host
 _IDLE_CARD = 1 * GIB  # a screen may hold this much
 _SPARE_DISK = 1 * GIB  # for logs and videos
-_SAVED_BYTES_A_PARAMETER = {"train": 2 * 12, "sft": 12}  # training keeps a save until the next is whole
+_SAVED_BYTES_PER_PARAMETER = 12  # the weight and Adam's two moments
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,14 @@ class Needs:
     gpus: int | None = None  # None for all that are visible
 
     @classmethod
-    def of(cls, config: Config, purpose: Purpose, suite: Suite, checkpoint: Checkpoint) -> "Needs":
-        assert config.ranks
+    def of(cls, config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None) -> "Needs":
+        saves = kind.learns + kind.learns_from_rollouts  # RL keeps one checkpoint until the next is whole
         return cls(
             "the job",
             config.ranks,
             config.ranks * actors_per_rank(config),
-            estimate(config, purpose, suite, checkpoint).host_peak,
-            _SPARE_DISK + tensors_of(config, purpose, checkpoint).sharded * _SAVED_BYTES_A_PARAMETER.get(purpose, 0),
+            estimate(config, kind, suite, checkpoint).host_peak,
+            _SPARE_DISK + tensors_of(config, kind, checkpoint).sharded * _SAVED_BYTES_PER_PARAMETER * saves,
             config.output_dir or Path("runs").resolve(),
             config.ranks if config.device == "cuda" else 0,
         )

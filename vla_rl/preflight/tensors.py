@@ -1,6 +1,7 @@
 """The bytes of tensors that one rank holds in each phase of a job. It mirrors learner/sharding.py, without torch."""
 
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
+from vla_rl.jobs import JobKind
 from vla_rl.sizes import FILE_BYTES, Block, Sizes
 
 Parts = dict[str, float]
@@ -11,9 +12,8 @@ def total(parts: Parts) -> int:
 
 
 class Tensors:
-    def __init__(self, config: Config, purpose: str, sizes: Sizes) -> None:
-        assert config.ranks and config.rollout.envs_per_rank
-        self._config, self._purpose, self._sizes = config, purpose, sizes
+    def __init__(self, config: ResolvedConfig, kind: JobKind, sizes: Sizes) -> None:
+        self._config, self._kind, self._sizes = config, kind, sizes
         self._ranks, self._envs = config.ranks, config.rollout.envs_per_rank
         self._group = config.memory.shard_group or config.ranks
         self._number = 2 if config.precision == "bf16" else 4
@@ -27,7 +27,7 @@ class Tensors:
     def on_device(self) -> dict[str, Parts]:
         """By phase. On the CPU the device is the host, and offloading moves nothing."""
         acting = self._envs * (max(block.working for block in self._blocks) + self._sizes.cache)
-        if self._purpose == "eval":
+        if not self._kind.learns:
             return {"rollout": {"weights": self._number * self.parameters, "activations": acting}}
         away = self._offloaded()
         state: Parts = {name: 0 if name in away else size for name, size in self._state().items()}
@@ -43,7 +43,7 @@ class Tensors:
     def on_host(self) -> dict[str, Parts]:
         on_cpu = self._config.device == "cpu"
         loading: dict[str, Parts] = {"loading": {"side files": self._sizes.unmapped}}
-        if self._purpose == "eval":
+        if not self._kind.learns:
             return self.on_device() if on_cpu else loading
         away = {name: size for name, size in self._state().items() if on_cpu or name in self._offloaded()}
         phases = self.on_device() if on_cpu else loading | {"update": away}
@@ -53,8 +53,7 @@ class Tensors:
         return {**phases, "saving": away | {"gradients": 0, "file being written": writing}}
 
     def _state(self) -> Parts:
-        kl_coef = self._config.algorithm.kl_coef
-        has_reference = self._purpose == "train" and kl_coef > 0 and not self._lora
+        has_reference = self._kind.uses_reference(self._config) and not self._lora
         return {
             "frozen base": self._number * self.parameters if self._lora else 0,
             "weights": 4 * self.sharded / self._group,

@@ -47,7 +47,7 @@ def describe_small_files(checkpoint: Checkpoint) -> dict[str, str]:
     return {SMALL_FILES: total.hexdigest()[:12]}
 
 
-def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, purpose: str) -> Changes:
+def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, job_name: str) -> Changes:
     # A key that an earlier release did not have behaved as its default does, unless it is listed.
     recorded, before = before, defaults(type(config)) | FORMERLY | before
     if isinstance(old := before.get(PROTOCOL), dict) and "eval.protocol" not in recorded:
@@ -58,7 +58,7 @@ def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Con
         if key.endswith(_CONTENT) and key not in recorded:
             return False  # an earlier release did not record it, or the key itself has changed
         role = role_of(key.removesuffix(_CONTENT), declared)
-        return role.effect not in _FREE and (role.is_read(purpose, now) or role.is_read(purpose, before))
+        return role.effect not in _FREE and (role.is_read(job_name, now) or role.is_read(job_name, before))
 
     changes = {key: (old, new) for key, new in now.items() if matters(key) and (old := before.get(key)) != new}
     if any(key.startswith(("env.", "eval.")) for key in changes):

@@ -37,7 +37,7 @@ class RunRecord(BaseModel):
     inherited: dict[str, Any] | None = None
 
     @property
-    def purpose(self) -> str:
+    def job_name(self) -> str:
         return self.command.partition(" ")[0]
 
 
@@ -158,11 +158,11 @@ def same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
     keys = [
         key
         for key in shared
-        if declared[key].effect != "machine" and declared[key].is_read(wanted.purpose, wanted.settings)
+        if declared[key].effect != "machine" and declared[key].is_read(wanted.job_name, wanted.settings)
     ]
     same = all(found.settings[key] == wanted.settings[key] for key in keys)
     # Keys that an earlier release lacked count only if they change the run.
-    same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.purpose)
+    same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.job_name)
     return same and (found.command, found.start_sha256) == (wanted.command, wanted.start_sha256)
 
 
@@ -179,18 +179,18 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
             f"{holds}, which started from other weights (model.path={found.settings.get('model.path')}). To continue "
             "it, name those again; otherwise choose a new output_dir."
         )
-    purpose = wanted.purpose
-    changes = changes_that_matter(found.settings, wanted.settings, config, purpose)
+    job_name = wanted.job_name
+    changes = changes_that_matter(found.settings, wanted.settings, config, job_name)
     # One score from episodes under two protocols would mean nothing, and other weights would not load.
     declared = declared_roles(type(config))
-    fixed = [key for key in changes if purpose in ("eval", "collect") or role_of(key, declared).effect == "model"]
+    fixed = [key for key in changes if job_name in ("eval", "collect") or role_of(key, declared).effect == "model"]
     if fixed or set(changes) - set(config.allow_changes):
         allow = "" if fixed else f" To go on with the new values, add allow_changes=[{','.join(changes)}]."
         raise InputError(
             f"{holds}, with other settings:\n{spell(changes)}\nSet them back to continue it, or choose a new "
             f"output_dir.{allow}"
         )
-    lengths = [key for key, role in declared.items() if role.effect == "length" and purpose in role.commands]
+    lengths = [key for key, role in declared.items() if role.effect == "length" and job_name in role.commands]
     longer = any(found.settings.get(key) != wanted.settings[key] for key in lengths)
     if found.saved and not folder.checkpoints() and (longer or not found.finished):
         raise InputError(

@@ -23,13 +23,13 @@ class EarlierRun:
         self.former_defaults = self._read_former_defaults() if record.inherited is None else record.inherited
 
     @classmethod
-    def find(cls, config: Config, purpose: str) -> list["EarlierRun"]:
+    def find(cls, config: Config, job_name: str) -> list["EarlierRun"]:
         """The one in output_dir. Without that, the unfinished ones that have the settings that `config` gives."""
         found = []
         for folder in [RunFolder(config.output_dir)] if config.output_dir else RunFolder.named_like(config):
             with contextlib.suppress(InputError, OSError):
                 record = read_run_record(folder)
-                is_like = record.purpose == purpose and record.settings.get("env.suite") == config.env.suite
+                is_like = record.job_name == job_name and record.settings.get("env.suite") == config.env.suite
                 if is_like and folder.has_results() and (config.output_dir or not record.finished):
                     found.append(cls(folder, record, config))
         return [run for run in found if config.output_dir or run._has_the_given_settings()]
@@ -61,7 +61,7 @@ class EarlierRun:
             horizon = open_suite(config.env).default_max_steps
         former = former_defaults(settings, horizon)
         return {
-            key: former[key] for key in sorted(former) if role_of(key, declared).is_read(self.record.purpose, settings)
+            key: former[key] for key in sorted(former) if role_of(key, declared).is_read(self.record.job_name, settings)
         }
 
     def _has_the_given_settings(self) -> bool:
@@ -71,7 +71,7 @@ class EarlierRun:
         keys = (given_keys(config) - self.inherited.keys()) & settings.keys()
         roles = {key: role_of(key, declared) for key in keys}
         compared = (key for key, role in roles.items() if role.effect not in ("machine", "location", "model"))
-        return all(values[key] == settings[key] for key in compared if roles[key].is_read(self.record.purpose, values))
+        return all(values[key] == settings[key] for key in compared if roles[key].is_read(self.record.job_name, values))
 
 
 def with_given(config: Config, values: dict[str, Any]) -> Config:

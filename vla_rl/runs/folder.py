@@ -19,6 +19,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError, RunError
 from vla_rl.runs.json_lines import JsonLines
 from vla_rl.storage.record import RUN_RECORD
+from vla_rl.utils.failures import Failure
 
 LINES_VERSION = 1
 RECORD, REPORT = RUN_RECORD, "failure.txt"
@@ -181,6 +182,11 @@ class RunFolder:
     def flush(self) -> None:
         for lines in (self.metrics, self.faults, self.episodes):
             lines.flush()
+
+    def record_fault(self, failure: Failure, replaced: str | None) -> None:
+        """`replaced` is "simulator" or "ranks", or None if the fault ended the job."""
+        step = self.metrics.rows[-1]["step"] if self.metrics.rows else 0
+        self.faults.append({"step": step, "time": time.time(), "replaced": replaced, **failure.as_row()})
 
     def forget_faults(self) -> None:
         (self.path / FAULTS).unlink(missing_ok=True)

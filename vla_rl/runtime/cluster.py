@@ -92,6 +92,9 @@ class Cluster:
         ]
 
 
+NO_CLUSTER = Cluster(lambda: None)  # of a job that runs wholly in the driver's process
+
+
 @contextlib.contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
     """A cluster of this machine alone, which listens on loopback and contacts nothing."""

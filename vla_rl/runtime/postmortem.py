@@ -16,7 +16,7 @@ DUMP_STACK = signal.SIGQUIT
 # Lines that say nothing of the cause. Ray logs each native frame twice.
 NOISE = (
     r"^:(job_id|actor_name|task_name):|^Extension modules:|logging\.cc:\d+: (?!Unhandled)|\(unknown\)\s+\(unknown\)$"
-    r"|@ +0x\w+ +\d+ +\(unknown\)$|<frozen importlib|/ray/(_private|util)/|python/ray/|/vla_rl/runtime/worker\.py"
+    r"|@ +0x\w+ +\d+ +\(unknown\)$|<frozen importlib|/ray/(_private|util)/|python/ray/|/vla_rl/runtime/ray_worker\.py"
     r"|^ ?\S*/ray/\S*\(\S*\+0x\w+\) ?\[0x|^\*\*\* StackTrace Information"
 )
 NATIVE_FRAME = r"^\s*(PC: )?@ +0x\w+ |^ ?\S*\(\S*\+0x\w+\) ?\[0x\w+\]|^\S* ?\[0x\w+\]"

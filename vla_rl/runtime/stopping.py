@@ -29,6 +29,10 @@ class StopRequest:
         try:
             with _handled_by(self._receive):
                 yield
+        except KeyboardInterrupt:
+            if self.signal is None:
+                raise
+            raise Stopped(f"Stopped by {self.signal.name}.", self.signal) from None
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)

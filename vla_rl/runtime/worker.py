@@ -1,209 +1,90 @@
-"""An object in a Ray actor of its own. However it fails, its owner gets a `Failure` that says why."""
+"""An object that runs in a Ray actor or in this process, and is called through its own typed methods."""
 
 import contextlib
-import faulthandler
-import functools
 import os
-import re
-import socket
-import time
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self
+from unittest import mock
 
-import psutil
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from vla_rl.utils.failures import Failure
 
-from vla_rl.errors import InputError, RunError
-from vla_rl.runtime import postmortem
-from vla_rl.runtime.postmortem import Condition, Identity
-from vla_rl.utils import activity
-from vla_rl.utils.failures import Failure, Kind, ProcessFailed, SimulatorFault
-from vla_rl.utils.lifetime import live_and_die_with_the_job
-
-_NODE_SECONDS = 10  # for another node to answer
-_START_SECONDS = 60  # that Ray gets to start a worker, however short its timeout
-_LONGEST_TICK = 5  # a longer gap between two checks means that the owner was busy or suspended itself
+P = ParamSpec("P")
 
 
-class _Shell:
-    def __init__(self, name: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self._name, self._make, self._arguments, self._inner = name, make, arguments, None
+class Launch(NamedTuple):
+    """How a worker's process is started."""
 
-    def __repr__(self) -> str:
-        """Ray puts it before each line that the worker prints."""
-        return self._name
-
-    def identify(self) -> Identity:
-        """The first call. It comes before any heavy import, so that a crash in one can be traced."""
-        live_and_die_with_the_job()
-        faulthandler.register(postmortem.DUMP_STACK)
-        born, stderr = psutil.Process().create_time(), Path("/proc/self/fd/2").resolve()
-        identity = Identity(_own_node(), socket.gethostname(), os.getpid(), born, stderr, postmortem.oom_kills())
-        activity.keep_in(identity.activity_file)
-        return identity
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        activity.beat()
-        if self._inner is None:
-            self._inner = self._make(*self._arguments)
-        return getattr(self._inner, method)(*arguments)
+    timeout: float  # seconds without progress, after which it counts as hung
+    variables: Mapping[str, str] = {}  # added to its environment
+    python: str | None = None  # default: this interpreter
+    node: str | None = None  # default: its owner's
+    may_move: bool = False  # to another node, if that one is lost
+    cpus: int = 0
+    gpus: int = 0
 
 
-class Worker:
+class Worker(ABC):
     """It has one call at a time: `send`, wait with `ready`, then `take`."""
 
-    def __init__(
-        self, name: str, make: Callable[..., Any], arguments: tuple[Any, ...], timeout: float, **options: Any
-    ) -> None:
-        self.name, self._timeout = name, timeout
-        self._stillborn_before = postmortem.stillborn_workers(_own_logs())
-        self._actor: Any = _actor_class(name.split()[0].title()).options(**options).remote(name, make, arguments)
-        self._introduction = self._ping = self._actor.identify.remote()
-        self._identity: Identity | None = None
-        self.pending: ray.ObjectRef | None = None
-        self._waited, self._checked = 0.0, time.monotonic()
+    pending: Any = None  # the call under way
 
-    def send(self, method: str, *arguments: Any) -> None:
-        self.pending = self._actor.call.remote(method, *arguments)
-        self._waited, self._checked = 0.0, time.monotonic()
+    def __init__(self, name: str, make: Callable[[], object], launch: Launch) -> None:
+        self.name = name
 
-    def take(self) -> Any:
-        call, self.pending = self.pending, None
-        return self._result(call)
+    @abstractmethod
+    def send(self, method: Callable[Concatenate[Any, P], object], *arguments: P.args, **keywords: P.kwargs) -> None:
+        """Only the method's name travels, so it may be that of an interface which the object implements."""
+
+    @abstractmethod
+    def take(self) -> Any: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def ready(cls, workers: Sequence[Self], timeout: float) -> list[Self]:
+        """Waits for the first answer, and returns every worker that has one by then."""
 
     def check_alive(self) -> None:
         """Raises if it has died without a call, or before it could start. It never waits."""
-        if self.pending is None and _is_ready(self._ping):
-            self._result(self._ping)
-            self._ping = self._actor.__ray_ready__.remote()
-        elif (
-            self._waited > _LONGEST_TICK  # by now, those that started beside it have usually answered
-            and not self.identity
-            and postmortem.stillborn_workers(_own_logs()) - self._stillborn_before
-        ):
-            log = postmortem.excerpt(postmortem.read_end(_own_logs() / "raylet.err"))
-            raise ProcessFailed(self._failure("death", "ended before Ray heard from it", Condition(log=log)))
+        return None
 
-    def is_silent(self) -> bool:
-        """Whether its call has shown no progress for the whole timeout. Ask often."""
-        now = time.monotonic()
-        self._waited, self._checked = self._waited + min(now - self._checked, _LONGEST_TICK), now
-        if self._waited <= self._timeout or (not self.identity and self._waited <= _START_SECONDS):
-            return False
-        self._waited = min(self._waited, (self._examine() or Condition()).activity.age)
-        return self._waited > self._timeout
+    def hang(self) -> Callable[[], Failure] | None:
+        """If its call has shown no progress for the whole timeout, a function that explains why. Ask often."""
+        return None
 
-    def explain_silence(self) -> Failure:
-        condition = self._examine(dump_stack=True)
-        if self.identity is None:
-            cause = "was not started by Ray"
-        elif condition is None:
-            cause = "and its node gave no answer"
-        else:
-            cause = "was held by SIGSTOP or a debugger" if condition.stopped else "made no progress"
-        return self._failure("hang", f"{cause} for {self._waited:.0f} s", condition or Condition())
+
+class LocalWorker(Worker):
+    """For `in_process=true`. `send` does the work, so breakpoints hold and an exception keeps its traceback."""
+
+    def __init__(self, name: str, make: Callable[[], object], launch: Launch) -> None:
+        super().__init__(name, make, launch)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ, launch.variables))
+            self._inner = make()
+            stack.callback(getattr(self._inner, "close", lambda: None))
+            self._cleanup = stack.pop_all()
+
+    def send(self, method: Callable[Concatenate[Any, P], object], *arguments: P.args, **keywords: P.kwargs) -> None:
+        self.pending = [getattr(self._inner, method.__name__)(*arguments, **keywords)]
+
+    def take(self) -> Any:
+        [result], self.pending = self.pending, None
+        return result
 
     def stop(self) -> None:
-        self._on_its_node(postmortem.end, wait=False)
-        ray.kill(self._actor)
-        self.pending = None
+        self._cleanup.close()
 
-    @property
-    def identity(self) -> Identity | None:
-        if self._identity is None and _is_ready(self._introduction):
-            with contextlib.suppress(ray.exceptions.RayError):
-                self._identity = ray.get(self._introduction)
-        return self._identity
-
-    def _result(self, call: Any) -> Any:
-        try:
-            return ray.get(call)
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError | ProcessFailed):
-                raise error.cause from None
-            raise ProcessFailed(self._explain_exception(error.cause, str(error))) from None
-        except ray.exceptions.RayError as error:
-            raise ProcessFailed(self._explain_death(error)) from None
-
-    def _explain_exception(self, error: BaseException, traceback: str) -> Failure:
-        condition = self._examine() or Condition()
-        if isinstance(error, SimulatorFault):
-            return self._failure(error.kind, error.cause, condition)
-        if isinstance(error, RunError):
-            return self._failure("exception", f"gave up: {error}", condition._replace(log=""))
-        # Ray's first line names its own wrapper, and each frame that is dropped takes its source along.
-        frames = re.split(r'\n(?=  File ")', traceback)[1:]
-        log = "\n".join(frame for frame in frames if frame is frames[-1] or not re.search(postmortem.NOISE, frame))
-        message = str(error).strip().partition("\n")[0][:300]
-        cause = f"raised {type(error).__name__}" + (f": {message}" if message else "")
-        return self._failure("exception", cause, condition._replace(log=postmortem.excerpt(log)))
-
-    def _explain_death(self, error: ray.exceptions.RayError) -> Failure:
-        condition, said = self._examine(), postmortem.excerpt(str(error))
-        if self.identity is None:
-            return self._failure("death", "could not be started", Condition(log=said))
-        if condition is None:
-            return self._failure("death", "was lost with its node", Condition(activity.Activity("working"), said))
-        if isinstance(error, ray.exceptions.OutOfMemoryError):
-            return self._failure(
-                "death", "was killed by Ray, as its node is out of memory", condition._replace(log=said)
-            )
-        if exited := re.search(r"exits with an exit code (\w+)", said):
-            return self._failure("death", f"called sys.exit({exited[1]})", condition)
-        return self._failure("death", postmortem.cause_of_death(condition), condition)
-
-    def _failure(self, kind: Kind, cause: str, condition: Condition) -> Failure:
-        node, pid = (self.identity.host, self.identity.pid) if self.identity else ("", None)
-        phase, episode, _ = condition.activity
-        return Failure(self.name, kind, cause, phase, node, pid, episode, condition.log)
-
-    def _examine(self, dump_stack: bool = False) -> Condition | None:
-        return self._on_its_node(postmortem.examine, dump_stack)
-
-    def _on_its_node(self, function: Callable[..., Any], *arguments: Any, wait: bool = True) -> Any:
-        """None if the node is not known, or does not answer."""
-        if (identity := self.identity) is None:
-            return None
-        if identity.node_id == _own_node():
-            return function(identity, *arguments)
-        task = ray.remote(function).options(num_cpus=0, max_retries=0, **on_node(identity.node_id))
-        try:
-            call = task.remote(identity, *arguments)
-            return ray.get(call, timeout=_NODE_SECONDS) if wait else None
-        except ray.exceptions.RayError:
-            return None
+    @classmethod
+    def ready(cls, workers: Sequence[Self], timeout: float) -> list[Self]:
+        return [worker for worker in workers if worker.pending]
 
 
-@functools.cache
-def _actor_class(title: str) -> Any:
-    """`ps` shows it as ray::Rank or ray::Env."""
-    return ray.remote(type(title, (_Shell,), {}))
+def worker_type(in_process: bool) -> type[Worker]:
+    if in_process:
+        return LocalWorker
+    from vla_rl.runtime.ray_worker import RayWorker  # imports Ray, which has to be set up first
 
-
-def on_node(node_id: str | None = None, or_elsewhere: bool = False) -> dict[str, Any]:
-    """Options for a worker. The default is the caller's own node."""
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id or _own_node(), soft=or_elsewhere)}
-
-
-def ready(workers: Iterable[Worker], timeout: float) -> list[Worker]:
-    """Waits for the first answer, and returns every worker that has one by then."""
-    by_call = {worker.pending: worker for worker in workers if worker.pending is not None}
-    done, others = ray.wait(list(by_call), timeout=timeout)
-    if done and others:
-        done += ray.wait(others, num_returns=len(others), timeout=0)[0]
-    return [by_call[call] for call in done]
-
-
-def _is_ready(call: ray.ObjectRef) -> bool:
-    return bool(ray.wait([call], timeout=0)[0])
-
-
-def _own_node() -> str:
-    return ray.get_runtime_context().get_node_id()
-
-
-def _own_logs() -> Path:
-    node: Any = ray._private.worker._global_node
-    return Path(node.get_logs_dir_path())
+    return RayWorker

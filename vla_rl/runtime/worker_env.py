@@ -16,9 +16,6 @@ _WORKER_ENVIRONMENT = {
 }
 
 
-ENV_NODES_VARIABLE = "VLA_RL_ENV_NODES"  # set in a rank whose env actors run elsewhere: those nodes' ids
-
-
 def runtime_env(variables: dict[str, str], interpreter: str | None = None) -> dict[str, Any]:
     # Ray puts the interpreter's path into a shell command unquoted, so with a space in it no worker would start.
     python = shlex.quote(interpreter or sys.executable)

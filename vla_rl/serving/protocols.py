@@ -115,11 +115,10 @@ class Protocols:
         given = _array(fields, state_key) if self._settings.use_proprio else None
         frames, state = self._policy.checked_inputs(frames, given)
 
-        platform = self._platform
-        remaining = platform.model_copy(update={"image_steps": [s for s in platform.image_steps if s not in done]})
-        sized = (platform.image_size, platform.image_size, 3)
-        images = [(remaining if frame.shape == sized else platform).prepare_images([frame]) for frame in frames]
-        return Observation(np.concatenate(images), state, instruction)
+        whole = self._policy.checkpoint.preprocessor
+        remaining, sized = whole.without(*done), (whole.size, whole.size, 3)
+        images = [(remaining if frame.shape == sized else whole)(frame) for frame in frames]
+        return Observation(np.stack(images), state, instruction)
 
     def _check_unnorm_key(self, wanted: Any) -> None:
         served = self._settings.unnorm_key

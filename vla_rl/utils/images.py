@@ -6,7 +6,7 @@ steps follow TensorFlow's arithmetic in numpy, so that env actors need neither i
 
 import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
@@ -103,10 +103,3 @@ STEPS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "lanczos": lanczos_resize,
     "center_crop": center_crop,
 }
-
-
-def prepare(image: np.ndarray, steps: Sequence[str], size: int) -> np.ndarray:
-    """Runs the named steps on an upright uint8 frame, and ends at `size` pixels square."""
-    for step in steps:
-        image = STEPS[step](image, size)
-    return bicubic_resize(image, size)

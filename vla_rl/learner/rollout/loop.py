@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.env_actor.actor import Command, Reply
 from vla_rl.episode import Busy, Chunk, EpisodeSpec, Outcome, Trajectory
 from vla_rl.learner.interface import RolloutRequest, RolloutResponse
@@ -46,7 +46,7 @@ class _Batch(NamedTuple):
 
 
 class RolloutLoop:
-    def __init__(self, policy: Policy | None, pool: EnvPool, config: Config) -> None:
+    def __init__(self, policy: Policy | None, pool: EnvPool, config: ResolvedConfig) -> None:
         self._policy, self._pool, self._config = policy, pool, config
         self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
         self._playing: dict[int, _Episode] = {}  # by slot
@@ -55,7 +55,7 @@ class RolloutLoop:
         self._faults: Counter[int] = Counter()  # by episode id
         self._suspects: list[EpisodeSpec] = []  # played last, where another fault takes no sound episode along
         self._lengths: dict[int, float] = {}  # a running mean of each task's actions an episode
-        self._patience = max(_REPORT_SECONDS, (config.ranks or 1) / _REPORTS_A_SECOND)
+        self._patience = max(_REPORT_SECONDS, config.ranks / _REPORTS_A_SECOND)
         self._inference_seconds = 0.0
         self._records = RecordStore(config.memory.trajectory_gib)
         self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
@@ -85,7 +85,9 @@ class RolloutLoop:
             replies, faults = self._pool.receive(timeout=_POLL_SECONDS if self._computing else _REPORT_SECONDS)
             outcomes += [outcome for actor, fault in faults.items() for outcome in self._replay(actor, fault)]
             outcomes += [outcome for slot, reply in replies.items() if (outcome := self._absorb(slot, reply))]
-            self._decide({slot: reply.observation for slot, reply in replies.items() if reply.observation})
+            self._decide(
+                {slot: reply.observation for slot, reply in replies.items() if reply.observation and not reply.done}
+            )
             self._take_decisions()
             self._dispatch()
         return outcomes, list(faults.values())
@@ -122,7 +124,7 @@ class RolloutLoop:
 
     def _backlog(self, task: int) -> float:
         """The task's queued actions for each simulator, if one more took it on. So long episodes start early."""
-        length = self._lengths.get(task, self._config.env.max_steps or 1)
+        length = self._lengths.get(task, self._config.env.max_steps)
         return len(self._queues[task]) * length / (1 + list(self._loaded.values()).count(task))
 
     def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
@@ -131,7 +133,7 @@ class RolloutLoop:
         if episode.decision is not None:
             record = self._records.keep(trajectory.spec.id, episode.decision.record) if learnt_from else None
             trajectory.chunks.append(Chunk(record, episode.decision.logprobs, reply.reward, reply.steps))
-        if reply.observation is not None:
+        if not reply.done:
             return None
         del self._playing[slot]
         trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
@@ -139,6 +141,7 @@ class RolloutLoop:
         task, steps = trajectory.spec.task, trajectory.steps
         self._lengths[task] = 0.8 * self._lengths.get(task, steps) + 0.2 * steps
         if learnt_from:
+            trajectory.last_observation = self._records.keep(trajectory.spec.id, reply.observation)
             self.trajectories[trajectory.spec.id] = trajectory
         return trajectory.outcome()
 

@@ -1,16 +1,17 @@
 """A rank's env actors. They reserve neither core nor GPU, and end with it. One that fails is replaced."""
 
-import os
+import functools
 import time
 from dataclasses import replace
 from typing import Any
 
 from vla_rl.config.recipe import dotted
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.env_actor.actor import Command, EnvActor, Reply
-from vla_rl.platforms import Observation, RobotPlatform
-from vla_rl.runtime.worker import Worker, on_node, ready
-from vla_rl.runtime.worker_env import ENV_NODES_VARIABLE, runtime_env
+from vla_rl.learner.interface import RankSetup
+from vla_rl.platforms import Observation
+from vla_rl.preflight.memory import actors_per_rank
+from vla_rl.runtime.worker import Launch, Worker, worker_type
 from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
 from vla_rl.utils import activity
 from vla_rl.utils.failures import Failure, ProcessFailed, SimulatorBroken
@@ -26,15 +27,12 @@ _ADVICE = {
 
 
 class EnvPool:
-    def __init__(self, config: Config, platform: RobotPlatform, rank: int, gpu_uuid: str) -> None:
-        envs, most = config.rollout.envs_per_rank, config.rollout.envs_per_actor
-        assert envs and most
-        count = -(-envs // most)
-        self.slots = [range(actor, envs, count) for actor in range(count)]  # of each actor
-        self._config, self._platform, self._rank = config, platform, rank
-        self._nodes = os.environ.get(ENV_NODES_VARIABLE, "").split()
-        card = {GPU_UUID_VARIABLE: "" if self._nodes else gpu_uuid}
-        self._environment = open_suite(config.env).actor_environment() | card
+    def __init__(self, config: ResolvedConfig, setup: RankSetup, gpu_uuid: str) -> None:
+        count, suite = actors_per_rank(config), open_suite(config.env)
+        self.slots = [range(actor, config.rollout.envs_per_rank, count) for actor in range(count)]  # of each actor
+        self._config, self._setup = config, setup
+        self._worker_type = worker_type(config.in_process and not suite.needs_own_process)
+        self._environment = suite.actor_environment() | {GPU_UUID_VARIABLE: "" if setup.env_nodes else gpu_uuid}
         self._actors = [self._start(actor) for actor in range(count)]
         self._failed_on: list[list[str]] = [[] for _ in range(count)]  # since the actor last finished an episode
         self.busy_seconds = 0.0
@@ -47,7 +45,7 @@ class EnvPool:
         return [index for index, actor in enumerate(self._actors) if actor.pending is None]
 
     def send(self, actor: int, commands: dict[int, Command]) -> None:
-        self._actors[actor].send("serve", commands)
+        self._actors[actor].send(EnvActor.serve, commands)
 
     def receive(self, timeout: float) -> tuple[dict[int, Reply], dict[int, Failure]]:
         """The replies by slot, and by actor the faults of those that have been replaced."""
@@ -55,29 +53,29 @@ class EnvPool:
         replies: dict[int, Reply] = {}
         for actor, (served, seconds) in answers.items():
             self.busy_seconds += seconds / len(self._actors)
-            if any(reply.observation is None for reply in served.values()):
+            if any(reply.done for reply in served.values()):
                 self._failed_on[actor].clear()
             replies |= {
                 slot: r._replace(observation=r.observation and _own(r.observation)) for slot, r in served.items()
             }
         return replies, faults
 
+    def close(self) -> None:
+        for actor in reversed(self._actors):
+            actor.stop()
+
     def _start(self, actor: int) -> Worker:
-        node = self._nodes[actor % len(self._nodes)] if self._nodes else None
-        return Worker(
-            f"env actor {actor} of rank {self._rank}",
-            EnvActor,
-            (dotted(self._config), self._platform),
-            self._config.faults.env_timeout,
-            num_cpus=0,
-            runtime_env=runtime_env(self._environment, self._config.env.python),
-            **on_node(node, or_elsewhere=node is not None),  # so that losing an env node costs only its episodes
-        )
+        config, setup = self._config, self._setup
+        node = setup.env_nodes[actor % len(setup.env_nodes)] if setup.env_nodes else None
+        # It may move, so that losing an env node costs only its episodes.
+        launch = Launch(config.faults.env_timeout, self._environment, config.env.python, node, may_move=bool(node))
+        make = functools.partial(EnvActor, dotted(config), setup.platform, setup.preprocessor)
+        return self._worker_type(f"env actor {actor} of rank {setup.rank}", make, launch)
 
     def _collect(self, timeout: float) -> tuple[dict[int, Any], dict[int, Failure]]:
         if not self.waiting:
             time.sleep(timeout)  # Ray would return at once
-        answered = ready(self._actors, timeout)
+        answered = self._worker_type.ready(self._actors, timeout)
         activity.beat()
         answers, faults = {}, {}
         for index, actor in enumerate(self._actors):
@@ -86,8 +84,8 @@ class EnvPool:
                     answers[index] = actor.take()
                 elif actor.pending:
                     actor.check_alive()
-                    if actor.is_silent():
-                        raise ProcessFailed(actor.explain_silence())
+                    if explain := actor.hang():
+                        raise ProcessFailed(explain())
             except ProcessFailed as error:
                 faults[index] = self._replace(index, error.failure)
         return answers, faults

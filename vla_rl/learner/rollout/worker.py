@@ -1,46 +1,44 @@
-"""The half of a rank that plays episodes. On its own it serves a scripted expert, and imports no torch."""
+"""The part of a rank that runs episodes. It imports no torch."""
 
-from __future__ import annotations
+import contextlib
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from vla_rl.config.recipe import config_from
-from vla_rl.learner.interface import RolloutResponse
+from vla_rl.config.recipe import resolved_from
+from vla_rl.episode import Busy
+from vla_rl.learner.interface import RankSetup, RolloutCalls, RolloutRequest, RolloutResponse
 from vla_rl.learner.rollout.loop import RolloutLoop
 from vla_rl.learner.rollout.pool import EnvPool
 from vla_rl.utils import activity
 
-if TYPE_CHECKING:
-    from vla_rl.episode import Busy
-    from vla_rl.learner.interface import RolloutRequest
-    from vla_rl.platforms import RobotPlatform
 
-_MOST_THREADS = 8
+class RolloutWorker(RolloutCalls):
+    _loop: RolloutLoop
 
-
-class Started(NamedTuple):
-    """What a rank has to tell the user once it has started."""
-
-    settings: str  # those that it chose itself
-    warning: str | None
-
-
-class RolloutWorker:
-    def __init__(self, index: int, settings: dict[str, Any], cores: int) -> None:
-        self._index = index
-        self._config = config_from(settings)
-        # The number of threads decides the order of sums.
-        self._cores = 1 if self._config.deterministic else min(cores, _MOST_THREADS)
-
-    def start_without_policy(self, platform: RobotPlatform) -> None:
-        self._stream = RolloutLoop(None, EnvPool(self._config, platform, self._index, gpu_uuid=""), self._config)
+    def __init__(self, setup: RankSetup) -> None:
+        self._setup, self._kind = setup, setup.kind
+        self._config = resolved_from(setup.settings)
+        self._cleanup = contextlib.ExitStack()
 
     def begin_rollout(self) -> None:
         activity.note("acting")
-        self._stream.begin()
+        self._loop.begin()
 
     def advance(self, request: RolloutRequest) -> RolloutResponse:
-        return self._stream.follow(request)
+        return self._loop.follow(request)
 
     def end_rollout(self) -> Busy:
-        return self._stream.take_busy_time()
+        return self._loop.take_busy_time()
+
+    def close(self) -> None:
+        """Only a rank in the driver's process is closed. Any other ends with its process."""
+        self._cleanup.close()
+
+    def _start_envs(self, gpu_uuid: str) -> EnvPool:
+        return self._cleanup.enter_context(contextlib.closing(EnvPool(self._config, self._setup, gpu_uuid)))
+
+
+class ExpertRank(RolloutWorker):
+    """A rank without a policy. The suite's scripted expert acts inside the env actors."""
+
+    def __init__(self, setup: RankSetup) -> None:
+        super().__init__(setup)
+        self._loop = RolloutLoop(None, self._start_envs(gpu_uuid=""), self._config)

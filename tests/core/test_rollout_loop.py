@@ -12,8 +12,15 @@ from vla_rl.driver.scheduler import Scheduler
 from vla_rl.env_actor.actor import EnvActor
 from vla_rl.episode import EpisodeSpec, Reaction
 from vla_rl.learner.rollout.loop import RolloutLoop
+from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.plan import resolve_for
 from vla_rl.suite import open_suite
 from vla_rl.utils.failures import Failure
+
+
+def tabletop(settings):
+    config = load_config("tabletop", settings)
+    return resolve_for(config, Hardware(2, 0), open_suite(config.env), {})
 
 
 class UnevenPool:
@@ -21,7 +28,7 @@ class UnevenPool:
 
     def __init__(self, config, platform, count):
         self.slots = [[actor] for actor in range(count)]
-        self.hosts = [EnvActor(dotted(config), platform) for _ in range(count)]
+        self.hosts = [EnvActor(dotted(config), platform, platform.preprocessor) for _ in range(count)]
         self.waiting, self.order = {}, random.Random(0)
 
     def idle_actors(self):
@@ -37,7 +44,7 @@ class UnevenPool:
 
 def evaluate(*settings):
     """The outcomes on seven simulators, and how many observations went through the model."""
-    config, policy = load_config("tabletop", [*settings, "model.num_images=1"]), load_policy(SHIPPED)
+    config, policy = tabletop([*settings, "model.num_images=1"]), load_policy(SHIPPED)
     act, rows = policy.act, []
     policy.act = lambda observations, *rest: (rows.append(len(observations)), act(observations, *rest))[1]
     suite = open_suite(config.env)
@@ -84,7 +91,7 @@ def test_scenes_that_always_fault_do_not_hold_up_those_in_their_actor():
             events.append("served")
             return self.hosts[0].serve(orders)[0], {}
 
-    config, events = load_config("tabletop", ["model.num_images=1", "eval.trials=3", "env.max_steps=4"]), []
+    config, events = tabletop(["model.num_images=1", "eval.trials=3", "env.max_steps=4"]), []
     suite = open_suite(config.env)
     pool = OneActor(config, suite.platform, 1)
     pool.slots = [range(64)]
@@ -112,7 +119,7 @@ def test_queued_episodes_move_to_idle_ranks_and_end_as_they_would_have():
                 outcomes += [(outcome.spec.id, outcome, rank) for outcome in response.outcomes]
         return list(zip(*sorted(outcomes), strict=True))[1:]
 
-    config, policy = load_config("tabletop", ["model.num_images=1", "deterministic=true"]), load_policy(SHIPPED)
+    config, policy = tabletop(["model.num_images=1", "deterministic=true"]), load_policy(SHIPPED)
     suite = open_suite(config.env)
     (fixed, on_one), (moved, on_three) = play(rebalance=False), play(rebalance=True)
     assert moved == fixed and len(fixed) == 10 and set(on_one) == {0} and set(on_three) == {0, 1, 2}
@@ -134,7 +141,7 @@ def test_batches_that_the_gpu_has_not_finished_change_no_episode():
         logprobs = {i: [c.logprobs.tobytes() for c in episode.chunks] for i, episode in stream.trajectories.items()}
         return sorted(outcomes, key=lambda outcome: outcome.spec.id), logprobs
 
-    config = load_config("tabletop", ["model.num_images=1", "deterministic=true", "rollout.noise_correlation=0"])
+    config = tabletop(["model.num_images=1", "deterministic=true", "rollout.noise_correlation=0"])
     suite, order, answers = open_suite(config.env), random.Random(0), []
     outcomes, logprobs = play(list)
     assert play(Late) == (outcomes, logprobs) and len(logprobs) == 12 and set(answers) == {True, False}

@@ -1,0 +1,66 @@
+"""Values for the keys that the user left unset: from the checkpoint, the protocol and the suite."""
+
+from typing import Any
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.config.files import read_json
+from vla_rl.config.recipe import changed, lora_rates
+from vla_rl.config.schema import Config
+from vla_rl.demonstrations.statistics import DatasetStatistics
+from vla_rl.jobs import JobKind
+from vla_rl.preflight.choosing import Start
+from vla_rl.protocols.naming import choose_protocol, known_robot
+from vla_rl.storage.record import RECORD
+from vla_rl.suite import TRAINED_TASKS, Suite
+
+
+def with_defaults(given: Config, kind: JobKind, suite: Suite, start: Start | None) -> Config:
+    """A dry run may lack `start`."""
+    checkpoint, dataset = (start.checkpoint, start.dataset) if start else (None, None)
+    if start and not checkpoint:
+        given = given.model_copy(update={"model": start.model})  # a recipe's checkpoint has no say
+    config = changed(given, {f"model.{key}": value for key, value in start.model}) if start else given
+    if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
+        config = changed(config, lora_rates(given))
+    config = changed(config, _choose_env(given, kind, suite, checkpoint, dataset))
+    if kind.scores and not kind.learns and checkpoint and config.train.tasks is None:
+        trained = checkpoint.trained_with().get(TRAINED_TASKS)
+        if isinstance(trained, list) and trained and all(task in suite.tasks for task in trained):
+            config = changed(config, {"train.tasks": trained})
+    return config
+
+
+def device_defaults(config: Config, suite: Suite, device: str) -> dict[str, Any]:
+    return {f"env.{key}": value for key, value in suite.defaults(device).items() if getattr(config.env, key) is None}
+
+
+def left_unset(config: Config, keys: set[str]) -> Config:
+    """Only for printing: these keys are null, even where that is not their default."""
+    sections = {}
+    for section in {key.partition(".")[0] for key in keys}:
+        names = [key.removeprefix(f"{section}.") for key in keys if key.startswith(f"{section}.")]
+        sections[section] = getattr(config, section).model_copy(update=dict.fromkeys(names))
+    return config.model_copy(update=sections)
+
+
+def _choose_env(
+    config: Config, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None, dataset: DatasetStatistics | None
+) -> dict[str, Any]:
+    """The protocol's keys. A robot that nothing states is asked for, or stays unset if no simulator needs it."""
+    demos_robot = dataset.robot if dataset else None
+    chosen = choose_protocol(config, suite, checkpoint, demos_robot)
+    if checkpoint is None or known_robot(config, suite, checkpoint, demos_robot):
+        return chosen
+    if not kind.simulates(config):
+        return {key: value for key, value in chosen.items() if key not in suite.robot_keys}
+    if not config.eval.protocol and _is_foreign(checkpoint, has_demos=dataset is not None):
+        suite.check_foreign_policy()
+    return chosen
+
+
+def _is_foreign(checkpoint: Checkpoint, has_demos: bool) -> bool:
+    """Whether it may have learnt a robot that its record does not name. The first release had only the stock one."""
+    record = checkpoint.folder / RECORD
+    if not record.exists():
+        return True
+    return has_demos if checkpoint.settings.adapt else "trained_with" in read_json(record)

@@ -1,0 +1,46 @@
+"""Settings that are allowed, but are more often a mistake than not. Results record these warnings."""
+
+from collections.abc import Iterator
+
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.config.recipe import dotted
+from vla_rl.preflight.plan import Plan
+from vla_rl.protocols import simulator
+from vla_rl.protocols.naming import name_protocol
+from vla_rl.suite import Suite, held_out_count, open_suite
+
+
+def find_versions_and_warnings(plan: Plan) -> tuple[dict[str, str], list[str]]:
+    """The versions are the simulator's."""
+    if not plan.kind.simulates(plan.config):
+        return {}, []
+    versions, warnings = simulator.describe(plan.config)
+    return versions, [*warnings, *_of_settings(plan, open_suite(plan.config.env))]
+
+
+def _of_settings(plan: Plan, suite: Suite) -> Iterator[str]:
+    config = plan.config
+    if (protocol := name_protocol(config, suite)).departures:
+        yield protocol.warning
+    validates = plan.kind.learns_from_rollouts and config.eval.held_out and config.eval.every
+    if validates and not held_out_count(config, suite):
+        yield "The training pool is too small to hold scenes out, so there are no validations."
+    if plan.checkpoint:
+        yield from _of_checkpoint(plan, suite, plan.checkpoint)
+    ours, theirs = dict(plan.platform), dict(suite.platform)
+    for key in ours:
+        if key.startswith("gripper_") and ours[key] != theirs[key]:
+            yield f"The platform {ours['name']!r} has {key}={ours[key]}, and the suite's own has {theirs[key]}."
+
+
+def _of_checkpoint(plan: Plan, suite: Suite, checkpoint: Checkpoint) -> Iterator[str]:
+    config, now = plan.config, dotted(plan.config)
+    if plan.kind.learns_from_rollouts and config.rollout.noise_correlation and not checkpoint.correlates_noise:
+        yield f"rollout.noise_correlation has no effect on models of kind {config.model.kind!r}."
+    horizon = suite.protocols().get(checkpoint.protocol or "", {}).get("env.max_steps")
+    if horizon not in (None, suite.max_steps):
+        cause = f"those of this checkpoint have env.max_steps={horizon}, and this run has {suite.max_steps}"
+        yield f"Not comparable with published scores: {cause}."
+    for key, value in checkpoint.trained_with().items():
+        if now.get(key, value) != value:
+            yield f"The checkpoint was trained with {key}={value}, and this run has {now[key]}."

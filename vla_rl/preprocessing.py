@@ -1,0 +1,30 @@
+"""From a camera frame to the image that a policy reads. It runs in env actors and loaders, so it imports no torch."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from vla_rl.utils import images
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """A checkpoint chooses it. It is pickled, so a subclass must be in a module that other processes can import."""
+
+    size: int
+    steps: tuple[str, ...] = ()  # names in `images.STEPS`
+
+    def __call__(self, frame: np.ndarray) -> np.ndarray:
+        """uint8 [size, size, 3]."""
+        for step in self.steps:
+            frame = images.STEPS[step](frame, self.size)
+        return self.resize(frame)
+
+    def resize(self, image: np.ndarray) -> np.ndarray:
+        """What follows the steps. By default it stretches the image to a square."""
+        return images.bicubic_resize(image, self.size)
+
+    def without(self, *steps: str) -> Self:
+        """For frames that have had these steps already."""
+        return replace(self, steps=tuple(step for step in self.steps if step not in steps))
