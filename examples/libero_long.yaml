@@ -1,4 +1,4 @@
-# SimpleVLA-RL's protocol on LIBERO-Long. docs/reproducing.md has the commands and the figures to expect.
+# SimpleVLA-RL's protocol on LIBERO-Long. docs/evaluation.md has the commands and the figures to expect.
 base: libero_10
 model:
   use_proprio: false

@@ -15,7 +15,7 @@ sft:
   steps: 1300
   batch_chunks: 32
   lr: 1e-3
-  cycle_beta1: true  # as in the run that docs/learning.md reports
+  cycle_beta1: true  # as in the run that docs/benchmarks.md reports
   augment: false
   pad_chunks: true
 rollout:

@@ -106,7 +106,8 @@ from vla_rl.algorithms.groups import Batch, sample_groups
 
 config = load_config({suite!r}, ["algorithm.group_size=4", "train.groups=1", "env.max_steps=80"])
 suite = open_suite(config.env)
-batch, host = Batch(sample_groups([0], 9, 4, 0), config), EnvActor(dotted(config), suite.platform, suite.platform.preprocessor)
+batch = Batch(sample_groups([0], 9, 4, 0), config)
+host = EnvActor(dotted(config), suite.platform, suite.platform.preprocessor)
 env = suite.make_env(0, [])
 found = []
 # The scripted policy reaches the goal and stays, reaches it and leaves, stops just short of it, or does nothing.

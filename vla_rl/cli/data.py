@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> None:
     overrides = parse_overrides(arguments.overrides)
     if "demos.path" in overrides:
         raise InputError("PATH stands for demos.path here. Drop the key.")
-    settings = validate(_Keys, overrides | {"demos.path": arguments.path}, "docs/demonstrations.md").demos
+    settings = validate(_Keys, overrides | {"demos.path": arguments.path}, "docs/sft.md").demos
     platform = find_platform(arguments.platform) if arguments.platform else default_platform()
     source = open_source(settings)
     sheet = _sheet_file(arguments.sheet or f"./{source.name}-sheet.png", settings)

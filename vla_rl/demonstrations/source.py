@@ -102,7 +102,7 @@ def reading(what: object) -> Iterator[None]:
         if is_missing or isinstance(error, LayoutError | TypeError | AttributeError | NotImplementedError):
             raise InputError(
                 f"{what} does not have the layout that is read: {'it has no ' * is_missing}{reason}. "
-                "Write it as docs/demonstrations.md describes."
+                "Write it as docs/sft.md describes."
             ) from None
         raise InputError(f"Cannot read {what}: {reason}. It may be damaged or cut short: copy it again.") from None
 

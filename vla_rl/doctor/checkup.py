@@ -55,7 +55,7 @@ def _of_recipe(config: Config) -> list[Check]:
     checks = [check("settings", "See docs/settings.md."), *[check("simulator", fetch)] * has_envs]
     checks.append(check("checkpoint", fetch))
     if config.demos.path:
-        checks.append(replace(check("demonstrations", "See docs/demonstrations.md."), deadline=DEADLINE))
+        checks.append(replace(check("demonstrations", "See docs/sft.md."), deadline=DEADLINE))
     if not has_envs:
         return checks
     with contextlib.suppress(InputError):  # the checks above report it

@@ -1,4 +1,4 @@
-"""A job's memory by part, from its config alone. docs/memory.md compares the estimate with measurements."""
+"""A job's memory by part, from its config alone. docs/gpu.md compares the estimate with measurements."""
 
 import contextlib
 import functools

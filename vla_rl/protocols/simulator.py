@@ -16,10 +16,7 @@ from vla_rl.protocols.suite_code import simulator_packages
 from vla_rl.suite import Suite, open_suite
 from vla_rl.utils.checks import Check, Finding
 
-_FIX = (
-    "Make an environment with the simulator in it, and the same Python, Ray and vla-rl as this one. "
-    "See docs/cluster.md."
-)
+_FIX = "Make an environment with the simulator in it, and the same Python, Ray and vla-rl as this one. See docs/gpu.md."
 
 
 def prepare(config: Config, download: bool) -> dict[str, Any]:

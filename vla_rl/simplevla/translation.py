@@ -1,4 +1,4 @@
-"""From SimpleVLA-RL's keys to ours, with its units and its protocol. docs/simplevla.md is the user's side of this."""
+"""From SimpleVLA-RL's keys to ours, with its units and its protocol. docs/settings.md is the user's side of this."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Limits on what users supply, far above real use, and a read that keeps to them. docs/limits.md lists them."""
+"""Limits on what users supply, far above real use. docs/troubleshooting.md lists them."""
 
 import stat
 from pathlib import Path
