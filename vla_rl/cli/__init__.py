@@ -4,9 +4,9 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from types import ModuleType
 
-from vla_rl import __version__
 from vla_rl.config import reference
 from vla_rl.errors import InputError, RunError, Stopped
 from vla_rl.runtime.stopping import stopped_by_signals
@@ -80,7 +80,7 @@ def _module(command: str) -> ModuleType:
 
 def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="vla-rl", description="Reinforcement learning in simulation for VLA policies.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=version("vla-rl"))
     commands = parser.add_subparsers(dest="command", required=True)
     for name in names:
         module = _module(name)

@@ -4,10 +4,10 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vla_rl import __version__
 from vla_rl.config.files import write_whole
 from vla_rl.reports import protocols
 from vla_rl.reports.charts import Chart, Line, Point, is_number, series
@@ -80,7 +80,7 @@ def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
     curves = [_success_chart(f"Success on {suite}", group) for suite, group in suites.items()]
     diagnostics = [Chart(title, _lines(summaries, key, "", "thin")) for key, title in _DIAGNOSTICS.items()]
     page = _template().render(
-        version=__version__,
+        version=version("vla-rl"),
         trained=TRAINED,
         summaries=summaries,
         warnings=_warnings(runs),

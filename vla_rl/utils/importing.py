@@ -2,10 +2,21 @@
 
 import contextlib
 import gc
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
+
+
+def import_file(name: str, file: Path) -> ModuleType:
+    """Imports a Python file as the module `name`, without changing `sys.path`."""
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextlib.contextmanager

@@ -1,16 +1,22 @@
 """Values in words, for the terminal, tables and the page alike."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 _LONGEST_VALUE = 120
 
 
-def spell(value: Any) -> str:
-    """A setting, as it would be typed."""
+def spell(value: Any, unset: str = "unset") -> str:
+    """A setting's value, as it would be typed on the command line. `unset` stands for None."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(spell, value))}]"
-    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return unset if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def spell_settings(settings: Mapping[str, Any]) -> str:
+    """As command-line overrides."""
+    return " ".join(f"{key}={spell(value, 'null')}" for key, value in settings.items())
 
 
 def spell_briefly(value: Any) -> str:
