@@ -5,7 +5,7 @@ import shutil
 import socket
 import tarfile
 
-# Before numpy loads. The golden episodes were recorded with these kernels, and AVX-512's round otherwise.
+# Before numpy loads. The golden episodes were recorded with these kernels, and the AVX-512 ones round differently.
 os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
 
 import pytest
@@ -27,8 +27,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    for item in items:
+        if item.get_closest_marker("long") and not config.getoption("--long"):
+            item.add_marker(pytest.mark.skip(reason="too long for CI; run it with --long"))
     # The Vulkan driver for the CPU does not load into a process that has loaded the system's EGL.
     items.sort(key=lambda item: item.path.name != "test_robotwin.py")
 
@@ -48,14 +49,14 @@ def tiny_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_foreign(tiny_checkpoint, tmp_path_factory):
-    """The same without a record, as other code saves a checkpoint."""
+    """The same without vla_rl.json, as other code saves a checkpoint."""
     folder = tmp_path_factory.mktemp("foreign") / "checkpoint"
     return shutil.copytree(tiny_checkpoint, folder, ignore=shutil.ignore_patterns("vla_rl.json"))
 
 
 @pytest.fixture(scope="session")
 def robotwin(tmp_path_factory):
-    """RoboTwin's real robots, with stand-in objects and textures, as ROBOTWIN_ROOT."""
+    """RoboTwin's real robots, with placeholder objects and textures, as ROBOTWIN_ROOT."""
     from vla_rl.envs.robotwin.vulkan import check_vulkan
 
     archive = SHARED / "robotwin" / "assets" / "robotwin_assets.tar.xz"

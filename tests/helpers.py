@@ -1,11 +1,14 @@
 """What several test files share."""
 
+import contextlib
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,7 +26,7 @@ def hostile(notes, *faults):
 
 
 def need(present, reason):
-    """Outsiders may lack some things. CI may not."""
+    """Skips a test whose prerequisite is missing. In CI, which must have them all, it fails instead."""
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
@@ -34,7 +37,7 @@ def golden(name):
 
 
 def add_record(folder, platform=None, **changes):
-    """States the settings that a published checkpoint's files do not show."""
+    """Writes vla_rl.json, with the settings that a published checkpoint's files do not show."""
     settings = {"kind": "openvla_oft", "attention": "bidirectional", "stop_token": True, "num_images": 1} | changes
     (folder / "vla_rl.json").write_text(json.dumps({"format_version": 1, **settings}))
     if platform:
@@ -42,7 +45,7 @@ def add_record(folder, platform=None, **changes):
 
 
 def published_checkpoint(folder, variant, without=(), record=True):
-    """A tiny checkpoint in the published layout. Without `record`, it is just as the original code wrote it."""
+    """A tiny checkpoint in the published layout. Without `record` it has no vla_rl.json, like the original."""
     need(GOLDENS.is_dir(), "the reference data in ../shared is absent")
     folder.mkdir(exist_ok=True)
     for part in ("common", variant):
@@ -59,7 +62,7 @@ def published_checkpoint(folder, variant, without=(), record=True):
 def random_checkpoint(
     folder, actions=7, proprio=8, key="libero_spatial_no_noops", image_size=224, record=True, platform=None
 ):
-    """The published layout with small random weights, made without ../shared. `platform` goes into its record."""
+    """The published layout with small random weights, made without ../shared. `platform` is saved with it."""
     import torch
     from huggingface_hub import save_torch_state_dict
 
@@ -88,7 +91,7 @@ def random_checkpoint(
 
 
 def save_policy(policy, folder):
-    """As the ranks would."""
+    """Saves a checkpoint as the ranks would."""
     from huggingface_hub import save_torch_state_dict
 
     folder.mkdir(exist_ok=True)
@@ -99,7 +102,7 @@ def save_policy(policy, folder):
 def devices():
     import torch
 
-    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    return ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
 def run(*command, env=None, code=0, cwd=None):
@@ -121,6 +124,29 @@ def run(*command, env=None, code=0, cwd=None):
 
 def vla_rl(*arguments, **options):
     return run(Path(sys.executable).with_name("vla-rl"), *arguments, **options)
+
+
+def call_main(*arguments, env=None, code=0, cwd=None):
+    """Like `vla_rl`, but in the test's own process, which saves importing torch again. It must not start Ray."""
+    from vla_rl.cli import main
+    from vla_rl.driver import supervisor
+
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, {name: str(value) for name, value in (env or {}).items()}),
+        mock.patch.object(supervisor, "private_ray", lambda *_: pytest.fail("Ray was started")),
+        contextlib.chdir(cwd or "."),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        status = main(list(map(str, arguments)))
+    assert status == code, out.getvalue() + err.getvalue()
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
+def in_process(*arguments, **options):
+    """Runs a job in the test's own process, without Ray."""
+    return call_main(*arguments, "in_process=true", **options)
 
 
 def example(script, *arguments, **options):
@@ -146,6 +172,10 @@ def read_results(folder):
 
 def read_metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoint_names(folder):
+    return sorted(path.name for path in (folder / "checkpoints").glob("step_*"))
 
 
 def fingerprint(folder):
