@@ -1,4 +1,4 @@
-"""Trains under random kills, stalls, signals and a full disk, then in peace, and compares the two.
+"""Trains under random kills, stalls, signals and a full disk, then without faults, and compares the two runs.
 
     python benchmarks/chaos.py [--seed N] [--faults NAME,NAME,...]
 
@@ -43,9 +43,9 @@ SETTINGS = [
     *("deterministic=true", "ranks=2", "train.groups=3", "train.minibatch_episodes=10", "train.patience=1000"),
     *("eval.trials=3", "eval.every=2", "train.save_every=1"),
 ]
-# Other envs too, as the weights must not depend on them.
-DISTURBED = ["rollout.envs_per_rank=5", "train.keep_checkpoints=2", "faults.env_timeout=4", "faults.rank_timeout=20"]
-DISTURBED += ["faults.attempts=20", "faults.restarts=20"]
+# Another number of envs too, since the weights must not depend on it.
+WITH_FAULTS = ["rollout.envs_per_rank=5", "train.keep_checkpoints=2", "faults.env_timeout=4", "faults.rank_timeout=20"]
+WITH_FAULTS += ["faults.attempts=20", "faults.restarts=20"]
 
 
 class Run:
@@ -57,7 +57,7 @@ class Run:
         self.driver: Any = None
 
     def start(self, *changes: str) -> None:
-        """Unless it is running."""
+        """Does nothing if it is already running."""
         if self.driver is None or self.driver.returncode is not None:
             with self.log.open("ab") as log:
                 self.driver = psutil.Popen([*self._command, *changes], stdout=log, stderr=log, preexec_fn=os.setpgrp)
@@ -88,7 +88,7 @@ class Run:
         file = self.folder / name
         return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
 
-    def said(self, text: str) -> int:
+    def count_in_log(self, text: str) -> int:
         return self.log.read_text().count(text)
 
 
@@ -114,8 +114,8 @@ class Chaos:
         run.until(lambda: run.busy("Env"))
         time.sleep(self._rng.uniform(0, 0.3 if target == "env" else 2))
         victim = run.driver if target == "driver" else self._rng.choice(run.until(lambda: run.busy(target.title())))
-        family = run.driver.children(recursive=True)
-        scratch = self._scratch(family)
+        descendants = run.driver.children(recursive=True)
+        scratch = self._scratch(descendants)
         if in_save:
             half_written = "checkpoints/.step_*/model.safetensors"
             old = set(run.folder.glob(half_written))
@@ -125,21 +125,21 @@ class Chaos:
         if target != "driver":
             run.until(lambda: not alive(victim))  # a stalled one too: the job has to end it
             if target == "rank":
-                run.until(lambda: not any(alive(p) and "ray::Env" in name(p) for p in family))
+                run.until(lambda: not any(alive(p) and "ray::Env" in name(p) for p in descendants))
             return
         began = time.monotonic()
         run.end(-signal.SIGKILL)
-        while ((left := list(filter(alive, family))) or scratch.exists()) and time.monotonic() - began < 10:
+        while ((left := list(filter(alive, descendants))) or scratch.exists()) and time.monotonic() - began < 10:
             time.sleep(0.1)
         run.require(not left and not scratch.exists(), f"the driver left {left or scratch} behind")
         self.orphan_seconds.append(time.monotonic() - began)
 
-    def _scratch(self, family: list[psutil.Process]) -> Path:
-        raylet = next(process for process in family if name(process) == "raylet")
+    def _scratch(self, descendants: list[psutil.Process]) -> Path:
+        raylet = next(process for process in descendants if name(process) == "raylet")
         return Path(re.findall(r"--temp_dir=(\S+)", " ".join(raylet.cmdline()))[0])
 
     def _ask_to_stop(self, fault: str) -> None:
-        """With a step that is not saved yet, for which the disk is full for a moment."""
+        """Fills the disk for a moment first, so that there is an unsaved step when the signal comes."""
         run = self._run
         self._fill_disk()
         step = int(re.findall(r"Step (\d+) is not saved", run.log.read_text())[-1])
@@ -154,14 +154,14 @@ class Chaos:
         run.require(latest_step(run.folder) >= step, f"{number.name} did not save step {step}")
 
     def _fill_disk(self) -> None:
-        run, ballast = self._run, self._run.folder.parent / "ballast"
+        run, filler = self._run, self._run.folder.parent / "filler"
         run.until(lambda: run.busy("Env"))
-        before = run.said("is not saved")
-        with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
+        before = run.count_in_log("is not saved")
+        with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
             while True:
                 file.write(bytes(1 << 20))
-        run.until(lambda: run.said("is not saved") > before or time.sleep(0.02))
-        ballast.unlink()
+        run.until(lambda: run.count_in_log("is not saved") > before or time.sleep(0.02))
+        filler.unlink()
 
 
 def name(process: psutil.Process) -> str:
@@ -180,8 +180,8 @@ def latest_step(folder: Path) -> int:
     return max((int(path.name.removeprefix("step_")) for path in folder.glob("checkpoints/step_*")), default=0)
 
 
-def essence(run: Run) -> dict[str, Any]:
-    """All that must not depend on faults."""
+def outcome(run: Run) -> dict[str, Any]:
+    """The results that must not depend on faults."""
     results = json.loads((run.folder / "results.json").read_text())
     manifest = json.loads((max(run.folder.glob("checkpoints/step_*")) / "resume/manifest.json").read_text())
     return {
@@ -204,7 +204,7 @@ def compare(scratch: Path, faults: list[str], rng: random.Random) -> None:
     disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", disk], check=True)
     try:
-        run = Run(disk / "run", scratch / "run.log", *SETTINGS, *DISTURBED, "train.steps=100000")
+        run = Run(disk / "run", scratch / "run.log", *SETTINGS, *WITH_FAULTS, "train.steps=100000")
         chaos = Chaos(run, rng)
         for number, fault in enumerate(faults, 1):
             run.start()
@@ -215,16 +215,24 @@ def compare(scratch: Path, faults: list[str], rng: random.Random) -> None:
         step = latest_step(run.folder) + 1
         run.start(f"train.steps={step}")
         run.end()
-        calm = Run(scratch / "calm", scratch / "calm.log", *SETTINGS, f"train.steps={step}", "rollout.envs_per_rank=12")
-        calm.start()
-        calm.end()
+        reference = Run(
+            scratch / "reference",
+            scratch / "reference.log",
+            *SETTINGS,
+            f"train.steps={step}",
+            "rollout.envs_per_rank=12",
+        )
+        reference.start()
+        reference.end()
         survived = collections.Counter((r["replaced"], r["kind"], r["phase"]) for r in run.rows("faults.jsonl"))
         for (replaced, kind, phase), count in sorted(survived.items()):
             print(f"{count:>3} x {kind} while {phase}: replaced the {replaced}")
-        for what, expected in essence(calm).items():
-            found = essence(run)[what]
-            run.require(found == expected, f"the {what} differ from the undisturbed run's:\n{found}\n{expected}")
-            print(f"The {what} are those of the undisturbed run.")
+        for what, expected in outcome(reference).items():
+            found = outcome(run)[what]
+            run.require(
+                found == expected, f"the {what} differ from those of the run without faults:\n{found}\n{expected}"
+            )
+            print(f"The {what} equal those of the run without faults.")
         folder = run.folder / "checkpoints"
         latest, best = sorted(folder.glob("step_*"))[-2:], folder / "best"
         wanted = {*latest, best, folder / best.readlink()}
@@ -234,13 +242,17 @@ def compare(scratch: Path, faults: list[str], rng: random.Random) -> None:
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
-    alone = Run(snapshot, scratch / "alone.log", *SETTINGS, f"train.steps={step}", "ranks=1")
-    alone.start()
-    alone.end()
-    before, on_two, on_one = weights(calm.folder, step - 1), weights(calm.folder, step), weights(snapshot, step)
+    one_rank = Run(snapshot, scratch / "one_rank.log", *SETTINGS, f"train.steps={step}", "ranks=1")
+    one_rank.start()
+    one_rank.end()
+    before, on_two, on_one = (
+        weights(reference.folder, step - 1),
+        weights(reference.folder, step),
+        weights(snapshot, step),
+    )
     error = np.linalg.norm(on_one - on_two) / np.linalg.norm(on_two - before)
-    print(f"Resumed on one rank, step {step} differs from that on two by {error:.1e} of its length.")
-    alone.require(error < 0.01, "that is more than rounding")
+    print(f"Resumed on one rank, the update of step {step} has a relative L2 error of {error:.1e}.")
+    one_rank.require(error < 0.01, "that is more than rounding")
 
 
 def main() -> None:

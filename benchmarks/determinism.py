@@ -1,4 +1,4 @@
-"""What deterministic=true costs: the same tabletop steps with it and without, in turn."""
+"""What deterministic=true costs: the same tabletop steps with and without it, alternately."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from statistics import median
 SETTINGS = ["train.steps=3", "train.groups=16", "eval.at_start=false", "eval.trials=1"]
 
 
-def seconds_an_episode(deterministic: bool) -> dict[str, float]:
+def seconds_per_episode(deterministic: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         command = ["train", "tabletop_plain", *SETTINGS, f"deterministic={deterministic}", f"output_dir={folder}"]
         subprocess.run([sys.executable, "-m", "vla_rl", *command], check=True, capture_output=True)
@@ -21,5 +21,5 @@ def seconds_an_episode(deterministic: bool) -> dict[str, float]:
 
 
 for _ in range(2):
-    plain, exact = seconds_an_episode(False), seconds_an_episode(True)
+    plain, exact = seconds_per_episode(False), seconds_per_episode(True)
     print(", ".join(f"{part} {exact[part] / plain[part]:.1f} times as long" for part in plain), flush=True)

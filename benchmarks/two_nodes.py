@@ -1,6 +1,6 @@
-"""Trains over two Ray nodes, cuts one off, resumes, and compares the result with that of one node.
+"""Trains over two Ray nodes, disconnects one, resumes, and compares the result with that of one node.
 
-Each node has its own network, host name and temp folder, in namespaces that lead nowhere else. It needs `unshare`,
+Each node has its own network, host name and temp folder, in namespaces with no route out. It needs `unshare`,
 `nsenter` and `ip`.
 """
 
@@ -54,7 +54,7 @@ def ray_node(address: str, *options: str, inside: tuple[str, ...] = ()) -> Itera
 
 @contextlib.contextmanager
 def second_machine(own_disks: list[Path]) -> Iterator[tuple[str, ...]]:
-    """Yields the words that run a command on it."""
+    """Yields the command prefix that runs a program on it."""
     holder = subprocess.Popen(
         ["unshare", "--net", "--mount", "--uts", "sh", "-c", "echo; read _"], stdin=PIPE, stdout=PIPE
     )
@@ -73,7 +73,7 @@ def second_machine(own_disks: list[Path]) -> Iterator[tuple[str, ...]]:
         yield inside
 
 
-def cut_off_in_mid_run(out: Path) -> None:
+def disconnect_during_a_run(out: Path) -> None:
     job = subprocess.Popen(
         [BIN / "vla-rl", *TRAIN, JOINED, f"output_dir={out}"], stdout=DEVNULL, stderr=PIPE, text=True
     )
@@ -82,11 +82,11 @@ def cut_off_in_mid_run(out: Path) -> None:
         time.sleep(0.05)
     shell("ip link set cable down")
     cut = time.time()
-    said = job.communicate()[1]
+    stderr = job.communicate()[1]
     noticed = min(row["time"] for row in map(json.loads, (out / "faults.jsonl").read_text().splitlines())) - cut
     print(f"The silent node was reported after {noticed:.0f} s, and the job ended after {time.time() - cut:.0f} s:")
     print((out / "failure.txt").read_text())
-    assert job.returncode == 1 and "was lost with its node" in said and "Node: second" in said, said
+    assert job.returncode == 1 and "was lost with its node" in stderr and "Node: second" in stderr, stderr
     shell("ip link set cable up")
 
 
@@ -114,7 +114,7 @@ def compare(scratch: Path) -> None:
                 print(vla_rl(*TRAIN, JOINED, "ranks=3", code=2), f"(after {time.time() - began:.1f} s)")
                 print(unshared := vla_rl(*TRAIN, JOINED, f"output_dir={local / 'run'}", code=2))
                 assert "cannot see output_dir" in unshared
-                cut_off_in_mid_run(out)
+                disconnect_during_a_run(out)
             with ray_node(OTHER, join, inside=inside):
                 vla_rl(*TRAIN, JOINED, f"output_dir={out}")
                 apart = [JOINED, "ranks=1", "ray.env_nodes=cpu", f"model.path={out}", f"output_dir={scratch / 'apart'}"]

@@ -52,13 +52,13 @@ def main(old: str, folder: Path) -> None:
         command, record = [*job, f"output_dir={name}"], folder / name / "run.json"
         stop_after_a_save(old, *command, folder=folder)
         before = json.loads(record.read_text())["settings"]
-        said = run(*NOW, *command, folder=folder)
+        output = run(*NOW, *command, folder=folder)
         after = json.loads(record.read_text())
         roles = {key: role_of(key, declared_roles(Config)) for key in before}
         read = [key for key, role in roles.items() if role.is_read(job[0], before) and role.effect != "location"]
         changed = [key for key in read if after["settings"].get(key) != before[key]]
-        assert after["finished"] and not changed and "continued from step 0" not in said, changed
-        print(name, *(line for line in said.splitlines() if "continued from" in line or "earlier release" in line))
+        assert after["finished"] and not changed and "continued from step 0" not in output, changed
+        print(name, *(line for line in output.splitlines() if "continued from" in line or "earlier release" in line))
 
     stop_after_a_save(old, *JOBS["lora"], "output_dir=adapter", folder=folder)
     run(*NOW, "export", "adapter", "merged", folder=folder)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From demonstrations to a served policy, on the tabletop suite: ./examples/chain.sh [FOLDER] [key=value ...]
-# It takes a quarter of an hour on two cores. If it is stopped, the same command goes on from there.
+# It takes a quarter of an hour on two cores. If it is stopped, the same command resumes it.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=runs/chain
@@ -9,7 +9,7 @@ if ! { command -v vla-rl && python -c 'import aiohttp, pyarrow'; } >/dev/null 2>
   "$root/examples/install.sh" data,serve
   PATH=$root/.venv/bin:$PATH
 fi
-# openpi-client pins NumPy below 2, and works without.
+# openpi-client pins NumPy below 2, but works with NumPy 2.
 python -c 'import openpi_client, websockets' 2>/dev/null || python -m pip install -q --no-deps openpi-client websockets
 
 vla-rl collect tabletop collect.source=expert collect.episodes=3000 "$@" "output_dir=$out/demos"

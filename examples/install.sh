@@ -6,6 +6,7 @@
 #   PYTHON        the interpreter
 #   VENV          another folder than .venv
 #   CONSTRAINTS   a constraints file for pip
+#   INSTALLER     pip, or uv, which is faster and is given pip's indexes and constraints
 set -euo pipefail
 venv=${VENV:+$(realpath -m "$VENV")}
 constraints=${CONSTRAINTS:+$(realpath -e "$CONSTRAINTS")}
@@ -18,7 +19,7 @@ has() { command -v "$1" >/dev/null; }
 wants_libero() { [[ ,$extras, == *,libero,* ]]; }
 pip() { "$venv/bin/python" -m pip -qq --disable-pip-version-check "$@"; }
 
-# Debian and Ubuntu leave pip's installer out of their Python, so any other pip, or uv, stands in for it.
+# Debian and Ubuntu leave pip's installer out of their Python, so any other pip, or uv, installs pip instead.
 venv_from() {
   "$1" -c "import sys; sys.exit(not 11 <= sys.version_info.minor <= $newest_python)" &&
     "$1" -m venv --without-pip "$venv" &&
@@ -45,6 +46,23 @@ make_venv() {
   fail "vla-rl needs $needs with pip. Name one with PYTHON=/path/to/python, or install uv or conda to get one."
 }
 
+# uv does not read pip's settings. Its cache is on the environment's disk, so that it links files and copies none.
+uv_install() {
+  pip install uv
+  local option name value settings
+  settings=$("$venv/bin/python" -m pip config list)
+  local options=(--quiet --python "$venv/bin/python" --cache-dir "$venv/uv-cache" --index-strategy unsafe-best-match)
+  for option in index-url extra-index-url find-links constraint cert; do
+    for name in :env: install global; do # pip's order of precedence
+      value=$(sed -n "s/^$name\.$option='\(.*\)'$/\1/p" <<<"$settings" | tail -n 1)
+      [ -z "$value" ] || break
+    done
+    for value in ${value//\\n/ }; do options+=("--$option" "$value"); done
+  done
+  "$venv/bin/uv" pip install "${options[@]}" "$@"
+}
+
+[[ ${INSTALLER:-pip} =~ ^(pip|uv)$ ]] || fail "INSTALLER=$INSTALLER is unknown. Choose pip or uv."
 [[ ${TORCH_BUILD:-auto} =~ ^(auto|cu126|cu128|cu130|cpu)$ ]] ||
   fail "TORCH_BUILD=$TORCH_BUILD is unknown. Choose auto, cu126, cu128, cu130 or cpu."
 
@@ -64,9 +82,11 @@ inputs=(pyproject.toml ${constraints:+"$constraints"})
 cat "${inputs[@]}" | cmp -s - "$stamp" && exit
 
 echo "Installing vla-rl into $venv. The first time, torch makes this a download of a few GB."
+trap 'rm -rf "$venv/cmake" "$venv/uv-cache"' EXIT
+install=(pip install)
+[ "${INSTALLER:-pip}" = pip ] || install=(uv_install)
 if $build_egl_probe; then
   # CMake's own binary, since the wheel's launcher cannot start in pip's isolated builds.
-  trap 'rm -rf "$venv/cmake"' EXIT
   pip install --upgrade --target "$venv/cmake" cmake
   export PATH=$venv/cmake/cmake/data/bin:$PATH
   export CMAKE_POLICY_VERSION_MINIMUM=3.5 # egl_probe asks for 2.8, which CMake 4 refuses
@@ -74,6 +94,6 @@ fi
 # A build from PyTorch's index stays: pip would replace it with PyPI's to meet another requirement.
 mapfile -t torch < <("$venv/bin/python" -m pip list --format=freeze 2>/dev/null | grep -E '^torch(vision)?==.+\+')
 # LIBERO's MuJoCo from the start, wherever it has a wheel: pip cannot cleanly go back to it from 4.x.
-pip install ${constraints:+-c "$constraints"} --editable ".${extras:+[$extras]}" ${torch[@]+"${torch[@]}"} \
+"${install[@]}" ${constraints:+-c "$constraints"} --editable ".${extras:+[$extras]}" ${torch[@]+"${torch[@]}"} \
   "mujoco==3.3.2; python_version < '3.14'"
 cat "${inputs[@]}" >"$stamp"

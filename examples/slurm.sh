@@ -16,7 +16,7 @@ set -euo pipefail
 recipe=${1:?name a recipe}
 job=${SLURM_JOB_ID:?use sbatch}
 export HF_HUB_OFFLINE=1
-# SLURM runs a copy of this script, so $0 does not lead to the checkout.
+# SLURM runs a copy of this script, so $0 is not in the checkout.
 PATH=${VENV:-${SLURM_SUBMIT_DIR:-.}/.venv}/bin:$PATH
 
 # USR1 comes 900 s before the limit. The save may take 800, which leaves time to close the loggers and requeue.
@@ -33,7 +33,7 @@ while $signalled; do
 done
 
 [ "$status" = $((128 + $(kill -l USR1))) ] || exit "$status"
-# A job whose time limit is shorter than one training step would come back for ever.
+# A job whose time limit is shorter than one training step would be requeued forever.
 if [ "${SLURM_RESTART_COUNT:-0}" -ge "${MAX_REQUEUES:-20}" ]; then
   echo "Job $job has reached MAX_REQUEUES=${MAX_REQUEUES:-20}. To continue it, submit it with its output_dir." >&2
 elif scontrol requeue "$job"; then

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Scores several recipes and prints one table. {} in a setting stands for the recipe, without "robotwin2_":
+# Scores several recipes and prints one table. {} in a setting is replaced by the recipe's name, without "robotwin2_":
 #   ./examples/sweep.sh runs/sweep robotwin2_lift_pot robotwin2_click_bell -- 'model.path=checkpoints/{}'
 # Recipes that already have results are not run again, and one that fails does not stop the others.
 # If the folder holds results of other settings or weights, nothing is run and no table is printed.

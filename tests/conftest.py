@@ -30,8 +30,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("long") and not config.getoption("--long"):
             item.add_marker(pytest.mark.skip(reason="too long for CI; run it with --long"))
-    # The Vulkan driver for the CPU does not load into a process that has loaded the system's EGL.
-    items.sort(key=lambda item: item.path.name != "test_robotwin.py")
 
 
 @pytest.fixture(scope="session")

@@ -84,7 +84,7 @@ if IN_WORKER and "no_event_loop" in FAULTS:
     import asyncio
 
     remove_event_loop(asyncio)
-if IN_WORKER and "stillborn" in FAULTS:
+if IN_WORKER and "worker_cannot_start" in FAULTS:
     print("libfoo.so.1: cannot open shared object file", file=sys.stderr, flush=True)
     os._exit(127)
 if IN_WORKER and "watch_environment" in FAULTS:

@@ -12,7 +12,7 @@ def test_from_demonstrations_to_a_served_policy(tmp_path):
     out = tmp_path / "a chain"
     settings = ["collect.episodes=40", "sft.from_scratch=false", "sft.lr=3e-4", "sft.steps=12", "sft.batch_chunks=16"]
     settings += ["sft.eval_every=6", "train.steps=1", "train.groups=3", "eval.trials=3", "rollout.envs_per_rank=16"]
-    shown = example("chain.sh", out, *settings).stdout
+    shown = example("chain.sh", out, *settings, "in_process=true").stdout
 
     assert read_metrics(out / "demos")[0]["collect/successes"] == 40 and not list(out.glob("*/.tapes"))
     midway, last = read_metrics(out / "sft")

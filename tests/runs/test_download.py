@@ -1,4 +1,4 @@
-"""`vla-rl download`, against a stand-in for the Hub on loopback."""
+"""`vla-rl download`, against a mock of the Hub on loopback."""
 
 import contextlib
 import hashlib
@@ -7,7 +7,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-import pytest
 import yaml
 from safetensors.numpy import load_file
 
@@ -58,10 +57,9 @@ def files_of(folder):
     return {str(name): content for name, content in fingerprint(folder).items()}
 
 
-@pytest.mark.long
 def test_a_hub_checkpoint_is_checked_before_its_weights_are_fetched_and_then_runs_offline(tmp_path, closed_port):
     offline = {"HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0, "HF_ENDPOINT": f"http://127.0.0.1:{closed_port}"}
-    job = ["tabletop", "model.path=lab/tiny", "eval.trials=1", f"output_dir={tmp_path / 'out'}"]
+    job = ["tabletop", "model.path=lab/tiny", "eval.trials=1", "in_process=true", f"output_dir={tmp_path / 'out'}"]
     assert "vla-rl download" in vla_rl("eval", *job, env=offline, code=2).stderr
 
     fetched = set()
@@ -73,11 +71,13 @@ def test_a_hub_checkpoint_is_checked_before_its_weights_are_fetched_and_then_run
         assert "not been downloaded" in vla_rl("eval", "--dry-run", *job, env=online).stderr and not fetched
         assert "no unnorm_key 'wrong'" in vla_rl("download", *job, "model.unnorm_key=wrong", env=online, code=2).stderr
         assert fetched and "model.safetensors" not in fetched
-        assert "vla-rl download" in vla_rl("eval", *job, env=offline, code=2).stderr  # half a download is none
+        assert "vla-rl download" in vla_rl("eval", *job, env=offline, code=2).stderr  # a partial download is not used
         vla_rl("download", *job, env=online)
     assert "model.safetensors" in fetched and "modeling.py" not in fetched
     vla_rl("eval", *job, env=offline)
-    assert read_results(tmp_path / "out")["checkpoint"]["path"] == "lab/tiny"
+    scored = read_results(tmp_path / "out")["checkpoint"]
+    assert scored["path"] == "lab/tiny"
+    assert scored["sha256"] == hashlib.sha256((SHIPPED / "model.safetensors").read_bytes()).hexdigest()
 
 
 def test_simplevlas_checkpoints_get_their_published_horizon_and_pass_it_on(libero, tiny_checkpoint, tmp_path):
@@ -94,7 +94,7 @@ def test_simplevlas_checkpoints_get_their_published_horizon_and_pass_it_on(liber
     assert (horizon(theirs), horizon(tiny_checkpoint)) == (512, 220)
 
     short = ["env.max_steps=8", "eval.tasks=[0]", "eval.trials=1", "eval.at_start=false", "rollout.envs_per_rank=1"]
-    short += ["train.steps=1", "train.groups=1", "algorithm.group_size=2", "algorithm.filter=false"]
+    short += ["train.steps=1", "train.groups=1", "algorithm.group_size=2", "algorithm.filter=false", "in_process=true"]
     vla_rl("train", "libero_spatial", f"model.path={theirs}", *short, f"output_dir={tmp_path / 'run'}", env=env)
     assert "have env.max_steps=512, and this run has 8" in " ".join(read_results(tmp_path / "run")["warnings"])
     assert horizon(tmp_path / "run") == 512

@@ -1,4 +1,4 @@
-"""`vla-rl eval`, through real Ray."""
+"""`vla-rl eval`, compared with a plain evaluation loop."""
 
 import hashlib
 import itertools
@@ -11,7 +11,7 @@ import imageio_ffmpeg
 import pytest
 import yaml
 
-from helpers import PLUGINS, SHIPPED, devices, example, read_metrics, read_results, run, vla_rl
+from helpers import PLUGINS, SHIPPED, devices, example, in_process, read_metrics, read_results, run, vla_rl
 from vla_rl import load_policy
 from vla_rl.envs.tabletop.suite import TabletopSettings, TabletopSuite
 
@@ -22,18 +22,18 @@ def plain_loop(split, trials, device="cpu"):
     episodes = []
     for task, trial in itertools.product(range(4), range(trials)):
         env, scene = suite.make_env(task, ["wrist"]), suite.scene(split, task, trial)
-        seen, info = env.reset(seed=scene.seed, options=scene.options)
+        observation, info = env.reset(seed=scene.seed, options=scene.options)
         steps, success, chunk = 0, False, []
         while steps < 32 and not success:
-            chunk = chunk or list(policy.predict(seen["images"], info["instruction"], seen["proprio"]))
-            seen, _, success, _, _ = env.step(chunk.pop(0))
+            chunk = chunk or list(policy.predict(observation["images"], info["instruction"], observation["proprio"]))
+            observation, _, success, _, _ = env.step(chunk.pop(0))
             steps += 1
         episodes.append({"task": task, "trial": trial, "success": success, "steps": steps})
     return episodes
 
 
 @pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize(("envs", "ranks"), [pytest.param(1, 1, marks=pytest.mark.long), (3, 2)])
+@pytest.mark.parametrize(("envs", "ranks"), [(1, 1), (3, 2)])
 def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, ranks, device):
     if device == "cuda" and ranks > pytest.importorskip("torch").cuda.device_count():
         pytest.skip("needs 2 GPUs")
@@ -41,14 +41,15 @@ def test_any_envs_ranks_and_seed_give_the_plain_loops_episodes(tmp_path, envs, r
     settings += ["deterministic=true", "eval.trials=7", f"device={device}", "precision=float32"]
     checkpoint = shutil.copytree(SHIPPED, tmp_path / "checkpoint")
     (checkpoint / "timm.py").write_text("raise SystemExit('code from the checkpoint ran')")
-    vla_rl("eval", "--val-only", "tabletop", *settings, "model.path=.", "output_dir=../out", cwd=checkpoint)
+    launch = in_process if ranks == 1 else vla_rl
+    launch("eval", "--val-only", "tabletop", *settings, "model.path=.", "output_dir=../out", cwd=checkpoint)
     results = read_results(tmp_path / "out")
     assert results["episodes"] == plain_loop("validation", 7, device)
     assert 0 < results["success_rate"] < 1 and "training_scenes" not in results
 
 
 def other_python(folder):
-    """It has all of our packages, and a simulator that we lack."""
+    """An interpreter with all of this one's packages, and a simulator that this one lacks."""
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     [packages] = folder.glob("lib/*/site-packages")
     (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
@@ -91,7 +92,7 @@ def test_a_full_evaluation_with_videos_envs_in_another_python_and_wandb_that_goe
     assert json.dumps(row["time/eval"]).encode() in logged
 
 
-def test_simulator_faults_are_replayed_and_an_incomplete_evaluation_goes_on(tmp_path):
+def test_simulator_faults_are_retried_and_an_incomplete_evaluation_resumes(tmp_path):
     faults, out = tmp_path / "faults", tmp_path / "out"
     faults.mkdir()
     for scene, fault in {"0-0": "crashes", "1-0": "hangs", "2-0": "diverges", "3-1": "always raises"}.items():
@@ -117,12 +118,12 @@ def test_simulator_faults_are_replayed_and_an_incomplete_evaluation_goes_on(tmp_
     assert "raise ZeroDivisionError" in by_task[3]["log"] and "/ray/" not in by_task[3]["log"]
 
     (faults / "validation-3-1").unlink()
-    for task in range(3):  # these have been played, and must not be again
+    for task in range(3):  # these episodes have finished, and must not be run again
         (faults / f"validation-{task}-0").write_text("always raises")
-    assert "7 of the 8 episodes have been played before" in vla_rl(*command, env={"FAULTS": faults}).stdout
+    assert "7 of the 8 episodes have been played before" in in_process(*command, env={"FAULTS": faults}).stdout
     assert read_results(out)["episodes"] == expected and len(read_metrics(out)) == 1
     assert not {"failure.txt", "results.incomplete.json", ".episodes.jsonl"} & {file.name for file in out.iterdir()}
-    assert "has already finished" in vla_rl(*command).stdout
+    assert "has already finished" in in_process(*command).stdout
 
 
 @pytest.mark.long
@@ -130,6 +131,7 @@ def test_a_sweep_ends_in_one_table_even_if_a_recipe_fails(tmp_path):
     (tmp_path / "my moved.yaml").write_text("base: tabletop\nenv.camera_offset: 0.05")
     (tmp_path / "my moved").symlink_to(SHIPPED)
     sweep = ["sweep.sh", "a sweep", "my moved.yaml", "tabletop", "--", "model.path=./{}", "eval.trials=2"]
+    sweep.append("in_process=true")
     assert "| tabletop | failed |" in example(*sweep, cwd=tmp_path, code=1).stdout
     (tmp_path / "tabletop").symlink_to(SHIPPED)
     shown = example(*sweep, cwd=tmp_path).stdout

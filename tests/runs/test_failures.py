@@ -13,7 +13,7 @@ from vla_rl.algorithms.groups import sample_groups
 
 
 def fail(tmp_path, fault, *settings, **env):
-    """The report, and the pid of the process that was struck."""
+    """Returns the error report, and the pid of the process that the fault ended."""
     out = tmp_path / "out"
     done = vla_rl("train", "tabletop", *settings, f"output_dir={out}", env=hostile(tmp_path, fault) | env, code=1)
     report = done.stderr.partition("vla-rl: error: ")[2]
@@ -21,8 +21,8 @@ def fail(tmp_path, fault, *settings, **env):
     shutil.rmtree(re.search(r"Ray's logs are in (\S+)\.", report)[1])
     if not (tmp_path / "aborted").exists():
         return report, None
-    pid, struck = (tmp_path / "aborted").read_text().split()
-    assert (out / "failure.txt").stat().st_mtime - float(struck) < 15 and time.time() - float(struck) < 20
+    pid, aborted_at = (tmp_path / "aborted").read_text().split()
+    assert (out / "failure.txt").stat().st_mtime - float(aborted_at) < 15 and time.time() - float(aborted_at) < 20
     return report, pid
 
 
@@ -42,7 +42,7 @@ def test_rays_agent_killed_at_start_up(tmp_path):
 
 
 def test_a_worker_that_cannot_start(tmp_path):
-    report, _ = fail(tmp_path, "stillborn")
+    report, _ = fail(tmp_path, "worker_cannot_start")
     assert report.startswith("Rank 0, while starting, ended before Ray heard from it") and "libfoo.so.1" in report
 
 
@@ -98,7 +98,7 @@ def test_a_stopped_worker_its_children_and_rays_own_death():
     shutil.rmtree(re.search(r"Ray's logs are in (\S+)\.", report)[1])
 
 
-def test_a_bad_scene_is_dropped_a_leak_is_replaced_and_a_broken_simulator_saves_the_run(tmp_path):
+def test_a_bad_scene_is_dropped_a_leak_is_replaced_and_the_run_is_saved_when_the_simulator_keeps_failing(tmp_path):
     groups = sample_groups([0], 1000, 4, 0)
     scenes = [f"train-0-{next(groups)[0].trial}" for _ in range(12)]
     for scene, fault in {
@@ -122,11 +122,11 @@ def test_a_bad_scene_is_dropped_a_leak_is_replaced_and_a_broken_simulator_saves_
     assert step["faults/simulator"] == 2 and "had grown by 0.2 GiB" in done.stderr
     assert f"train trial {scenes[0].split('-')[2]}, raised ZeroDivisionError" in done.stderr
     report = done.stderr.partition("vla-rl: error: ")[2]
-    assert report.startswith("Env actor 0 of rank 0, while playing task 0 (pick_red), train trial")
+    assert report.startswith("Env actor 0 of rank 0, while running task 0 (pick_red), train trial")
     assert "has failed 4 times" in report and f"continues from {tmp_path}/out/checkpoints/step_000001" in report
 
 
-STUBBORN = """
+SLOW_SAVE = """
 import os, signal, sys, time
 from vla_rl.runtime.stopping import StopRequest
 
@@ -136,7 +136,7 @@ try:
     with stop.listening(), stop.deferred():
         for name in sys.argv[2:]:
             os.kill(os.getpid(), signal.Signals[name])
-            print("went on")
+            print("continued")
         time.sleep(30)
 except KeyboardInterrupt:
     print(stop.signal.name, stop.forced)
@@ -145,7 +145,7 @@ except KeyboardInterrupt:
 
 @pytest.mark.parametrize(
     ("arguments", "output"),
-    [("1 SIGUSR1 SIGTERM", "went on\nwent on\nSIGUSR1 True\n"), ("900 SIGINT SIGINT", "went on\nSIGINT True\n")],
+    [("1 SIGUSR1 SIGTERM", "continued\ncontinued\nSIGUSR1 True\n"), ("900 SIGINT SIGINT", "continued\nSIGINT True\n")],
 )
-def test_a_save_is_cut_short_by_the_deadline_or_a_second_ctrl_c_alone(arguments, output):
-    assert run(sys.executable, "-c", STUBBORN, *arguments.split()).stdout == output
+def test_a_save_is_interrupted_only_by_the_deadline_or_a_second_ctrl_c(arguments, output):
+    assert run(sys.executable, "-c", SLOW_SAVE, *arguments.split()).stdout == output

@@ -90,8 +90,8 @@ def test_a_failed_stage_stops_no_other_and_the_report_has_nothing_private(tmp_pa
 def test_a_stage_is_ended_at_its_deadline_with_its_children(tmp_path):
     script = with_stages(tmp_path, ("hangs", "skips"), hangs=15, skips=15, reads_the_report=575)  # seconds
     python(script, cwd=ROOT, env={"PYTHONPATH": PLUGINS}, code=1)
-    hangs, beside, last = read_report(tmp_path)["stages"].values()
-    assert (hangs["status"], beside["status"], last["status"]) == ("timed out", "skipped", "passed")
+    hangs, concurrent, last = read_report(tmp_path)["stages"].values()
+    assert (hangs["status"], concurrent["status"], last["status"]) == ("timed out", "skipped", "passed")
     assert has_ended(hangs["measurements"]["child"]) and "in hangs" in (tmp_path / "hangs.log").read_text()
 
 
@@ -120,7 +120,7 @@ def test_the_deadlines_fit_into_nine_minutes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         (["--small", "tabeltop"], "Did you mean 'tabletop'?"),
         (["--small", "--minutes", "0"], "must be a positive number"),
@@ -128,7 +128,7 @@ def test_the_deadlines_fit_into_nine_minutes(monkeypatch):
         (["--small"], "already has a gpu.json"),
     ],
 )
-def test_bad_input_is_refused(tmp_path, words, message):
+def test_bad_input_is_refused(tmp_path, arguments, message):
     (tmp_path / "gpu.json").write_text("an earlier result")
-    done = run(*COMMAND, "--output", tmp_path, *words, cwd=ROOT, env={"CUDA_VISIBLE_DEVICES": ""}, code=2)
+    done = run(*COMMAND, "--output", tmp_path, *arguments, cwd=ROOT, env={"CUDA_VISIBLE_DEVICES": ""}, code=2)
     assert message in done.stderr and list(map(Path.read_text, tmp_path.iterdir())) == ["an earlier result"]

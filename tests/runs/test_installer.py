@@ -1,4 +1,4 @@
-"""examples/install.sh with the real pip, on a tiny project. The indexes are stand-ins on loopback."""
+"""examples/install.sh with the real pip, on a tiny project. The indexes are mocks on loopback."""
 
 import functools
 import os
@@ -129,15 +129,15 @@ def test_the_build_follows_the_driver_until_one_is_chosen(machine):
     assert machine.torch() == "2.14.1+cu126"
 
 
-def test_an_old_python_gives_way_to_condas_and_constraints_hold(machine, tmp_path):
+def test_an_old_python_is_replaced_by_condas_and_constraints_hold(machine, tmp_path):
     machine.add_tool("python3", "exit 1")
     machine.add_tool("uv", "exit 1")  # as without a route to its downloads
     create = f'mkdir -p "$5/bin" && ln -s "{Path(sys.executable).resolve()}" "$5/bin/python"'
     machine.add_tool("conda", f'echo "$@" && {create}')
     (constraints := tmp_path / "my constraints").write_text("torch==2.11\n")
     machine.venv = tmp_path / "other venv"
-    said = machine.install(PYTHON="", TORCH_BUILD="cu126", CONSTRAINTS=constraints, VENV=machine.venv)
-    assert "--override-channels --channel conda-forge python=3.12" in said
+    output = machine.install(PYTHON="", TORCH_BUILD="cu126", CONSTRAINTS=constraints, VENV=machine.venv)
+    assert "--override-channels --channel conda-forge python=3.12" in output
     assert machine.torch() == "2.11.0+cu126"
 
 
@@ -145,6 +145,7 @@ def test_an_old_python_gives_way_to_condas_and_constraints_hold(machine, tmp_pat
     ("extras", "env", "message"),
     [
         ("", {"TORCH_BUILD": "cu121"}, "Choose auto, cu126, cu128, cu130 or cpu"),
+        ("", {"INSTALLER": "conda"}, "Choose pip or uv"),
         ("", {"PYTHON": "python3"}, "PYTHON=python3 is not Python 3.11 or newer"),
         ("", {"PYTHON": ""}, "install uv or conda"),
         ("data,libero", {}, "needs make and a C++ compiler"),

@@ -65,6 +65,7 @@ def test_simplevla_rls_training_line_runs(tmp_path):
     sizes = {"num_trials_per_task": 1, "n_samples": 2, "train_batch_size": 1, "total_epochs": 1, "n_gpus_per_node": 1}
     line = simplevla_line("libero_train", path=checkpoint, pretrained_checkpoint=checkpoint, **sizes)
     ours = ["env.max_steps=8", "train.tasks=2", "eval.tasks=2", "rollout.envs_per_rank=1"]
+    ours.append("in_process=true")  # LIBERO renders, so its env actor is still a Ray actor
     done = vla_rl("train", *line, *ours, cwd=tmp_path)
 
     out = tmp_path / "results" / "demo" / "long_rl"

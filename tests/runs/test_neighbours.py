@@ -14,7 +14,7 @@ from vla_rl.envs.tabletop.suite import PLATFORM
 
 
 def start(folder, image_size, max_steps):
-    """A random policy, which never succeeds."""
+    """Starts training a random policy, which never succeeds."""
     folder.mkdir()
     model = random_checkpoint(folder / "model", actions=4, proprio=4, key="tabletop", image_size=image_size)
     (folder / "robot.yaml").write_text(PLATFORM.model_copy(update={"image_size": image_size}).to_yaml())

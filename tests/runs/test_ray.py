@@ -1,4 +1,4 @@
-"""The private cluster keeps to itself, and a named one is joined and left as it was."""
+"""The private Ray cluster uses only loopback, and an existing cluster is joined and left as it was."""
 
 import os
 import re
@@ -54,7 +54,7 @@ with private_ray(cpus=2, gpus=0):
 """
 
 
-CARDS = """
+VISIBLE_GPUS = """
 import json, os, sys
 from vla_rl.config.recipe import load_config, resolve
 from vla_rl.driver.ranks import Ranks
@@ -65,7 +65,7 @@ from vla_rl.runtime.cluster import private_ray
 from vla_rl.machine.hardware import Hardware
 from vla_rl.runtime.stopping import StopRequest
 
-class Cards:
+class VisibleGpus:
     "A rank without its model, which starts an env actor as `EnvPool` does."
     def __init__(self, *_):
         pass
@@ -76,25 +76,25 @@ class Cards:
         from vla_rl.runtime.worker import Launch
         from vla_rl.suite import open_suite
         variables = open_suite(load_config("robotwin2_lift_pot").env).actor_environment()
-        env = RayWorker("env", Cards, Launch(60, variables))
-        env.send(Cards.own)
+        env = RayWorker("env", VisibleGpus, Launch(60, variables))
+        env.send(VisibleGpus.own)
         return self.own(), env.take()
 
 machine = Hardware.of_this_machine().plan(load_config("tabletop", ["device=auto"]), 1)
 config = resolve(load_config("tabletop"), machine | {"env.max_steps": 1})
 with private_ray(2, config.ranks) as cluster:
     ranks = Ranks(Plan(EVAL, config, LIBERO, None, None, 0, []), cluster, 1, StopRequest(1), None)
-    ranks.launch(Cards)
-    print(json.dumps(sorted(ranks.call(Cards.both))))
+    ranks.launch(VisibleGpus)
+    print(json.dumps(sorted(ranks.call(VisibleGpus.both))))
 """
 
 
-def test_ranks_and_their_envs_get_one_card_each_of_the_mask(tmp_path):
+def test_ranks_and_their_envs_each_get_one_of_the_visible_gpus(tmp_path):
     tool = tmp_path / "nvidia-smi"
-    tool.write_text('#!/bin/sh\nfor i in 0 1 2 3 4 5 6 7; do echo "GPU $i: A card (UUID: GPU-$i)"; done\n')
+    tool.write_text('#!/bin/sh\nfor i in 0 1 2 3 4 5 6 7; do echo "GPU $i: A GPU (UUID: GPU-$i)"; done\n')
     tool.chmod(0o755)
     env = {"CUDA_VISIBLE_DEVICES": "4,5", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    assert python(CARDS, env=env).stdout.splitlines()[-1] == '[["4", "4"], ["5", "5"]]'
+    assert python(VISIBLE_GPUS, env=env).stdout.splitlines()[-1] == '[["4", "4"], ["5", "5"]]'
 
 
 def test_a_named_cluster_is_joined_and_left_clean(tmp_path):

@@ -17,7 +17,7 @@ from vla_rl.doctor.checkup import choose_checks
 from vla_rl.envs.libero import benchmark
 from vla_rl.platforms import find_platform
 
-WORDS = ["model.platform=arm.yaml", "model.adapt=true", "demos.path=bench", "sft.evaluate=false"]
+SETTINGS = ["model.platform=arm.yaml", "model.adapt=true", "demos.path=bench", "sft.evaluate=false"]
 
 
 @pytest.fixture
@@ -34,8 +34,9 @@ def arm(tmp_path, monkeypatch):
 
 def test_a_real_robots_policy_has_nothing_of_the_recipes_suite(arm, tiny_checkpoint, tmp_path, capsys):
     short = ["sft.steps=2", "sft.batch_chunks=2", "sft.loaders=1", "output_dir=run"]
-    said = vla_rl("sft", "libero_10", f"model.path={tiny_checkpoint}", *WORDS, *short).stdout
-    assert "Suite:" not in said and main(["export", "run", "policy"]) == 0
+    # Through Ray, so that the data set is read by a loader in another process.
+    output = vla_rl("sft", "libero_10", f"model.path={tiny_checkpoint}", *SETTINGS, *short).stdout
+    assert "Suite:" not in output and main(["export", "run", "policy"]) == 0
     for name in ("vla_rl.json", "platform.yaml", "dataset_statistics.json"):
         assert "libero" not in (tmp_path / "policy" / name).read_text()
     assert not json.loads((tmp_path / "policy/vla_rl.json").read_text())["trained_with"]
@@ -56,11 +57,11 @@ def test_the_suites_extra_is_not_needed(arm, tiny_checkpoint, monkeypatch, capsy
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "libero" else find_spec(name))
     for cached in (benchmark.package_folder, benchmark.task_names):
         cached.cache_clear()
-    words = ["libero_10", f"model.path={tiny_checkpoint}", *WORDS]
-    assert main(["plan", *words]) == main(["check", *words]) == 0
-    said = capsys.readouterr()
-    assert "Job: sft" in said.out and "demonstrations: bench, 3 episodes" in said.out and "extra" not in said.err
-    assert [check.name for check in choose_checks(load_config(words[0], words[1:]))][-3:] == [
+    arguments = ["libero_10", f"model.path={tiny_checkpoint}", *SETTINGS]
+    assert main(["plan", *arguments]) == main(["check", *arguments]) == 0
+    output = capsys.readouterr()
+    assert "Job: sft" in output.out and "demonstrations: bench, 3 episodes" in output.out and "extra" not in output.err
+    assert [check.name for check in choose_checks(load_config(arguments[0], arguments[1:]))][-3:] == [
         "settings",
         "checkpoint",
         "demonstrations",
@@ -68,16 +69,16 @@ def test_the_suites_extra_is_not_needed(arm, tiny_checkpoint, monkeypatch, capsy
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         (["train", "real_robot"], "has no simulator"),
-        (["eval", "real_robot", *WORDS], "has no simulator"),
+        (["eval", "real_robot", *SETTINGS], "has no simulator"),
         (["collect", "real_robot"], "has no simulator"),
-        (["sft", "real_robot", *WORDS, "sft.evaluate=true"], "has no simulator"),
+        (["sft", "real_robot", *SETTINGS, "sft.evaluate=true"], "has no simulator"),
         (["sft", "real_robot", "model.platform=arm.yaml"], "demos.path"),
         (["sft", "real_robot", "demos.path=bench"], "model.platform=arm.yaml"),
-        (["sft", "tabletop", f"model.path={SHIPPED}", *WORDS[:3]], "sft.evaluate=false"),
+        (["sft", "tabletop", f"model.path={SHIPPED}", *SETTINGS[:3]], "sft.evaluate=false"),
     ],
 )
-def test_what_needs_a_simulator_says_so(arm, refusal, words, message):
-    assert message in refusal(*words)
+def test_what_needs_a_simulator_says_so(arm, refusal, arguments, message):
+    assert message in refusal(*arguments)

@@ -26,7 +26,7 @@ def checkpoint(tmp_path):
 
 
 @pytest.mark.long
-def test_screened_seeds_are_scored_and_filmed(tmp_path, checkpoint, refusal):
+def test_screened_seeds_are_scored_and_recorded_on_video(tmp_path, checkpoint, refusal):
     file, out = tmp_path / "my seeds.json", tmp_path / "my results"
     file.write_text('{"another_task": {"success_seeds": [1]}}')
     screen = ["seeds", f"robotwin2_{TASK}", "--count", 3, "--first", 40, "--workers", 2, "--output", file]

@@ -1,4 +1,4 @@
-"""The job scripts, with stand-ins for SLURM's commands. All nodes are this machine, on loopback."""
+"""The job scripts, with mocks of SLURM's commands. All nodes are this machine, on loopback."""
 
 import contextlib
 import os

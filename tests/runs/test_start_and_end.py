@@ -1,4 +1,4 @@
-"""Ray's start and end, under slow agents, deaths and signals."""
+"""Ray's start and end, with slow agents, crashes and signals."""
 
 import os
 import re
@@ -49,12 +49,14 @@ def test_a_signal_while_ray_starts(tmp_path, number):
             time.sleep(0.05)
         family = job.children(recursive=True)
         job.send_signal(number)
-        said = job.communicate(timeout=200)[1]
-    assert job.returncode == 128 + number and f"vla-rl: Stopped by {number.name}." in said and "Traceback" not in said
+        stderr = job.communicate(timeout=200)[1]
+    assert (
+        job.returncode == 128 + number and f"vla-rl: Stopped by {number.name}." in stderr and "Traceback" not in stderr
+    )
     assert not psutil.wait_procs(family, timeout=60)[1]
 
 
-NEVER = """
+START_WITH_SHORT_TIMEOUT = """
 from vla_rl.utils.failures import ProcessFailed
 from vla_rl.runtime import cluster, startup
 
@@ -68,7 +70,7 @@ except ProcessFailed as error:
 
 
 def test_an_agent_that_never_starts_is_named(tmp_path):
-    report = python(NEVER, env=hostile(tmp_path, "agent_is_slow") | {"DELAY": 900}).stdout
+    report = python(START_WITH_SHORT_TIMEOUT, env=hostile(tmp_path, "agent_is_slow") | {"DELAY": 900}).stdout
     assert report.startswith("Ray's dashboard_agent, while starting, was too slow")
     shutil.rmtree(re.search(r"Ray's logs are in (\S+)\.", report)[1])
 
@@ -94,7 +96,7 @@ services.start_ray_process = lambda command, name, **options: start(
 )
 def test_a_crash_of_rays_process_is_shown_by_its_cause_and_not_its_stack(daemon, option, cause):
     fault = BAD_OPTION.format(daemon=daemon, option=option)
-    report = python(NEVER.replace("startup.AGENT_SECONDS = 0.5", fault)).stdout
+    report = python(START_WITH_SHORT_TIMEOUT.replace("startup.AGENT_SECONDS = 0.5", fault)).stdout
     assert report.startswith(f"Ray's {daemon}, while starting") and cause in report and "[0x" not in report
     shutil.rmtree(re.search(r"Ray's logs are in (\S+)\.", report)[1])
 

@@ -1,4 +1,4 @@
-"""A run's folder after users have copied, renamed and tidied it, on real ranks."""
+"""A run's folder after users have copied, renamed and cleaned it."""
 
 import json
 import os
@@ -10,8 +10,9 @@ from collections import Counter
 
 import pytest
 
-from helpers import PLUGINS, SHIPPED, fingerprint, python, read_metrics, read_results, vla_rl
-from vla_rl import load_policy
+from helpers import PLUGINS, SHIPPED, fingerprint, in_process, read_metrics, read_results, vla_rl
+from vla_rl import InputError, load_policy
+from vla_rl.driver import train
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +22,14 @@ def finished(tmp_path_factory):
     shutil.copytree(SHIPPED, home / "start")
     settings = [f"env.suite={PLUGINS / 'suites.py'}:Watched", "model.path=start", "train.tasks=0,1", "train.steps=4"]
     settings += ["eval.every=1", "eval.trials=5", "train.keep_checkpoints=1", "rollout.envs_per_rank=16"]
-    vla_rl("train", "tabletop", *settings, "output_dir=run", env={"SEEDS": home / "seeds"}, cwd=home)
+    in_process("train", "tabletop", *settings, "output_dir=run", env={"SEEDS": home / "seeds"}, cwd=home)
     return home / "run"
 
 
-def test_the_scored_scenes_are_played_only_before_and_after(finished):
-    plays = Counter(map(int, (finished.parent / "seeds").read_text().split()))
-    assert {seed: count for seed, count in plays.items() if seed % 2 == 0} == dict.fromkeys(range(0, 40, 2), 2)
-    assert [count for seed, count in plays.items() if seed > 8000] == [5] * 20  # past the pool of 1,000 per task
+def test_the_scored_scenes_are_run_only_before_and_after_training(finished):
+    resets = Counter(map(int, (finished.parent / "seeds").read_text().split()))
+    assert {seed: count for seed, count in resets.items() if seed % 2 == 0} == dict.fromkeys(range(0, 40, 2), 2)
+    assert [count for seed, count in resets.items() if seed > 8000] == [5] * 20  # past the pool of 1,000 per task
 
     rows, results = read_metrics(finished), read_results(finished)
     start = json.loads((finished / "results.start.json").read_text())
@@ -49,36 +50,38 @@ def test_files_follow_the_umask(finished):
     assert {file.stat().st_mode & 0o777 for file in finished.rglob("*") if file.is_file()} == {0o666 & ~umask}
 
 
-def test_a_finished_run_gets_its_missing_report_and_a_late_refusal_changes_nothing(finished, tmp_path):
+def test_a_finished_run_gets_its_missing_report_and_a_late_refusal_changes_nothing(finished, tmp_path, monkeypatch):
     copy = shutil.copytree(finished, tmp_path / "copy", symlinks=True)
     (copy / "report.html").unlink()
-    assert "already finished" in vla_rl("train", copy / "config.yaml").stdout
+    assert "already finished" in in_process("train", copy / "config.yaml").stdout
     assert (copy / "report.html").is_file()
 
+    def refuse(*_):
+        raise InputError("refused by the ranks")
+
     before = fingerprint(copy)
-    source = "import vla_rl.cli, vla_rl.driver.train as grpo\n"
-    source += "def refuse(*_): raise vla_rl.InputError('refused by the ranks')\ngrpo.keep_sources = refuse\n"
-    source += f"raise SystemExit(vla_rl.cli.main(['train', '{copy}/config.yaml', 'train.steps=5']))"
-    assert "refused by the ranks" in python(source, code=2).stderr
+    monkeypatch.setattr(train, "keep_sources", refuse)
+    assert "refused by the ranks" in in_process("train", copy / "config.yaml", "train.steps=5", code=2).stderr
     assert fingerprint(copy) == before
 
 
-def test_a_copy_continues_without_its_start_and_stops_when_it_is_renamed(finished, tmp_path):
+def test_a_copy_continues_without_its_initial_checkpoint_and_stops_when_it_is_renamed(finished, tmp_path):
     copy, renamed = shutil.copytree(finished, tmp_path / "copy"), tmp_path / "renamed"
     before, start = fingerprint(finished), finished.parent / "start"
     start.rename(tmp_path / "gone")
     command = [sys.executable, "-m", "vla_rl", "train", copy / "config.yaml", "train.steps=200", "eval.every=0"]
+    command.append("in_process=true")
     try:
         with subprocess.Popen(command, env=os.environ | {"SEEDS": "/dev/null"}, stderr=subprocess.PIPE) as job:
             while job.poll() is None and (copy / "metrics.jsonl").read_text().count("\n") < 7:
                 time.sleep(0.05)
             copy.rename(renamed)
-            said = job.stderr.read().decode()
+            stderr = job.stderr.read().decode()
     finally:
         (tmp_path / "gone").rename(start)
     step = read_metrics(renamed)[-1]["step"]
-    assert job.returncode == 1 and f"was moved to {renamed}" in said and "Free some space" not in said, said
-    assert f"continues from {renamed}/checkpoints/step_{step:06d}" in said and 6 <= step < 200
+    assert job.returncode == 1 and f"was moved to {renamed}" in stderr and "Free some space" not in stderr, stderr
+    assert f"continues from {renamed}/checkpoints/step_{step:06d}" in stderr and 6 <= step < 200
     assert not copy.exists() and fingerprint(finished) == before
     assert json.loads((renamed / "run.json").read_text())["settings"]["model.path"] == str(start)
 

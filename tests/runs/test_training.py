@@ -1,37 +1,43 @@
-"""`vla-rl train` and `vla-rl sft` on the tabletop suite, through real Ray and FSDP."""
+"""`vla-rl train` on the tabletop suite."""
 
 import itertools
-import signal
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from helpers import PLUGINS, ROOT, SHIPPED, devices, example, fingerprint, read_metrics, read_results, vla_rl
+from helpers import (
+    PLUGINS,
+    ROOT,
+    SHIPPED,
+    checkpoint_names,
+    devices,
+    example,
+    fingerprint,
+    in_process,
+    read_metrics,
+    read_results,
+    vla_rl,
+)
 
 SMALL = ["train.groups=4", "eval.trials=2", "rollout.envs_per_rank=16"]
 
 
-def checkpoints(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir() if path.name != "best")
-
-
 @pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize(("precision", "cpu_ranks"), [("float32", 1), pytest.param("bf16", 2, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("precision", "cpu_ranks"), [("float32", 1), ("bf16", 2)])
 def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_ranks):
     """The short form of benchmarks/quickstart.sh."""
     run, again, before = tmp_path / "run", tmp_path / "again", fingerprint(SHIPPED)
-    hardware = [f"device={device}", f"ranks={cpu_ranks if device == 'cpu' else 1}", f"precision={precision}"]
+    ranks = cpu_ranks if device == "cpu" else 1
+    hardware = [f"ranks={ranks}", f"device={device}", f"precision={precision}"]
     schedule = ["train.steps=3", "train.groups=24", "train.save_every=2", "eval.every=0", "eval.trials=30"]
-    vla_rl("train", "tabletop", *hardware, *schedule, f"output_dir={run}")
+    launch = in_process if precision == "float32" else vla_rl
+    assert " ".join(hardware) in launch("train", "tabletop", *hardware, *schedule, f"output_dir={run}").stdout
 
     metrics, results = read_metrics(run), read_results(run)
     scores = {row["step"]: row["eval/success_rate"] for row in metrics if "eval/success_rate" in row}
-    assert list(scores) == [0, 3] and checkpoints(run) == ["step_000002", "step_000003"]
+    assert list(scores) == [0, 3] and checkpoint_names(run) == ["step_000002", "step_000003"]
     assert scores[0] < 0.5 and scores[3] > scores[0] + 0.1 and scores[3] == results["success_rate"]
     assert [row["step"] for row in metrics] == list(range(4))
     for previous, row in itertools.pairwise(metrics):
@@ -43,85 +49,64 @@ def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_r
     assert [path.parent.name for path in run.glob("checkpoints/step_*/resume")] == ["step_000003"]
     assert {w.dtype for w in load_file(run / "checkpoints/step_000003/model.safetensors").values()} == {torch.float32}
 
-    vla_rl("eval", "--val-only", run / "config.yaml", f"model.path={run}", f"output_dir={again}")
+    in_process("eval", "--val-only", run / "config.yaml", f"model.path={run}", "ranks=1", f"output_dir={again}")
     assert read_results(again)["checkpoint"]["sha256"] == results["checkpoint"]["sha256"]
     assert read_results(again)["success_rate"] == pytest.approx(scores[3], abs=0.08)  # in other batches
 
 
-@pytest.mark.long
-def test_nothing_but_successes_saves_and_ends_well(tmp_path):
+def test_a_run_in_which_every_episode_succeeds_saves_and_ends(tmp_path):
     suite = [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=always_succeeds"]
-    done = vla_rl("train", "tabletop", *SMALL, *suite, f"output_dir={tmp_path}")
+    done = in_process("train", "tabletop", *SMALL, *suite, f"output_dir={tmp_path}")
     assert "nothing is left to learn" in done.stdout
-    assert checkpoints(tmp_path) == ["step_000003"] and read_results(tmp_path)["checkpoint"]["step"] == 3
+    assert checkpoint_names(tmp_path) == ["step_000003"] and read_results(tmp_path)["checkpoint"]["step"] == 3
 
 
 def test_diverged_weights_never_replace_the_last_good_ones(tmp_path):
-    """Also a short batch, which still updates."""
+    """Also checks that a batch with fewer groups than asked for is still learned from."""
     job = ["train", "tabletop", "train.groups=24", "train.top_up=0", "train.minibatch_episodes=999", "eval.trials=1"]
     job += ["train.save_every=1", "train.keep_checkpoints=1", "train.warmup_steps=1", "eval.every=0"]
-    done = vla_rl(*job, "train.lr=1e30", f"output_dir={tmp_path}", code=1)  # the warm-up spares the first step
+    done = in_process(*job, "train.lr=1e30", f"output_dir={tmp_path}", code=1)  # the first step is warm-up
     step = read_metrics(tmp_path)[1]
     assert 0 < step["groups/kept"] < 24 and step["update/grad_norm"] > 0
-    assert "Training diverged" in done.stderr and checkpoints(tmp_path) == ["step_000001"]
+    assert "Training diverged" in done.stderr and checkpoint_names(tmp_path) == ["step_000001"]
 
-    # At this rate the weights stay of their size, and the policy is lost all the same.
-    done = vla_rl(*job, "train.lr=0.03", "allow_changes=train.lr", f"output_dir={tmp_path}", code=1)
-    assert "No episode succeeded in 3 steps" in done.stderr and checkpoints(tmp_path) == ["step_000001", "step_000005"]
+    # At this learning rate the weights keep their magnitude, but the policy still stops succeeding.
+    done = in_process(*job, "train.lr=0.03", "allow_changes=train.lr", f"output_dir={tmp_path}", code=1)
+    assert "No episode succeeded in 3 steps" in done.stderr and checkpoint_names(tmp_path) == [
+        "step_000001",
+        "step_000005",
+    ]
     assert f"seen to succeed is {tmp_path}/checkpoints/step_000001" in done.stderr
 
 
 def test_a_run_that_makes_no_update_stops_with_the_cause(tmp_path):
-    done = vla_rl("train", "tabletop", *SMALL, "rollout.temperature=1e-6", f"output_dir={tmp_path}", code=1)
+    done = in_process("train", "tabletop", *SMALL, "rollout.temperature=1e-6", f"output_dir={tmp_path}", code=1)
     assert "No update was made in 3 steps in a row" in done.stderr and "rollout.temperature" in done.stderr
     assert read_results(tmp_path)["checkpoint"]["step"] == 3
 
 
 def test_an_update_that_disagrees_with_its_rollout_stops_the_run(tmp_path):
     policy = [f"model.kind={PLUGINS / 'troubled_policy.py'}:Troubled", "eval.at_start=false"]
-    done = vla_rl(
+    done = in_process(
         "train", "tabletop", *SMALL, *policy, f"output_dir={tmp_path}", env={"UPDATE_FAULT": "temperature"}, code=1
     )
     assert "the log-probabilities of the rollout and the update differ" in done.stderr
     assert not (tmp_path / "checkpoints").exists()
 
 
-@pytest.mark.long
-def test_sft_learns_through_a_signal_and_a_change_of_ranks(tmp_path):
-    sft = ["sft", "tabletop", "sft.episodes=60", "sft.steps=130", "sft.batch_chunks=16", *SMALL]
-    sft.append(f"output_dir={tmp_path / 'sft'}")
-    with subprocess.Popen([sys.executable, "-m", "vla_rl", *sft, "ranks=2"], stdout=subprocess.PIPE, text=True) as job:
-        assert any(line.startswith("Demonstrations") for line in job.stdout)
-        time.sleep(2)
-        job.send_signal(signal.SIGUSR1)
-        assert "Saved" in job.stdout.read()
-    assert job.returncode == 128 + signal.SIGUSR1
-    [stopped_at] = checkpoints(tmp_path / "sft")
-    assert f"continued from step {int(stopped_at[5:])}" in vla_rl(*sft, "ranks=1").stdout
-    assert checkpoints(tmp_path / "sft") == ["step_000130"]
-    first, last = read_metrics(tmp_path / "sft")
-    assert last["step"] == 130 and 4 < last["sft/loss"] < first["sft/loss"] < 5.5  # a uniform guess has log 256 = 5.55
-    made = tmp_path / "sft" / "checkpoints" / "step_000130"
-    assert {file.name for file in made.iterdir()} == {
-        "resume",
-        "vla_rl.sha256",
-        *(file.name for file in SHIPPED.iterdir()),
-    }
-
-
-def test_lora_trains_with_every_memory_lever(tmp_path):
-    levers = ["model.lora_rank=4", "memory.freeze_vision=true", "memory.activation_checkpointing=true"]
-    levers += ["memory.offload=optimizer", "memory.trajectory_gib=0.0001", "algorithm.kl_coef=0.1"]
-    levers += ["train.micro_batch_chunks=auto"]
-    levers += [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=dense_reward", "algorithm.filter=false"]
-    vla_rl("train", "tabletop", *SMALL, *levers, "train.steps=2", f"output_dir={tmp_path / 'rl'}")
+def test_lora_trains_with_every_memory_option(tmp_path):
+    options = ["model.lora_rank=4", "memory.freeze_vision=true", "memory.activation_checkpointing=true"]
+    options += ["memory.offload=optimizer", "memory.trajectory_gib=0.0001", "algorithm.kl_coef=0.1"]
+    options += ["train.micro_batch_chunks=auto"]
+    options += [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=dense_reward", "algorithm.filter=false"]
+    in_process("train", "tabletop", *SMALL, *options, "train.steps=2", f"output_dir={tmp_path / 'rl'}")
     _, first, second = read_metrics(tmp_path / "rl")
     assert first["update/reference_kl"] < 1e-9 < second["update/reference_kl"]
     assert [file.name for file in tmp_path.glob("rl/checkpoints/step_*/*.safetensors")] == ["adapter_model.safetensors"]
 
 
 def test_unplayable_scenes_are_skipped_and_an_epoch_ends_the_run(tmp_path):
-    """Also the SLURM job, with the variables that sbatch would set, and the example of one's own algorithm."""
+    """Also runs the SLURM script, with the variables that sbatch would set, and the custom algorithm example."""
     own = ROOT / "examples" / "custom_algorithm.py"
     algorithm = [f"algorithm.reward={own}:quick_success", f"algorithm.advantage={own}:centred_ranks"]
     algorithm += [f"algorithm.loss={own}:chunk_ratio_loss", "algorithm.kl_coef=0.01", "train.warmup_steps=1"]
@@ -131,8 +116,9 @@ def test_unplayable_scenes_are_skipped_and_an_epoch_ends_the_run(tmp_path):
         "env.train_scenes=3",
         "train.epochs=1",
     ]
+    settings = ["eval.trials=3", "in_process=true"]
     job = {"SLURM_JOB_ID": 42, "SLURM_SUBMIT_DIR": tmp_path}
-    done = example("slurm.sh", "tabletop", *SMALL, *suite, *algorithm, "eval.trials=3", env=job, cwd=tmp_path)
+    done = example("slurm.sh", "tabletop", *SMALL, *suite, *algorithm, *settings, env=job, cwd=tmp_path)
     steps, results = read_metrics(tmp_path / "runs/slurm-42")[1:], read_results(tmp_path / "runs/slurm-42")
     assert sum(row["groups/skipped"] for row in steps) == 4
     assert sum(row["groups/kept"] + row["groups/dropped"] for row in steps) == 8
