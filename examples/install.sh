@@ -46,12 +46,12 @@ make_venv() {
   fail "vla-rl needs $needs with pip. Name one with PYTHON=/path/to/python, or install uv or conda to get one."
 }
 
-# uv does not read pip's settings. Its cache is on the environment's disk, so that it links files and copies none.
+# uv does not read pip's settings, so its mirrors and constraints are passed as options.
 uv_install() {
   pip install uv
   local option name value settings
   settings=$("$venv/bin/python" -m pip config list)
-  local options=(--quiet --python "$venv/bin/python" --cache-dir "$venv/uv-cache" --index-strategy unsafe-best-match)
+  local options=(--quiet --python "$venv/bin/python" --index-strategy unsafe-best-match)
   for option in index-url extra-index-url find-links constraint cert; do
     for name in :env: install global; do # pip's order of precedence
       value=$(sed -n "s/^$name\.$option='\(.*\)'$/\1/p" <<<"$settings" | tail -n 1)
@@ -82,11 +82,11 @@ inputs=(pyproject.toml ${constraints:+"$constraints"})
 cat "${inputs[@]}" | cmp -s - "$stamp" && exit
 
 echo "Installing vla-rl into $venv. The first time, torch makes this a download of a few GB."
-trap 'rm -rf "$venv/cmake" "$venv/uv-cache"' EXIT
 install=(pip install)
 [ "${INSTALLER:-pip}" = pip ] || install=(uv_install)
 if $build_egl_probe; then
   # CMake's own binary, since the wheel's launcher cannot start in pip's isolated builds.
+  trap 'rm -rf "$venv/cmake"' EXIT
   pip install --upgrade --target "$venv/cmake" cmake
   export PATH=$venv/cmake/cmake/data/bin:$PATH
   export CMAKE_POLICY_VERSION_MINIMUM=3.5 # egl_probe asks for 2.8, which CMake 4 refuses
