@@ -1,5 +1,6 @@
-"""An episode, as its rank keeps it and as the driver hears of it."""
+"""An episode: its specification, the trajectory that its rank keeps, and the outcome that the driver receives."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,34 +8,47 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vla_rl.sampling import GREEDY, Sampling
 from vla_rl.suite import Scenes
 
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """All that decides an episode, apart from the weights."""
+    """All that determines an episode, apart from the weights."""
 
     id: int  # unique within a rollout; also the episode's place in the batch
     split: Scenes
     task: int
     trial: int
     sample_seed: tuple[int, ...] | None = None  # None acts greedily
-    video: Path | None = None  # where to film it; the outcome and ".mp4" are appended
+    video: Path | None = None  # where to save its video; the outcome and ".mp4" are appended
     eval_temperature: float | None = None  # of a sampled evaluation; the same for all episodes of a rollout
     recording: Path | None = None  # where to record its frames and actions
-    by_expert: bool = False  # the suite's scripted expert plays, and not the policy
+    by_expert: bool = False  # the suite's scripted expert acts, and not the policy
     cutoff: int | None = None  # actions after which it ends, if that is before the horizon
 
     @property
     def is_learnt_from(self) -> bool:
         return self.sample_seed is not None and self.eval_temperature is None and self.recording is None
 
+    def generator(self) -> np.random.Generator:
+        """For the policy. A greedy episode's follows from its scene, for policies that need noise even then."""
+        return np.random.default_rng(self.sample_seed or (zlib.crc32(self.split.encode()), self.task, self.trial))
+
+    def sampling(self, in_training: Sampling) -> Sampling:
+        if self.sample_seed is None:
+            return GREEDY
+        temperature = self.eval_temperature or in_training.temperature
+        return in_training if self.is_learnt_from else Sampling(temperature=temperature)
+
 
 class Chunk(NamedTuple):
     record: Any  # the policy's
     logprobs: np.ndarray  # as sampled
     reward: float
-    steps: int  # actions played; the last chunk may be cut short
+    steps: int  # actions that were executed, which may be fewer than were predicted
+    value: float | None = None  # as estimated when it was sampled
+    policy_version: int = 0  # `Policy.version` when it was sampled
 
 
 class Outcome(NamedTuple):
@@ -42,9 +56,9 @@ class Outcome(NamedTuple):
     success: bool
     reward: float
     steps: int
-    skipped: str | None = None  # why the scene could not be played; such an episode is never scored
-    fault: str | None = None  # the last of the faults for which it was given up; nor is this one scored
-    peak_reward: float = 0.0  # per action, in the best of its chunks before the last
+    skipped: str | None = None  # why the scene could not be run; such an episode is never scored
+    fault: str | None = None  # the last simulator fault, if the episode was abandoned; it is not scored either
+    peak_reward: float = 0.0  # the highest reward per action among its chunks, the last one excepted
 
     @property
     def is_scored(self) -> bool:
@@ -72,7 +86,7 @@ class Trajectory:
 
 
 class Reaction(NamedTuple):
-    """The driver's answer to a finished episode."""
+    """The driver's response to a finished episode."""
 
     start: Sequence[EpisodeSpec] = ()
     forget: Sequence[int] = ()  # finished episodes that will not be learnt from

@@ -1,85 +1,97 @@
-"""What the core asks of a model. It knows nothing of tokens."""
+"""The interface between the trainer and a model. It assumes nothing about how the model represents actions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.checkpoints.merged_lora import read_updates, split_off
-from vla_rl.errors import InputError, unknown
+from vla_rl.errors import InputError
 from vla_rl.platforms import Observation
-
-if TYPE_CHECKING:
-    from vla_rl.checkpoints.lora import Adapter
+from vla_rl.sampling import GREEDY, Sampling
+from vla_rl.utils.copies import to_device
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
+Generators = Sequence[np.random.Generator]  # one for each observation
 
 
 class Decision(NamedTuple):
-    """A policy's answer to one observation."""
+    """The chunk of actions that a policy chose for one observation."""
 
     actions: np.ndarray  # [chunk_length, action_size], unnormalised
-    record: Any  # what `evaluate` needs; only the policy understands it
+    record: Any  # what `evaluate` needs; only the policy reads it
     logprobs: np.ndarray  # [chunk_length, ...]
+    value: float | None = None  # of the observation, if the policy has a critic
+
+
+class Evaluation(NamedTuple):
+    """Recorded decisions under the current weights, as float32 with gradients."""
+
+    logprobs: Tensor  # [batch, chunk_length, ...]
+    entropy: Tensor  # of the same shape
+    values: Tensor | None = None  # [batch], if the policy has a critic
 
 
 class Policy(ABC):
-    """Users call `predict` and `to_env`. The rest is for the trainer."""
+    """Users call `predict` and `to_env`. A new policy implements `act`, `evaluate` and `imitation_loss`.
 
-    new_modules: Sequence[str] = ()  # names of those that the checkpoint lacked. Under LoRA they train whole
+    Each forward pass must go through `self.module(...)`, since that is where FSDP gathers the weights.
+    """
+
+    new_modules: Sequence[str] = ()  # names of modules that the checkpoint lacked. Under LoRA they are fully trained
     has_train_mode: ClassVar[bool] = True  # `sft` learns with the module in train mode, for dropout and batch norm
-    adapter: "Adapter | None" = None
-    compute_device: torch.device | None = None  # set by the trainer, whose weights may wait elsewhere
+    # The trainer sets these. The weights that it stores may be on another device, and of another type.
+    compute_device: torch.device | None = None
+    compute_dtype: torch.dtype | None = None
+    version = 0  # optimiser steps since the weights were loaded
 
     def __init__(self, module: nn.Module, checkpoint: Checkpoint) -> None:
         self.module = module.eval()  # with dropout or batch norm, an action's probability would not be repeatable
         self.checkpoint = checkpoint
         self.platform = checkpoint.platform
         self.cameras = self.platform.cameras[: checkpoint.settings.num_images]
-        self.merged_updates = read_updates(checkpoint.folder, module)  # of the LoRA runs that it is the export of
+        # Read now, since the folder may be deleted before the policy is saved.
+        self._config_files = getattr(checkpoint, "small_files", dict)()  # kinds: checkpoint.config_files()
 
     @abstractmethod
-    def act(
-        self,
-        observations: Sequence[Observation],
-        rngs: Sequence[np.random.Generator] | None = None,
-        temperature: float = 1.0,
-    ) -> Sequence[Decision]:
-        """Samples each chunk with its own generator, or is greedy if there are none.
+    def act(self, observations: Sequence[Observation], rngs: Generators, sampling: Sampling) -> Sequence[Decision]:
+        """Chooses a chunk for each observation. All of its randomness must come from that observation's generator.
 
         A `vla_rl.utils.copies.Deferred` result lets the rollout start the next batch while the GPU computes this one.
         """
 
-    def explore(
-        self,
-        observations: Sequence[Observation],
-        rngs: Sequence[np.random.Generator],
-        temperature: float,
-        correlation: float,
+    @abstractmethod
+    def evaluate(self, records: Sequence[Any], sampling: Sampling) -> Evaluation:
+        """At the weights and `sampling` that made the records, it must give the log-probabilities that `act` gave."""
+
+    @abstractmethod
+    def imitation_loss(
+        self, observations: Sequence[Observation], actions: np.ndarray, rngs: Generators, smoothing: float
+    ) -> Tensor:
+        """The loss of each observation, [batch], for unnormalised target chunks. `smoothing` is sft.label_smoothing."""
+
+    @torch.no_grad()
+    def decide(
+        self, observations: Sequence[Observation], rngs: Generators | None = None, sampling: Sampling = GREEDY
     ) -> Sequence[Decision]:
-        """Samples as `act` does, with correlated noise along a chunk where its checkpoint `correlates_noise`."""
-        return self.act(observations, rngs, temperature)
+        """Calls `act` without gradients. By default every observation's generator has the same fixed seed."""
+        return self.act(observations, rngs or [np.random.default_rng(0) for _ in observations], sampling)
 
-    @abstractmethod
-    def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[Tensor, Tensor]:
-        """Log-probabilities of recorded decisions, with gradients, and entropies: both [batch, chunk_length, ...]."""
-
-    @abstractmethod
-    def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
-        """The loss of each observation, [batch], for unnormalised target chunks."""
-
-    @abstractmethod
     def fsdp_units(self) -> list[nn.Module]:
-        """The modules to shard one by one. Every pass must call each of them."""
+        """The submodules to shard one by one. Every pass must call each of them. The rest is sharded as one unit."""
+        return []
 
-    @abstractmethod
-    def save_small_files(self, folder: Path) -> None:
+    def save_config_files(self, folder: Path) -> None:
         """All that a checkpoint needs beside `module.state_dict()`, which the core writes as Hugging Face shards."""
+        for name, content in self._config_files.items():
+            (folder / name).write_bytes(content)
+        self.checkpoint.write_record(folder)
+
+    save_small_files = save_config_files
 
     def blank_observation(self, instruction: str = "") -> Observation:
         size = self.platform.image_size
@@ -106,15 +118,35 @@ class Policy(ABC):
     def device(self) -> torch.device:
         return self.compute_device or next(self.module.parameters()).device
 
-    def place(self, device: str | torch.device, precision: str) -> None:
-        if precision not in DTYPES:
-            raise unknown("precision", precision, DTYPES)
-        self.split_merged_updates(precision)
-        cast(self.module.modules(), torch.device(device), DTYPES[precision])
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.compute_dtype or next(self.module.parameters()).dtype
 
-    def split_merged_updates(self, precision: str) -> None:
-        """Call it before weights that will not train are cast."""
-        self.merged_updates = split_off(self.module, self.merged_updates, DTYPES[precision])
+    def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """Stacks arrays on the model's device, by default in the type that the model computes in."""
+        return to_device(np.array(values), self.device).to(dtype or self.dtype)
+
+    def normalize(self, actions: np.ndarray) -> np.ndarray:
+        return self.checkpoint.action_bounds.normalize(actions)  # kinds: action_normalizer
+
+    def unnormalize(self, actions: np.ndarray) -> np.ndarray:
+        return self.checkpoint.action_bounds.unnormalize(actions)  # kinds: action_normalizer
+
+    def normalize_proprio(self, proprio: np.ndarray) -> np.ndarray:
+        if (normalizer := self.checkpoint.proprio_bounds) is None:  # kinds: proprio_normalizer
+            raise InputError("The policy reads the robot's state, but has no statistics for it. Set model.use_proprio.")
+        return normalizer.normalize(proprio)
+
+    def place(self, device: str | torch.device, precision: str) -> None:
+        from vla_rl.checkpoints.placing import place
+
+        place(self, device, precision)
+
+    @property
+    def merged_updates(self) -> Any:
+        from vla_rl.checkpoints.merged_lora import read_updates
+
+        return read_updates(self)
 
     def predict(
         self,
@@ -135,14 +167,14 @@ class Policy(ABC):
 
     def predict_batch(self, observations: Sequence[Observation]) -> list[np.ndarray]:
         """As `predict`, for observations that are already preprocessed."""
-        return [decision.actions for decision in self.act(observations)]
+        return [decision.actions for decision in self.decide(observations)]
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Turns what `predict` returns into the simulator's actions. On LIBERO that flips the gripper."""
         return self.platform.to_env(actions)
 
     def checked_inputs(self, images: Any, proprio: Any) -> tuple[list[np.ndarray], np.ndarray | None]:
-        """The frames and the state that the model reads, of those that `predict` or the server was given."""
+        """Checks what `predict` or the server was given, and returns the frames and the state that the model reads."""
         return self._frames(images), self._checked_proprio(proprio) if self.checkpoint.settings.use_proprio else None
 
     def _frames(self, images: Any) -> list[np.ndarray]:
@@ -168,7 +200,7 @@ class Policy(ABC):
 
 
 def cast(modules: Iterable[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-    """Copies these modules' own parameters off their file. Buffers keep their type: RoPE needs float32."""
+    """Copies these modules' own parameters out of their mapped file. Buffers keep their type: RoPE needs float32."""
     for module in modules:
         for parameter in module.parameters(recurse=False):
             parameter.data = parameter.data.to(device, dtype, copy=True)

@@ -1,11 +1,10 @@
-"""Each kind of OpenVLA as the core sees it."""
+"""The `Policy` of each kind of OpenVLA."""
 
 import functools
 import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +14,15 @@ from transformers import GenerationConfig
 
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
-from vla_rl.policy import Decision, Policy
+from vla_rl.policy import Decision, Evaluation, Generators, Policy
+from vla_rl.sampling import Sampling
 from vla_rl.utils.copies import from_device, to_device
 
 from .checkpoint import OFTCheckpoint
 from .modeling import VisionLanguageModel
 from .processing import ActionTokens, Processor, distinct
-from .sampling import correlated_normals, gumbel_noise, quantile_bins
+from .sampling import gumbel_noise, quantile_bins
 from .weights import load_model
-
-Generators = Sequence[np.random.Generator]
-Rngs = Generators | None
 
 
 class Record(NamedTuple):
@@ -47,9 +44,7 @@ class VLAPolicy(Policy):
     def __init__(self, checkpoint: OFTCheckpoint, random_weights: bool = False) -> None:
         super().__init__(load_model(checkpoint, random_weights), checkpoint)
         self.processor = Processor(checkpoint)
-        self._bounds = checkpoint.action_bounds
         self._chunk_shape = (self.platform.chunk_length, self.platform.action_size)
-        self._small_files = checkpoint.small_files()  # read now: the folder may be gone by the time we save
         self.new_modules = self.module.new_parts
         self._features: list[Tensor] = []  # of the latest pass, while the vision backbone is frozen
 
@@ -70,11 +65,6 @@ class VLAPolicy(Policy):
             self.module.language_model.model.embed_tokens.requires_grad_(False)
         self.module.vision_backbone.register_forward_hook(keep)
 
-    def save_small_files(self, folder: Path) -> None:
-        for name, content in self._small_files.items():
-            (folder / name).write_bytes(content)
-        self.checkpoint.write_record(folder)
-
     def _shared(self, observations: Sequence[Observation], features: Tensor | None = None) -> dict[str, Tensor]:
         """The inputs of a model that gives a chunk in one pass. Equal observations share theirs."""
         kept, rows = distinct(observations)
@@ -91,22 +81,26 @@ class VLAPolicy(Policy):
         """`record` is the type that holds an observation with its sample."""
 
         def build(samples: Tensor, logprobs: Tensor, features: Tensor | None = None) -> list[Decision]:
-            drawn, values = samples.numpy(), logprobs.numpy()
+            chosen, values = samples.numpy(), logprobs.numpy()
             if not np.isfinite(values).all():
                 raise RunError(
                     "The policy's logits are NaN or infinite. Check its weights, or lower the learning rate."
                 )
-            records = list(map(record, observations, drawn))
+            records = list(map(record, observations, chosen))
             if features is not None:
                 kept = [row.clone() for row in features]  # a view would keep the whole batch alive
                 rows = distinct(observations)[1] if len(kept) < len(records) else range(len(records))
                 records = [record._replace(features=kept[row]) for record, row in zip(records, rows, strict=True)]
-            return list(map(Decision, self._bounds.unnormalize(self._normalized(drawn)), records, values))
+            return list(map(Decision, self.unnormalize(self._decode(chosen)), records, values))
 
         return from_device([samples, logprobs, *self._features], build)
 
-    def _normalized(self, samples: np.ndarray) -> np.ndarray:
+    def _decode(self, samples: np.ndarray) -> np.ndarray:
+        """Normalised actions."""
         return samples
+
+    def _noise(self, rngs: Generators, sampling: Sampling) -> Tensor:
+        return to_device(np.stack([sampling.noise(rng, self._chunk_shape) for rng in rngs]), self.device)
 
 
 class TokenPolicy(VLAPolicy):
@@ -122,30 +116,23 @@ class TokenPolicy(VLAPolicy):
     def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
         """[batch, chunk tokens, choices], for a chunk that turns out to be `tokens`."""
 
-    @abstractmethod
-    def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
-        """Token ids, [batch, chunk tokens], and the tempered logits from which they were drawn."""
-
-    @torch.no_grad()
-    def act(
-        self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0
-    ) -> Sequence[Decision]:
-        return self._chosen(observations, *self._draw(observations, rngs, 1.0 if rngs is None else float(temperature)))
-
     def _chosen(self, observations: Sequence[Observation], ids: Tensor, scores: Tensor) -> Sequence[Decision]:
+        """`scores` are the logits, divided by the temperature, from which the token `ids` were sampled."""
         chosen, scores = ids.unflatten(1, self._chunk_shape), scores.unflatten(1, self._chunk_shape)
         return self._decisions(observations, chosen, self._pick(scores.log_softmax(-1), chosen), Record)
 
-    def _normalized(self, samples: np.ndarray) -> np.ndarray:
+    def _decode(self, samples: np.ndarray) -> np.ndarray:
         return self.tokens.decode(samples)
 
-    def evaluate(self, records: Sequence[Record], temperature: float) -> tuple[Tensor, Tensor]:
+    def evaluate(self, records: Sequence[Record], sampling: Sampling) -> Evaluation:
         chosen = to_device(np.stack([record.tokens for record in records]), self.device)
-        logprobs = self._logprobs(*_inputs(records), chosen, temperature)
-        return self._pick(logprobs, chosen), -(logprobs.exp() * logprobs).sum(-1)
+        logprobs = self._logprobs(*_inputs(records), chosen, sampling.temperature)
+        return Evaluation(self._pick(logprobs, chosen), -(logprobs.exp() * logprobs).sum(-1))
 
-    def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
-        targets = self._bounds.normalize(actions)
+    def imitation_loss(
+        self, observations: Sequence[Observation], actions: np.ndarray, rngs: Generators, smoothing: float
+    ) -> Tensor:
+        targets = self.normalize(actions)
         tokens = to_device(self.tokens.encode(targets), self.device)
         if not smoothing:
             return -self._pick(self._logprobs(observations, None, tokens, 1.0), tokens).mean((1, 2))
@@ -154,8 +141,8 @@ class TokenPolicy(VLAPolicy):
         values, centres = (to_device(a.astype(np.float32), self.device) for a in (self.tokens.decode(bins), targets))
         labels = (-0.5 * ((centres[..., None] - values) / smoothing) ** 2).softmax(-1)
         if self.module.kind == "openvla":
-            # It will be fed its own samples, so it learns on draws from the labels. The batch seeds them, so a
-            # rerun repeats them, while an example gets other ones each time.
+            # When it acts it reads its own samples, so it is teacher-forced with samples from the smoothed labels.
+            # The batch seeds them, so a rerun repeats them, while an example gets other ones each time.
             rng = np.random.default_rng(zlib.crc32(targets.tobytes()))
             tokens = ids[(labels.log() + gumbel_noise(labels, [rng] * len(labels))).argmax(-1)]
         logprobs = self._logprobs(observations, None, tokens, 1.0)
@@ -168,8 +155,9 @@ class TokenPolicy(VLAPolicy):
         logits = self._logits(observations, features, tokens.flatten(1))
         return (logits / temperature).log_softmax(-1).unflatten(1, self._chunk_shape)
 
-    def _generate(self, inputs: dict[str, Any], rngs: Rngs, temperature: float) -> tuple[Tensor, Any]:
-        config = _generation_config(None if rngs is None else temperature)
+    def _generate(self, inputs: dict[str, Any], rngs: Generators, sampling: Sampling) -> tuple[Tensor, Any]:
+        """Token ids, [batch, chunk tokens], and the whole output of Hugging Face's `generate`."""
+        config = _generation_config(None if sampling.greedy else float(sampling.temperature))
         output = self.module.generate(**inputs, generation_config=config, rngs=rngs)  # type: ignore[operator]
         return output.sequences[:, inputs["input_ids"].shape[1] :], output
 
@@ -180,24 +168,24 @@ class TokenPolicy(VLAPolicy):
 class OFTPolicy(TokenPolicy):
     """Independent tokens, each among the action bins."""
 
-    @torch.no_grad()
-    def explore(
-        self, observations: Sequence[Observation], rngs: Generators, temperature: float, correlation: float
-    ) -> Sequence[Decision]:
-        scores = self.module(**self._shared(observations)).logits / temperature
-        normals = to_device(correlated_normals(rngs, self._chunk_shape, correlation), self.device)
-        return self._chosen(observations, self._first_id + quantile_bins(scores, normals.flatten(1)), scores)
+    def act(self, observations: Sequence[Observation], rngs: Generators, sampling: Sampling) -> Sequence[Decision]:
+        if sampling.noise_correlation and not sampling.greedy:
+            scores = self.module(**self._shared(observations)).logits / sampling.temperature
+            bins = quantile_bins(scores, self._noise(rngs, sampling).flatten(1))
+            return self._chosen(observations, self._first_id + bins, scores)
+        tokens, output = self._generate({**self._shared(observations), "check_padding": False}, rngs, sampling)
+        return self._chosen(observations, tokens, output.scores)
 
     def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
         return self.module(**self._shared(observations, features)).logits
 
-    def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
-        tokens, output = self._generate({**self._shared(observations), "check_padding": False}, rngs, temperature)
-        return tokens, output.scores
-
 
 class AutoregressivePolicy(TokenPolicy):
-    """Each token given those before it, among the whole vocabulary. One that is no action decodes as the nearest."""
+    """Each token given those before it, among the whole vocabulary. A text token decodes as the nearest action bin."""
+
+    def act(self, observations: Sequence[Observation], rngs: Generators, sampling: Sampling) -> Sequence[Decision]:
+        tokens, output = self._generate(self.processor(observations, self.device), rngs, sampling)
+        return self._chosen(observations, tokens, torch.stack(output.logits, dim=1) / sampling.temperature)
 
     def compiled_blocks(self) -> list[nn.Module]:
         return self.module.vision_backbone.used_blocks()  # Llama's layers write to a cache as they decode
@@ -205,44 +193,25 @@ class AutoregressivePolicy(TokenPolicy):
     def _logits(self, observations: Sequence[Observation], features: Tensor | None, tokens: Tensor) -> Tensor:
         return self.module(**self.processor(observations, self.device, features), action_ids=tokens).logits
 
-    def _draw(self, observations: Sequence[Observation], rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
-        tokens, output = self._generate(self.processor(observations, self.device), rngs, temperature)
-        return tokens, torch.stack(output.logits, dim=1) / temperature
-
 
 class GaussianPolicy(VLAPolicy):
-    """A Gaussian of fixed deviation around the L1 head's output."""
+    """A Gaussian with a fixed standard deviation around the L1 head's output."""
 
-    def act(
-        self, observations: Sequence[Observation], rngs: Rngs = None, temperature: float = 1.0
-    ) -> Sequence[Decision]:
-        if rngs is None:
-            return self._around_mean(observations, np.zeros(self._chunk_shape, np.float32), 1.0)
-        noise = np.stack([rng.standard_normal(self._chunk_shape, np.float32) for rng in rngs])
-        return self._around_mean(observations, noise, temperature)
-
-    def explore(
-        self, observations: Sequence[Observation], rngs: Generators, temperature: float, correlation: float
-    ) -> Sequence[Decision]:
-        return self._around_mean(observations, correlated_normals(rngs, self._chunk_shape, correlation), temperature)
-
-    @torch.no_grad()
-    def _around_mean(
-        self, observations: Sequence[Observation], noise: np.ndarray, temperature: float
-    ) -> Sequence[Decision]:
-        mean, std = self._mean(observations), self._std(temperature)
-        sample = mean + std * to_device(noise, mean.device)
+    def act(self, observations: Sequence[Observation], rngs: Generators, sampling: Sampling) -> Sequence[Decision]:
+        mean, std = self._mean(observations), self._std(sampling.temperature)
+        sample = mean + std * self._noise(rngs, sampling)
         return self._decisions(observations, sample, _gaussian_logprobs(sample, mean, std), GaussianRecord)
 
-    def evaluate(self, records: Sequence[GaussianRecord], temperature: float) -> tuple[Tensor, Tensor]:
-        mean, std = self._mean(*_inputs(records)), self._std(temperature)
-        logprobs = _gaussian_logprobs(to_device(np.stack([r.sample for r in records]), mean.device).float(), mean, std)
-        return logprobs, torch.full_like(logprobs, math.log(std * math.sqrt(math.tau * math.e)))
+    def evaluate(self, records: Sequence[GaussianRecord], sampling: Sampling) -> Evaluation:
+        mean, std = self._mean(*_inputs(records)), self._std(sampling.temperature)
+        logprobs = _gaussian_logprobs(self.tensor([record.sample for record in records], torch.float32), mean, std)
+        return Evaluation(logprobs, torch.full_like(logprobs, math.log(std * math.sqrt(math.tau * math.e))))
 
-    def imitation_loss(self, observations: Sequence[Observation], actions: np.ndarray, smoothing: float) -> Tensor:
+    def imitation_loss(
+        self, observations: Sequence[Observation], actions: np.ndarray, rngs: Generators, smoothing: float
+    ) -> Tensor:
         """There are no bins to smooth over."""
-        mean = self._mean(observations)
-        return (mean - to_device(self._bounds.normalize(actions).astype(np.float32), mean.device)).abs().mean((1, 2))
+        return (self._mean(observations) - self.tensor(self.normalize(actions), torch.float32)).abs().mean((1, 2))
 
     def _mean(self, observations: Sequence[Observation], features: Tensor | None = None) -> Tensor:
         return self.module(**self._shared(observations, features)).actions

@@ -1,7 +1,6 @@
-"""Sampling chunks, so that a row's draw does not depend on its batch."""
+"""Sampling chunks, so that a row's sample does not depend on its batch."""
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ def merged_config(config: GenerationConfig | None, options: dict[str, Any]) -> G
 
 
 def warpers(config: GenerationConfig) -> list[Any]:
-    """Only those asked for: Hugging Face's default of the top 50 would bias the samples."""
+    """Only those that the config asks for: Hugging Face's default of the top 50 would bias the samples."""
     if not config.do_sample:
         return []
     wanted = ((Temperature, config.temperature), (TopK, config.top_k), (TopP, config.top_p))
@@ -45,14 +44,8 @@ def gumbel_noise(scores: Tensor, rngs: Sequence[np.random.Generator] | None) -> 
     return uniform.clamp_min_(1e-20).log_().neg_().log_().neg_()
 
 
-def correlated_normals(rngs: Sequence[np.random.Generator], shape: tuple[int, int], correlation: float) -> np.ndarray:
-    """[batch, chunk_length, action_size]. Each is standard normal, and correlated with its dimension's other steps."""
-    draws = np.stack([rng.standard_normal((shape[0] + 1, shape[1]), np.float32) for rng in rngs])
-    return math.sqrt(correlation) * draws[:, :1] + math.sqrt(1 - correlation) * draws[:, 1:]
-
-
 def quantile_bins(scores: Tensor, normals: Tensor) -> Tensor:
-    """The bin at each normal's quantile, which is thus a fair sample of softmax(scores)."""
+    """The bin at each normal's quantile, which is an unbiased sample of softmax(scores)."""
     below = scores.softmax(-1).cumsum(-1)
     level = torch.special.ndtr(normals).clamp_min(1e-7)[..., None] * below[..., -1:]  # the sum is not quite 1
     return (below < level).sum(-1)

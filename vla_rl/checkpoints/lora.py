@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -19,40 +20,23 @@ _PREFIX = "base_model.model."
 
 
 class Adapter:
-    """Changes the policy's module in place, and freezes all of it but the adapter and the base's `new_modules`."""
+    """The LoRA layers in a policy's module. The module holds all their state, so any number of these may exist."""
 
-    def __init__(self, policy: Policy, layers: Sequence[str]) -> None:
-        settings, self._module = policy.checkpoint.settings, policy.module
-        assert settings.lora_rank and settings.lora_alpha
-        if not layers:
-            raise InputError(f"Models of kind {settings.kind!r} have no layer for LoRA. Leave model.lora_rank out.")
-        self._config: dict[str, Any] = {
-            "r": settings.lora_rank,
-            "lora_alpha": settings.lora_alpha,
-            "init_lora_weights": "gaussian",  # as OpenVLA, SimpleVLA-RL and RLinf, whose learning rates assume it
-            "target_modules": list(layers),
-            "base_model_name_or_path": settings.path,
-        }
-        self._whole = list(policy.new_modules)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # the same on every rank
-            inject_adapter_in_model(LoraConfig(**self._config), self._module, _NAME)
-        # That path of torch's own transformer layers reads their weights, and would pass the adapter by.
-        torch.backends.mha.set_fastpath_enabled(False)
-        self.layers: dict[str, Any] = {name: self._module.get_submodule(name) for name in layers}
-        for parameter in self.weights().values():
-            parameter.requires_grad_(True)
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._module = policy, policy.module
+        modules = self._module.named_modules()
+        self.layers: dict[str, Any] = {name: layer for name, layer in modules if isinstance(layer, LoraLayer)}
 
     @classmethod
     def new(cls, policy: Policy) -> "Adapter":
-        whole = tuple(f"{name}." for name in policy.new_modules)
-        return cls(policy, [name for name in policy.lora_layers() if not f"{name}.".startswith(whole)])
+        return cls._inject(policy, [name for name in policy.lora_layers() if not _in_new_module(policy, name)])
 
     @classmethod
     def read(cls, policy: Policy, file: Path) -> "Adapter":
         """The tensors' names say which layers are adapted, so that nothing in adapter_config.json reaches peft."""
-        saved, suffix = load_file(file), ".lora_A.weight"
-        adapter = cls(policy, [n for n in policy.lora_layers() if f"{_PREFIX}{n}{suffix}" in saved] or _misfit(file))
+        saved = load_file(file)
+        layers = [name for name in policy.lora_layers() if f"{_PREFIX}{name}.lora_A.weight" in saved]
+        adapter = cls._inject(policy, layers or _misfit(file))
         own = adapter.weights()
         for name in sorted({*own, *saved}):
             if name not in own or name not in saved or own[name].shape != saved[name].shape:
@@ -60,21 +44,37 @@ class Adapter:
             own[name].data = saved[name].to(torch.float32, copy=True)
         return adapter
 
+    @classmethod
+    def _inject(cls, policy: Policy, layers: Sequence[str]) -> "Adapter":
+        """Changes the module in place, and freezes all of it but the adapter and the policy's `new_modules`."""
+        if not layers:
+            kind = policy.checkpoint.settings.kind
+            raise InputError(f"Models of kind {kind!r} have no layer for LoRA. Leave model.lora_rank out.")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # the same on every rank
+            inject_adapter_in_model(_config(policy, layers), policy.module, _NAME)
+        # The fast path of torch's transformer layers reads their weights directly, and would bypass the adapter.
+        torch.backends.mha.set_fastpath_enabled(False)
+        adapter = cls(policy)
+        for parameter in adapter.weights().values():
+            parameter.requires_grad_(True)
+        return adapter
+
     def weights(self) -> dict[str, Tensor]:
         """What a checkpoint holds, under peft's names."""
-        whole = tuple(f"{name}." for name in self._whole)
         return {
             _PREFIX + name.replace(f".{_NAME}.weight", ".weight"): tensor
             for name, tensor in self._module.named_parameters()
-            if ".lora_A." in name or ".lora_B." in name or name.startswith(whole)
+            if ".lora_A." in name or ".lora_B." in name or _in_new_module(self._policy, name)
         }
 
     def write_config(self, folder: Path) -> None:
-        LoraConfig(**self._config, modules_to_save=self._whole or None).save_pretrained(str(folder))
+        config = _config(self._policy, list(self.layers), modules_to_save=list(self._policy.new_modules) or None)
+        config.save_pretrained(str(folder))
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:
-        """By its scale: peft's own switch also sets `requires_grad`, on whichever copy FSDP has in place just then."""
+        """Sets its scale to 0. peft's own switch also sets `requires_grad`, on only one of FSDP's two copies."""
         try:
             for layer in self.layers.values():
                 layer.set_scale(_NAME, 0)
@@ -91,6 +91,23 @@ class Adapter:
     def factors(self, layer: str) -> Factors:
         wrapped = self.layers[layer]
         return Factors(wrapped.lora_A[_NAME].weight, wrapped.lora_B[_NAME].weight, torch.tensor(wrapped.scaling[_NAME]))
+
+
+def _config(policy: Policy, layers: Sequence[str], **options: Any) -> LoraConfig:
+    settings = policy.checkpoint.settings
+    assert settings.lora_rank and settings.lora_alpha
+    return LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
+        init_lora_weights="gaussian",  # as OpenVLA, SimpleVLA-RL and RLinf, whose learning rates assume it
+        target_modules=list(layers),
+        base_model_name_or_path=settings.path,
+        **options,
+    )
+
+
+def _in_new_module(policy: Policy, name: str) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in policy.new_modules)
 
 
 def _misfit(file: Path, where: str = "any layer") -> Any:

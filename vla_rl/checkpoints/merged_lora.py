@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from vla_rl.checkpoint import MERGED_LORA
 from vla_rl.errors import InputError
+from vla_rl.policy import Policy
 
 
 class Factors(NamedTuple):
@@ -23,11 +24,12 @@ class Factors(NamedTuple):
     scale: Tensor  # one number
 
 
-Updates = dict[str, list[Factors]]  # by layer; one for each adapter that was trained on the export of the one before
+Updates = dict[str, list[Factors]]  # by layer; several if an adapter was trained on an earlier adapter's export
 
 
-def read_updates(folder: Path, module: nn.Module) -> Updates:
-    file, updates = folder / MERGED_LORA, defaultdict(list)
+def read_updates(policy: Policy) -> Updates:
+    """Those of the LoRA runs that the policy's checkpoint is the export of."""
+    file, module, updates = policy.checkpoint.folder / MERGED_LORA, policy.module, defaultdict(list)
     if not file.exists():
         return {}
     try:
@@ -69,10 +71,12 @@ def merge(weight: Tensor, merged: list[Factors], dtype: torch.dtype) -> Tensor:
     return (weight.to(dtype).float() + product(merged)).to(dtype)
 
 
-def split_off(module: nn.Module, updates: Updates, dtype: torch.dtype) -> Updates:
-    """Returns the updates that are still in the weights, which is all of them if everything is float32."""
+def unmerge_for(policy: Policy, dtype: torch.dtype) -> None:
+    """Call it before frozen weights are cast to `dtype`. If everything is float32, the updates stay merged."""
+    module, updates = policy.module, read_updates(policy)
+    updates = {name: merged for name, merged in updates.items() if not hasattr(_linear(module, name), "merged_up_0")}
     if dtype == torch.float32 and all(_linear(module, name).weight.dtype == dtype for name in updates):
-        return updates
+        return
     for name, merged in updates.items():
         layer = _linear(module, name)
         layer.weight.data = without(layer.weight.data, merged).to(dtype)
@@ -81,7 +85,6 @@ def split_off(module: nn.Module, updates: Updates, dtype: torch.dtype) -> Update
             layer.register_buffer(f"merged_up_{number}", up.to(dtype, copy=True), persistent=False)
             layer.register_forward_hook(_AddUpdate(number, float(scale)))
         torch.backends.mha.set_fastpath_enabled(False)  # that path reads the layers' weights, and skips their hooks
-    return {}
 
 
 class _AddUpdate(NamedTuple):

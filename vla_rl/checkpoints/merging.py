@@ -1,4 +1,4 @@
-"""From a policy with a LoRA adapter to a plain checkpoint, one file's worth of weights at a time."""
+"""From a policy with a LoRA adapter to a plain checkpoint, one shard at a time."""
 
 import shutil
 from pathlib import Path
@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vla_rl.checkpoints.merged_lora import merge, without, write_updates
+from vla_rl.checkpoints.lora import Adapter
+from vla_rl.checkpoints.merged_lora import merge, read_updates, without, write_updates
 from vla_rl.checkpoints.shards import split_into_files, write_index
 from vla_rl.errors import MachineError
 from vla_rl.policy import DTYPES, Policy
@@ -15,11 +16,10 @@ from vla_rl.sizes import FILE_BYTES
 
 
 def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
-    """Uses up the policy. The default is float32, since other loaders lose in bf16 much of what RL has changed."""
-    adapter, dtype = policy.adapter, DTYPES[precision or "float32"]
-    assert adapter
-    policy.save_small_files(folder)
-    earlier = policy.merged_updates
+    """Frees the policy's weights. The default is float32, since in bf16 other loaders lose much of RL's update."""
+    adapter, dtype = Adapter(policy), DTYPES[precision or "float32"]
+    policy.save_config_files(folder)
+    earlier = read_updates(policy)
     updates = earlier | {layer: [*earlier.get(layer, []), adapter.factors(layer)] for layer in adapter.layers}
     write_updates(updates, folder)
     weights = adapter.base_weights()

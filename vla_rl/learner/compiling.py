@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vla_rl.policy import Policy
+from vla_rl.sampling import Sampling
 from vla_rl.utils import activity
 
 _BATCHES = (3, 1)  # torch compiles one graph for all sizes from 2 up, and one for 1
@@ -91,10 +92,10 @@ class CompiledBlocks:
         seen = [blank._replace(images=rng.integers(256, size=blank.images.shape, dtype=np.uint8)) for blank in blanks]
         self.enabled, self._recorded = False, {}
         try:
-            records = [decision.record for decision in self._policy.act(seen)]
+            records = [decision.record for decision in self._policy.decide(seen, sampling=Sampling())]
             if learns:
                 with keeping_no_activations():
-                    self._policy.evaluate(records, 1.0)
+                    self._policy.evaluate(records, Sampling())
             return iter(self._recorded.values())
         finally:
             self._recorded = None

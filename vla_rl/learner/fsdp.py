@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 from vla_rl.errors import RunError
 from vla_rl.policy import Policy, cast
+from vla_rl.sampling import Sampling
 from vla_rl.utils import activity
 
 COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can tell whose they are
@@ -36,7 +37,7 @@ class Shards:
             self._shard(unit, options)
             activity.beat()
         # FSDP sets itself up in its first pass, which every rank must make.
-        [self.first_decision] = policy.act([policy.blank_observation()])
+        [self.first_decision] = policy.decide([policy.blank_observation()], sampling=Sampling())
         self.reshard()
 
     def gather(self) -> None:

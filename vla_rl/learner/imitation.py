@@ -16,6 +16,9 @@ from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.train_mode import TrainMode
 from vla_rl.utils import activity
 
+# These keep the examples' seeds apart from the data order's. The held-out loss has the same noise in every run.
+_TRAINING, _HELD_OUT = 3, (0, 0, 4)
+
 
 class Imitation:
     def __init__(self, sharded: ShardedPolicy, config: Config) -> None:
@@ -28,14 +31,15 @@ class Imitation:
         self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
 
     def __call__(self, step: int, examples: Sequence[Example]) -> float | None:
-        """The rate follows from `step` alone. Returns the loss, or None if the step was skipped."""
+        """The learning rate follows from `step` alone. Returns the loss, or None if the step was skipped."""
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of a schedule that moves before its optimiser has, as on resuming
+            warnings.simplefilter("ignore")  # torch warns if the schedule advances first, as it does on resuming
             while self._schedule.last_epoch < step:
                 self._schedule.step()
         parts = self.micro_batches.split(len(examples))
+        seed = (self._config.seed, step, _TRAINING)
         with self._train_mode.during(self._config.seed, step):
-            own = finish(self.micro_batches.backward(parts, functools.partial(self._loss, examples)))
+            own = finish(self.micro_batches.backward(parts, functools.partial(self._loss, examples, seed)))
         [loss] = self._sharded.reduce(own[None])
         return None if self._sharded.step(self.optimizer, loss, self._config.train.max_grad_norm) is None else loss
 
@@ -45,12 +49,15 @@ class Imitation:
         total = 0.0
         for rows in self.micro_batches.split(len(examples)):
             activity.beat()
-            total += self._loss(examples, rows)[0].item()
+            total += self._loss(examples, _HELD_OUT, rows)[0].item()
         return self._sharded.reduce([total])[0]
 
-    def _loss(self, examples: Sequence[Example], rows: slice) -> tuple[Tensor, Tensor]:
-        """These rows' part of the mean over all ranks."""
+    def _loss(self, examples: Sequence[Example], seed: tuple[int, ...], rows: slice) -> tuple[Tensor, Tensor]:
+        """These examples' part of the mean over all ranks."""
         observations, actions = zip(*examples[rows], strict=True)
-        losses = self._sharded.policy.imitation_loss(observations, np.stack(actions), self._config.sft.label_smoothing)
+        first = dist.get_rank() * len(examples)  # so an example's generator does not depend on the number of ranks
+        rngs = [np.random.default_rng([*seed, first + row]) for row in range(len(examples))[rows]]
+        smoothing = self._config.sft.label_smoothing
+        losses = self._sharded.policy.imitation_loss(observations, np.stack(actions), rngs, smoothing)
         loss = losses.sum() / (len(examples) * dist.get_world_size())
         return loss, loss.detach()

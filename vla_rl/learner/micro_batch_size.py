@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.machine.host import Machine
+from vla_rl.sampling import Sampling
 from vla_rl.utils import activity
 
 MOST_CHUNKS = 256
@@ -24,13 +25,14 @@ def probe_micro_batch(sharded: ShardedPolicy, reserved: int, most: int = MOST_CH
     """
     meter = _CudaMeter() if sharded.device.type == "cuda" else _HostMeter()
     sharded.gather()
-    record = sharded.policy.act([sharded.policy.blank_observation(_LONG_INSTRUCTION)])[0].record
+    policy = sharded.policy
+    [decision] = policy.decide([policy.blank_observation(_LONG_INSTRUCTION)], sampling=Sampling())
     alone = sharded.zero_stage == 1
 
     def run(size: int) -> None:
         if not alone:
             sharded.before_collective_pass(is_last=True)
-        logprobs, entropy = sharded.evaluate([record] * size, 1.0)
+        logprobs, entropy, _ = policy.evaluate([decision.record] * size, Sampling())
         (logprobs.sum() + entropy.sum()).backward()
         activity.beat()
 
@@ -43,7 +45,7 @@ def probe_micro_batch(sharded: ShardedPolicy, reserved: int, most: int = MOST_CH
                 break
             size *= 2
     sharded.reshard()
-    sharded.policy.module.zero_grad()
+    policy.module.zero_grad()
     torch.cuda.empty_cache()  # for the simulators, which are other processes
     return size
 

@@ -19,14 +19,15 @@ class Reference:
 
     def __init__(self, sharded: ShardedPolicy, config: ResolvedConfig, first: Checkpoint) -> None:
         self._sharded = sharded
-        self._copy = None if sharded.has_adapter else _frozen_copy(first, sharded, config)
+        self._copy = None if sharded.adapter else _frozen_copy(first, sharded, config)
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[Policy]:
         """A collective. Within it, a rank makes as many passes as it likes."""
         if self._copy is None:
+            assert self._sharded.adapter
             self._sharded.gather()
-            with self._sharded.without_adapter():
+            with self._sharded.adapter.switched_off():  # modules that the base lacked keep their trained weights
                 yield self._sharded.policy
             return
         policy, shards = self._copy

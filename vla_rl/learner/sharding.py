@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
 
 from vla_rl.checkpoints.adapter import STEM
+from vla_rl.checkpoints.merged_lora import unmerge_for
 from vla_rl.checkpoints.shards import optimizer_tensors, size_of, write_shards
 from vla_rl.config.memory import MemorySettings
 from vla_rl.errors import RunError
 from vla_rl.learner.fsdp import Shards, make_mesh
 from vla_rl.learner.gradients import WholeGradients
 from vla_rl.learner.offload import return_freed_memory, step_from_host
-from vla_rl.learner.rollout.records import recall
 from vla_rl.policy import DTYPES, Policy
 from vla_rl.runs.retention import CheckpointBytes
 from vla_rl.sizes import FILE_BYTES
@@ -39,23 +39,22 @@ class ShardedPolicy:
         self, policy: Policy, device: torch.device, precision: str, memory: MemorySettings | None = None
     ) -> None:
         self.policy, self.device, self._memory = policy, device, memory or MemorySettings()
-        policy.compute_device = device
+        policy.compute_device, policy.compute_dtype = device, DTYPES[precision]
         if device.type == "cpu" and is_large(policy):
             return_freed_memory()
         if self._memory.freeze_vision:
             policy.freeze_vision()
-        if policy.checkpoint.settings.lora_rank and not policy.adapter:
+        self.adapter = None
+        if policy.checkpoint.settings.lora_rank:
             from vla_rl.checkpoints.lora import Adapter
 
-            policy.adapter = Adapter.new(policy)
-        self.has_adapter = policy.adapter is not None
-        if self.has_adapter:
-            policy.split_merged_updates(precision)
+            self.adapter = loaded if (loaded := Adapter(policy)).layers else Adapter.new(policy)
+            unmerge_for(policy, policy.dtype)
         self.zero_stage = self._memory.zero_stage or 1
         self._root: Any = policy.module
         self._group = self._memory.shard_group or dist.get_world_size()
         self.mesh = make_mesh(device, self._group)
-        self._shards = self._shard(DTYPES[precision])
+        self._shards = self._shard(policy.dtype)
         self.parameters = self._trained()
         self.filler = self._shards.first_decision  # for a rank that must join a pass, and has no chunk left
         self._skips = 0
@@ -63,9 +62,7 @@ class ShardedPolicy:
 
     def _shard(self, dtype: torch.dtype) -> Shards:
         # LoRA's base stays out of FSDP, whose gathering would copy it even on one rank.
-        base = (
-            set(self._root.parameters()) - set(self.policy.adapter.weights().values()) if self.policy.adapter else set()
-        )
+        base = set(self._root.parameters()) - set(self.adapter.weights().values()) if self.adapter else set()
         options: dict[str, Any] = {
             "mesh": self.mesh,
             # Weights stay float32: at RL's learning rates, most steps are too small to change a bf16 number.
@@ -109,16 +106,6 @@ class ShardedPolicy:
         self._root.set_reshard_after_backward(self.zero_stage != 2)
         self._root.set_requires_all_reduce(is_last)
 
-    def evaluate(self, records: Sequence[Any], temperature: float) -> tuple[Tensor, Tensor]:
-        return self.policy.evaluate(recall(records), temperature)
-
-    @contextlib.contextmanager
-    def without_adapter(self) -> Iterator[None]:
-        """The base's outputs, for passes without gradients. Heads that the base lacked stay as they are trained."""
-        assert self.policy.adapter
-        with self.policy.adapter.switched_off():
-            yield
-
     def step(self, optimizer: torch.optim.Optimizer, loss: float, max_grad_norm: float) -> float | None:
         """Clips the gradient and applies it. Returns its norm before clipping, or None if it was not finite.
 
@@ -145,6 +132,7 @@ class ShardedPolicy:
             step_from_host(optimizer, self.parameters)
         else:
             optimizer.step()
+        self.policy.version += 1
         self._rms = self._weight_rms()
         if not self._rms <= _MOST_GROWTH * max(before, _SMALL_RMS):
             raise RunError(
@@ -184,24 +172,23 @@ class ShardedPolicy:
 
     def save(self, folder: Path, optimizer: torch.optim.Optimizer) -> Written:
         self.reshard()
-        adapter = self.policy.adapter
         # peft reads an adapter from one file.
-        stem, file_bytes = (STEM, sum(self.checkpoint_bytes())) if adapter else ("model", FILE_BYTES)
+        stem, file_bytes = (STEM, sum(self.checkpoint_bytes())) if self.adapter else ("model", FILE_BYTES)
         weights = write_shards(self._weights(), folder, stem, file_bytes)
         moments = optimizer_tensors(optimizer, self._root)
         share = min(sum(map(size_of, moments.values())) // dist.get_world_size() + 1, FILE_BYTES)
         state = write_shards(moments, folder / RESUME, "optimizer", share)
         try:
             if dist.get_rank() == 0:
-                self.policy.save_small_files(folder)
-                if adapter:
-                    adapter.write_config(folder)
+                self.policy.save_config_files(folder)
+                if self.adapter:
+                    self.adapter.write_config(folder)
         except OSError as error:
             return Written({}, str(error))
         return Written(weights.files | state.files, weights.error or state.error)
 
     def _weights(self) -> dict[str, Tensor]:
-        return self.policy.adapter.weights() if self.policy.adapter else self._root.state_dict()
+        return self.adapter.weights() if self.adapter else self._root.state_dict()
 
 
 def is_large(policy: Policy) -> bool:

@@ -16,7 +16,7 @@ class TrainMode:
         self._policy, self._device = sharded.policy, sharded.device
         norms = [module for module in self._policy.module.modules() if getattr(module, "track_running_stats", False)]
         # An adapter's checkpoint holds no running statistics, so under LoRA they are all frozen.
-        self._frozen = [norm for norm in norms if sharded.has_adapter or _is_frozen(norm)]
+        self._frozen = [norm for norm in norms if sharded.adapter or _is_frozen(norm)]
         self._norms = [norm for norm in norms if norm not in self._frozen]
 
     @contextlib.contextmanager

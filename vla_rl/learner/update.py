@@ -25,6 +25,7 @@ from vla_rl.learner.reference import Reference
 from vla_rl.learner.rollout.records import recall
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.policy import Policy
+from vla_rl.sampling import Sampling
 from vla_rl.utils import activity
 from vla_rl.utils.copies import to_device
 
@@ -63,6 +64,7 @@ class Update:
     ) -> None:
         """`first` is the checkpoint that the run began from. `on_policy` checks that the weights sampled each batch."""
         self._sharded, self._config, self._on_policy = sharded, config, on_policy
+        self._sampling = Sampling(False, config.rollout.temperature, config.rollout.noise_correlation)
         train, (beta1, beta2) = config.train, config.train.betas
         self.optimizer = torch.optim.AdamW(
             sharded.parameters, lr=train.lr, betas=(beta1, beta2), weight_decay=train.weight_decay, fused=True
@@ -158,7 +160,7 @@ class Update:
 
         def loss(rows: slice) -> tuple[Tensor, Tensor]:
             rows = rows if rows.stop > rows.start else filler
-            found = sums(rows, *self._sharded.evaluate(share.records[rows], self._config.rollout.temperature))
+            found = sums(rows, *self._sharded.policy.evaluate(recall(share.records[rows]), self._sampling)[:2])
             return found["loss"], torch.stack([value.detach() for value in found.values()])
 
         # A rank without rows may make no pass, and still has to report each metric.
@@ -222,7 +224,7 @@ class Update:
             activity.beat()
             if records := recall(share.records[rows]):
                 with mode():
-                    logprobs[rows] = policy.evaluate(records, self._config.rollout.temperature)[0].detach()
+                    logprobs[rows] = policy.evaluate(records, self._sampling).logprobs.detach()
             yield
 
     def _tensor(self, values: Sequence[object]) -> Tensor:

@@ -17,6 +17,7 @@ from vla_rl.learner.interface import RolloutRequest, RolloutResponse
 from vla_rl.learner.rollout.pool import EnvPool
 from vla_rl.learner.rollout.records import RecordStore
 from vla_rl.platforms import Observation
+from vla_rl.sampling import Sampling
 from vla_rl.utils.failures import Failure
 
 if TYPE_CHECKING:
@@ -30,8 +31,9 @@ _REPORTS_A_SECOND = 200  # from all ranks; the driver can take about five times 
 @dataclass
 class _Episode:
     trajectory: Trajectory
-    rng: np.random.Generator | None
-    decision: Decision | None = None  # the chunk being played
+    rng: np.random.Generator
+    decision: Decision | None = None  # the chunk being executed
+    policy_version: int = 0  # of that decision
 
 
 class _Batch(NamedTuple):
@@ -39,6 +41,7 @@ class _Batch(NamedTuple):
 
     slots: list[int]
     decisions: Sequence[Decision]
+    policy_version: int
 
     def is_ready(self) -> bool:
         is_ready = getattr(self.decisions, "is_ready", None)  # only a deferred list has it
@@ -48,6 +51,7 @@ class _Batch(NamedTuple):
 class RolloutLoop:
     def __init__(self, policy: Policy | None, pool: EnvPool, config: ResolvedConfig) -> None:
         self._policy, self._pool, self._config = policy, pool, config
+        self._sampling = Sampling(False, config.rollout.temperature, config.rollout.noise_correlation)
         self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
         self._playing: dict[int, _Episode] = {}  # by slot
         self._computing: deque[_Batch] = deque()  # on the GPU: one that runs, and at most one that is queued
@@ -130,9 +134,10 @@ class RolloutLoop:
     def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
         episode = self._playing[slot]
         trajectory, learnt_from = episode.trajectory, episode.trajectory.spec.is_learnt_from
-        if episode.decision is not None:
-            record = self._records.keep(trajectory.spec.id, episode.decision.record) if learnt_from else None
-            trajectory.chunks.append(Chunk(record, episode.decision.logprobs, reply.reward, reply.steps))
+        if (decision := episode.decision) is not None:
+            record = self._records.keep(trajectory.spec.id, decision.record) if learnt_from else None
+            chunk = Chunk(record, decision.logprobs, reply.reward, reply.steps, decision.value, episode.policy_version)
+            trajectory.chunks.append(chunk)
         if not reply.done:
             return None
         del self._playing[slot]
@@ -175,14 +180,9 @@ class RolloutLoop:
         # A row's last bits depend on the shape of its batch, on any hardware. Alone, it always gets the same ones.
         for slots in [[slot] for slot in observations] if self._config.deterministic else [list(observations)]:
             episodes = [self._playing[slot] for slot in slots]
-            rngs = [episode.rng for episode in episodes if episode.rng is not None]
-            batch = [observations[slot] for slot in slots]
-            spec, rollout = episodes[0].trajectory.spec, self._config.rollout
-            if spec.is_learnt_from and rollout.noise_correlation:
-                decisions = self._policy.explore(batch, rngs, rollout.temperature, rollout.noise_correlation)
-            else:
-                decisions = self._policy.act(batch, rngs or None, spec.eval_temperature or rollout.temperature)
-            self._computing.append(_Batch(slots, decisions))
+            sampling = episodes[0].trajectory.spec.sampling(self._sampling)  # the same throughout a rollout
+            batch, rngs = [observations[slot] for slot in slots], [episode.rng for episode in episodes]
+            self._computing.append(_Batch(slots, self._policy.decide(batch, rngs, sampling), self._policy.version))
         self._inference_seconds += time.perf_counter() - began
 
     def _take_decisions(self) -> None:
@@ -193,8 +193,9 @@ class RolloutLoop:
         self._inference_seconds += time.perf_counter() - began
 
     def _take_batch(self) -> None:
-        for slot, decision in zip(*self._computing.popleft(), strict=True):
-            self._playing[slot].decision = decision
+        slots, decisions, version = self._computing.popleft()
+        for slot, decision in zip(slots, decisions, strict=True):
+            self._playing[slot].decision, self._playing[slot].policy_version = decision, version
 
     def _idle_actors(self) -> dict[int, Sequence[int]]:
         """With their slots. Those that wait for the model are not idle."""
@@ -227,8 +228,7 @@ class RolloutLoop:
             if self._loaded.get(slot) not in self._queues:
                 self._loaded[slot] = max(self._queues, key=self._backlog)
             spec = starts[slot] = self._take(self._loaded[slot])
-            rng = None if spec.sample_seed is None else np.random.default_rng(spec.sample_seed)
-            self._playing[slot] = _Episode(Trajectory(spec), rng)
+            self._playing[slot] = _Episode(Trajectory(spec), spec.generator())
         return starts
 
 
