@@ -1,11 +1,11 @@
-"""Plays a suite's validation scenes through `vla-rl serve`, with the real openpi-client.
+"""Rolls out a suite's validation scenes through `vla-rl serve`, with the real openpi-client.
 
     pip install websockets && pip install --no-deps openpi-client
     vla-rl serve CHECKPOINT --deterministic &
     python examples/openpi_client.py tabletop --results RUN/results.json
 
-With --results it plays that evaluation's episodes, and exits with 1 if any ends otherwise. VLA_RL_API_KEY is sent if
-it is set.
+With --results it repeats that evaluation's episodes, and exits with 1 if any outcome differs. VLA_RL_API_KEY is sent
+if it is set.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from vla_rl.config.recipe import load_config
 from vla_rl.suite import instruction_of, open_suite, plays_chunks, succeeded
 
 
-def play(client, env, suite, task, trial):
+def run_episode(client, env, suite, task, trial):
     """One episode, as results.json lists it."""
     seen, info = suite.scene("validation", task, trial).reset(env)
     prompt, steps, over = instruction_of(suite.tasks[task], info), 0, False
@@ -49,12 +49,12 @@ def play(client, env, suite, task, trial):
     return {"task": task, "trial": trial, "success": bool(succeeded(terminated, info)), "steps": int(steps)}
 
 
-def play_all(client, suite, scenes):
+def run_episodes(client, suite, scenes):
     for task, group in itertools.groupby(scenes, key=lambda scene: scene[0]):
         with suite.make_env(task, client.get_server_metadata()["cameras"]) as env:
             for _, trial in group:
                 try:
-                    yield play(client, env, suite, task, trial)
+                    yield run_episode(client, env, suite, task, trial)
                 except UnplayableScene as reason:
                     print(f"Skipped task {task}, trial {trial}: {reason}")
 
@@ -79,8 +79,8 @@ def connect(address, log, patience):
         time.sleep(0.2)
 
 
-def ready_suite(config):
-    """With what `vla-rl eval` gives its env actors."""
+def prepare_suite(config):
+    """With the settings and environment variables that `vla-rl eval` gives its env actors."""
     suite = open_suite(config.env)
     defaults = suite.defaults("cuda" if config.device == "cuda" else "cpu")
     filled = {key: value for key, value in defaults.items() if getattr(config.env, key) is None}
@@ -91,7 +91,7 @@ def ready_suite(config):
 
 def run(arguments):
     config = load_config(arguments.recipe, arguments.overrides)
-    suite = ready_suite(config)
+    suite = prepare_suite(config)
     if arguments.results:
         results = read_json(arguments.results / "results.json" if arguments.results.is_dir() else arguments.results)
         if not (results.get("episodes") and results.get("protocol")):
@@ -106,7 +106,7 @@ def run(arguments):
     else:
         scenes = itertools.product(suite.select_tasks(config.eval.tasks), range(suite.fit_trials(config.eval.trials)))
 
-    episodes = list(play_all(connect(arguments.address, arguments.server_log, arguments.wait), suite, scenes))
+    episodes = list(run_episodes(connect(arguments.address, arguments.server_log, arguments.wait), suite, scenes))
     print(f"{sum(episode['success'] for episode in episodes)} of {len(episodes)} episodes succeeded")
     if arguments.output:
         arguments.output.write_text(json.dumps({"format_version": 1, "episodes": episodes}, indent=2) + "\n")

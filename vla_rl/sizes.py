@@ -1,4 +1,4 @@
-"""What a model plugin tells `vla-rl plan` of its size, without loading it."""
+"""A model's parameter and activation sizes, which its plugin gives `vla-rl plan` without loading it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ class Block:
     count: int
     parameters: int
     adapted_widths: int = 0  # inputs plus outputs of the layers that LoRA adapts: an adapter's parameters at rank 1
-    kept: int = 0  # for the backward pass
+    kept: int = 0  # activations saved for the backward pass
     kept_under_lora: int = 0  # the same, when its own weights are frozen
     input: int = 0  # all that activation checkpointing keeps
-    working: int = 0  # the most that a pass without gradients holds at once
+    working: int = 0  # peak activations of a forward pass without gradients
     is_vision: bool = False
-    is_new: bool = False  # the checkpoint lacks it, so it trains whole under LoRA too
+    is_new: bool = False  # the checkpoint lacks it, so all its weights train, even with LoRA
     is_trained: bool = True
 
 
@@ -27,7 +27,7 @@ class Sizes:
     units: Sequence[Block]  # those of `Policy.fsdp_units`
     rest: Sequence[Block] = ()
     features: int = 0  # bytes that a frozen vision backbone adds to a chunk's record
-    cache: int = 0  # bytes a chunk, while it is decoded
+    cache: int = 0  # bytes of KV cache per chunk, during decoding
     unmapped: int = 0  # bytes of weights that each rank reads into memory of its own as it loads
     flops: int = 0  # of a chunk's forward pass
     vision_flops: int = 0  # the vision backbone's part of those

@@ -1,11 +1,9 @@
-"""The benchmark's tasks and starts, read from hf-libero's files. Importing its own reader would import torch."""
+"""The benchmark's tasks and initial states, read from hf-libero's files. Its own reader would import torch."""
 
 import ast
+import contextlib
 import functools
 import importlib.util
-import io
-import pickletools
-import zipfile
 from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Literal
@@ -13,9 +11,10 @@ from typing import Literal
 import numpy as np
 
 from vla_rl.errors import InputError, MachineError, require_extra, unknown
-from vla_rl.utils.limits import MIB, read_limited
+from vla_rl.storage.pickles import DAMAGE, Call, read_pickle
+from vla_rl.utils.limits import refuse_lfs_pointer
 
-# OpenVLA-OFT's, in actions after the scene has settled.
+# Episode lengths as in OpenVLA-OFT, counted in actions after the scene has settled.
 HORIZONS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 TRIALS = 50
 SETTLE_STEPS = 10  # objects start in the air
@@ -26,6 +25,7 @@ FRAME_SIZE = 256
 SMALLEST_FRAME = 16
 Fidelity = Literal["exact", "fast"]
 SettleGripper = Literal["open", "idle"]
+_ARRAY_FUNCTIONS = {"numpy.core.multiarray _reconstruct", "numpy dtype", "_codecs encode"}
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def check_mujoco(allow_other: bool, switch: str) -> None:
 
 
 def mujoco_library() -> str:
-    """For the C functions that Python has no binding for, or too slow a one."""
+    """For the C functions that Python has no binding for, or whose binding is too slow."""
     import mujoco
 
     return str(next(Path(mujoco.__file__).parent.glob("libmujoco*")))
@@ -68,16 +68,13 @@ def bddl_file(suite: str, task_name: str) -> Path:
 
 
 def initial_states(suite: str, task_name: str) -> np.ndarray:
-    """[TRIALS, time + qpos + qvel]. The file is a pickled array; its bytes are picked out and nothing is unpickled."""
+    """[TRIALS, time + qpos + qvel]. The file is a pickled NumPy array, which is read without unpickling it."""
     file = package_folder() / "init_files" / suite / f"{task_name}.pruned_init"
-    content = read_limited(file, 16 * MIB)
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-        arguments = [argument for opcode, argument, _ in pickletools.genops(pickled) if "PUT" not in opcode.name]
-    except (zipfile.BadZipFile, StopIteration, ValueError):
-        arguments = []
-    texts = [argument for argument in arguments if isinstance(argument, str)]
-    if not {"f8", "<"} <= set(texts) or TRIALS not in arguments:
-        raise InputError(f"{file} does not hold {TRIALS} starts. Reinstall hf-libero.")
-    return np.frombuffer(max(texts, key=len).encode("latin1"), "<f8").reshape(TRIALS, -1)
+    refuse_lfs_pointer(file)
+    with contextlib.suppress(*DAMAGE):
+        match read_pickle(file, _ARRAY_FUNCTIONS)[0]:
+            case Call(state=(_, (rows, columns), dtype, False, Call(arguments=(str(data), "latin1")))):
+                match dtype:
+                    case Call(arguments=("f8", *_), state=(_, "<", *_)) if rows == TRIALS:
+                        return np.frombuffer(data.encode("latin1"), "<f8").reshape(rows, columns)
+    raise InputError(f"{file} does not hold {TRIALS} initial states. Reinstall hf-libero.")

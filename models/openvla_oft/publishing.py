@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from vla_rl.checkpoints.merged_lora import Updates, merge, without, write_updates
+from vla_rl.checkpoints.shards import contiguous_copy, size_of, write_weights
 from vla_rl.config.files import read_json
 from vla_rl.errors import MachineError
 from vla_rl.policy import DTYPES
@@ -17,7 +17,6 @@ from vla_rl.policy import DTYPES
 from .checkpoint import OFTCheckpoint
 from .weights import Weights
 
-_SHARD_BYTES = 2 * 10**9  # one shard is all that is in memory at a time
 _LORA_RANK = 32  # the original loader's default
 _FILM = re.compile(r"\.blocks\.\d+\.(scale|shift)\.")
 _PROCESSOR = {"processor_class": "PrismaticProcessor"}
@@ -26,7 +25,7 @@ _PROCESSOR = {"processor_class": "PrismaticProcessor"}
 def publish(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> None:
     weights, updates = _load(checkpoint)
     dtype = DTYPES[precision] if precision else None
-    needed, free = sum(_nbytes(weight, dtype) for weight in weights.values()), shutil.disk_usage(folder).free
+    needed, free = sum(size_of(weight, dtype) for weight in weights.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise MachineError(f"The export needs {needed / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free.")
 
@@ -35,38 +34,31 @@ def publish(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> N
     for layer, merged in updates.items():
         if dtype not in (None, (weight := weights[f"{layer}.weight"]).dtype):
             weights[f"{layer}.weight"] = merge(without(weight, merged), merged, DTYPES[str(precision)])
-    _write_small_files(checkpoint, folder, dtype or weights["language_model.lm_head.weight"].dtype)
+    _write_config_files(checkpoint, folder, dtype or weights["language_model.lm_head.weight"].dtype)
     for part in checkpoint.optional_parts():
         names = [name for name in weights if name.startswith(f"{part}.")]
-        _write_side_file({name.removeprefix(f"{part}."): weights.pop(name) for name in names}, folder, part, dtype)
+        _write_module({name.removeprefix(f"{part}."): weights.pop(name) for name in names}, folder, part, dtype)
     if film := [name for name in weights if _FILM.search(name)]:
-        _write_side_file(_wrap_film_towers(weights), folder, "vision_backbone", dtype)
+        _write_module(_wrap_film_towers(weights), folder, "vision_backbone", dtype)
         for name in film:
             del weights[name]
-    _write_shards(weights, folder, dtype)
+    write_weights(weights, folder, dtype)
 
 
 def _load(checkpoint: OFTCheckpoint) -> tuple[Weights, Updates]:
-    """The weights are checked against the config, and still only mapped."""
+    """The weights are checked against the config, and are still only memory-mapped."""
     policy = checkpoint.load()
     return dict(policy.module.state_dict()), policy.merged_updates
 
 
-def _nbytes(weight: torch.Tensor, dtype: torch.dtype | None) -> int:
-    return weight.numel() * (dtype or weight.dtype).itemsize
-
-
-def _own_copy(weight: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    return weight.to(dtype or weight.dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def _write_side_file(weights: Weights, folder: Path, part: str, dtype: torch.dtype | None) -> None:
+def _write_module(weights: Weights, folder: Path, part: str, dtype: torch.dtype | None) -> None:
     if weights:
-        torch.save({name: _own_copy(w, dtype) for name, w in weights.items()}, folder / f"{part}--0_checkpoint.pt")
+        copies = {name: contiguous_copy(weight, dtype) for name, weight in weights.items()}
+        torch.save(copies, folder / f"{part}--0_checkpoint.pt")
 
 
 def _wrap_film_towers(weights: Weights) -> Weights:
-    """The original loader wants each block wrapped, and a LoRA on every layer. Ours are zero."""
+    """The original loader expects each block in a wrapper, and a LoRA on every layer. We write LoRAs of zeros."""
     towers = {name: weight for name, weight in weights.items() if name.startswith("vision_backbone.")}
     wrapped = {}
     for name, weight in towers.items():
@@ -84,30 +76,11 @@ def _wrap_film_towers(weights: Weights) -> Weights:
     return wrapped
 
 
-def _write_shards(weights: Weights, folder: Path, dtype: torch.dtype | None) -> None:
-    """Empties `weights` as it goes, which unmaps what has been written."""
-    groups: list[list[str]] = []
-    room = total = 0
-    for name in weights:
-        size = _nbytes(weights[name], dtype)
-        if size > room or not groups:
-            groups.append([])
-            room = _SHARD_BYTES
-        groups[-1].append(name)
-        room, total = room - size, total + size
-    files: dict[str, str] = {}
-    for number, names in enumerate(groups, 1):
-        file = f"model-{number:05}-of-{len(groups):05}.safetensors"
-        save_file({name: _own_copy(weights.pop(name), dtype) for name in names}, folder / file, {"format": "pt"})
-        files |= dict.fromkeys(names, file)
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
-
-
-def _write_small_files(checkpoint: OFTCheckpoint, folder: Path, dtype: torch.dtype) -> None:
+def _write_config_files(checkpoint: OFTCheckpoint, folder: Path, dtype: torch.dtype) -> None:
     for name, content in checkpoint.small_files().items():
         (folder / name).write_bytes(content)
     size, pixels = checkpoint.platform.image_size, checkpoint.image_config["tvf_normalize_params"]
-    # What the original needs, and a source such as SimpleVLA-RL's may lack.
+    # Keys that the original code needs, and that some checkpoints, such as SimpleVLA-RL's, lack.
     defaults: dict[str, dict[str, Any]] = {
         "processor_config.json": _PROCESSOR,
         "tokenizer_config.json": _PROCESSOR | {"tokenizer_class": "LlamaTokenizer", "legacy": False},

@@ -1,11 +1,10 @@
-"""Safetensors files: what is wrong with one, and its tensors."""
+"""Validates and loads safetensors files."""
 
 from __future__ import annotations
 
 import json
-import mmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
@@ -15,69 +14,56 @@ from vla_rl.utils.limits import refuse_lfs_pointer
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_HEADER_BYTES = 16 << 20  # some 100,000 tensors
-_WINDOW_BYTES = 256 << 20
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+MAX_HEADER_BYTES = 16 << 20  # about 100,000 tensors
+_MAPPING_BYTES = 256 << 20
 
 
 def shard_names(file: Path) -> list[str]:
-    """Checks the file, with no need for torch."""
-    return list(_header(file)[1])
-
-
-def map_shard(file: Path) -> dict[str, Tensor]:
-    """The tensors, mapped and not read, so that the ranks of a node share them.
-
-    A page counts as the process's memory until its whole mapping is dropped. The library maps a file in one piece,
-    which adds a shard to the peak of whoever copies the tensors; these windows go as they are used up.
-    """
-    import torch
-
-    start, entries = _header(file)
-    tensors, size = {}, file.stat().st_size
-    low = high = 0
-    with file.open("rb") as stream:
-        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-            begin, end = (start + offset for offset in entry["data_offsets"])
-            dtype = getattr(torch, _DTYPES[entry["dtype"]])
-            if begin == end:
-                tensors[name] = torch.empty(entry["shape"], dtype=dtype)
-                continue
-            if end > high:
-                low, high = begin - begin % mmap.ALLOCATIONGRANULARITY, min(max(end, begin + _WINDOW_BYTES), size)
-                window = memoryview(mmap.mmap(stream.fileno(), high - low, access=mmap.ACCESS_COPY, offset=low))
-            tensors[name] = torch.frombuffer(window[begin - low : end - low], dtype=dtype).view(entry["shape"])
-    return tensors
-
-
-def _header(file: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data start, and each tensor's entry."""
+    """The names of its tensors, in the order of their data. It validates the file, without importing torch."""
     refuse_lfs_pointer(file)
     try:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            start = 8 + int.from_bytes(stream.read(8), "little")
-            if start > MAX_HEADER_BYTES:
-                raise ValueError(f"its header would have {start:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
-            if size < start:
-                raise _cut_short(file, size, f"more than {start:,}")
-            entries = json.loads(stream.read(start - 8))
-        entries.pop("__metadata__", None)
-        whole = start + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
-        if size < whole:
-            raise _cut_short(file, size, f"{whole:,}")
-        with safe_open(file, framework="numpy"):  # checks every offset and shape
-            pass
+        _check_length(file)
+        with safe_open(file, framework="numpy") as shard:  # checks every offset and shape
+            dtypes = {name: shard.get_slice(name).get_dtype() for name in shard.offset_keys()}
     except InputError:
         raise
     except (SafetensorError, OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(f"{file} is damaged, or is not a safetensors file ({error}). Download it again.") from None
-    if others := {entry["dtype"] for entry in entries.values()} - set(_DTYPES):
+    if others := set(dtypes.values()) - {"BF16", "F16", "F32", "F64"}:
         raise InputError(f"{file} holds tensors of type {min(others)}. Use a checkpoint that is not quantised.")
-    return start, entries
+    return list(dtypes)
 
 
-def _cut_short(file: Path, size: int, wanted: str) -> InputError:
-    return InputError(
-        f"{file} is cut short: it has {size:,} bytes, and should have {wanted}. Download or copy it again."
-    )
+def map_shard(file: Path) -> dict[str, Tensor]:
+    """The tensors, memory-mapped, so that the ranks of a node share them.
+
+    A page that was read counts as the process's memory until all tensors of its mapping are freed. With one mapping,
+    copying the tensors would add a whole shard to the peak. So the file is opened again after every 256 MiB.
+    """
+    tensors, names = {}, shard_names(file)[::-1]
+    while names:
+        with safe_open(file, framework="pt") as shard:
+            mapped = 0
+            while names and mapped < _MAPPING_BYTES:
+                name = names.pop()
+                tensors[name] = shard.get_tensor(name)
+                mapped += tensors[name].nbytes
+    return tensors
+
+
+def _check_length(file: Path) -> None:
+    """The library's error for a truncated file does not say how long it should be."""
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        needed = 8 + int.from_bytes(stream.read(8), "little")
+        if needed > MAX_HEADER_BYTES:
+            raise ValueError(f"its header would have {needed:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
+        if has_header := size >= needed:
+            header = json.loads(stream.read(needed - 8))
+            header.pop("__metadata__", None)
+            needed += max((entry["data_offsets"][1] for entry in header.values()), default=0)
+    if size < needed:
+        raise InputError(
+            f"{file} is cut short: it has {size:,} bytes, and should have {'' if has_header else 'more than '}"
+            f"{needed:,}. Download or copy it again."
+        )

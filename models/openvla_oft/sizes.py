@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from .checkpoint import OFTCheckpoint
 
 _PROMPT_TOKENS = 32  # LIBERO's longest prompts have about as many
-_TOWERS: dict[str, dict[str, Any]] = {  # timm's own arguments, which the driver cannot ask it for
+_TOWERS: dict[str, dict[str, Any]] = {  # timm's own arguments, since the driver does not import timm
     "vit_large_patch14_reg4_dinov2": {"depth": 24, "embed_dim": 1024, "mlp_ratio": 4, "init_values": 1e-5, "prefix": 5},
     "vit_so400m_patch14_siglip_224": {"depth": 27, "embed_dim": 1152, "mlp_ratio": 3.7362, "pooled": True},
 }
 
 
-def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
-    """`number` is the bytes of a number in the compute precision. None for vision towers other than OpenVLA's."""
+def sizes_of(checkpoint: OFTCheckpoint, itemsize: int) -> Sizes | None:
+    """`itemsize` is that of the compute dtype, in bytes. None for vision towers other than OpenVLA's."""
     config, settings, platform = checkpoint.config, checkpoint.settings, checkpoint.platform
     names = [name.partition(".")[0] for name in config["timm_model_ids"]]
     if not set(names) <= set(_TOWERS):
@@ -30,16 +30,16 @@ def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
     llama, images = Llama(**config.get("text_config") or {}), settings.num_images or 1
     hidden, width = llama.hidden_size, sum(tower["embed_dim"] for tower in towers)
     film = hidden if checkpoint.has_film() else 0
-    each = (platform.image_size // towers[0].get("patch_size", 14)) ** 2
-    patches, slots = images * each, platform.chunk_length * platform.action_size
+    per_image = (platform.image_size // towers[0].get("patch_size", 14)) ** 2
+    patches, slots = images * per_image, platform.chunk_length * platform.action_size
     tokens = patches + _PROMPT_TOKENS + slots
-    blocks, around_blocks = zip(*(_tower(tower, each, images, film, number) for tower in towers), strict=True)
+    blocks, around_blocks = zip(*(_tower(tower, per_image, images, film, itemsize) for tower in towers), strict=True)
 
     vision_projector = _linears(*pairwise([width, 4 * width, hidden, hidden]))
-    projecting = number * patches * (9 * width + 2 * hidden)
+    projecting = itemsize * patches * (9 * width + 2 * hidden)
     choices = llama.vocab_size if checkpoint.autoregressive else config.get("n_action_bins", 256)
-    reading = tokens * hidden * (4 + 3 * number) + 4 * 4 * slots * choices
-    pixels = (4 + number) * images * 6 * platform.image_size**2
+    reading = tokens * hidden * (4 + 3 * itemsize) + 4 * 4 * slots * choices
+    pixels = (4 + itemsize) * images * 6 * platform.image_size**2
     rest = [
         *(block for pair in around_blocks for block in pair),
         Block(1, 0, kept=pixels, kept_under_lora=pixels, is_vision=True),
@@ -59,19 +59,19 @@ def sizes_of(checkpoint: OFTCheckpoint, number: int) -> Sizes | None:
     head_size = llama.head_dim or hidden // llama.num_attention_heads
     queries = head_size * llama.num_attention_heads
     keys = head_size * (llama.num_key_value_heads or llama.num_attention_heads)
-    side_files = [checkpoint.folder / name for name in set(checkpoint.weight_files()) - set(checkpoint.shards())]
-    layers = _llama_layer(llama, queries, keys, tokens, number)
+    pt_files = [checkpoint.folder / name for name in set(checkpoint.weight_files()) - set(checkpoint.shards())]
+    layers = _llama_layer(llama, queries, keys, tokens, itemsize)
     vision = sum(
-        images * _flops(block, each + tower.get("prefix", 0), tower["embed_dim"])
+        images * _flops(block, per_image + tower.get("prefix", 0), tower["embed_dim"])
         for block, tower in zip(blocks, towers, strict=True)
     )
     return Sizes(
         units=[*blocks, layers],
         rest=rest,
-        features=number * patches * width,
-        cache=2 * llama.num_hidden_layers * tokens * keys * number if checkpoint.autoregressive else 0,
+        features=itemsize * patches * width,
+        cache=2 * llama.num_hidden_layers * tokens * keys * itemsize if checkpoint.autoregressive else 0,
         # FiLM's layers are merged in float32, beside what was read.
-        unmapped=sum(file.stat().st_size for file in side_files if file.is_file()) * (3 if film else 1),
+        unmapped=sum(file.stat().st_size for file in pt_files if file.is_file()) * (3 if film else 1),
         flops=vision + 2 * patches * vision_projector.parameters + _flops(layers, tokens, queries),
         vision_flops=vision,
     )
@@ -85,32 +85,32 @@ def _linears(*shapes: tuple[int, int], bias: bool = True) -> Block:
     return Block(1, sum((inputs + bias) * outputs for inputs, outputs in shapes), sum(map(sum, shapes)))
 
 
-def _llama_layer(llama: Llama, queries: int, keys: int, tokens: int, number: int) -> Block:
+def _llama_layer(llama: Llama, queries: int, keys: int, tokens: int, itemsize: int) -> Block:
     hidden, inner = llama.hidden_size, llama.intermediate_size
     attention = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
     linears = _linears(*attention, *[(hidden, inner)] * 3, bias=False)
     # Each norm's input in float32 and its output; queries, keys, values and result; the mask; the MLP's four.
-    frozen = tokens * (2 * 4 * hidden + number * (2 * hidden + 4 * queries + tokens + 4 * inner))
+    frozen = tokens * (2 * 4 * hidden + itemsize * (2 * hidden + 4 * queries + tokens + 4 * inner))
     return Block(
         llama.num_hidden_layers,
         linears.parameters + 2 * hidden,
         linears.adapted_widths,
-        kept=frozen + tokens * number * 2 * hidden,
+        kept=frozen + tokens * itemsize * 2 * hidden,
         kept_under_lora=frozen,
-        input=tokens * number * hidden,
-        working=tokens * number * (5 * hidden + 3 * inner),
+        input=tokens * itemsize * hidden,
+        working=tokens * itemsize * (5 * hidden + 3 * inner),
     )
 
 
 def _tower(
-    tower: dict[str, Any], patches: int, images: int, film: int, number: int
+    tower: dict[str, Any], patches: int, images: int, film: int, itemsize: int
 ) -> tuple[Block, tuple[Block, Block]]:
-    """Its blocks in use; and its embeddings, and what checkpoints hold although the features are read before it."""
+    """The blocks in use, then the embeddings and the unused layers after the one that gives the features."""
     width, prefix = tower["embed_dim"], tower.get("prefix", 0)
     inner, scales = int(width * tower["mlp_ratio"]), 2 * bool(tower.get("init_values"))
     mlp = [(width, inner), (inner, width)]
     linears = _linears((width, 3 * width), (width, width), *mlp, *[(film, width)] * (2 if film else 0))
-    row = number * images * (patches + prefix)
+    row = itemsize * images * (patches + prefix)
     frozen = row * ((9 if film else 8) * width + 2 * inner)
     block = Block(
         tower["depth"] - 1,

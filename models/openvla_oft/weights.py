@@ -1,4 +1,4 @@
-"""From a checkpoint's files to a model, without writing to them or running anything that they bring."""
+"""Builds the model from a checkpoint's files, without changing them or running any code that they contain."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from .heads import L1Head
 from .modeling import OpenVLAOFT, Projector, VisionLanguageModel
 from .schemas import PeftConfig
 from .shards import map_shard
-from .side_files import read_side_file
+from .side_files import read_state_dict
 
 Weights = dict[str, Tensor]
 # PPO's critic, as RLinf, verl and TRL name it. It has no part in choosing actions.
@@ -42,15 +42,17 @@ def load_model(checkpoint: OFTCheckpoint, random_weights: bool = False) -> Visio
     # No other weight depends on the robot's sizes, and none on the chunk length.
     hidden, expected = model.language_model.config.hidden_size, model.state_dict()
     if settings.adapt and config.proprio_size:
-        model.new_parts += _renew(
+        model.new_parts += _reinitialize(
             weights, expected, "proprio_projector", lambda: Projector(config.proprio_size, hidden, hidden)
         )
     if settings.adapt and config.l1_action_size:
-        model.new_parts += _renew(weights, expected, "action_head", lambda: L1Head(config.l1_action_size, hidden))
+        model.new_parts += _reinitialize(
+            weights, expected, "action_head", lambda: L1Head(config.l1_action_size, hidden)
+        )
     _check_fit(expected, weights, checkpoint.folder)
     model.load_state_dict(weights, assign=True)
     llama = model.language_model.model
-    llama.rotary_emb = type(llama.rotary_emb)(llama.config)  # its frequencies are in no file
+    llama.rotary_emb = type(llama.rotary_emb)(llama.config)  # its frequencies are not saved with the weights
     return model.eval()
 
 
@@ -61,20 +63,20 @@ def _empty_model(kind: type[VisionLanguageModel], config: OpenVLAOFTConfig, fold
     except InputError:
         raise
     except Exception as error:  # timm and transformers refuse sizes with assertions and errors of their own
-        raise InputError(f"No model can be built from {folder / 'config.json'} ({error!r}). Mend it.") from None
+        raise InputError(f"No model can be built from {folder / 'config.json'} ({error!r}). Fix that file.") from None
 
 
 def _random_model(kind: type[VisionLanguageModel], config: OpenVLAOFTConfig) -> VisionLanguageModel:
     model = kind(config)
-    # At the libraries' 0.02, a small model takes very long to tell one patch or word from another.
+    # With the default standard deviation of 0.02, a small model is very slow to tell patches or words apart.
     nn.init.normal_(model.language_model.model.embed_tokens.weight, std=1.0)
     for tower in (model.vision_backbone.featurizer, model.vision_backbone.fused_featurizer):
         nn.init.normal_(tower.pos_embed, std=0.3)
     return model
 
 
-def _renew(weights: Weights, expected: Weights, part: str, build: Callable[[], nn.Module]) -> list[str]:
-    """Gives a part new weights, if those it has are absent or for another robot. Returns its name if so."""
+def _reinitialize(weights: Weights, expected: Weights, part: str, build: Callable[[], nn.Module]) -> list[str]:
+    """Gives a module new weights if the saved ones are missing or have other shapes. Returns its name if it did."""
     prefix = f"{part}."
     if all(key in weights and weights[key].shape == expected[key].shape for key in expected if key.startswith(prefix)):
         return []
@@ -92,13 +94,13 @@ def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
     replaced = tuple(f"{part}." for part in checkpoint.optional_parts() if files.was_trained_with_adapter(part))
     weights = _without(weights, replaced)
     if name := files.side_file("vision_backbone"):
-        weights = _without(weights, "vision_backbone.") | _merge_film_towers(_read_side_file(checkpoint.folder / name))
+        weights = _without(weights, "vision_backbone.") | _merge_film_towers(_read_module(checkpoint.folder / name))
         replaced += ("vision_backbone.",) * files.was_trained_with_adapter("vision_backbone")
     unused = tuple(f"{part}." for part, used in checkpoint.optional_parts().items() if not used)
     for part, used in checkpoint.optional_parts().items():
-        # A part in the shards was trained further by RL; a side file beside it is the older one.
+        # A part in the shards was trained further by RL; a .pt file beside it is older.
         if used and not any(key.startswith(f"{part}.") for key in weights) and (name := files.side_file(part)):
-            weights |= {f"{part}.{key}": w for key, w in _read_side_file(checkpoint.folder / name).items()}
+            weights |= {f"{part}.{key}": w for key, w in _read_module(checkpoint.folder / name).items()}
     if files.adapter:
         file = checkpoint.folder / str(files.adapter_file())
         _merge_adapter(weights, _without(_read_adapter(file), replaced + unused), files.adapter, file)
@@ -106,13 +108,13 @@ def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
 
 
 def _read_adapter(file: Path) -> Weights:
-    saved = map_shard(file) if file.suffix == ".safetensors" else read_side_file(file)
+    saved = map_shard(file) if file.suffix == ".safetensors" else read_state_dict(file)
     wrappers = r"^base_model\.model\.|\.(default|base_layer|modules_to_save)(?=\.|$)"
     return _without_critic({re.sub(wrappers, "", key): weight for key, weight in saved.items()})
 
 
 def _merge_adapter(weights: Weights, saved: Weights, config: PeftConfig, file: Path) -> None:
-    """In float32, since bf16 would round much of the update away. What PEFT saved whole replaces the base's."""
+    """In float32, since bf16 would round much of the update away. Modules that PEFT saved whole replace the base's."""
     if not saved:
         raise InputError(f"The LoRA adapter {file} holds no weights for this model. Save or copy it again.")
     weights |= {key: weight for key, weight in saved.items() if ".lora_" not in key}
@@ -142,12 +144,12 @@ def _without(weights: Weights, prefix: str | tuple[str, ...]) -> Weights:
     return {key: weight for key, weight in weights.items() if not key.startswith(prefix)}
 
 
-def _read_side_file(file: Path) -> Weights:
-    return {key.removeprefix("module."): weight for key, weight in read_side_file(file).items()}
+def _read_module(file: Path) -> Weights:
+    return {key.removeprefix("module."): weight for key, weight in read_state_dict(file).items()}
 
 
 def _merge_film_towers(saved: Weights) -> Weights:
-    """The FiLM side file wraps each block, and keeps every layer as a base with an unmerged LoRA."""
+    """The vision backbone's .pt file wraps each block, and keeps every layer as a base with an unmerged LoRA."""
     merged = {}
     for key, weight in saved.items():
         if ".lora_" in key:

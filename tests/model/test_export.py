@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from helpers import SHIPPED, fingerprint, published_checkpoint, python, save_policy
 from vla_rl import load_policy
+from vla_rl.checkpoints import shards
 from vla_rl.cli import main
-from vla_rl.models.openvla_oft import publishing
 
 OUTPUT = """
 import numpy as np, torch, vla_rl
@@ -29,7 +29,7 @@ def export(*arguments):
 
 
 def test_a_runs_export_gives_the_same_logits_in_a_new_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(publishing, "_SHARD_BYTES", 300_000)
+    monkeypatch.setattr(shards, "FILE_BYTES", 300_000)
     exec(OUTPUT, scope := {})
     kinds = {"nostop": {"stop_token": False}, "l1": {"head": "l1"}, "openvla": {"kind": "openvla"}}
     expected = {}
@@ -102,7 +102,7 @@ def test_a_full_disk_leaves_nothing_behind(tmp_path, monkeypatch, capsys):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(publishing, "save_file", fail)
+        patch.setattr(shards, "save_file", fail)
         assert export(SHIPPED, tmp_path / "new") == 1 and "No space left" in capsys.readouterr().err
         patch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1000))
         assert export(SHIPPED, tmp_path / "new") == 2 and "GB free" in capsys.readouterr().err

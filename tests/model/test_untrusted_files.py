@@ -1,4 +1,4 @@
-"""Damaged and outsized files are named by the driver, and nothing in them runs."""
+"""Damaged and oversized files are named by the driver, and nothing in them runs."""
 
 import io
 import json
@@ -17,21 +17,22 @@ from safetensors.torch import load_file, save_file
 from helpers import SHARED, SHIPPED, golden
 from vla_rl import InputError, load_policy
 from vla_rl.models.openvla_oft import shards
-from vla_rl.models.openvla_oft.side_files import read_side_file
+from vla_rl.models.openvla_oft.side_files import read_state_dict
+from vla_rl.storage import pickles
 from vla_rl.utils import limits
 
-SHARD, SIDE = "model.safetensors", "proprio_projector--1_checkpoint.pt"
+SHARD, MODULE = "model.safetensors", "proprio_projector--1_checkpoint.pt"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4925122448\n"
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """The shipped policy, with its proprio projector in a side file."""
+    """The shipped policy, with its proprio projector in a .pt file of its own."""
     folder = shutil.copytree(SHIPPED, tmp_path / "copy")
     weights = load_file(SHIPPED / SHARD)
     names = [name for name in weights if name.startswith("proprio_projector.")]
     torch.save(
-        {name.replace("proprio_projector", "module"): weights.pop(name).clone() for name in names}, folder / SIDE
+        {name.replace("proprio_projector", "module"): weights.pop(name).clone() for name in names}, folder / MODULE
     )
     save_file(weights, folder / SHARD)
     return folder
@@ -42,12 +43,12 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours, dict(theirs), atol=0, rtol=0)
 
 
-def test_the_published_side_files_read_as_torch_reads_them():
+def test_the_published_pt_files_read_as_torch_reads_them():
     golden("tokens.json")
     files = list((SHARED / "model" / "checkpoints").glob("*/*.pt"))
     assert len(files) == 6
     for file in files:
-        assert_same(read_side_file(file), torch.load(file))
+        assert_same(read_state_dict(file), torch.load(file))
 
 
 def test_state_dicts_views_and_parameters_are_read_with_no_unpickler(tmp_path, monkeypatch):
@@ -55,17 +56,17 @@ def test_state_dicts_views_and_parameters_are_read_with_no_unpickler(tmp_path, m
     saved = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.LayerNorm(3)).half().state_dict()
     saved.update(turned=whole.T, part=whole[5:, ::7], empty=torch.zeros(0, 3), scalar=torch.tensor(1.0).double())
     saved["parameter"] = torch.nn.Parameter(torch.randn(3).bfloat16())
-    torch.save(saved, tmp_path / SIDE)
+    torch.save(saved, tmp_path / MODULE)
     for module, name in ((torch, "load"), (pickle, "load"), (pickle, "loads"), (pickle, "Unpickler")):
         monkeypatch.delattr(module, name)
-    tensors = read_side_file(tmp_path / SIDE)
+    tensors = read_state_dict(tmp_path / MODULE)
     monkeypatch.undo()
     assert_same(tensors, saved)
 
 
 @given(st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), min_size=1, max_size=3))
 def test_a_changed_pickle_is_read_or_refused_and_never_crashes(tmp_path_factory, changes):
-    file, original = tmp_path_factory.getbasetemp() / SIDE, io.BytesIO()
+    file, original = tmp_path_factory.getbasetemp() / MODULE, io.BytesIO()
     torch.save(torch.nn.Linear(2, 3).state_dict(), original)
     with zipfile.ZipFile(original) as source, zipfile.ZipFile(file, "w") as target:
         for name in source.namelist():
@@ -74,17 +75,44 @@ def test_a_changed_pickle_is_read_or_refused_and_never_crashes(tmp_path_factory,
                 content[place % len(content)] = byte
             target.writestr(name, content)
     try:
-        assert sum(tensor.clone().numel() for tensor in read_side_file(file).values()) <= 12
+        assert sum(tensor.clone().numel() for tensor in read_state_dict(file).values()) <= 12
     except InputError as error:
         assert str(file) in str(error)
 
 
-def test_a_shard_mapped_in_windows_is_what_the_library_reads(monkeypatch):
-    monkeypatch.setattr(shards, "_WINDOW_BYTES", 20_000)
+@pytest.mark.parametrize(
+    ("pickled", "cause"),
+    [(b"N" + b"\x85" * 2000 + b".", "more than 1,000 opcodes"), (b"F" + b"x" * 10**5 + b"\n.", "could not convert")],
+    ids=["deep nesting", "long argument"],
+)
+def test_a_large_pickle_gets_a_short_error(tmp_path, monkeypatch, pickled, cause):
+    monkeypatch.setattr(pickles, "MAX_OPCODES", 1000)
+    with zipfile.ZipFile(tmp_path / MODULE, "w") as archive:
+        archive.writestr("a/data.pkl", pickled)
+    with pytest.raises(InputError, match=cause) as error:
+        read_state_dict(tmp_path / MODULE)
+    assert len(str(error.value)) < 1000
+
+
+def test_any_damaged_byte_in_the_zip_headers_of_a_storage_is_read_or_named(tmp_path):
+    torch.save({"weight": torch.ones(2)}, file := tmp_path / MODULE)
+    whole, refused = file.read_bytes(), 0
+    for name in (whole.index(b"/data/0"), whole.rindex(b"/data/0")):  # in the entry, and in the directory
+        for place in range(name - len(file.stem) - 46, name + 7):
+            file.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
+            try:
+                assert read_state_dict(file)["weight"].tolist() == [1, 1]
+            except InputError:
+                refused += 1
+    assert refused
+
+
+def test_a_shard_in_several_mappings_equals_the_shard_in_one(monkeypatch):
+    monkeypatch.setattr(shards, "_MAPPING_BYTES", 20_000)
     assert_same(shards.map_shard(SHIPPED / SHARD), load_file(SHIPPED / SHARD))
 
 
-@pytest.mark.parametrize("name", [SHARD, SIDE])
+@pytest.mark.parametrize("name", [SHARD, MODULE])
 def test_weights_that_are_cut_short_a_pointer_or_missing_are_named_before_any_worker(folder, name, refusal):
     file, command = folder / name, ("eval", "tabletop", f"model.path={folder}")
     size = file.stat().st_size
@@ -103,8 +131,8 @@ def test_weights_that_are_cut_short_a_pointer_or_missing_are_named_before_any_wo
     assert f"lacks {name}" in refusal(*command)
 
 
-def test_a_compressed_side_file_is_not_inflated(folder):
-    with zipfile.ZipFile(folder / SIDE, "w", zipfile.ZIP_DEFLATED) as archive:
+def test_a_compressed_pt_file_is_not_inflated(folder):
+    with zipfile.ZipFile(folder / MODULE, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a/data.pkl", bytes(1 << 20))
     with pytest.raises(InputError, match="compressed"):
         load_policy(folder)
@@ -132,7 +160,7 @@ def test_a_compressed_side_file_is_not_inflated(folder):
         ("dataset_statistics.json", "tabletop", "none", "have no lists min and max"),
     ],
 )
-def test_absurd_small_files_are_refused_before_any_worker(folder, refusal, name, place, value, cause):
+def test_absurd_config_files_are_refused_before_any_worker(folder, refusal, name, place, value, cause):
     branch = content = json.loads((folder / name).read_bytes())
     *parents, key = place.split(".")
     for parent in parents:

@@ -48,7 +48,7 @@ def no_weights(monkeypatch):
         ([SHIPPED, "model.path=other"], "Give only one"),
         ([SHIPPED, "--api-key-file", "absent"], "Cannot read --api-key-file"),
         ([SHIPPED, "--api-key-file", ""], "not a regular file"),
-        ([SHIPPED, "--device", "cuda:99"], "is not here"),
+        ([SHIPPED, "--device", "cuda:99"], "is not available"),
     ],
 )
 def test_bad_input_is_named_before_the_weights_load(refusal, no_weights, words, cause):
@@ -58,7 +58,7 @@ def test_bad_input_is_named_before_the_weights_load(refusal, no_weights, words, 
 def test_a_checkpoint_without_a_record_needs_a_preset(refusal, no_weights, tiny_foreign):
     words = ("serve", tiny_foreign, "--port", 0, "--device", "cuda:99")  # the device is checked after the model
     assert "model.preset=" in refusal(*words)
-    assert "cuda:99 is not here" in refusal(*words, "model.preset=simplevla")
+    assert "cuda:99 is not available" in refusal(*words, "model.preset=simplevla")
 
 
 @pytest.mark.parametrize("words", ["--port 65536", "--max-batch 0", "--device gpu", "--deterministic --max-batch 16"])

@@ -12,7 +12,7 @@ import pytest
 from robot_requests import oft, openpi, scene, until
 
 from helpers import SHIPPED
-from vla_rl.serving import connections, seats
+from vla_rl.serving import connections, slots
 
 HANDSHAKE = (
     b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
@@ -41,14 +41,14 @@ def read_to_end(raw):
 
 
 @pytest.mark.parametrize("kind", STALLS)
-def test_stalled_clients_give_way_before_a_robot_that_pauses(serve, tabletop, stall, monkeypatch, kind):
-    monkeypatch.setattr(seats, "PAUSE_SECONDS", 0)  # so every pause is a long one
+def test_stalled_clients_are_evicted_before_a_robot_that_pauses(serve, tabletop, stall, monkeypatch, kind):
+    monkeypatch.setattr(slots, "PAUSE_SECONDS", 0)  # so every pause is a long one
     served = serve(tabletop, max_clients=3)
     robot = served.openpi()
     first = robot.infer(openpi(*scene(0)))["actions"]
     stalled = [stall(served.address, STALLS[kind]) for _ in range(8)]
     until(lambda: served.server.refused == 6)
-    assert b"a new one needed its place" in stalled[0].recv(1000) + (
+    assert b"a new one needed its slot" in stalled[0].recv(1000) + (
         b"" if kind == "upload" else read_to_end(stalled[0])
     )
     assert served.http("GET", "/healthz") == (200, b"OK\n")
@@ -57,25 +57,25 @@ def test_stalled_clients_give_way_before_a_robot_that_pauses(serve, tabletop, st
         np.testing.assert_array_equal(client.infer(openpi(*scene(0)))["actions"], first)
 
 
-def test_a_robot_at_work_keeps_its_place_and_one_that_has_paused_is_told_why_it_lost_it(serve, tabletop, monkeypatch):
+def test_an_active_robot_keeps_its_slot_and_one_that_has_paused_is_told_why_it_lost_it(serve, tabletop, monkeypatch):
     from websockets.exceptions import ConnectionClosedError
 
-    monkeypatch.setattr(seats, "PAUSE_SECONDS", 900)
+    monkeypatch.setattr(slots, "PAUSE_SECONDS", 900)
     served = serve(tabletop, max_clients=1)
     robot = served.openpi()
     robot.infer(openpi(*scene(0)))
     status, said = served.http("GET", "/healthz")
     assert (status, served.act(oft(*scene(0)))[0]) == (503, 503) and b"--max-clients=1" in said
 
-    monkeypatch.setattr(seats, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(slots, "PAUSE_SECONDS", 0)
     robot.infer(openpi(*scene(0)))
     assert served.http("GET", "/healthz")[0] == served.act(oft(*scene(0)))[0] == 200
-    with pytest.raises(ConnectionClosedError, match=r"1013.*needed its place"):
+    with pytest.raises(ConnectionClosedError, match=r"1013.*needed its slot"):
         robot._ws.recv(60)
 
 
-def test_an_upload_that_is_under_way_keeps_its_place(serve, tabletop, stall, monkeypatch):
-    monkeypatch.setattr(seats, "PAUSE_SECONDS", 900)
+def test_an_upload_that_is_under_way_keeps_its_slot(serve, tabletop, stall, monkeypatch):
+    monkeypatch.setattr(slots, "PAUSE_SECONDS", 900)
     served = serve(tabletop, max_clients=1)
     stall(served.address, UPLOAD + b" " * 3_900_000)
     until(lambda: served.http("GET", "/healthz")[0] == 503)
@@ -108,7 +108,7 @@ def test_health_tells_a_broken_or_stuck_model_from_a_bad_request(serve, tabletop
 
 
 def test_stalled_clients_do_not_hold_up_the_stop(serve, tabletop, stall, monkeypatch):
-    monkeypatch.setattr("vla_rl.serving.server._FAREWELL_SECONDS", 900)
+    monkeypatch.setattr("vla_rl.serving.server._DRAIN_SECONDS", 900)
     monkeypatch.setattr("vla_rl.serving.server._UPLOAD_SECONDS", 900)
     served = serve(tabletop)
     stall(served.address, b"GET /hea")

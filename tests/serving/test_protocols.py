@@ -37,7 +37,7 @@ def aloha(tmp_path_factory):
 
 @pytest.fixture
 def shown(monkeypatch):
-    """Records the pictures that reach a policy."""
+    """Records the frames that reach a policy."""
 
     def watch(policy):
         seen, act = [], policy.act
@@ -164,16 +164,16 @@ def test_any_value_in_any_place_is_read_or_named(tabletop, value):
     openpi = {"images": {"wrist": wire.packed_array(frame)}, "state": wire.packed_array(state), "prompt": TEXT}
     openvla = {"image": wire.json_array(frame), "state": wire.json_array(state), "instruction": TEXT}
 
-    def spoilt(tree):
+    def corrupted(tree):
         yield value
         for key, inner in tree.items() if isinstance(tree, dict) else ():
-            yield from (tree | {key: changed} for changed in spoilt(inner))
+            yield from (tree | {key: changed} for changed in corrupted(inner))
 
     for read, write, request in (
         (protocols.read_openpi, msgpack.packb, openpi),
         (protocols.read_openvla, json.dumps, openvla),
     ):
-        for changed in spoilt(request | {"unnorm_key": None}):
+        for changed in corrupted(request | {"unnorm_key": None}):
             with contextlib.suppress(InputError):
                 observation = read(write(changed)).observation
                 assert observation.images.shape == (1, 32, 32, 3) and np.isfinite(observation.proprio).all()

@@ -22,30 +22,30 @@ equal = np.testing.assert_array_equal
 def malformed(form, array, write):
     """Bad requests of one protocol, each with words that its error must hold."""
     frame, prompt, state = scene(0)
-    picture, numbers = array(frame), array(state)
-    _, dtype, shape = [key for key in picture if key != b"__ndarray__"]
-    pictures = [
+    image, numbers = array(frame), array(state)
+    _, dtype, shape = [key for key in image if key != b"__ndarray__"]
+    bad_images = [
         (array(frame / 255), "must be uint8"),
         (array(frame[..., 0]), "must be uint8"),
         (array(frame.transpose(2, 0, 1)), "[height, width, 3]"),
         (array(frame[:0]), "must be uint8"),
         (array(np.zeros((1, 5000, 3), np.uint8)), "4,096 pixels"),
         (array(np.zeros((300, 300, 3), np.uint8)), "--max-request-mib"),
-        *((picture | {dtype: name}, "only plain numbers") for name in ("|O", "|V8", "<c8", "<U3", [["a", "|O"]])),
-        (picture | {shape: [4000, 4000, 3]}, "data are not the bytes"),
-        (picture | {shape: [-1, 32, 3]}, "its shape"),
-        (picture | {shape: [0, 2**62, 2**62]}, "data are not the bytes"),
+        *((image | {dtype: name}, "only plain numbers") for name in ("|O", "|V8", "<c8", "<U3", [["a", "|O"]])),
+        (image | {shape: [4000, 4000, 3]}, "data are not the bytes"),
+        (image | {shape: [-1, 32, 3]}, "its shape"),
+        (image | {shape: [0, 2**62, 2**62]}, "data are not the bytes"),
         (frame.tolist(), "NumPy array"),
         ("frame.png", "NumPy array"),
     ]
-    good = form(picture, prompt, numbers)
+    good = form(image, prompt, numbers)
     cases = [
-        *((form(bad, prompt, numbers), cause) for bad, cause in pictures),
-        *((form(picture, prompt, array(bad)), "4 finite numbers") for bad in (state[:3], state * np.nan)),
-        (form(picture, prompt, ["a"] * 4), "only numbers"),
-        (form(picture, 7, numbers), "must be a string"),
-        (form(picture, None, numbers), "--instruction"),
-        (form(picture, "é" * 501, numbers), "1,000 bytes"),
+        *((form(bad, prompt, numbers), cause) for bad, cause in bad_images),
+        *((form(image, prompt, array(bad)), "4 finite numbers") for bad in (state[:3], state * np.nan)),
+        (form(image, prompt, ["a"] * 4), "only numbers"),
+        (form(image, 7, numbers), "must be a string"),
+        (form(image, None, numbers), "--instruction"),
+        (form(image, "é" * 501, numbers), "1,000 bytes"),
         (good | {"unnorm_key": "other"}, "model.unnorm_key"),
         ({key: value for key, value in good.items() if key != "state"}, "needs 'state'"),
         ({}, "The request needs"),
@@ -60,11 +60,14 @@ def test_32_clients_are_answered_correctly_among_1000_malformed_requests(serve, 
     # An L1 head's output is continuous, so rounding in a batch cannot tip it into another bin.
     policy = load_policy(SHIPPED, "tabletop", head="l1", adapt=True)
     served = serve(policy, max_batch=max_batch, max_request_bytes=LIMIT)
+    deep_key = msgpack.packb(openpi(wire.packed_array(scene(0)[0]), "", [0] * 4) | {"unnorm_key": "deep"})
     by_websocket = [
         *malformed(openpi, wire.packed_array, msgpack.packb),
         ("{}", "text frame"),
         (b"\x91" * 5000, "not readable"),
+        (deep_key.replace(b"\xa4deep", b"\x91" * 1020 + b"\x90"), "model.unnorm_key"),
         (msgpack.packb([[[]] * 4000] * 30), "100,000 values"),
+        ((b"\xdc\x10\x00" + bytes(4095)) * 30, "100,000 values"),  # in nested lists that never end
     ]
     by_post = [
         *malformed(oft, wire.json_array, lambda request: json.dumps(request).encode()),
@@ -105,7 +108,7 @@ def test_32_clients_are_answered_correctly_among_1000_malformed_requests(serve, 
     assert "Traceback" not in capsys.readouterr().err
 
 
-def test_waiting_requests_share_a_pass_and_a_failing_one_spoils_no_other(serve, tabletop, held):
+def test_waiting_requests_share_a_pass_and_a_failing_one_affects_no_other(serve, tabletop, held):
     served, scenes = serve(tabletop, max_batch=4), [scene(seed) for seed in range(6)]
     scenes[2] = (scenes[2][0], "fail", scenes[2][2])
     with ThreadPoolExecutor(6) as pool:
@@ -121,7 +124,7 @@ def test_waiting_requests_share_a_pass_and_a_failing_one_spoils_no_other(serve, 
         equal(replies[index].result()[1], tabletop.predict(*scenes[index]))
 
 
-def test_a_full_server_says_so_and_a_client_that_leaves_frees_its_place(serve, tabletop, held):
+def test_a_full_server_says_so_and_a_client_that_leaves_frees_its_slot(serve, tabletop, held):
     from openpi_client import msgpack_numpy
     from websockets.exceptions import InvalidStatus
 

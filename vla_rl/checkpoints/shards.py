@@ -1,4 +1,4 @@
-"""Sharded tensors to safetensors files and back. A file holds whole tensors, so any number of ranks can read it."""
+"""Saves tensors in Hugging Face's sharded layout. A file holds whole tensors, so any number of ranks can read it."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from vla_rl.sizes import FILE_BYTES
 from vla_rl.storage.manifest import Written, seal_file
 from vla_rl.utils import activity
 
@@ -30,8 +31,28 @@ def write_index(split: Any, folder: Path, stem: str) -> None:
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
+def write_weights(
+    weights: dict[str, Tensor],
+    folder: Path,
+    dtype: torch.dtype | None,
+    convert: Callable[[str, Tensor], Tensor] = lambda name, weight: weight,
+) -> None:
+    """In one process. It empties `weights` as it goes, so that only one file's tensors are in memory at a time."""
+    split = split_into_files(weights, "model", lambda weight: size_of(weight, dtype), FILE_BYTES)
+    for file, names in split.filename_to_tensors.items():
+        copies = ((name, contiguous_copy(convert(name, weights.pop(name)), dtype)) for name in names)
+        save_file(dict(copies), folder / file, {"format": "pt"})
+    write_index(split, folder, "model")
+
+
+def contiguous_copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`dtype` applies only to floating-point tensors. None keeps the tensor's own."""
+    dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
 def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_bytes: int) -> Written:
-    """A collective: the ranks gather one file each, and then write side by side, in Hugging Face's layout."""
+    """A collective: each rank gathers the tensors of one file, and then they all write in parallel."""
     rank, world = dist.get_rank(), dist.get_world_size()
     split = split_into_files(tensors, stem, size_of, file_bytes)
     files, written = list(split.filename_to_tensors.items()), Written({})
@@ -47,7 +68,7 @@ def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_by
             try:
                 save_file(own, file, {"format": "pt"})
                 written.files[file.name] = seal_file(file)
-            except (OSError, SafetensorError) as error:  # raising would leave the others in the next gather
+            except (OSError, SafetensorError) as error:  # raising would leave the other ranks waiting in a gather
                 written = Written({}, f"{file}: {error}")
         activity.beat()
     if rank == 0:
@@ -65,12 +86,12 @@ def _whole(tensor: Tensor) -> Tensor:
     return on_device.full_tensor()
 
 
-def size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+def size_of(tensor: Tensor, dtype: torch.dtype | None = None) -> int:
+    return tensor.numel() * (dtype or tensor.dtype).itemsize
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, Tensor]:
-    """Its state by the parameters' names. Its settings are the config's, and are not saved."""
+    """The optimiser's state, by parameter name. Its hyperparameters come from the config, and are not saved."""
     return {
         f"{name}.{key}": value
         for name, parameter in module.named_parameters()
@@ -79,7 +100,7 @@ def optimizer_tensors(optimizer: torch.optim.Optimizer, module: nn.Module) -> di
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folder: Path, on_host: bool = False) -> None:
-    """Each rank takes its own rows, with no collective."""
+    """Each rank reads its own shard of each tensor, with no collective."""
     parameters: dict[str, Any] = dict(module.named_parameters())
     for file in sorted(folder.glob("optimizer*.safetensors")):
         with safe_open(file, framework="pt") as saved:

@@ -1,10 +1,10 @@
-"""Who can reach the server: its address, its key, and no web page."""
+"""Access control: the listening address, the API key, and refusing requests from web pages."""
 
-import codecs
 import errno
 import hashlib
 import hmac
 import ipaddress
+import json
 import os
 import re
 import socket
@@ -18,18 +18,20 @@ KEY_VARIABLE = "VLA_RL_API_KEY"
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Holds the port, and refuses connections until `listen`: clients retry on that, and give up on silence."""
+    """Holds the port, and refuses connections until `listen`: clients retry a refusal, but not a timeout."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         reserved = socket.socket(family)
     except (OSError, UnicodeError) as error:
-        raise InputError(f"--host {host!r} is no address here ({error}). Give one such as 127.0.0.1.") from None
+        raise InputError(
+            f"--host {host!r} is not an address of this machine ({error}). Give one such as 127.0.0.1."
+        ) from None
     try:
         try:
             reserved.bind(address)  # without SO_REUSEADDR, so that a second server is kept out while this one loads
         except OSError:
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # a server may have only just left it
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # it may still be in TIME_WAIT
             reserved.bind(address)
     except OSError as error:
         reserved.close()
@@ -56,7 +58,7 @@ def is_loopback(reserved: socket.socket) -> bool:
 
 
 def read_key(file: Path | None) -> str | None:
-    """From the file, or else the environment. An empty one is a mistake, and must not open the server."""
+    """From the file, or else the environment. An empty key is an error, and must not turn authentication off."""
     key = os.environ.get(KEY_VARIABLE)
     if file:
         try:
@@ -64,8 +66,7 @@ def read_key(file: Path | None) -> str | None:
         except OSError as error:
             # Without the name, which may be the key itself, typed in the wrong place.
             raise InputError(f"Cannot read --api-key-file: {error.strerror}. Name a file that holds the key.") from None
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        key = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+        key = content.decode(json.detect_encoding(content), errors="replace")  # PowerShell writes UTF-16
     if key is not None and not re.fullmatch(r"[!-~]{1,1024}", key.strip()):
         raise InputError(
             f"{file or KEY_VARIABLE} must hold the API key alone: one word of ASCII. `openssl rand -hex 32` makes one."
@@ -74,7 +75,7 @@ def read_key(file: Path | None) -> str | None:
 
 
 def has_key(authorization: str, key: str) -> bool:
-    """Compares digests, so that the time tells nothing of the key, nor of its length."""
+    """Compares digests, so that the timing reveals neither the key nor its length."""
     scheme, _, given = authorization.partition(" ")
     digests = [hashlib.sha256(text.encode(errors="replace")).digest() for text in (given.strip(), key)]
     return hmac.compare_digest(*digests) and scheme.lower() in ("api-key", "bearer")
@@ -83,8 +84,8 @@ def has_key(authorization: str, key: str) -> bool:
 def is_from_web_page(origin: str | None, host: str) -> bool:
     """A browser puts an Origin on every POST and websocket, and lets any page send those to a loopback port.
 
-    Some websocket libraries give the server's own address as theirs. That passes only as a number or `localhost`,
-    since a page's owner can point the page's own name at this machine.
+    Some websocket libraries send the server's own address as the Origin. That is accepted only as an IP address or
+    `localhost`, since a page's owner can point the page's domain at this machine (DNS rebinding).
     """
     if origin is None:
         return False

@@ -1,4 +1,4 @@
-"""Gives the model, in one pass, all the observations that came while it was busy."""
+"""Dynamic batching: the observations that arrive while the model is busy share its next forward pass."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ import numpy as np
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
 
-Answer = tuple[np.ndarray, float]  # the chunk, and the seconds that its pass took
+Answer = tuple[np.ndarray, float]  # the chunk, and the seconds that its forward pass took
 
 
 class Batcher:
-    """It never waits for a batch to fill, so a lone robot loses no time."""
+    """It never waits for a batch to fill, so it adds no latency for a single robot."""
 
     def __init__(self, act: Callable[[Sequence[Observation]], Sequence[np.ndarray]], max_batch: int) -> None:
         self._act, self._max_batch = act, max_batch
@@ -26,7 +26,7 @@ class Batcher:
         self.last_pass_failed = False
 
     def busy_seconds(self) -> float:
-        """How long the pass that is under way has taken."""
+        """How long the current forward pass has taken so far."""
         return 0 if self._began is None else time.perf_counter() - self._began
 
     async def infer(self, observation: Observation) -> Answer:
@@ -36,13 +36,13 @@ class Batcher:
         try:
             result = await future
         finally:
-            self._waiting.pop(future, None)  # a client that has left takes no place in a batch
+            self._waiting.pop(future, None)  # drops the request of a client that has disconnected
         if isinstance(result, RunError):
             raise result
         return result
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Runs until it is cancelled."""
         with ThreadPoolExecutor(1, "model") as thread:
             while True:
                 if not self._waiting:
@@ -60,7 +60,7 @@ class Batcher:
                         future.set_result(result)
 
     def _answers(self, batch: list[Observation]) -> list[Answer | RunError]:
-        """A pass that fails is tried again in halves, which finds a bad observation and also fits a full GPU."""
+        """A batch that fails is retried in halves. That isolates a bad observation, and needs less GPU memory."""
         began = self._began = time.perf_counter()
         try:
             chunks = self._act(batch)

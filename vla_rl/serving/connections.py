@@ -21,15 +21,15 @@ _OWN_FILES = 32  # that the process may still open for itself
 class Connection:
     socket: socket.socket
     transport: asyncio.Transport
-    seen: float = field(default_factory=time.monotonic)
-    has_asked: bool = False  # it has sent the whole headers of a request
+    last_active: float = field(default_factory=time.monotonic)
+    sent_headers: bool = False  # the complete headers of a request
     was_answered: bool = False  # it has been given actions
-    is_seated: bool = False
+    has_slot: bool = False
 
 
 class Connections:
     def __init__(self, clients: int) -> None:
-        """Raises the limit on open files as far as that many clients need, if it may."""
+        """Raises the limit on open files to what that many clients need, up to the hard limit."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         taken = psutil.Process().num_fds() + _OWN_FILES
         limit = max(soft, min(taken + clients + _SPARE, hard))
@@ -41,13 +41,13 @@ class Connections:
         self._warned = False
 
     async def accept(self, listening: socket.socket, protocol: Callable[[], asyncio.BaseProtocol]) -> None:
-        """Until it is cancelled. asyncio's own loop would accept until the process runs out of files."""
+        """Runs until it is cancelled. asyncio's own server would accept until file descriptors run out."""
         loop = asyncio.get_running_loop()
         listening.setblocking(False)
         while True:
             try:
                 accepted, _ = await loop.sock_accept(listening)
-            except OSError:  # no file is left after all
+            except OSError:  # out of file descriptors
                 self._close_one()
                 await asyncio.sleep(0.05)
                 continue
@@ -66,20 +66,20 @@ class Connections:
 
     def note_request(self, transport: asyncio.Transport | None) -> None:
         connection = self.of(transport)
-        connection.has_asked, connection.seen = True, time.monotonic()
+        connection.sent_headers, connection.last_active = True, time.monotonic()
 
     def abort_all(self) -> None:
         for connection in self._open.values():
             connection.transport.abort()
 
     def _close_one(self) -> None:
-        if idle := [one for one in self._open.values() if not one.is_seated]:
-            self._open.pop(min(idle, key=lambda one: (one.was_answered, one.seen)).transport).transport.abort()
+        if idle := [one for one in self._open.values() if not one.has_slot]:
+            self._open.pop(min(idle, key=lambda one: (one.was_answered, one.last_active)).transport).transport.abort()
         if not self._warned:
             self._warned = True
             console.warn(f"{self.capacity} connections are open. Idle ones are closed to make room for new ones.")
 
 
 def _close_if_silent(connection: Connection) -> None:
-    if not connection.has_asked:
+    if not connection.sent_headers:
         connection.transport.abort()

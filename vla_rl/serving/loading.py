@@ -18,11 +18,11 @@ def load_for_serving(checkpoint: Checkpoint, device: str, precision: str | None,
     if device == "auto":
         device = "cuda" if gpus else "cpu"
     if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
-        raise MachineError(f"--device {device} is not here: torch sees {gpus} GPUs. Choose one of them, or cpu.")
+        raise MachineError(f"--device {device} is not available: torch sees {gpus} GPUs. Choose one of them, or cpu.")
     policy = checkpoint.load_for_acting()
     try:
         policy.place(device, precision or ("float32" if device == "cpu" else "bf16"))
-        # The first pass is slow, and shows broken weights. No robot should be the one to find that out.
+        # A warm-up: the first forward pass is slow, and reveals broken weights before a robot connects.
         policy.predict_batch([policy.blank_observation("wait")])
     except torch.OutOfMemoryError:
         raise MachineError(f"The model does not fit on {device}. Use --precision bf16, or another --device.") from None

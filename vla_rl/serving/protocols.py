@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Callable, Collection, Sequence
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 import numpy as np
 
-from vla_rl import __version__
 from vla_rl.errors import InputError
 from vla_rl.platforms import Observation
 from vla_rl.serving import wire
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 INSTRUCTION_BYTES = 1000  # every row of a batch is padded to its longest prompt
 _LIBERO_KEYS = ("observation/image", "observation/wrist_image")
 _ALOHA_KEYS = ("cam_high", "cam_left_wrist", "cam_right_wrist", "cam_low")
-# The image steps that a stock client has stood in for, when its frame comes at the model's size.
+# The image transforms that a stock client has already applied, if its frame arrives at the model's size.
 _DONE_BY_OPENPI = ("bicubic_256", "lanczos")
 _DONE_BY_OPENVLA = ("bicubic_256", "jpeg", "lanczos")
 
@@ -37,13 +37,13 @@ class Request(NamedTuple):
 class Protocols:
     def __init__(self, policy: Policy, default_instruction: str | None = None) -> None:
         self._policy, self._platform, self._settings = policy, policy.platform, policy.checkpoint.settings
-        self._default_instruction = default_instruction
+        self._default_instruction, self._version = default_instruction, version("vla-rl")
 
     def metadata(self) -> dict[str, Any]:
         """What an openpi client is told when it connects."""
         return {
             "format_version": 1,
-            "server": f"vla-rl {__version__}",
+            "server": f"vla-rl {self._version}",
             "platform": self._platform.name,
             "cameras": list(self._policy.cameras),
             **self._platform.model_dump(include={"image_size", "action_size", "chunk_length", "proprio_size"}),
@@ -87,14 +87,14 @@ class Protocols:
         observation = self._observe(fields, self._frames(fields, keys), "state", "instruction", _DONE_BY_OPENVLA)
 
         def reply(chunk: np.ndarray, seconds: float) -> bytes:
-            """In the data's convention: these clients convert the gripper themselves."""
+            """In the dataset's convention: these clients convert the gripper action themselves."""
             text = json.dumps(list(chunk) if wants_chunk else chunk[0], default=wire.json_array)
             return (json.dumps(text) if encoded_twice else text).encode()
 
         return Request(observation, reply)
 
     def _frames(self, fields: Fields, keys: Sequence[str]) -> list[np.ndarray]:
-        """The first of `keys` stand for the policy's cameras, in order."""
+        """`keys` correspond to the policy's cameras, in order. Further keys are ignored."""
         cameras = self._policy.cameras
         if len(keys) < len(cameras):
             raise InputError(f"The policy reads the cameras {cameras}, and the request has only {list(keys)}.")
@@ -122,7 +122,7 @@ class Protocols:
 
     def _check_unnorm_key(self, wanted: Any) -> None:
         served = self._settings.unnorm_key
-        if wanted is not None and served not in (wanted, f"{wanted}_no_noops"):
+        if wanted is not None and not (isinstance(wanted, str) and served in (wanted, f"{wanted}_no_noops")):
             raise InputError(
                 f"This server scales actions for unnorm_key={served!r}, and the request asks for "
                 f"{reprlib.repr(wanted)}. Leave it out, or start the server with that model.unnorm_key."
@@ -147,7 +147,7 @@ def _array(fields: Fields, key: str) -> np.ndarray:
 
 
 def _lacks(fields: Fields, wanted: str) -> InputError:
-    return InputError(f"The request needs {wanted}. In its place are {reprlib.repr(list(fields))}.")
+    return InputError(f"The request needs {wanted}. Its fields are {reprlib.repr(list(fields))}.")
 
 
 def _is_channels_first(frame: np.ndarray) -> bool:
@@ -163,5 +163,5 @@ def _from_aloha(frame: np.ndarray) -> np.ndarray:
     if frame.shape[0] != frame.shape[1] or not len(lit):
         return frame
     above, below = lit[0], len(frame) - 1 - lit[-1]
-    bar = min(above, below)  # the picture's own edge may be black too
+    bar = min(above, below)  # the image's own edge may be black too
     return frame[bar : len(frame) - bar - (below == above + 1)]

@@ -21,14 +21,14 @@ from vla_rl.serving import access
 from vla_rl.serving.batcher import Batcher
 from vla_rl.serving.connections import Connections
 from vla_rl.serving.protocols import Protocols, Request
-from vla_rl.serving.seats import Seat, Seats
+from vla_rl.serving.slots import Slot, Slots
 from vla_rl.utils import console, limits
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 _UPLOAD_SECONDS = 60
-_FAREWELL_SECONDS = 8  # which leaves the process time to exit within 10
+_DRAIN_SECONDS = 8  # which leaves the process time to exit within 10
 _CLOSING_SECONDS = 1
 _STUCK_SECONDS = 60
 _STOPPING = "The server is stopping."
@@ -59,9 +59,9 @@ class Server:
         self.batcher = Batcher(policy.predict_batch, options.max_batch)
         self._readers = ThreadPoolExecutor(_READING_THREADS, "reader")
         self._connections = Connections(options.max_clients)
-        self._seats = Seats(self._connections.clients)
-        if self._seats.count < options.max_clients:
-            console.warn(f"the limit on open files allows only {self._seats.count} clients. Raise `ulimit -n`.")
+        self._slots = Slots(self._connections.clients)
+        if self._slots.count < options.max_clients:
+            console.warn(f"the limit on open files allows only {self._slots.count} clients. Raise `ulimit -n`.")
         self._requests: set[asyncio.Task[Any]] = set()
         self._stopping = False
         self._shown: set[str] = set()
@@ -69,7 +69,7 @@ class Server:
 
     @property
     def clients(self) -> int:
-        return len(self._seats.held)
+        return len(self._slots.held)
 
     @contextlib.asynccontextmanager
     async def serving(self, reserved: socket.socket) -> AsyncIterator[None]:
@@ -107,10 +107,10 @@ class Server:
     async def _finish_requests(self) -> None:
         self._stopping = True
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with asyncio.timeout(_DRAIN_SECONDS):
                 while self._requests:
-                    for seat in [seat for seat in self._seats.held if not seat.is_waiting]:
-                        self._seats.take_away(seat)
+                    for slot in [slot for slot in self._slots.held if not slot.is_waiting]:
+                        self._slots.evict(slot)
                     await asyncio.wait(self._requests, timeout=0.05)
 
     @web.middleware
@@ -132,11 +132,11 @@ class Server:
         """OK only if a new client could be answered. It needs no key, so it quotes no error."""
         problem: str | None
         if self.batcher.busy_seconds() > _STUCK_SECONDS:
-            problem = f"The model has been in one pass for over {_STUCK_SECONDS} s."
+            problem = f"The model has been in one forward pass for over {_STUCK_SECONDS} s."
         elif self.batcher.last_pass_failed and not await self._model_works():
             problem = "The model fails, even on a blank observation."
         else:
-            problem = self._why_no_seat()
+            problem = self._why_unavailable()
         return web.Response(text=f"{problem or 'OK'}\n", status=HTTPStatus.SERVICE_UNAVAILABLE if problem else 200)
 
     async def _model_works(self) -> bool:
@@ -150,43 +150,43 @@ class Server:
     async def _openvla(self, request: web.Request) -> web.Response:
         self._check_size(request.content_length or 0)
         try:
-            async with self._seat(request) as seat:
-                body = await self._upload(request, seat)
-                reply = await self._answer(self._protocols.read_openvla, body, seat)
+            async with self._slot(request) as slot:
+                body = await self._upload(request, slot)
+                reply = await self._answer(self._protocols.read_openvla, body, slot)
         except TimeoutError:
-            raise self._seat_lost() from None
+            raise self._slot_lost() from None
         return web.Response(body=reply, content_type="application/json")
 
-    async def _upload(self, request: web.Request, seat: Seat) -> bytes:
+    async def _upload(self, request: web.Request, slot: Slot) -> bytes:
         body = bytearray()
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 async for part in request.content.iter_any():
                     body += part
-                    seat.received(len(part))
+                    slot.received(len(part))
                     self._check_size(len(body))
         except TimeoutError:
-            raise _Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took over {_UPLOAD_SECONDS} s to come.") from None
+            raise _Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took over {_UPLOAD_SECONDS} s to arrive.") from None
         return bytes(body)
 
     async def _openpi(self, request: web.Request) -> web.WebSocketResponse:
         """On any path, as openpi's own server."""
-        # At its own limit aiohttp hangs up without a reason. The margin lets a near miss be told why.
+        # At its limit aiohttp disconnects with no error message. The margin lets us send one for most requests.
         websocket = web.WebSocketResponse(max_msg_size=2 * self._options.max_request_bytes, compress=False)
         if not websocket.can_prepare(request):
             raise _Refusal(HTTPStatus.NOT_FOUND, "This server has POST /act, GET /healthz and openpi's websocket.")
         try:
-            async with self._seat(request) as seat:
+            async with self._slot(request) as slot:
                 with contextlib.suppress(ConnectionError):
                     await websocket.prepare(request)
-                    await self._converse(websocket, seat)
+                    await self._serve_websocket(websocket, slot)
         except TimeoutError:
             if not websocket.prepared:
-                raise self._seat_lost() from None
-            await self._dismiss(websocket, request.transport)
+                raise self._slot_lost() from None
+            await self._close_websocket(websocket, request.transport)
         return websocket
 
-    async def _converse(self, websocket: web.WebSocketResponse, seat: Seat) -> None:
+    async def _serve_websocket(self, websocket: web.WebSocketResponse, slot: Slot) -> None:
         metadata = self._protocols.metadata() | {"max_batch": self._options.max_batch}
         await websocket.send_bytes(msgpack.packb(metadata))
         replying = None
@@ -196,26 +196,26 @@ class Server:
                 if replying:
                     await replying
                 if message.type in (WSMsgType.BINARY, WSMsgType.TEXT):
-                    replying = asyncio.create_task(self._reply(websocket, message.data, seat))
+                    replying = asyncio.create_task(self._reply(websocket, message.data, slot))
                 else:
                     self._explain(InputError(f"A websocket was closed: {message.data}"))
         finally:
             if replying:
                 replying.cancel()
 
-    async def _reply(self, websocket: web.WebSocketResponse, body: bytes | str, seat: Seat) -> None:
+    async def _reply(self, websocket: web.WebSocketResponse, body: bytes | str, slot: Slot) -> None:
         """An error is a text frame. The connection stays open for the next request."""
         with contextlib.suppress(ConnectionError):
             try:
-                reply = await self._answer(self._protocols.read_openpi, body, seat)
+                reply = await self._answer(self._protocols.read_openpi, body, slot)
             except Exception as error:
                 await websocket.send_str(self._explain(error)[1])
             else:
                 await websocket.send_bytes(reply)
 
-    async def _dismiss(self, websocket: web.WebSocketResponse, transport: asyncio.Transport | None) -> None:
+    async def _close_websocket(self, websocket: web.WebSocketResponse, transport: asyncio.Transport | None) -> None:
         code = WSCloseCode.GOING_AWAY if self._stopping else WSCloseCode.TRY_AGAIN_LATER
-        message = _STOPPING if self._stopping else self._explain(self._seat_lost())[1]
+        message = _STOPPING if self._stopping else self._explain(self._slot_lost())[1]
         try:
             async with asyncio.timeout(_CLOSING_SECONDS):
                 await websocket.close(code=code, message=message.encode())
@@ -223,33 +223,33 @@ class Server:
             if transport:
                 transport.abort()
 
-    async def _answer(self, read: Callable[[Any], Request], body: bytes | str, seat: Seat) -> bytes:
+    async def _answer(self, read: Callable[[Any], Request], body: bytes | str, slot: Slot) -> bytes:
         self._check_size(len(body))
-        with seat.waiting():
+        with slot.waiting():
             request = await asyncio.wrap_future(self._readers.submit(read, body))
             reply = request.reply(*await self.batcher.infer(request.observation))
         self.answered += 1
         return reply
 
-    def _seat(self, request: web.Request) -> contextlib.AbstractAsyncContextManager[Seat]:
-        if problem := self._why_no_seat():
+    def _slot(self, request: web.Request) -> contextlib.AbstractAsyncContextManager[Slot]:
+        if problem := self._why_unavailable():
             raise _Refusal(HTTPStatus.SERVICE_UNAVAILABLE, problem)
         task = asyncio.current_task()  # it ends once the response is written
         assert task
         self._requests.add(task)
         task.add_done_callback(self._requests.discard)
-        return self._seats.hold(self._connections.of(request.transport))
+        return self._slots.hold(self._connections.of(request.transport))
 
-    def _why_no_seat(self) -> str | None:
+    def _why_unavailable(self) -> str | None:
         if self._stopping:
             return _STOPPING
-        if not self._seats.has_room():
-            return f"The server is full, at --max-clients={self._seats.count}. Try again later."
+        if not self._slots.has_room():
+            return f"The server is full, at --max-clients={self._slots.count}. Try again later."
         return None
 
-    def _seat_lost(self) -> _Refusal:
+    def _slot_lost(self) -> _Refusal:
         idle = (
-            f"This client was idle, and a new one needed its place (--max-clients={self._seats.count}). Connect again."
+            f"This client was idle, and a new one needed its slot (--max-clients={self._slots.count}). Connect again."
         )
         return _Refusal(HTTPStatus.SERVICE_UNAVAILABLE, _STOPPING if self._stopping else idle)
 

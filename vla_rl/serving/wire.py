@@ -5,11 +5,11 @@ fields that are used become arrays, of plain numbers.
 """
 
 import base64
+import io
 import json
 import math
 import re
 import reprlib
-from collections.abc import Sized
 from typing import Any
 
 import msgpack
@@ -18,23 +18,16 @@ import numpy as np
 from vla_rl.errors import InputError
 from vla_rl.utils import limits
 
-VALUES = 100_000  # outside arrays. Parsed, each takes up to a hundred times its size in the message
+VALUES = 100_000  # outside NumPy arrays. Once parsed, a value can take 100 times its size in the message
 _NUMBER_TYPE = re.compile(r"[<>|=]?(?:[iu][1248]|f[248]|b1)")
+_MSGPACK_ARRAY, _MSGPACK_MAP = re.compile(rb"[\x90-\x9f\xdc\xdd]"), re.compile(rb"[\x80-\x8f\xde\xdf]")  # first bytes
 
 
 def read_msgpack(body: bytes) -> dict[Any, Any]:
-    values = 0
-
-    def count(container: Sized) -> Sized:
-        nonlocal values
-        values += len(container) + 1
-        if values > VALUES:
-            raise _too_many_values()
-        return container
-
     most = limits.PROPRIO_SIZE
     try:
-        return _fields(msgpack.unpackb(body, list_hook=count, object_hook=count, max_array_len=most, max_map_len=most))
+        _count_values(body)
+        return _fields(msgpack.unpackb(body, max_array_len=most, max_map_len=most))
     except InputError:
         raise
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
@@ -73,6 +66,23 @@ def packed_array(array: np.ndarray) -> dict[bytes, Any]:
 
 def json_array(array: np.ndarray) -> dict[str, Any]:
     return {"__numpy__": base64.b64encode(array.tobytes()).decode(), "dtype": array.dtype.str, "shape": array.shape}
+
+
+def _count_values(body: bytes) -> None:
+    """From the containers' headers, before any object is built. msgpack's hooks run only once a container ends."""
+    reader, unread, values = msgpack.Unpacker(io.BytesIO(body), max_buffer_size=0), 1, 0
+    while unread:
+        unread -= 1
+        if _MSGPACK_ARRAY.match(body, reader.tell()):
+            length = reader.read_array_header()
+            unread, values = unread + length, values + length + 1
+        elif _MSGPACK_MAP.match(body, reader.tell()):
+            length = reader.read_map_header()
+            unread, values = unread + 2 * length, values + length + 1
+        else:
+            reader.skip()
+        if values > VALUES:
+            raise _too_many_values()
 
 
 def _fields(message: Any) -> dict[Any, Any]:
