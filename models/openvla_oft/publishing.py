@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vla_rl.checkpoints.merged_lora import Updates, merge, without, write_updates
+from vla_rl.checkpoints.merged_lora import Updates, merge, read_updates, without, write_updates
 from vla_rl.checkpoints.shards import contiguous_copy, size_of, write_weights
 from vla_rl.config.files import read_json
 from vla_rl.errors import MachineError
@@ -48,7 +48,7 @@ def publish(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> N
 def _load(checkpoint: OFTCheckpoint) -> tuple[Weights, Updates]:
     """The weights are checked against the config, and are still only memory-mapped."""
     policy = checkpoint.load()
-    return dict(policy.module.state_dict()), policy.merged_updates
+    return dict(policy.module.state_dict()), read_updates(policy)
 
 
 def _write_module(weights: Weights, folder: Path, part: str, dtype: torch.dtype | None) -> None:

@@ -90,12 +90,12 @@ def held(tabletop, monkeypatch):
     """The model waits for `release`, and fails on a batch with the instruction "fail"."""
     act, state = tabletop.act, SimpleNamespace(release=threading.Event(), sizes=[])
 
-    def slow(batch):
+    def slow(batch, *arguments):
         state.sizes.append(len(batch))
         assert state.release.wait(60)
         if any(observation.instruction == "fail" for observation in batch):
             raise MemoryError("no room")
-        return act(batch)
+        return act(batch, *arguments)
 
     monkeypatch.setattr(tabletop, "act", slow)
     return state

@@ -102,7 +102,7 @@ def test_health_tells_a_broken_or_stuck_model_from_a_bad_request(serve, tabletop
         held.release.set()
     assert (failing.result()[0], served.http("GET", "/healthz")[0]) == (500, 200)
     with monkeypatch.context() as patch:
-        patch.setattr(tabletop, "act", lambda _: 1 / 0)
+        patch.setattr(tabletop, "act", lambda *_: 1 / 0)
         assert (served.act(oft(*scene(0)))[0], served.http("GET", "/healthz")[0]) == (500, 503)
     assert served.http("GET", "/healthz")[0] == 200
 

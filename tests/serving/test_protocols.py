@@ -41,7 +41,9 @@ def shown(monkeypatch):
 
     def watch(policy):
         seen, act = [], policy.act
-        monkeypatch.setattr(policy, "act", lambda batch: seen.extend(o.images for o in batch) or act(batch))
+        monkeypatch.setattr(
+            policy, "act", lambda batch, *rest: seen.extend(o.images for o in batch) or act(batch, *rest)
+        )
         return seen
 
     return watch

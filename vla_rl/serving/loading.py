@@ -5,6 +5,7 @@ import os
 import torch
 
 from vla_rl.checkpoint import Checkpoint
+from vla_rl.checkpoints.placing import place
 from vla_rl.errors import MachineError
 from vla_rl.policy import Policy
 
@@ -21,7 +22,7 @@ def load_for_serving(checkpoint: Checkpoint, device: str, precision: str | None,
         raise MachineError(f"--device {device} is not available: torch sees {gpus} GPUs. Choose one of them, or cpu.")
     policy = checkpoint.load_for_acting()
     try:
-        policy.place(device, precision or ("float32" if device == "cpu" else "bf16"))
+        place(policy, device, precision or ("float32" if device == "cpu" else "bf16"))
         # A warm-up: the first forward pass is slow, and reveals broken weights before a robot connects.
         policy.predict_batch([policy.blank_observation("wait")])
     except torch.OutOfMemoryError:
