@@ -1,4 +1,4 @@
-"""Loads every LIBERO task, and plays an action from one benchmark start and from one fresh start."""
+"""Loads every LIBERO task, and executes an action from a stored initial state and from a newly sampled one."""
 
 import argparse
 
@@ -13,8 +13,8 @@ def check(suite: str, task: int) -> None:
     with gymnasium.make("vla_rl/Libero-v0", suite=suite, task=task, cameras=["agentview"]) as env:
         for options in ({"trial": 0}, None):
             _, info = env.reset(seed=task, options=options)
-            seen, _, solved, _, _ = env.step(np.zeros(7))
-            if solved or seen not in env.observation_space or seen["images"]["agentview"].std() < 10:
+            observation, _, solved, _, _ = env.step(np.zeros(7))
+            if solved or observation not in env.observation_space or observation["images"]["agentview"].std() < 10:
                 raise SystemExit(f"{suite} task {task} starts solved, out of bounds or blank, with options={options}")
     print(f"{suite} {task}: {info['instruction']}", flush=True)
 

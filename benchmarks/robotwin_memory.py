@@ -14,7 +14,7 @@ from vla_rl.platforms import ALOHA
 from vla_rl.runtime.cluster import private_ray
 
 
-class MeasuredHost(EnvActor):
+class MeasuredActor(EnvActor):
     def episode(self, trial: int) -> tuple[float, float]:
         """Seconds, and resident MiB afterwards."""
         began = time.perf_counter()
@@ -33,8 +33,8 @@ def main() -> None:
     with private_ray(cpus=1, gpus=0):
         import ray
 
-        host = ray.remote(MeasuredHost).remote(dotted(config), ALOHA, ALOHA.preprocessor)
-        seconds, memory = zip(*(ray.get(host.episode.remote(trial)) for trial in range(episodes)), strict=True)
+        actor = ray.remote(MeasuredActor).remote(dotted(config), ALOHA, ALOHA.preprocessor)
+        seconds, memory = zip(*(ray.get(actor.episode.remote(trial)) for trial in range(episodes)), strict=True)
 
     first, *later = seconds
     print(f"first episode {first:.1f} s; later ones: median {statistics.median(later):.1f} s, most {max(later):.1f} s")

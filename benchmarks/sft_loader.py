@@ -1,4 +1,4 @@
-"""The peak memory of surveying a data set and loading an epoch of it, and of ten times as much.
+"""The peak memory of computing a data set's statistics and loading one epoch, at two sizes ten times apart.
 
     python benchmarks/sft_loader.py [EPISODES]
 
@@ -18,11 +18,11 @@ from PIL import Image
 
 from vla_rl.config.demos import DemoSettings
 from vla_rl.config.schema import SftSettings
-from vla_rl.demonstrations.base import Recording
 from vla_rl.demonstrations.formats import open_demonstrations
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
 from vla_rl.demonstrations.loader import Loader
 from vla_rl.demonstrations.order import WINDOW, Order
+from vla_rl.demonstrations.recordings import Recording
 from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.envs.tabletop.suite import PLATFORM
 

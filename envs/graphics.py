@@ -1,4 +1,4 @@
-"""What simulators that draw with Mesa share."""
+"""Rendering helpers that LIBERO and RoboTwin share."""
 
 import contextlib
 import importlib
@@ -15,16 +15,16 @@ def in_env_actor() -> bool:
     return GPU_UUID_VARIABLE in os.environ
 
 
-def frame_drawn(frame: np.ndarray, device: str, can_use_gpu: bool = True) -> Finding:
-    """Judges a probe's picture, from 0 to 1, of something red in front of a grey or black ground."""
+def check_test_frame(frame: np.ndarray, device: str, can_use_gpu: bool = True) -> Finding:
+    """Checks a test image (values from 0 to 1) of a red object on a grey or black background."""
 
     def is_red(pixel: np.ndarray) -> bool:
         return bool(pixel[0] > max(pixel[1:3]) + 0.1)
 
     if not is_red(frame[len(frame) // 2, frame.shape[1] // 2]) or is_red(frame[0, 0]):
-        return Finding("failed", f"{device} drew a frame that does not show the scene.")
+        return Finding("failed", f"{device} rendered a frame that does not show the scene.")
     warning = gpu_unused(device) if can_use_gpu and os.environ.get(GPU_UUID_VARIABLE) else None
-    return warning or Finding("ok", f"Drew a frame on {device}.")
+    return warning or Finding("ok", f"Rendered a frame on {device}.")
 
 
 def gpu_unused(device: str) -> Finding | None:
@@ -38,8 +38,8 @@ def gpu_unused(device: str) -> Finding | None:
     )
 
 
-def make_room_for_a_model() -> None:
-    """Outside an env actor a model may follow, and importing triton after Mesa is a segmentation fault."""
+def import_triton_first() -> None:
+    """Outside an env actor, a model may be loaded later, and importing Triton after Mesa is a segmentation fault."""
     if not in_env_actor() and "OpenGL.osmesa" not in sys.modules:  # with OSMesa loaded, it is too late
         with contextlib.suppress(ImportError):
             importlib.import_module("triton")

@@ -8,8 +8,10 @@ import numpy as np
 
 from vla_rl.runtime.cluster import private_ray
 
+MODES = ("per_action", "spline")
 
-class Replayer:
+
+class Reactor:
     def replay(self, golden, mode):
         from vla_rl.envs.robotwin.env import RoboTwinEnv
 
@@ -36,7 +38,7 @@ if __name__ == "__main__":
     with private_ray(cpus=1, gpus=0):
         import ray
 
-        player = ray.remote(Replayer).remote()
+        actor = ray.remote(Reactor).remote()
         goldens = [json.loads(Path(file).read_text()) for file in sys.argv[1:]]
-        reports = [ray.get([player.replay.remote(g, mode) for mode in ("per_action", "spline")]) for g in goldens]
+        reports = [ray.get([actor.replay.remote(g, mode) for mode in MODES]) for g in goldens]
     print(json.dumps(reports))

@@ -1,5 +1,6 @@
 """What a simulator plugin provides."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +18,16 @@ from vla_rl.platforms import RobotPlatform
 from vla_rl.utils.checks import Check
 
 Split = Literal["train", "validation"]
-Scenes = Literal["train", "validation", "held_out"]  # the scored ones are "validation", and training watches "held_out"
+Scenes = Literal["train", "validation", "held_out"]  # scores come from "validation"; training monitors "held_out"
 StepResult = tuple[dict[str, Any], float, bool, bool, dict[str, Any]]
-TRAINED_TASKS = "trained_tasks"  # in a checkpoint's `trained_with`: their names, if its run had train.tasks
-GPU_UUID_VARIABLE = "VLA_RL_GPU_UUID"  # set in every env actor: its rank's card, or empty on the CPU
+TRAINED_TASKS = "trained_tasks"  # key in a checkpoint's `trained_with`: the task names, if its run set train.tasks
+GPU_UUID_VARIABLE = "VLA_RL_GPU_UUID"  # set in every env actor: its rank's GPU, or empty on the CPU
+UNLIMITED = sys.maxsize
 
 
 @dataclass(frozen=True)
 class Scene:
-    """The arguments of `env.reset` that fix an episode's start."""
+    """The arguments of `env.reset` that fix an episode's initial state."""
 
     seed: int
     options: dict[str, Any] = field(default_factory=dict)
@@ -35,26 +37,22 @@ class Scene:
 
 
 class Suite(ABC):
-    """A list of tasks and the envs that play them. docs/new-robot.md has the contract, which `vla-rl check` tries.
+    """A list of tasks, and the envs that simulate them. Every process creates one, so import simulators in `make_env`.
 
-    A suite is made in every process, so it should import its simulator only in `make_env`.
+    A new suite needs `platform`, `tasks`, `default_max_steps` and `make_env`, and only part 1 concerns it.
     """
+
+    # 1. The public contract. docs/new-robot.md describes it, and `vla-rl check` tests it.
 
     platform: RobotPlatform
     tasks: Sequence[str]
-    default_max_steps: int
+    default_max_steps: int  # the horizon, in actions
     settings_type: ClassVar[type[EnvSettings]] = EnvSettings  # the `env.*` keys
-    default_checkpoint: Path | None = None
-    envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so light envs share one
-    actor_memory_gib: float = 1.0  # of a process with that many envs; it bounds the default number of envs
-    actor_gpu_gib: float = 0.0  # what such a process takes of its rank's GPU, to draw
-    success_at_end: bool = False  # if so, an episode goes on after a success, and only its last step counts
-    chunk_stops_at_success: bool = False  # if not, `step_chunk` is used only once the env has terminated at a success
-    packages: tuple[str, ...] = ()  # distributions whose versions go into results
-    saved_keys: tuple[str, ...] = ()  # `env` keys that a checkpoint remembers, to warn when a later run's differ
-    robot_keys: tuple[str, ...] = ()  # dotted keys that choose between robots with one platform
-    training_protocol_keys: ClassVar[tuple[str, ...]] = ()  # the dotted keys that `training_protocol` may give
-    chunk_is_one_motion: bool = False  # if so, `step_chunk` differs from its steps, and is never split up
+    envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so fast envs share one
+    actor_memory_gib: float = 1.0  # RAM of one env actor; it limits the default number of envs
+    success_at_end: bool = False  # if true, an episode continues after a success, and only its last step counts
+    chunk_stops_at_success: bool = False  # if false, `step_chunk` is used only after the env has terminated on success
+    packages: tuple[str, ...] = ()  # distributions whose versions are recorded in results
 
     def __init__(self, settings: EnvSettings) -> None:
         self.settings = settings
@@ -63,22 +61,71 @@ class Suite(ABC):
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env: ...
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
-        """The same scene in every run. By default training has the odd seeds and validation the even ones."""
+        """Must be the same in every run. By default, training uses the odd seeds and validation the even ones."""
         return Scene(2 * (trial * len(self.tasks) + task) + (split == "train"))
 
     def scene_count(self, split: Split) -> int | None:
-        """Scenes a task, or None if there is no limit."""
+        """Scenes per task, or None if there is no limit."""
         return self.settings.train_scenes if split == "train" else None
 
     def actor_environment(self) -> dict[str, str]:
-        """Environment variables of the processes that run the envs."""
+        """Environment variables for the env actors."""
         return {}
 
     def expert(self, env: gymnasium.Env, rng: np.random.Generator) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
-        """For a freshly reset env, a function that gives the next action as (label, action to execute)."""
+        """For an env that was just reset, a function that returns the next action as (label, action to execute)."""
         raise NotImplementedError
 
-    # The hooks from here on serve the built-in suites, and are not public.
+    # 2. Derived from part 1, for callers.
+
+    @property
+    def max_steps(self) -> int:
+        return self.settings.max_steps or self.default_max_steps
+
+    @property
+    def needs_own_process(self) -> bool:
+        """Even with `in_process=true`, a graphics driver stays apart from the model: Triton crashes after Mesa."""
+        return bool(self.settings.python or self.graphics_check("cpu", thorough=False))
+
+    def select_tasks(self, chosen: Sequence[str] | None) -> list[int]:
+        return list(range(len(self.tasks))) if chosen is None else sorted({task_index(self.tasks, t) for t in chosen})
+
+    def ends_episode(self, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> bool:
+        """Whether this env step is the last, ignoring the horizon. `succeeded` then gives the outcome."""
+        return bool(terminated or truncated or (not self.success_at_end and succeeded(terminated, info)))
+
+    # 3. Hooks of the built-in suites, which may change in any release. First, scenes and chunks.
+
+    chunk_is_one_motion: bool = False  # if true, `step_chunk` differs from repeated `step`, so chunks are never split
+
+    @property
+    def spare_scenes(self) -> int:
+        """Scenes per task that exist beyond the training pool. A custom `scene` may index a list, so it gets none."""
+        return UNLIMITED if type(self).scene is Suite.scene and type(self).scene_count is Suite.scene_count else 0
+
+    def held_out_scene(self, task: int, trial: int) -> Scene:
+        """Neither trained on nor scored: first the spare scenes, then the training pool backwards from its end."""
+        pool, spare = _training_pool(self), self.spare_scenes
+        return self.scene("train", task, pool + trial if trial < spare else pool - 1 - (trial - spare))
+
+    def demonstration_scene(self, task: int, trial: int) -> Scene:
+        return self.scene("train", task, trial)
+
+    @property
+    def expert_tasks(self) -> Sequence[int]:
+        return () if type(self).expert is Suite.expert else range(len(self.tasks))
+
+    def fit_trials(self, wanted: int) -> int:
+        """The number of validation episodes per task, given `eval.trials`."""
+        most = self.scene_count("validation")
+        if most is not None and wanted > most:
+            raise InputError(f"eval.trials={wanted}, but a task has {most} validation scenes. Set at most {most}.")
+        return wanted
+
+    # Setting up a job, and checking the machine.
+
+    default_checkpoint: Path | None = None
+    actor_gpu_gib: float = 0.0  # GPU memory that one env actor uses for rendering
 
     @classmethod
     def recipes(cls, name: str) -> dict[str, dict[str, Any]]:
@@ -89,37 +136,36 @@ class Suite(ABC):
         """Values for unset `env` keys that depend on the device."""
         return {}
 
+    def download(self) -> Path | None:
+        """Downloads the assets, even on a machine that cannot run the envs."""
+        return None
+
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         """Checks what the envs need, before any worker starts. Returns the `env` keys that it filled in."""
         return {}
 
     def prepare_scenes(self, config: Config, kind: JobKind) -> dict[str, Any]:
-        """Slow work on the scenes, after every check and never in a dry run. Returns the `env` keys that it filled."""
+        """Like `prepare`, for slow work. It runs after all checks, and never in a dry run."""
         return {}
 
     def graphics_check(self, device: str, thorough: bool) -> Check | None:
-        """Tries the way in which the envs draw: before every job, or thoroughly for the doctor."""
+        """A test of the envs' renderer: a quick one before every job, or a thorough one for `vla-rl doctor`."""
         return None
 
     def renderers_check(self, device: str, processes: int, thorough: bool) -> Check | None:
-        """Like `graphics_check`, with as many processes at once as the env actors of one GPU."""
+        """Like `graphics_check`, with as many parallel processes as one GPU has env actors."""
         return None
 
     @classmethod
     def installation_checks(cls) -> list[Check]:
-        """What the doctor tries when it is given no recipe."""
+        """What `vla-rl doctor` tests when it is given no recipe."""
         return []
 
-    def download(self) -> Path | None:
-        """Fetches what can be fetched, even on a machine that cannot run the envs."""
-        return None
+    # Choosing settings from published protocols and from the checkpoint.
 
-    def fit_trials(self, wanted: int) -> int:
-        """The validation episodes to play of each task."""
-        most = self.scene_count("validation")
-        if most is not None and wanted > most:
-            raise InputError(f"eval.trials={wanted}, but a task has {most} validation scenes. Set at most {most}.")
-        return wanted
+    saved_keys: tuple[str, ...] = ()  # `env` keys saved in a checkpoint, to warn when a later run changes them
+    robot_keys: tuple[str, ...] = ()  # dotted keys that choose between robots that share one platform
+    training_protocol_keys: ClassVar[tuple[str, ...]] = ()  # the dotted keys that `training_protocol` may return
 
     def protocols(self) -> dict[str, dict[str, Any]]:
         """The evaluation protocols of published scores, by name, as dotted keys. The first is the benchmark's own.
@@ -129,91 +175,43 @@ class Suite(ABC):
         return {"default": {}}
 
     def protocol_of_family(self, name: str | None) -> str:
-        """The default for a checkpoint whose family's scores follow the protocol `name`."""
+        """The default protocol for a checkpoint whose authors reported scores under the protocol `name`."""
         published = self.protocols()
         return name if name and name in published else next(iter(published))
 
-    def departures(self, trials: int) -> list[str]:
-        """How an evaluation differs from every published protocol in what no key shows, such as unscreened seeds."""
-        return []
-
     def training_protocol(self, name: str) -> dict[str, Any]:
-        """The dotted keys with which the peer that `train.protocol` names trains on this suite."""
+        """The dotted keys with which the project named in `train.protocol` trains on this suite."""
         return {}
 
     def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
-        """Values for dotted keys that the user left unset, given those of the protocols and the checkpoint."""
+        """Values for dotted keys that the user left unset, given those of the protocol and the checkpoint."""
         return suggested
 
     def robot_of_policy(self, protocol: str | None, trained_with: dict[str, Any], demos: str | None) -> dict[str, Any]:
-        """The `robot_keys` that something states, given a checkpoint's protocol and record, and `Survey.robot`."""
+        """Values for `robot_keys`, from a checkpoint's protocol and saved settings, or the demonstrations' robot."""
         return {}
 
     def check_foreign_policy(self) -> None:
-        """Raises if a setting would be a guess, for a checkpoint that has neither a record nor a protocol here."""
+        """Raises if a setting would be a guess, for a checkpoint that has neither saved settings nor a protocol."""
         return None
 
-    def held_out_scene(self, task: int, trial: int) -> Scene:
-        """One that is neither trained on nor scored: after the training pool, or else from its end."""
-        pool = self._training_pool
-        return self.scene("train", task, pool + trial if self._has_endless_scenes else pool - 1 - trial)
-
-    def held_out_count(self, wanted: int) -> int:
-        """Held-out scenes per task, given `eval.trials`."""
-        return wanted if self._has_endless_scenes else min(wanted, self._training_pool // 5)
-
-    def training_count(self, held_out: int) -> int:
-        """Scenes per task that are left for training, once so many are held out."""
-        return self._training_pool - (0 if self._has_endless_scenes else held_out)
-
-    @property
-    def _training_pool(self) -> int:
-        return self.scene_count("train") or self.settings.train_scenes
-
-    @property
-    def _has_endless_scenes(self) -> bool:
-        """Whether `scene` takes training trials beyond the pool. A user's own `scene` may read them from a list."""
-        return type(self).scene is Suite.scene and type(self).scene_count is Suite.scene_count
+    # Describing a score.
 
     def protocol(self, trials: int) -> dict[str, Any]:
-        """What a reader needs to know to compare two scores, beyond the horizon."""
+        """What a reader needs in order to compare two scores, besides the horizon."""
         return {}
 
+    def departures(self, trials: int) -> list[str]:
+        """Differences from every published protocol that no key shows, such as unscreened seeds."""
+        return []
+
     def content(self) -> dict[str, str]:
-        """Digests of the simulator's own files that a user may have edited, by name. Quick, and it never raises."""
+        """Digests of simulator files that a user may have edited, by name. It must be quick and never raise."""
         return {}
 
     def warnings(self, trials: int) -> list[str]:
-        """Why a score may mislead."""
+        """Reasons why a score may mislead."""
         return []
-
-    def demonstration_scene(self, task: int, trial: int) -> Scene:
-        return self.scene("train", task, trial)
-
-    def screen_seeds(self, split: Split, first: int | None, count: int, workers: int, output: Path) -> None:
-        raise InputError(f"{self.settings.suite} has no seeds to screen. `vla-rl seeds` is for the robotwin2 recipes.")
-
-    def ends_episode(self, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> bool:
-        """Apart from the horizon. The episode's outcome is `succeeded` at that step."""
-        return bool(terminated or truncated or (not self.success_at_end and succeeded(terminated, info)))
-
-    @property
-    def needs_own_process(self) -> bool:
-        """Even with `in_process=true`, a graphics driver stays apart from the model: Triton crashes after Mesa."""
-        return bool(self.settings.python or self.graphics_check("cpu", thorough=False))
-
-    @property
-    def expert_tasks(self) -> Sequence[int]:
-        return () if type(self).expert is Suite.expert else range(len(self.tasks))
-
-    @property
-    def max_steps(self) -> int:
-        return self.settings.max_steps or self.default_max_steps
-
-    def select_tasks(self, chosen: Sequence[str] | None) -> list[int]:
-        if chosen is None:
-            return list(range(len(self.tasks)))
-        return sorted({task_index(self.tasks, task) for task in chosen})
 
 
 def suite_type(name: str) -> type[Suite]:
@@ -231,13 +229,18 @@ def open_suite(settings: EnvSettings) -> Suite:
 
 
 def held_out_count(config: Config, suite: Suite) -> int:
-    """Scenes per task on which training validates."""
-    return suite.held_out_count(config.eval.trials) if config.eval.held_out else 0
+    """Scenes per task on which training validates: the spare ones, or up to a fifth of all training scenes."""
+    available = max(suite.spare_scenes, (_training_pool(suite) + suite.spare_scenes) // 5)
+    return min(config.eval.trials, available) if config.eval.held_out else 0
 
 
 def training_count(config: Config, suite: Suite) -> int:
     """Scenes per task that training and recording may use."""
-    return suite.training_count(held_out_count(config, suite))
+    return _training_pool(suite) - max(held_out_count(config, suite) - suite.spare_scenes, 0)
+
+
+def _training_pool(suite: Suite) -> int:
+    return suite.scene_count("train") or suite.settings.train_scenes
 
 
 def succeeded(terminated: bool, info: Mapping[str, Any]) -> Any:
@@ -249,12 +252,12 @@ def instruction_of(task_name: str, info: Mapping[str, Any]) -> Any:
 
 
 def plays_chunks(env: gymnasium.Env) -> bool:
-    """Looked up on the class, so that a wrapper's own `step` is never bypassed."""
+    """Whether the env has `step_chunk`. It is looked up on the class, so that a wrapper's `step` is never bypassed."""
     return hasattr(type(env), "step_chunk")
 
 
 def task_index(tasks: Sequence[str], task: int | str) -> int:
-    """A task's place in `tasks`, given its index or its name."""
+    """A task's index in `tasks`, given its index or its name."""
     if task in tasks:
         return tasks.index(task)
     if not str(task).removeprefix("-").isdecimal():
@@ -265,7 +268,7 @@ def task_index(tasks: Sequence[str], task: int | str) -> int:
 
 
 def checked_actions(actions: Any, size: int) -> np.ndarray:
-    """A chunk as float64 [steps, size]. MuJoCo would answer a NaN by resetting itself without a word."""
+    """A chunk as float64 [steps, size]. Given a NaN, MuJoCo would silently reset itself."""
     chunk = np.asarray(actions, dtype=np.float64)
     if chunk.ndim != 2 or chunk.shape[1] != size or not len(chunk):
         raise InputError(f"Expected one or more actions of {size} numbers each, got an array of shape {chunk.shape}.")

@@ -27,7 +27,7 @@ from vla_rl.runtime.ray_worker import RayWorker
 from vla_rl.runtime.worker import Launch
 from vla_rl.suite import GPU_UUID_VARIABLE
 
-CHUNK, SMALL, FRAMES_AN_EPISODE, GIB = 8, 128, 3, 2**30
+CHUNK, SMALL, FRAMES_PER_EPISODE, GIB = 8, 128, 3, 2**30
 Golden = dict[str, Any]
 
 
@@ -105,7 +105,7 @@ def _time_actions(golden: Golden, clock: Clock, repeats: int) -> None:
                 mujoco.mj_setState(model, bare, state, whole)
                 succeeded = clock.time(fidelity, repeat, env.step, action)[2]
                 clock.time(f"bare {fidelity}", repeat, replay)
-                assert fidelity == "exact" or np.array_equal(bare.qpos, env.data.qpos), "the reference went another way"
+                assert fidelity == "exact" or np.array_equal(bare.qpos, env.data.qpos), "the reference diverged"
             if succeeded != bool(golden["success_step"]):
                 raise SystemExit(f"{golden['task_name']} changed its outcome in the {fidelity} fidelity.")
 
@@ -118,39 +118,41 @@ def _time_frames(golden: Golden, clock: Clock, repeats: int, errors: dict[str, l
     from vla_rl.envs.libero.env import LiberoEnv
 
     env = LiberoEnv(golden["suite"], golden["task_id"], cameras=[], max_steps=len(golden["actions"]))
-    cameras = Cameras(env.model, ["agentview"], env.simulation.looks)
+    cameras = Cameras(env.model, ["agentview"], env.simulation.visuals)
     bddl = str(benchmark.bddl_file(golden["suite"], golden["task_name"]))
     stock = import_libero(find_assets()).OffScreenRenderEnv(bddl_file_name=bddl, hard_reset=False)
     stock.env.reset()
     states = []
     _start(env, golden)
-    for part in [[], *np.array_split(golden["actions"], FRAMES_AN_EPISODE)]:
+    for part in [[], *np.array_split(golden["actions"], FRAMES_PER_EPISODE)]:
         if len(part):
             env.step_chunk(part)
         states.append(env.data.qpos.copy())
     for name in ("body_pos", "body_quat", "site_rgba"):
         getattr(stock.sim.model, name)[:] = getattr(env.model, name)
 
-    def draw_stock(side: int) -> np.ndarray:
+    def render_stock(side: int) -> np.ndarray:
         stock.sim._render_context_offscreen.gl_ctx.make_current()
         return stock.sim.render(side, side, camera_name="agentview")[::-1, ::-1]
 
-    def draw_ours(side: int | None) -> np.ndarray:
+    def render_ours(side: int | None) -> np.ndarray:
         cameras.capture(env.data)
-        return cameras.draw("agentview", side)
+        return cameras.render("agentview", side)
 
-    def draw_all(state: np.ndarray, clock: Clock, repeat: int) -> dict[str, np.ndarray]:
+    def render_all(state: np.ndarray, clock: Clock, repeat: int) -> dict[str, np.ndarray]:
         env.data.qpos[:] = stock.sim.data.qpos[:] = state
         mujoco.mj_forward(env.model, env.data)
         stock.sim.forward()
-        small, large = (clock.time(f"stock {n}", repeat, draw_stock, s) for n, s in (("small", SMALL), ("frame", 256)))
+        small, large = (
+            clock.time(f"stock {n}", repeat, render_stock, s) for n, s in (("small", SMALL), ("frame", 256))
+        )
         ways = (("fast small", SMALL, small), ("fast frame", 256, large), ("exact frame", None, large))
-        return {n: np.abs(clock.time(n, repeat, draw_ours, side) - true.astype(np.int16)) for n, side, true in ways}
+        return {n: np.abs(clock.time(n, repeat, render_ours, side) - true.astype(np.int16)) for n, side, true in ways}
 
-    draw_all(states[0], Clock(1), 0)  # Mesa compiles its shaders
+    render_all(states[0], Clock(1), 0)  # Mesa compiles its shaders
     for repeat in range(repeats):
         for state in states[1:]:
-            for name, error in draw_all(state, clock, repeat).items():
+            for name, error in render_all(state, clock, repeat).items():
                 errors[name].append(error)
     stock.close()
     cameras.close()
@@ -158,7 +160,7 @@ def _time_frames(golden: Golden, clock: Clock, repeats: int, errors: dict[str, l
 
 
 class Mover:
-    """What an env actor does when it is given an episode of another task, up to the policy's first picture."""
+    """What an env actor does when it is given an episode of another task, up to the policy's first image."""
 
     def __init__(self) -> None:
         import vla_rl.env_actor.actor  # noqa: F401  (for its memory)
@@ -173,7 +175,7 @@ class Mover:
         self._env = suite.make_env(golden["task_id"], ["agentview"])
         suite.platform.preprocessor(_start(self._env, golden)["images"]["agentview"])
 
-    def play(self, golden: Golden) -> tuple[int, int, int]:
+    def run_chunks(self, golden: Golden) -> tuple[int, int, int]:
         """Then its resident memory now and at its peak, and its proportional share."""
         for start in range(0, 3 * CHUNK, CHUNK):
             self._env.step_chunk(golden["actions"][start : start + CHUNK])
@@ -202,7 +204,7 @@ def _actor_rows(goldens: list[Golden], repeats: int) -> list[Row]:
             used, began = call("cpu_seconds"), time.perf_counter()
             call("move", goldens[at[1]])
             wall[at], cpu[at] = time.perf_counter() - began, call("cpu_seconds") - used
-            memory[at] = np.array(call("play", goldens[at[1]])) / GIB
+            memory[at] = np.array(call("run_chunks", goldens[at[1]])) / GIB
     resident, peak, share = memory.T
     sizes = f"the most after any task; {peak.max():.2f} GiB at the peak; PSS {share.max():.2f} GiB"
     times = f"the slowest of {len(goldens)}, with the reset and the first frame; {cpu.max(1).mean():.2f} s of CPU, and "

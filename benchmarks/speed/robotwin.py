@@ -1,9 +1,9 @@
 """A RoboTwin chunk of 25 recorded actions, for a policy that reads the head camera.
 
 The stock loop is RoboTwin's `take_action` for each action, or RLinf's one motion a chunk, and then one `get_obs`, which
-draws every camera. RoboTwin's own policies call that after every action, so this favours the stock loop. So does
-its timing paths with our stand-in for mplib, which keeps what it has worked out.
-Both sides play the same scene in turn, in this process. Setting it up and its first frame are outside the timing.
+renders every camera. RoboTwin's own policies call that after every action, so this favours the stock loop. So does
+timing its paths with our replacement for mplib, which caches its results.
+Both sides run the same scene in turn, in this process. Setting it up and its first frame are outside the timing.
 """
 
 import json
@@ -29,7 +29,7 @@ def ours(env: RoboTwinEnv, chunk: np.ndarray) -> np.ndarray:
 
 
 def stock(env: RoboTwinEnv, chunk: np.ndarray) -> np.ndarray:
-    """The env only sets the scene up, and lends its working folder and random state."""
+    """The env only sets the scene up, and provides its working folder and random state."""
     task = env.task
     task.step_lim = env.max_steps
     with env._running():
@@ -41,8 +41,8 @@ def stock(env: RoboTwinEnv, chunk: np.ndarray) -> np.ndarray:
         return type(task).get_obs(task)["observation"]["head_camera"]["rgb"]
 
 
-def play(env: RoboTwinEnv, step: Callable, golden: dict, chunks: int) -> tuple[float, list[np.ndarray]]:
-    """Seconds a chunk; and after each chunk the frame, the joints and the objects' poses."""
+def run(env: RoboTwinEnv, step: Callable, golden: dict, chunks: int) -> tuple[float, list[np.ndarray]]:
+    """Seconds per chunk; and after each chunk the frame, the joints and the objects' poses."""
     env.reset(seed=golden["seed"])
     seconds, trace = 0.0, []
     for chunk in np.reshape(golden["actions"][: CHUNK * chunks], (chunks, CHUNK, -1)):
@@ -59,7 +59,7 @@ def compare(golden: dict, root: str, mode: str, repeats: int, chunks: int) -> Ro
     pairs = []
     with RoboTwinEnv(*scene, cameras=["head_camera"], root=root) as env, RoboTwinEnv(*scene, root=root) as whole:
         for _ in range(repeats):
-            (fast, found), (slow, expected) = play(env, ours, golden, chunks), play(whole, stock, golden, chunks)
+            (fast, found), (slow, expected) = run(env, ours, golden, chunks), run(whole, stock, golden, chunks)
             assert all(map(np.array_equal, found, expected)), "the states or the frames differ"
             pairs.append((fast, slow))
     fast, slow = map(median, zip(*pairs, strict=True))

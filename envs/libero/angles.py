@@ -1,4 +1,4 @@
-"""The angles of a BDDL file, which LIBERO's parser would hand to `eval`."""
+"""The angles of a BDDL file, which LIBERO's parser would pass to `eval`."""
 
 import ast
 import contextlib
@@ -21,7 +21,7 @@ _OPERATORS: dict[type, Any] = {
 
 
 def read_angle(text: str, file: Path | str) -> float:
-    """What `eval` gives for numbers, pi and + - * /. Nothing else is taken."""
+    """Evaluates numbers, pi and + - * / as `eval` would, and refuses anything else."""
     with contextlib.suppress(SyntaxError, ValueError, ArithmeticError):
         if len(text) <= _LONGEST and math.isfinite(angle := _value(ast.parse(text, mode="eval").body)):
             return angle

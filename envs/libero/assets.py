@@ -47,7 +47,7 @@ def find_assets(named: str | os.PathLike[str] | None = None, download: bool = Tr
 
 
 def digest_assets(folder: Path) -> str:
-    """The XML files count whole. Meshes and textures, which are 600 MB, count by their size and their first bytes."""
+    """Hashes the XML files in full. Of the meshes and textures (600 MB), it hashes the size and the first bytes."""
     parts = []
     for part in _PARTS:
         for parent, _, names in os.walk(folder / part, followlinks=True):

@@ -1,4 +1,4 @@
-"""Arrays that are slow to make, kept on disk for all of a machine's processes. Losing any of them costs only time."""
+"""A disk cache, shared by a machine's processes, for arrays that are slow to compute. Any entry can be deleted."""
 
 import contextlib
 import hashlib
@@ -27,8 +27,8 @@ def folder() -> Path:
     return cache_home() / "vla-rl" / "libero"
 
 
-def remembered(key: Any, make: Callable[[], Arrays]) -> Arrays:
-    """What `make` gives, which must follow from `key` alone. The arrays may map the file: copy those that you keep."""
+def cached(key: Any, make: Callable[[], Arrays]) -> Arrays:
+    """The result of `make`, which must depend only on `key`. The arrays may be memory-mapped: copy any you keep."""
     file = folder() / f"{hashlib.sha256(json.dumps([FORMAT_VERSION, key]).encode()).hexdigest()}.arrays"
     with contextlib.suppress(OSError, ValueError, struct.error):
         return _read(file)
@@ -50,15 +50,15 @@ def _read(file: Path) -> Arrays:
         arrays[name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
         offset += arrays[name].nbytes
     with contextlib.suppress(OSError):
-        os.utime(file)  # what was used last goes last
+        os.utime(file)  # the least recently used entries are evicted first
     return arrays
 
 
 def _write(file: Path, arrays: Arrays) -> None:
     index = json.dumps({name: (array.dtype.str, array.shape) for name, array in arrays.items()}).encode()
     file.parent.mkdir(parents=True, exist_ok=True)
-    _make_room(sum(array.nbytes for array in arrays.values()))
-    unfinished = file.with_name(f"{uuid.uuid4().hex}.arrays")  # if this process dies, it ages out like any other
+    _evict(sum(array.nbytes for array in arrays.values()))
+    unfinished = file.with_name(f"{uuid.uuid4().hex}.arrays")  # if this process dies, it is evicted like any entry
     try:
         with unfinished.open("xb") as stream:
             stream.seek(_START.size)
@@ -80,7 +80,7 @@ def _checksum(content: memoryview) -> int:
     return int(np.frombuffer(content, "<u8").sum())
 
 
-def _make_room(needed: int) -> None:
+def _evict(needed: int) -> None:
     entries = []
     for file in folder().glob("*.arrays"):
         with contextlib.suppress(FileNotFoundError):  # another process was quicker

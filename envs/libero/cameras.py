@@ -1,4 +1,4 @@
-"""LIBERO's cameras, with the moment of a picture apart from the cost of drawing it."""
+"""LIBERO's cameras. Capturing a scene is cheap, and is separate from rendering it, which is slow."""
 
 import atexit
 import copy
@@ -13,7 +13,7 @@ from ..graphics import in_env_actor
 from . import gl, heap
 from .benchmark import FRAME_SIZE as SIZE
 from .meshes import Meshes
-from .models import Looks
+from .models import Visuals
 from .opengl import GL
 from .projection import Projection
 from .redraw import LastFrame, Scissor
@@ -35,7 +35,7 @@ class _Device:
         atexit.register(self.gl.free)  # before EGL's own exit handler, after which it prints tracebacks
 
     def release(self) -> None:
-        """An actor goes on to another task. Anyone else wants the memory back."""
+        """An env actor keeps the context for its next task. Any other process frees the memory."""
         if in_env_actor() and not hasattr(_spare, "device"):
             _spare.device = self
         else:
@@ -45,36 +45,36 @@ class _Device:
 
 
 class Cameras:
-    def __init__(self, model: mujoco.MjModel, names: Sequence[str], looks: Looks | None = None) -> None:
-        """`looks` has what the model has stand-ins for."""
-        looks = looks or Looks({}, {})
+    def __init__(self, model: mujoco.MjModel, names: Sequence[str], visuals: Visuals | None = None) -> None:
+        """`visuals` holds the meshes and textures for which the model has only placeholders."""
+        visuals = visuals or Visuals({}, {})
         self._model, self._casts_shadows = model, model.light_castshadow.any()
         self._device: _Device = vars(_spare).pop("device", None) or _Device()
         self._device.gl.make_current()
-        self._device.textures.keep_only(looks.textures)
+        self._device.textures.keep_only(visuals.textures)
         heap.trim()
-        frugal = copy.copy(model)
-        frugal.vis.global_.offwidth = frugal.vis.global_.offheight = SIZE
-        frugal.vis.quality.shadowsize *= self._casts_shadows
-        self._context = mujoco.MjrContext(frugal, mujoco.mjtFontScale.mjFONTSCALE_100)
+        minimal = copy.copy(model)
+        minimal.vis.global_.offwidth = minimal.vis.global_.offheight = SIZE
+        minimal.vis.quality.shadowsize *= self._casts_shadows
+        self._context = mujoco.MjrContext(minimal, mujoco.mjtFontScale.mjFONTSCALE_100)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
-        self._meshes = Meshes(model, looks.meshes, self._context)
-        self._thins_meshes = self._device.is_software and bool(looks.meshes)
+        self._meshes = Meshes(model, visuals.meshes, self._context)
+        self._culls_triangles = self._device.is_software and bool(visuals.meshes)
         self._poses = np.zeros((model.ngeom, 3, 4))
         self._options = mujoco.MjvOption()
         self._options.geomgroup[0] = 0  # collision shapes
         self._views = {name: (_fixed_camera(model, name), mujoco.MjvScene(model, maxgeom=1000)) for name in names}
-        self._scissor = Scissor(self._context) if self._thins_meshes and not self._casts_shadows else None
+        self._scissor = Scissor(self._context) if self._culls_triangles and not self._casts_shadows else None
         self._last_frames: dict[object, LastFrame] = {}
         if self._scissor:
             for _, scene in self._views.values():
                 self._scissor.put_first_in(scene)
         self._close_at_exit = functools.partial(Cameras.close, self)
         atexit.register(self._close_at_exit)
-        self._device.textures.lend(looks.textures, self._context)
+        self._device.textures.attach(visuals.textures, self._context)
 
     def capture(self, data: mujoco.MjData) -> None:
-        """Notes where everything is. This is hundreds of times cheaper than drawing."""
+        """Saves the poses for `render`. This is hundreds of times cheaper than rendering."""
         self._poses[..., :3], self._poses[..., 3] = data.geom_xmat.reshape(-1, 3, 3), data.geom_xpos
         for camera, scene in self._views.values():
             # As `mjv_updateScene`, which would remove the scissor's geom.
@@ -87,10 +87,10 @@ class Cameras:
         """The next frames are rendered whole, so they show any change to the model's materials."""
         self._last_frames.clear()
 
-    def draw(self, name: str, fast_size: int | None = None) -> np.ndarray:
-        """The last capture, turned by 180 degrees as OpenVLA's training data was.
+    def render(self, name: str, fast_size: int | None = None) -> np.ndarray:
+        """The last capture, rotated by 180 degrees as OpenVLA's training data was.
 
-        With `fast_size` it has that side, one sample a pixel in place of four, and no reflections or shadows.
+        With `fast_size` it has that size, one sample per pixel instead of four, and no reflections or shadows.
         """
         self._device.gl.make_current()
         scene, exact, side = self._views[name][1], fast_size is None, fast_size or SIZE
@@ -98,16 +98,16 @@ class Cameras:
         if not exact:
             GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)
         view, projection = (name, side, exact), Projection(scene, side)
-        if self._thins_meshes and not (exact and self._casts_shadows):
+        if self._culls_triangles and not (exact and self._casts_shadows):
             self._meshes.show_covering(view, projection, self._poses, exact)
         else:
             self._meshes.show_all()
         if self._scissor is None:
-            return self._render(scene, side, exact)[::-1, ::-1].copy()
+            return self._render_pixels(scene, side, exact)[::-1, ::-1].copy()
         last = self._last_frames.pop(view, None) or LastFrame(self._model, side)
         changed = last.advance(scene, projection)
         self._scissor.set(*changed)
-        last.pixels[changed] = self._render(scene, side, exact)[changed]
+        last.pixels[changed] = self._render_pixels(scene, side, exact)[changed]
         self._last_frames[view] = last  # only now, since an error above would leave its pixels out of date
         return last.pixels[::-1, ::-1].copy()
 
@@ -119,11 +119,11 @@ class Cameras:
             self._meshes.close()
             if self._scissor:
                 self._scissor.close()
-            self._device.textures.take_back(self._context)
+            self._device.textures.detach(self._context)
             self._context.free()
             self._device.release()
 
-    def _render(self, scene: mujoco.MjvScene, side: int, exact: bool) -> np.ndarray:
+    def _render_pixels(self, scene: mujoco.MjvScene, side: int, exact: bool) -> np.ndarray:
         """Bottom row first."""
         viewport, pixels = mujoco.MjrRect(0, 0, side, side), np.empty((side, side, 3), np.uint8)
         mujoco.mjr_render(viewport, scene, self._context)

@@ -13,7 +13,7 @@ _JOINTS = 7  # they come first in the model
 
 
 class ArmController:
-    """The stock controller is made anew at each reset. It still holds the gains, and sets the goal."""
+    """robosuite creates a new controller at each reset. That one still holds the gains and sets the goal."""
 
     def __init__(self, robot: Any, model: mujoco.MjModel, data: mujoco.MjData) -> None:
         from robosuite.utils import control_utils
@@ -32,10 +32,10 @@ class ArmController:
 
     @property
     def is_fresh(self) -> bool:
-        """For one substep after a reset, the stock controller goes by what it saw when it was made."""
+        """For one substep after a reset, the stock controller uses the state from when it was created."""
         return not self._robot.controller.new_update
 
-    def aim(self, action: np.ndarray) -> None:
+    def set_goal(self, action: np.ndarray) -> None:
         stock = self._robot.controller
         if stock.new_update:
             stock.ee_pos, stock.ee_ori_mat = self._position.copy(), self._orientation.copy()
@@ -43,18 +43,18 @@ class ArmController:
         stock.set_goal(action)
         stock.new_update = with_own_pass
 
-    def steer(self, control: np.ndarray) -> None:
+    def write_torques(self, control: np.ndarray) -> None:
         """Puts this substep's torques at the start of `control`."""
         np.minimum(np.maximum(self.torques(), self._limits[0]), self._limits[1], out=control[:_JOINTS])
 
-    def play(self, controls: np.ndarray, exact: bool) -> None:
-        """Whole substeps towards the goal, one for each row, in compiled code."""
+    def run_substeps(self, controls: np.ndarray, exact: bool) -> None:
+        """Runs one physics substep per row of `controls`, in compiled code."""
         arrays = self._packed_inertia, self._data.ctrl, self._limits, controls
         arguments = self._model._address, self._data._address, self._site, *arrays, *self._inputs()
         if exact:
-            _compiled("exact_substeps").play(*arguments, self._all_speeds)
+            _compiled("exact_substeps").run(*arguments, self._all_speeds)
         else:
-            _compiled("fast_substeps").play(*arguments)
+            _compiled("fast_substeps").run(*arguments)
 
     def torques(self) -> np.ndarray:
         """Each product goes to the same BLAS as in robosuite, in the same layout. It rounds differently otherwise."""

@@ -1,12 +1,12 @@
-"""Which triangles of a mesh can change a frame. A bowl has 42,000, and a tenth of them cover a sample of a pixel."""
+"""Triangle culling: finds the triangles that can change a frame. Of a bowl's 42,000, about a tenth cover a sample."""
 
 import math
 
 import numba
 import numpy as np
 
-# The most, in metres, by which the driver's idea of a point may differ from ours: it computes in float32, and an
-# answer is reused for a mesh that has all but stood still.
+# The most, in metres, by which the graphics driver's position of a point may differ from ours: it computes in
+# float32, and our result is reused for a mesh that has barely moved.
 _DRIFT = 6e-6
 _LARGE = 16  # pixels of a triangle's box, above which it is not worth looking at each sample
 _LEFT, _RIGHT, _BELOW, _ABOVE, _TOO_NEAR, _TOO_FAR, _BEHIND_MIRROR = (1 << bit for bit in range(7))
@@ -20,7 +20,7 @@ def mark_covering(points, faces, pose, lens, mirror, window, samples, keep):  # 
     lens: the focal length and the frame's side in pixels, the near and far planes, and the driver's grid in pixels
     mirror: a plane in the camera's space, whose reflection of the mesh is meant; or zeros
     window: left, right, bottom and top, in pixels
-    samples: [samples, 2], their places in a pixel
+    samples: [samples, 2], their positions in a pixel
     """
     focal, side, near, far, grid = lens[0], lens[1], lens[2], lens[3], lens[4]
     mirrored = mirror[0] != 0 or mirror[1] != 0 or mirror[2] != 0

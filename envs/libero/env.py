@@ -11,7 +11,7 @@ from gymnasium import spaces
 from vla_rl.errors import InputError, unknown
 from vla_rl.suite import StepResult, checked_actions, task_index
 
-from ..graphics import make_room_for_a_model
+from ..graphics import import_triton_first, in_env_actor
 from . import benchmark, gl, heap
 from .assets import find_assets
 from .tasks import Instructions, find_tasks
@@ -21,7 +21,7 @@ _FRAME_SIZES = range(benchmark.SMALLEST_FRAME, benchmark.FRAME_SIZE + 1)
 
 
 class LiberoEnv(gymnasium.Env):
-    """Actions are LIBERO's: a position step, a rotation step, and the gripper, which opens at -1 and closes at 1."""
+    """Actions are LIBERO's: a position delta, a rotation delta, and the gripper (-1 opens, 1 closes)."""
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 20}  # type: ignore[misc]
     _side: int | None = None  # of the frames
@@ -64,27 +64,26 @@ class LiberoEnv(gymnasium.Env):
         self.max_steps = max_steps or benchmark.HORIZONS[suite]
         self.render_mode = render_mode
         self.action_space = spaces.Box(-1, 1, (7,), np.float64)
-        self._starts = chosen.stored_starts()
+        self._initial_states = chosen.initial_states()
         self._settle_steps, self._settle_action = settle_steps, _SETTLE_ACTIONS[settle_gripper]
         if gl.backend() == "osmesa":  # then importing MuJoCo loads Mesa
-            make_room_for_a_model()
+            import_triton_first()
         from .simulation import Simulation
 
-        heap.allow_huge_pages(False)
         self.simulation = Simulation(chosen, find_assets(assets))
         self.model, self.data = self.simulation.model, self.simulation.data
         self._renderer = None
         if self.cameras or render_mode:
             from .cameras import Cameras  # it loads OpenGL
 
-            self._renderer = Cameras(self.model, benchmark.CAMERAS, self.simulation.looks)
+            self._renderer = Cameras(self.model, benchmark.CAMERAS, self.simulation.visuals)
         self._frames: dict[str, np.ndarray] = {}
         self._has_started = self._closed = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """`options={"trial": i}` gives the benchmark's start i; without it the start is drawn afresh.
+        """`options={"trial": i}` gives the benchmark's initial state i. Without it, a new one is sampled.
 
         The seed also places fixtures such as the stove. A trial without a seed gets the benchmark's, 0.
         `options={"fidelity": ...}` replaces the env's own for this episode.
@@ -94,29 +93,32 @@ class LiberoEnv(gymnasium.Env):
         trial = (options or {}).get("trial")
         if trial is None:
             self.simulation.reset(int(self.np_random.integers(2**32)) if seed is None else seed, None)
-        elif self._starts is None:
+        elif self._initial_states is None:
             raise InputError("A task from your own BDDL file has no stored trials. Reset it with a seed alone.")
-        elif isinstance(trial, int | np.integer) and 0 <= trial < len(self._starts):
-            self.simulation.reset(seed or 0, self._starts[trial])
+        elif isinstance(trial, int | np.integer) and 0 <= trial < len(self._initial_states):
+            self.simulation.reset(seed or 0, self._initial_states[trial])
         else:
-            raise InputError(f"There is no trial {trial!r}. A LIBERO task has trials 0 to {len(self._starts) - 1}.")
+            raise InputError(
+                f"There is no trial {trial!r}. A LIBERO task has trials 0 to {len(self._initial_states) - 1}."
+            )
         if self._renderer:
             self._renderer.forget_frames()
         self._sense()
         for _ in range(self._settle_steps):
             self.simulation.step(self._settle_action, self._sense, self._exact)
-        self._steps, seen = 0, self._observe()
+        self._steps, observation = 0, self._observe()
         if not self._has_started:  # loading ends with the first frame
             self._has_started = True
             heap.trim()
-            heap.settle()
-        return seen, {"instruction": self.instruction}
+            if in_env_actor():  # anyone else's objects must stay collectable
+                heap.freeze_once()
+        return observation, {"instruction": self.instruction}
 
     def step(self, action: np.ndarray) -> StepResult:
         return self.step_chunk([action])
 
     def step_chunk(self, actions: Any) -> StepResult:
-        """Plays the actions until the episode ends, and draws once. `info["steps"]` counts those played."""
+        """Executes the actions until the episode ends, and renders once. `info["steps"]` counts those executed."""
         before = self._steps
         for action in checked_actions(actions, 7):
             self.simulation.step(action, self._sense, self._exact)
@@ -159,7 +161,7 @@ class LiberoEnv(gymnasium.Env):
     def _frame(self, camera: str) -> np.ndarray:
         assert self._renderer
         if camera not in self._frames:
-            self._frames[camera] = self._renderer.draw(camera, None if self._exact else self._fast_frame_size)
+            self._frames[camera] = self._renderer.render(camera, None if self._exact else self._fast_frame_size)
         return self._frames[camera].copy()
 
     def _observe(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from robosuite.utils.control_utils import nullspace_torques, opspace_matrices, o
 from .benchmark import mujoco_library
 from .blas import numpys_gemv
 
-# By name, since code that holds their addresses cannot be cached.
+# Linked by name, because numba cannot cache code that holds addresses.
 llvmlite.binding.load_library_permanently(mujoco_library())
 llvmlite.binding.add_symbol("numpys_gemv", numpys_gemv())
 _step1, _step2, _solve_constraints = (
@@ -32,8 +32,8 @@ _ROW_MAJOR, _COLUMN_MAJOR, _NOT_TRANSPOSED = 101, 102, 111  # CBLAS's codes
 
 
 @numba.njit(cache=True)
-def play(model, data, site, packed_inertia, ctrl, limits, controls, state, goal, all_speeds):  # type: ignore[no-untyped-def]
-    """A substep for each row of `controls`, which comes with the fingers' and gets the arm's."""
+def run(model, data, site, packed_inertia, ctrl, limits, controls, state, goal, all_speeds):  # type: ignore[no-untyped-def]
+    """Runs one substep per row of `controls`. A row holds the finger controls, and receives the arm torques."""
     jacobian, inertia, bias, angles, speeds, position, orientation = state
     goal_position, goal_orientation, rest, kp, kd = goal
     # In column-major order, as robosuite's are. BLAS rounds differently for the other order.

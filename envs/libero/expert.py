@@ -10,8 +10,8 @@ import numpy as np
 if TYPE_CHECKING:
     from .simulation import Simulation
 
-_GAIN = 20  # of the action, for each metre that is left
-_NOISE = 0.15  # on the moves that are executed: shaky demonstrations also show how to recover
+_GAIN = 20  # action per metre of position error
+_NOISE = 0.15  # added to the executed moves: noisy demonstrations also show how to recover
 _BOWL, _PLATE, _KNOB = "akita_black_bowl_1_main", "plate_1_main", "flat_stove_1_button"
 _RIM = 0.04  # from the bowl's centre
 
@@ -19,10 +19,10 @@ _RIM = 0.04  # from the bowl's centre
 class Waypoint(NamedTuple):
     body: str
     offset: tuple[float, float, float]  # from where that body was as the episode began
-    within: float = 0.0  # metres at which it counts as reached
+    within: float = 0.0  # distance in metres at which it counts as reached
     patience: int = 40  # actions after which it counts as reached anyway
     closed: bool = False
-    twist: float = 0.0  # the action about the vertical
+    twist: float = 0.0  # the yaw action
 
 
 SCRIPTS = {

@@ -1,4 +1,4 @@
-"""The fast fidelity's substeps, compiled. numba compiles plain loops many times sooner than numpy's functions."""
+"""The fast fidelity's substeps, compiled. numba compiles plain loops many times faster than numpy's functions."""
 
 import llvmlite.binding
 import numba
@@ -7,7 +7,7 @@ from numba.types import ExternalFunction, int32, uintp, void
 
 from .benchmark import mujoco_library
 
-# By name, since code that holds their addresses cannot be cached.
+# Linked by name, because numba cannot cache code that holds addresses.
 llvmlite.binding.load_library_permanently(mujoco_library())
 _step1, _step2 = (ExternalFunction(name, void(uintp, uintp)) for name in ("mj_step1", "mj_step2"))
 _jac_site = ExternalFunction("mj_jacSite", void(uintp, uintp, uintp, uintp, int32))
@@ -18,8 +18,8 @@ _POSTURE_GAIN = 10.0
 
 
 @numba.njit(cache=True)
-def play(model, data, site, packed_inertia, ctrl, limits, controls, state, goal):  # type: ignore[no-untyped-def]
-    """A substep for each row of `controls`, which comes with the fingers' and gets the arm's."""
+def run(model, data, site, packed_inertia, ctrl, limits, controls, state, goal):  # type: ignore[no-untyped-def]
+    """Runs one substep per row of `controls`. A row holds the finger controls, and receives the arm torques."""
     jacobian, inertia = state[0], state[1]
     for control in controls:
         _step1(model, data)
@@ -34,7 +34,7 @@ def play(model, data, site, packed_inertia, ctrl, limits, controls, state, goal)
 
 @numba.njit(cache=True, error_model="numpy")
 def arm_torques(state, goal):  # type: ignore[no-untyped-def]
-    """robosuite's control law, to rounding."""
+    """robosuite's control law, up to rounding errors."""
     jacobian, inertia, bias, angles, speeds, position, orientation = state
     goal_place, goal_turn, rest, kp, kd = goal
     wanted, posture, drift = np.empty(6), np.empty(_JOINTS), np.empty(6)
@@ -55,9 +55,9 @@ def arm_torques(state, goal):  # type: ignore[no-untyped-def]
         _solve(joint_factors, response, 0)
         for k in range(6):
             mobility[i, k] = _dot(jacobian[k], response, _JOINTS)
-    for start in (0, 3):  # force and torque are found apart
+    for start in (0, 3):  # force and torque are solved separately
         _solve(_factorise(mobility, start, 3), wanted, start)
-    _solve(_factorise(mobility, 0, 6), drift, 0)  # the part of the posture's pull that would move the hand
+    _solve(_factorise(mobility, 0, 6), drift, 0)  # the part of the posture torque that would move the hand
     torques = np.empty(_JOINTS)
     for j in range(_JOINTS):
         torques[j] = bias[j] + _dot(inertia[j], posture, _JOINTS)
@@ -76,7 +76,7 @@ def _dot(first, second, length):  # type: ignore[no-untyped-def]
 
 @numba.njit("f8[:, ::1](f8[:, ::1], i8, i8)", cache=True, error_model="numpy")
 def _factorise(matrix, start, size):  # type: ignore[no-untyped-def]
-    """Cholesky's, of a block on the diagonal. Like a pseudo-inverse, it drops a direction that the arm has lost."""
+    """The Cholesky factor of a diagonal block. Like a pseudo-inverse, it drops a singular direction."""
     lower = np.empty((size, size))
     for i in range(size):
         for j in range(i + 1):

@@ -1,4 +1,4 @@
-"""A GL context without a screen, on the right card."""
+"""A headless OpenGL context, on the right GPU."""
 
 import atexit
 import contextlib
@@ -16,13 +16,13 @@ from vla_rl.errors import MachineError
 from vla_rl.suite import GPU_UUID_VARIABLE
 from vla_rl.utils.checks import Check
 
-from ..graphics import make_room_for_a_model
+from ..graphics import import_triton_first
 
 _SOFTWARE_VARIABLE = "VLA_RL_SOFTWARE_RENDERING"  # how env.software_rendering reaches the processes that render
 _EGL_LIBRARY = "libEGL.so.1"
 _EGL_EXTENSIONS = 0x3055
 _EGL_DEVICE_UUID = 0x335C  # from EGL_EXT_device_persistent_id
-_CURES = {
+_FIXES = {
     "egl": "apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 libglib2.0-0 (in a GPU container, also set "
     "NVIDIA_DRIVER_CAPABILITIES=all), or install libosmesa6 and set MUJOCO_GL=osmesa. Without root, see "
     "docs/install.md",
@@ -45,24 +45,24 @@ def environment(name: str, software: bool = False) -> dict[str, str]:
 
 def frame_check(name: str, software: bool = False) -> Check:
     variables = environment(name, software) | {GPU_UUID_VARIABLE: ""}
-    return Check(name, f"{__package__}.probes:draw_frame", f"Run: {_CURES[name]}.", (), variables, draws=True)
+    return Check(name, f"{__package__}.probes:render_frame", f"Run: {_FIXES[name]}.", (), variables, draws=True)
 
 
 def check_library() -> None:
     name = "OSMesa" if backend() == "osmesa" else "EGL"
     if ctypes.util.find_library(name) is None:
-        raise MachineError(f"LIBERO draws with lib{name}, which is not installed. Run: {_CURES[backend()]}.")
+        raise MachineError(f"LIBERO renders with lib{name}, which is not installed. Run: {_FIXES[backend()]}.")
 
 
 def import_backend() -> Any:
-    with _fix_named():
+    with _explaining_failure():
         return importlib.import_module(f"mujoco.{backend()}")
 
 
 def create_context() -> Any:
-    make_room_for_a_model()
+    import_triton_first()
     module = import_backend()
-    with _fix_named():
+    with _explaining_failure():
         if backend() == "egl" and software_requested():
             _open_software_display()
         elif backend() == "egl" and os.environ.get(GPU_UUID_VARIABLE):
@@ -80,15 +80,15 @@ def renderer_name() -> str:
 
 
 @contextlib.contextmanager
-def _fix_named() -> Iterator[None]:
+def _explaining_failure() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # PyOpenGL fails in many ways
-        raise MachineError(f"Cannot draw with {backend()} ({error}). Run: {_CURES[backend()]}.") from error
+        raise MachineError(f"Cannot render with {backend()} ({error}). Run: {_FIXES[backend()]}.") from error
 
 
 def match_device(gpu_uuid: str, egl_uuids: Sequence[uuid.UUID | None]) -> int | None:
-    """EGL numbers cards in its own order and ignores CUDA_VISIBLE_DEVICES, but a card's UUID is the same in both."""
+    """EGL numbers GPUs in its own order and ignores CUDA_VISIBLE_DEVICES, but a GPU's UUID is the same in both."""
     wanted = uuid.UUID(gpu_uuid.removeprefix("GPU-"))
     return egl_uuids.index(wanted) if wanted in egl_uuids else None
 
@@ -101,8 +101,8 @@ def _open_display_of(gpu_uuid: str) -> None:
     index = match_device(gpu_uuid, [_device_uuid(device) for device in devices])
     if index is None:
         print(
-            f"EGL does not list this rank's GPU ({gpu_uuid}), so LIBERO draws on EGL's first device, which may be the "
-            "CPU. Install NVIDIA's graphics driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=all.",
+            f"EGL does not list this rank's GPU ({gpu_uuid}), so LIBERO renders on EGL's first device, which may be "
+            "the CPU. Install NVIDIA's graphics driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=all.",
             file=sys.stderr,
         )
         return

@@ -1,4 +1,4 @@
-"""The meshes that `mjr_render` draws. A software renderer pays for every triangle, so it gets only those that count."""
+"""The meshes that `mjr_render` renders. Software rendering is slow per triangle, so it gets only the visible ones."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from .models import Mesh
 from .opengl import GL, raw_interleaved_arrays
 from .projection import Projection
 
-_FEW_FACES = 350  # which cost less to draw than to choose from
+_FEW_FACES = 350  # a mesh this small is cheaper to render than to cull
 _STILL = 1e-6  # the change in a pose that `coverage` allows for
 _NO_MIRROR = np.zeros(4)
 
@@ -24,7 +24,7 @@ class _Choice:
 
 
 class Meshes:
-    """MuJoCo calls a display list for each mesh, and these are ours to fill."""
+    """MuJoCo calls a display list for each mesh, and this class fills those lists."""
 
     def __init__(self, model: mujoco.MjModel, meshes: dict[int, Mesh], context: mujoco.MjrContext) -> None:
         self._meshes, self._first_list = meshes, context.baseMesh
@@ -41,9 +41,9 @@ class Meshes:
 
     def show_covering(self, view: object, projection: Projection, poses: np.ndarray, exact: bool) -> None:
         """For the framebuffer that is bound. `poses` are those of all geoms, [geoms, 3, 4]."""
-        from .coverage import mark_covering  # the doctor draws without numba
+        from .coverage import mark_covering  # the doctor's test frame needs no numba
 
-        poses, samples = projection.from_world(poses), _sample_places()
+        poses, samples = projection.from_world(poses), _sample_positions()
         grid = 0.5 ** GL.glGetIntegerv(GL.GL_SUBPIXEL_BITS)
         lens = np.array([projection.focal, projection.side, projection.near, projection.far, grid])
         passes = [(_NO_MIRROR, projection.whole_frame), *filter(None, [projection.mirror])]
@@ -76,7 +76,7 @@ class Meshes:
             GL.glDeleteLists(choice.first_list, self._mesh_count)
 
     def _whole(self, index: int) -> int:
-        display_list = self._first_list + 2 * index + 1  # meant for the convex hull, which is never drawn
+        display_list = self._first_list + 2 * index + 1  # meant for the convex hull, which is never rendered
         if index not in self._uploaded:
             _compile(display_list, self._meshes[index].corners)
             self._uploaded.add(index)
@@ -95,7 +95,7 @@ def _call_from(caller: int, called: int) -> None:
 
 
 def _compile(display_list: int, corners: np.ndarray) -> None:
-    """The vertices are copied into the list, and nothing else draws from client arrays."""
+    """The vertices are copied into the list, and nothing else renders from client arrays."""
     GL.glNewList(display_list, GL.GL_COMPILE)
     if len(corners):
         raw_interleaved_arrays(GL.GL_T2F_N3F_V3F if corners.shape[-1] == 8 else GL.GL_N3F_V3F, 0, corners)
@@ -103,7 +103,7 @@ def _compile(display_list: int, corners: np.ndarray) -> None:
     GL.glEndList()
 
 
-def _sample_places() -> np.ndarray:
+def _sample_positions() -> np.ndarray:
     count = int(GL.glGetIntegerv(GL.GL_SAMPLES))
     places = np.full((max(count, 1), 2), 0.5, np.float32)
     for sample in range(count):

@@ -1,7 +1,7 @@
-"""A task's MuJoCo model, in three parts that are cached apart: the physics, the meshes and the textures.
+"""A task's MuJoCo model, in three parts that are cached separately: the physics, the meshes and the textures.
 
-Nearly all of a compiled model is there to be looked at, and is the same in many tasks. So the model that is simulated
-has stand-ins for its textures, and for the meshes that touch nothing. Its numbers are those of the whole model.
+Nearly all of a compiled model is visual data that many tasks share. So the simulated model has placeholders for its
+textures, and for the meshes that never collide. Its physics is identical to that of the full model.
 """
 
 import copy
@@ -21,7 +21,7 @@ import numpy as np
 from vla_rl.utils.limits import MIB, refuse_lfs_pointer
 
 from .benchmark import MUJOCO_VERSION, mujoco_library
-from .cache import Arrays, remembered
+from .cache import Arrays, cached
 
 _TETRAHEDRON = {"vertex": "0 0 0 1 0 0 0 1 0 0 0 1", "face": "0 2 1 0 1 3 0 3 2 1 2 3", "texcoord": "0 0 " * 4}
 _ONE_PIXEL = {"builtin": "flat", "width": "1", "height": "1"}
@@ -30,9 +30,9 @@ _MUJOCO_CACHE_BYTES = 500 * MIB  # its default
 
 
 class Mesh(NamedTuple):
-    points: np.ndarray  # [points, 3], each place once
+    points: np.ndarray  # [points, 3], without duplicates
     faces: np.ndarray  # [faces, 3], into the points
-    corners: np.ndarray  # [faces, 3, 8 or 6]: the place in the texture if there is one, the normal, the position
+    corners: np.ndarray  # [faces, 3, 8 or 6]: the texture coordinates if there are any, the normal, the position
 
 
 @dataclass(frozen=True)
@@ -47,28 +47,28 @@ class Source:
         return (mujoco.__version__, platform.machine(), self.xml, *self.stamps)
 
 
-class Looks(NamedTuple):
-    meshes: dict[int, Mesh]  # by their ids, and only those that are drawn
+class Visuals(NamedTuple):
+    meshes: dict[int, Mesh]  # by their ids, and only those that are visible
     textures: dict[int, Source]
 
 
-def load_model(xml: str) -> tuple[mujoco.MjModel, Looks]:
+def load_model(xml: str) -> tuple[mujoco.MjModel, Visuals]:
     root = ElementTree.fromstring(xml)
     meshes, textures = ([_source(asset) for asset in root.findall(f"asset/{tag}")] for tag in ("mesh", "texture"))
     for texture in root.findall("asset/texture"):
         _replace(texture, _ONE_PIXEL)
     untextured = Source(ElementTree.tostring(root, "unicode"), tuple(s for mesh in meshes for s in mesh.stamps))
     whole = functools.cache(functools.partial(_compile, untextured.xml))
-    binary = remembered(untextured.key, lambda: _without_looks(root, whole()))["mjb"]
+    binary = cached(untextured.key, lambda: _physics_only(root, whole()))["mjb"]
     model = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": binary.tobytes()})
 
-    drawn = np.isin(model.geom_group, (1, 2))
-    mesh_ids = set(model.geom_dataid[drawn & (model.geom_type == mujoco.mjtGeom.mjGEOM_MESH)].tolist())
-    materials = np.concatenate([model.geom_matid[drawn], model.site_matid])
+    visible = np.isin(model.geom_group, (1, 2))
+    mesh_ids = set(model.geom_dataid[visible & (model.geom_type == mujoco.mjtGeom.mjGEOM_MESH)].tolist())
+    materials = np.concatenate([model.geom_matid[visible], model.site_matid])
     skies = np.flatnonzero(model.tex_type == mujoco.mjtTexture.mjTEXTURE_SKYBOX)
     texture_ids = {*model.mat_texid[materials[materials >= 0]].ravel().tolist(), *skies.tolist()} - {-1}
-    looks = Looks({i: _load_mesh(meshes[i], whole, i) for i in mesh_ids}, {i: textures[i] for i in texture_ids})
-    return model, looks
+    visuals = Visuals({i: _load_mesh(meshes[i], whole, i) for i in mesh_ids}, {i: textures[i] for i in texture_ids})
+    return model, visuals
 
 
 def to_binary(model: mujoco.MjModel) -> np.ndarray:
@@ -97,11 +97,11 @@ def _source(asset: ElementTree.Element) -> Source:
     return Source(f"<mujoco><asset>{alone}</asset></mujoco>", tuple(stamps))
 
 
-def _replace(asset: ElementTree.Element, stand_in: dict[str, str]) -> None:
-    asset.attrib = {name: value for name, value in asset.items() if name in ("name", "type")} | stand_in
+def _replace(asset: ElementTree.Element, placeholder: dict[str, str]) -> None:
+    asset.attrib = {name: value for name, value in asset.items() if name in ("name", "type")} | placeholder
 
 
-def _without_looks(root: ElementTree.Element, whole: mujoco.MjModel) -> Arrays:
+def _physics_only(root: ElementTree.Element, whole: mujoco.MjModel) -> Arrays:
     physical = ((whole.geom_contype | whole.geom_conaffinity) != 0) | (whole.geom_group == 0)  # group 0 has the mass
     needed = whole.geom_dataid[physical & (whole.geom_type == mujoco.mjtGeom.mjGEOM_MESH)]
     root = copy.deepcopy(root)
@@ -118,29 +118,29 @@ def _without_looks(root: ElementTree.Element, whole: mujoco.MjModel) -> Arrays:
 
 
 def _load_mesh(source: Source, whole: Callable[[], mujoco.MjModel], index: int) -> Mesh:
-    arrays = remembered(source.key, lambda: _mesh_of(whole(), index)._asdict())
+    arrays = cached(source.key, lambda: _mesh_of(whole(), index)._asdict())
     return Mesh(**{name: array.copy() for name, array in arrays.items()})
 
 
 def _mesh_of(model: mujoco.MjModel, index: int) -> Mesh:
     """The numbers that `mjr_uploadMesh` would give to OpenGL."""
     faces = slice(model.mesh_faceadr[index], model.mesh_faceadr[index] + model.mesh_facenum[index])
-    places = model.mesh_vert[model.mesh_face[faces] + model.mesh_vertadr[index]]
+    positions = model.mesh_vert[model.mesh_face[faces] + model.mesh_vertadr[index]]
     normals = model.mesh_normal[model.mesh_facenormal[faces] + model.mesh_normaladr[index]]
     if (start := model.mesh_texcoordadr[index]) >= 0:
-        columns = [model.mesh_texcoord[model.mesh_facetexcoord[faces] + start], normals, places]
+        columns = [model.mesh_texcoord[model.mesh_facetexcoord[faces] + start], normals, positions]
     else:  # sharp edges stay sharp
-        flat = np.cross(places[:, 1] - places[:, 0], places[:, 2] - places[:, 0])[:, None]
+        flat = np.cross(positions[:, 1] - positions[:, 0], positions[:, 2] - positions[:, 0])[:, None]
         length = np.sqrt((flat * flat).sum(-1, keepdims=True))
         flat = np.where(length < 1e-10, np.array([0, 0, 1], np.float32), flat * (1 / length.clip(1e-10)))
-        columns = [np.where((normals * flat).sum(-1, keepdims=True).astype(float) < 0.8, flat, normals), places]
-    points, order = np.unique(places.reshape(-1, 3).view("V12"), return_inverse=True)
+        columns = [np.where((normals * flat).sum(-1, keepdims=True).astype(float) < 0.8, flat, normals), positions]
+    points, order = np.unique(positions.reshape(-1, 3).view("V12"), return_inverse=True)
     return Mesh(points.view(np.float32).reshape(-1, 3), order.reshape(-1, 3).astype(np.uint32), np.dstack(columns))
 
 
 def _compile(xml: str) -> mujoco.MjModel:
-    """With MuJoCo's own cache off if it can be, since that would keep the assets in memory for good."""
-    resize = _empty_caches_resizer()
+    """Disables MuJoCo's asset cache if possible. It would keep 0.5 GiB in each env actor for the whole run."""
+    resize = _cache_resizer()
     resize(0)
     try:
         return mujoco.MjModel.from_xml_string(*_named_by_content(xml))
@@ -161,8 +161,8 @@ def _named_by_content(xml: str) -> tuple[str, dict[str, bytes]]:
     return ElementTree.tostring(root, "unicode"), assets
 
 
-def _empty_caches_resizer() -> Callable[[int], None]:
-    """Python has no binding for it. MuJoCo crashes if it has to evict, and only its fields say that it will not."""
+def _cache_resizer() -> Callable[[int], None]:
+    """Python has no binding for this. Shrinking a cache that is in use crashes, and only its raw fields show that."""
     if mujoco.__version__ == MUJOCO_VERSION:
         library = ctypes.CDLL(mujoco_library())
         library.mj_globalCache.restype = ctypes.POINTER(ctypes.c_size_t)

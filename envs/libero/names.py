@@ -1,4 +1,4 @@
-"""The names in a user's BDDL file. LIBERO finds an unknown one only in a running env, and ignores some."""
+"""Checks the names in a user's BDDL file. LIBERO reports an unknown one only in a running env, or not at all."""
 
 import importlib
 import tempfile

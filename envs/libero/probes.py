@@ -1,4 +1,4 @@
-"""What the doctor tries of LIBERO, each in a process of its own."""
+"""The LIBERO checks of `vla-rl doctor`. Each runs in its own process."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -12,7 +12,7 @@ from vla_rl.errors import MachineError
 from vla_rl.suite import open_suite
 from vla_rl.utils.checks import Finding
 
-from ..graphics import frame_drawn
+from ..graphics import check_test_frame
 from . import benchmark, gl
 from .assets import find_assets
 from .names import check_names
@@ -27,13 +27,13 @@ _RED_BALL = """
 """
 
 
-def draw_frame() -> Finding:
+def render_frame() -> Finding:
     """With the envs' own context and camera."""
     gl.check_library()
     gl.create_context().free()  # first, since importing mujoco would hide a failure behind another
     [frame] = next(moving_ball())
     can_use_gpu = gl.backend() == "egl" and not gl.software_requested()
-    return frame_drawn(frame / np.float32(255), gl.renderer_name(), can_use_gpu)
+    return check_test_frame(frame / np.float32(255), gl.renderer_name(), can_use_gpu)
 
 
 def moving_ball() -> Iterator[list[np.ndarray]]:
@@ -49,7 +49,7 @@ def moving_ball() -> Iterator[list[np.ndarray]]:
         while True:
             mujoco.mj_forward(model, data)
             cameras.capture(data)
-            yield [cameras.draw("eye")]
+            yield [cameras.render("eye")]
             data.mocap_pos[0, 0] += 0.02
 
     return frames()
@@ -67,7 +67,7 @@ def check_installation() -> Finding:
     benchmark.package_folder()
     try:
         benchmark.check_mujoco(False, "env.allow_other_mujoco=true")
-    except MachineError as error:  # installed and wrong, which is worse than absent
+    except MachineError as error:  # a wrong version is a failure, unlike a missing package
         return Finding("failed", str(error))
     assets = find_assets(download=False)
     return Finding("ok", f"hf-libero {version('hf-libero')} on MuJoCo {version('mujoco')}, with assets in {assets}.")

@@ -1,4 +1,4 @@
-"""Where a MuJoCo camera puts a point in its frame, seen directly or in the scene's mirror."""
+"""Projects points into a MuJoCo camera's frame, directly or reflected in the scene's mirror."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""A fixed camera sees mostly what it saw before, so a software renderer redraws only the rectangle that changed."""
+"""Most of a fixed camera's frame does not change, so a software renderer renders only the rectangle that did."""
 
 import itertools
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class _Shape(NamedTuple):
     geom: int | None  # in the model; None for a site
     position: bytes
     rotation: bytes
-    looks: tuple[object, ...]
+    material: tuple[object, ...]
 
 
 class Scissor:

@@ -38,16 +38,16 @@ class Report(NamedTuple):
 def render_together(
     processes: int, device: str, settings: LiberoSettings | None = None, thorough: bool = True, deadline: float = 240
 ) -> Report:
-    """Renders on the first visible GPU, unless `device` is "cpu". A process gets `deadline` seconds in all.
+    """Renders on the first visible GPU, unless `device` is "cpu". Each process gets `deadline` seconds in total.
 
     A thorough check renders the first task of `settings` (by default of libero_goal), and fails if any pixel differs.
     A quick one renders a ball, which needs no assets, and only warns of a difference.
     """
     suite = LiberoSuite(settings or LiberoSettings(suite="libero_goal"))
-    cards = [] if device == "cpu" or suite.renders_in_software else read_cards(1)
-    environment = suite.actor_environment() | {GPU_UUID_VARIABLE: cards[0].uuid if cards else ""}
+    gpus = [] if device == "cpu" or suite.renders_in_software else read_cards(1)
+    environment = suite.actor_environment() | {GPU_UUID_VARIABLE: gpus[0].uuid if gpus else ""}
     scene = suite.settings.model_dump(mode="json") if thorough else None
-    steps = _STEPS_ON_A_GPU if cards else _STEPS_IN_SOFTWARE
+    steps = _STEPS_ON_A_GPU if gpus else _STEPS_IN_SOFTWARE
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(processes) as threads:
         folder, runs = Path(name), []
         for index in range(processes):
@@ -59,7 +59,7 @@ def render_together(
             _wait_for_all(runs, folder, "loaded")
             (folder / "start").touch()
             _wait_for_all(runs, folder, "rendered")
-            taken = [now.used - before.used for before in cards for now in read_cards(1)]
+            taken = [now.used - before.used for before in gpus for now in read_cards(1)]
         finally:
             (folder / "start").touch()
             (folder / "stop").touch()
@@ -74,7 +74,7 @@ def render_together(
         finding = compare_frames(frames, renderer, thorough)
     if finding.status == "ok":
         memory = f" Each took {gpu_bytes / MIB:.0f} MiB of the GPU's memory." if gpu_bytes else ""
-        finding = (gpu_unused(renderer) if cards else None) or finding._replace(detail=finding.detail + memory)
+        finding = (gpu_unused(renderer) if gpus else None) or finding._replace(detail=finding.detail + memory)
     return Report(finding, renderer, gpu_bytes)
 
 
@@ -85,7 +85,7 @@ def compare_frames(frames: Sequence[np.ndarray], renderer: str, strict: bool) ->
     if any(gaps):
         return Finding(
             "failed" if strict else "warning",
-            f"{np.count_nonzero(gaps)} of {len(frames)} renderers on {renderer} gave other frames than the first. "
+            f"{np.count_nonzero(gaps)} of {len(frames)} renderers on {renderer} gave different frames from the first. "
             f"The largest difference in a pixel is {max(gaps)} of 255.",
             _FIX,
         )
@@ -119,10 +119,10 @@ def _moving_arm(settings: LiberoSettings) -> Iterator[list[np.ndarray]]:
     env = suite.make_env(0, suite.platform.cameras)
 
     def frames() -> Iterator[list[np.ndarray]]:
-        seen, _ = suite.scene("validation", 0, 0).reset(env)
+        observation, _ = suite.scene("validation", 0, 0).reset(env)
         while True:
-            yield list(seen["images"].values())
-            seen, *_ = env.step(np.array([0, 0.2, 0.1, 0, 0, 0.1, -1]))
+            yield list(observation["images"].values())
+            observation, *_ = env.step(np.array([0, 0.2, 0.1, 0, 0, 0.1, -1]))
 
     return frames()
 

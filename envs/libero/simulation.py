@@ -1,7 +1,7 @@
 """One LIBERO task's physics, built once and reused.
 
 Every episode equals, bit for bit, that of a new stock env after `seed`, `reset` and `set_init_state`. The
-comments say which of the stock env's accidents each line reproduces.
+comments say which quirk of the stock env each line reproduces.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import numpy as np
 from vla_rl.errors import InputError, RunError
 from vla_rl.utils.limits import refuse_lfs_pointer
 
-from .cache import Arrays, remembered
+from .cache import Arrays, cached
 from .controller import ArmController
 from .models import load_model, to_binary
 from .names import check_names
@@ -26,9 +26,9 @@ from .upstream import compiling_with, import_libero, without_eval
 
 _SUBSTEPS = 25
 _SENSED_SUBSTEP = 24  # the stock sensors' clock runs one substep ahead after `set_init_state`
-_JOINT_NOISE = 0.02  # radians; the deviation of the arm's joints in the benchmark's own starts
+_JOINT_NOISE = 0.02  # radians; the standard deviation of the arm's joints in the benchmark's initial states
 _PLACEMENT_TRIES = 100
-_UNPLACED_PASSES = 4  # with which every reset begins: two on new data, and two of the new controller
+_UNPLACED_PASSES = 4  # forward passes that begin every reset: two on new data, and two of the new controller
 _RESET_FIELDS = ("body_pos", "body_quat", "site_rgba")  # episodes write to the model too
 _NO_CONSTRAINTS = int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
 _AFTER_VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
@@ -65,7 +65,7 @@ class Simulation:
         self.model.opt.disableflags ^= _NO_CONSTRAINTS
         self._robot = self.task.robots[0]
         self._as_built = {name: getattr(self.model, name).copy() for name in _RESET_FIELDS}
-        # The stock env builds its model twice. Each build adds these samplers, which shifts the fixtures' draws.
+        # The stock env is built twice. Each build adds these samplers, which changes the fixtures' sampled positions.
         self.task.object_property_initializers *= 2
         self.task.sim.reset, self.task.sim.forward = self._clear_data, self._forward
         self._identity, self._passes = hashlib.sha256(to_binary(self.model).data).hexdigest(), 0
@@ -87,23 +87,23 @@ class Simulation:
         with _numpy_seeded(seed):
             for _ in range(_PLACEMENT_TRIES):
                 with contextlib.suppress(self._placement_error):
-                    self._draw_scene()
+                    self._sample_scene()
                     self._stock.set_init_state(self._fresh_state() if state is None else state)
                     if state is not None or not self.succeeded():
                         return
         raise RunError(f"LIBERO found no valid, unsolved placement in {_PLACEMENT_TRIES} tries. Check the BDDL file.")
 
     def step(self, action: np.ndarray, sense: Callable[[], None], exact: bool = True) -> None:
-        """Plays one action, and calls `sense` at the moment when the stock env reads its sensors."""
+        """Executes one action, and calls `sense` at the moment when the stock env reads its sensors."""
         self._move_fingers(action[6])
         if self._arm.is_fresh or (exact and not self._arm.can_compile_exactly):
             self._step_in_python(action[:6], sense)
         else:
             mujoco.mj_kinematics(self.model, self.data)
-            self._arm.aim(action[:6])
-            self._arm.play(self.controls[:_SENSED_SUBSTEP], exact)
+            self._arm.set_goal(action[:6])
+            self._arm.run_substeps(self.controls[:_SENSED_SUBSTEP], exact)
             sense()
-            self._arm.play(self.controls[_SENSED_SUBSTEP:], exact)
+            self._arm.run_substeps(self.controls[_SENSED_SUBSTEP:], exact)
         self.task._post_process()
 
     def succeeded(self) -> bool:
@@ -120,27 +120,27 @@ class Simulation:
         return np.concatenate([self.data.site_xpos[self._robot.eef_site_id], rotation, fingers])
 
     def close(self) -> None:
-        """The stock env's own would spend a tenth of a second on collecting garbage."""
+        """The stock env's `close` would spend 0.1 s on garbage collection."""
         for holder in (self.task.sim, self):
             vars(holder).clear()
 
     def _load(self, xml: str) -> mujoco.MjModel:
-        model, self.looks = load_model(xml)
+        model, self.visuals = load_model(xml)
         model.opt.disableflags ^= _NO_CONSTRAINTS  # while the stock env is built, since a reset wipes what they did
         return model
 
     def _step_in_python(self, move: np.ndarray, sense: Callable[[], None]) -> None:
         model, data, arm, ctrl = self.model, self.data, self._arm, self.data.ctrl
         for substep, control in enumerate(self.controls, 1):
-            # The stock env runs the whole forward pass three times a substep. Only the solver's part leaves a
-            # trace, in its warm start, so only that is repeated. After a reset the controller skips its own pass.
+            # The stock env runs the whole forward pass three times per substep. Only the solver has a lasting
+            # effect, on its warm start, so only that is repeated. After a reset the controller skips its own pass.
             mujoco.mj_step1(model, data)
             mujoco.mj_forwardSkip(model, data, _AFTER_VELOCITIES, 1)
             if not arm.is_fresh:
                 mujoco.mj_fwdConstraint(model, data)
             if substep == 1:
-                arm.aim(move)
-            arm.steer(control)
+                arm.set_goal(move)
+            arm.write_torques(control)
             ctrl[:] = control
             mujoco.mj_step2(model, data)
             if substep == _SENSED_SUBSTEP:
@@ -166,7 +166,7 @@ class Simulation:
             grips.append([self._grip])
         self._finger_controls[:] = self._finger_middle + self._finger_travel * grips
 
-    def _draw_scene(self) -> None:
+    def _sample_scene(self) -> None:
         for name, values in self._as_built.items():
             getattr(self.model, name)[:] = values
         self._grip = 0.0
@@ -180,7 +180,7 @@ class Simulation:
         self._forward()
 
     def _forward(self) -> None:
-        """Until they are placed, all objects lie in one another. That is slow to solve, and alike at every reset."""
+        """Until they are placed, all objects overlap. That is slow to solve and the same at every reset."""
         model, data = self.model, self.data
 
         def solve() -> Arrays:
@@ -192,7 +192,7 @@ class Simulation:
             solve()
             return
         state = np.concatenate([data.qpos, data.qvel, data.qacc_warmstart])
-        trace = remembered([mujoco.__version__, self._identity, state.tolist()], solve)
+        trace = cached([mujoco.__version__, self._identity, state.tolist()], solve)
         model.opt.disableflags ^= _NO_CONSTRAINTS
         mujoco.mj_forward(model, data)
         model.opt.disableflags ^= _NO_CONSTRAINTS
@@ -206,7 +206,7 @@ class Simulation:
 
 @contextlib.contextmanager
 def _numpy_seeded(seed: int) -> Iterator[None]:
-    """LIBERO draws from numpy's global generator, which is the caller's too."""
+    """LIBERO samples from numpy's global generator, which the caller may use too."""
     callers = np.random.get_state()
     np.random.seed(seed % 2**32)
     try:

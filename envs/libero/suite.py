@@ -17,46 +17,46 @@ from vla_rl.config.validation import UserPath
 from vla_rl.errors import InputError, MachineError
 from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import LIBERO
-from vla_rl.suite import Scene, Split, Suite
+from vla_rl.suite import UNLIMITED, Scene, Split, Suite
 from vla_rl.utils.checks import Check
 
-from . import benchmark, gl, heap
+from . import benchmark, gl
 from .assets import digest_assets, find_assets
 from .expert import SCRIPTS, Expert
 from .tasks import Instructions, find_tasks
 from .upstream import import_environment
 
-_FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark's own starts may have come from
+_FIRST_FRESH_SEED = 1_000_000_000  # far from the small seeds that the benchmark's initial states may come from
 _FIRST_HELD_OUT_SEED = 500_000_000
 
 
 class LiberoSettings(EnvSettings):
     train_starts: roles.TrainingScenes[Literal["fresh", "benchmark"]] = "fresh"
-    """LIBERO: train on fresh initial states, or on the benchmark's 50 scored ones as SimpleVLA-RL and RLinf do."""
+    """LIBERO: training's initial states: fresh (newly sampled), or benchmark (the 50 test states, as in RLinf)."""
     eval_starts: roles.Env[Literal["benchmark", "fresh"]] = "benchmark"
-    """LIBERO: score the benchmark's 50 initial states, or any number of fresh ones."""
+    """LIBERO: evaluation's initial states: benchmark (the 50 test states), or fresh (any number, newly sampled)."""
     bddl: roles.Location[UserPath | None] = None
-    """LIBERO: your own .bddl file, or a folder of them, in place of the suite's tasks. All starts are then fresh."""
+    """LIBERO: your own .bddl file, or a folder of them, to replace the suite's tasks. Initial states are sampled."""
     bddl_instructions: Annotated[Instructions, roles.Role("scoring", needs="env.bddl")] = "trained"
-    """LIBERO: a stock task in env.bddl gets the instruction that policies were trained on, or its (:language) text."""
+    """LIBERO: the prompt of a benchmark task in env.bddl: trained (its file name), or language (its :language text)."""
     settle_steps: roles.Env[NonNegativeInt] = benchmark.SETTLE_STEPS
-    """LIBERO: idle actions before an episode, in which objects fall into place. They are outside the horizon."""
+    """LIBERO: no-op actions after each reset, while objects fall into place. They do not count towards the horizon."""
     settle_gripper: roles.Env[benchmark.SettleGripper] = "open"
-    """LIBERO: during those actions the gripper opens, or stays idle and half open as in RLinf's evaluations."""
+    """LIBERO: the gripper during the settle steps: open, or idle (it stays half open, as in RLinf's evaluations)."""
     fidelity: roles.TrainingScenes[benchmark.Fidelity] = "exact"
-    """LIBERO: of training episodes. fast has the same dynamics to solver tolerance, and plainer, cheaper frames."""
+    """LIBERO: simulation in training: exact, or fast (the same dynamics up to solver tolerance; simpler rendering)."""
     eval_fidelity: roles.Env[benchmark.Fidelity] = "exact"
-    """LIBERO: of evaluation and validation. Scores made in fast are not comparable with published ones."""
+    """LIBERO: like env.fidelity, for evaluation and validation. Scores in fast are not comparable to published ones."""
     fast_frame_size: roles.TrainingScenes[
         Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)]
     ] = benchmark.FRAME_SIZE
-    """LIBERO: side of a frame in the fast fidelity, in pixels. Lower it for a policy that reads small pictures."""
+    """LIBERO: image height and width in pixels with the fast fidelity. Lower it for a policy with small inputs."""
     software_rendering: roles.Env[bool] = False
-    """LIBERO: render on the CPU with Mesa, even if there is a GPU. Its pixels differ slightly from a GPU's."""
+    """LIBERO: render on the CPU with Mesa, even if there is a GPU. The pixels differ slightly from a GPU's."""
     assets: roles.Location[UserPath | None] = None
-    """LIBERO: its assets folder. Default: $LIBERO_ASSETS, else lerobot/libero-assets from the Hub."""
+    """LIBERO: the assets folder. Default: $LIBERO_ASSETS, or else lerobot/libero-assets from the Hub."""
     allow_other_mujoco: roles.Operation[bool] = False
-    """LIBERO: run on a MuJoCo other than 3.3.2. Scores are then not comparable with published ones."""
+    """LIBERO: allow a MuJoCo version other than 3.3.2. Scores are then not comparable to published ones."""
 
 
 class LiberoSuite(Suite):
@@ -69,12 +69,12 @@ class LiberoSuite(Suite):
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
     training_protocol_keys = ("env.train_starts",)
-    _has_endless_scenes = True  # held-out scenes are fresh, so they take none from training
+    spare_scenes = UNLIMITED  # held-out scenes are newly sampled, so training loses none
 
     def __init__(self, settings: LiberoSettings) -> None:
         super().__init__(settings)
         if settings.bddl and settings.train_starts == "benchmark":
-            raise InputError("Tasks from env.bddl have no benchmark starts. Set env.train_starts=fresh.")
+            raise InputError("Tasks from env.bddl have no stored initial states. Set env.train_starts=fresh.")
         self._tasks = find_tasks(self.name, settings.bddl, settings.bddl_instructions)
         self.tasks = [task.name for task in self._tasks]
         self.default_max_steps = benchmark.HORIZONS[self.name]
@@ -156,8 +156,7 @@ class LiberoSuite(Suite):
         return [i for i, task in enumerate(self._tasks) if task.suite == "libero_goal" and task.instruction in SCRIPTS]
 
     def actor_environment(self) -> dict[str, str]:
-        graphics = gl.environment(gl.backend(), self.settings.software_rendering)
-        return graphics | import_environment() | heap.environment()
+        return gl.environment(gl.backend(), self.settings.software_rendering) | import_environment()
 
     def protocols(self) -> dict[str, dict[str, Any]]:
         trials, greedy = {"eval.trials": benchmark.TRIALS}, {"eval.temperature": None}

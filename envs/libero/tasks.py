@@ -28,9 +28,9 @@ class Task:
     name: str
     instruction: str
     bddl: str  # the file's text
-    suite: str | None = None  # None for a user's own, which has no stored starts
+    suite: str | None = None  # None for a user's own, which has no stored initial states
 
-    def stored_starts(self) -> np.ndarray | None:
+    def initial_states(self) -> np.ndarray | None:
         return benchmark.initial_states(self.suite, self.name) if self.suite else None
 
 
@@ -49,7 +49,7 @@ def find_tasks(suite: str, bddl: str | os.PathLike[str] | None, instructions: In
 
 
 def _with_trained_instruction(task: Task) -> Task:
-    """Policies learnt a stock task's file name, which often differs from its (:language ...) text.
+    """Published policies were trained on a stock task's file name, which often differs from its (:language ...) text.
 
     A stock task is a copy of a stock file under any name, or an edited one that keeps its name and that text.
     """
@@ -60,7 +60,7 @@ def _with_trained_instruction(task: Task) -> Task:
 
 @functools.cache
 def _stock_names() -> dict[tuple[str, ...], str]:
-    """By the words of their files."""
+    """The names of the stock tasks, by the tokens of their files."""
     names = [(suite, name) for suite in benchmark.HORIZONS for name in benchmark.task_names(suite)]
     return {_words(_text(benchmark.bddl_file(suite, name))): name for suite, name in names}
 

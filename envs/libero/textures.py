@@ -3,8 +3,7 @@
 import mujoco
 import numpy as np
 
-from . import heap
-from .cache import Arrays, remembered
+from .cache import Arrays, cached
 from .models import Source, texture_faces
 from .opengl import GL
 
@@ -19,33 +18,31 @@ class Textures:
         for source in self._names.keys() - sources.values():
             GL.glDeleteTextures([self._names.pop(source)])
 
-    def lend(self, sources: dict[int, Source], context: mujoco.MjrContext) -> None:
-        """Puts the real textures in the place of the context's stand-ins."""
+    def attach(self, sources: dict[int, Source], context: mujoco.MjrContext) -> None:
+        """Replaces the context's placeholders with the real textures."""
         # While a texture is uploaded it is in memory twice, so the large ones go first.
         for index, source in sorted(sources.items(), key=lambda item: -sum(size for size, *_ in item[1].stamps)):
-            stand_in = int(context.texture[index])
+            placeholder = int(context.texture[index])
             if source in self._names:
-                GL.glDeleteTextures([stand_in])
+                GL.glDeleteTextures([placeholder])
                 context.texture[index] = self._names[source]
-            else:  # the stand-in has MuJoCo's filters already
-                _fill(stand_in, source, context.textureType[index] == mujoco.mjtTexture.mjTEXTURE_2D)
-                self._names[source] = stand_in
+            else:  # the placeholder has MuJoCo's filters already
+                _fill(placeholder, source, context.textureType[index] == mujoco.mjtTexture.mjTEXTURE_2D)
+                self._names[source] = placeholder
 
-    def take_back(self, context: mujoco.MjrContext) -> None:
+    def detach(self, context: mujoco.MjrContext) -> None:
         """Before the context is freed, which would delete them."""
         context.texture[np.isin(context.texture, list(self._names.values()))] = 0
 
 
 def _fill(name: int, source: Source, flat: bool) -> None:
-    """Mesa takes a second to make a task's mipmaps, so they are read back once and cached."""
+    """Mesa takes one second to compute a task's mipmaps, so they are read back once and cached."""
     kind, targets = (GL.GL_TEXTURE_2D, [GL.GL_TEXTURE_2D]) if flat else (GL.GL_TEXTURE_CUBE_MAP, _CUBE_FACES)
     driver = [GL.glGetString(part).decode() for part in (GL.GL_RENDERER, GL.GL_VERSION)]
-    levels = remembered([source.key, driver], lambda: _mipmaps(source, kind, targets))
+    levels = cached([source.key, driver], lambda: _mipmaps(source, kind, targets))
     GL.glBindTexture(kind, name)
-    heap.allow_huge_pages(True)
     for level, faces in enumerate(levels.values()):
         _upload(targets, level, faces)
-    heap.allow_huge_pages(False)
 
 
 def _mipmaps(source: Source, kind: int, targets: list[int]) -> Arrays:

@@ -21,7 +21,7 @@ from .angles import read_angle
 def import_environment() -> dict[str, str]:
     """In a process that starts with these variables, `import_libero` adds none.
 
-    Ray's threads read the environment, and adding to it under their feet can be a segmentation fault.
+    Ray's threads read the environment, and adding a variable meanwhile can cause a segmentation fault.
     """
     return {
         "LIBERO_CONFIG_PATH": str(Path(__file__).parent),
@@ -43,7 +43,7 @@ def import_libero(assets: Path) -> Any:
 
 
 def without_eval(file: str) -> contextlib.AbstractContextManager[Any]:
-    """Shadows `eval` in LIBERO's parser, so that safety does not rest on our splitting a file exactly as it does."""
+    """Shadows `eval` in LIBERO's parser, so that safety does not depend on our tokenising a file exactly as it does."""
     parser = sys.modules["libero.libero.envs.bddl_utils"]
     return mock.patch.object(parser, "eval", lambda text: read_angle(text, file), create=True)
 
@@ -72,7 +72,7 @@ def _own_config() -> Iterator[None]:
 
 
 class _PrivateMacros(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Stands in for `robosuite.macros_private`, the one hook that runs before robosuite opens its log."""
+    """Replaces `robosuite.macros_private`, the one hook that runs before robosuite opens its log."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name == "robosuite.macros_private" else None

@@ -53,7 +53,7 @@ class Checkout:
         raise MachineError(f"{root} has no envs/_base_task.py. Point ROBOTWIN_ROOT at a RoboTwin 2.0 checkout.")
 
     def environment(self) -> dict[str, str]:
-        """What its code reads. An actor gets it at launch, since a write can crash Ray's threads as they read."""
+        """Variables that its code reads. An actor gets them at launch, since a later write can crash Ray's threads."""
         return {} if self.package == "envs" else {"ASSETS_PATH": str(self.root)}
 
     def task_config(self, name: str) -> TaskConfig:
@@ -70,13 +70,9 @@ class Checkout:
         return checked_horizon(read_yaml(file).get(task), f"{task} in {file}") if file.exists() else None
 
     def sha256(self, task: str, config: TaskConfig, embodiment: Embodiment) -> str:
-        """Of the code and assets that decide which scene a seed gives. Meshes are left out, being gigabytes."""
-        arguments, assets, total = (
-            self.setup_arguments(task, config, embodiment),
-            self.root / "assets",
-            hashlib.sha256(),
-        )
-        code = self.code / "envs"
+        """Of the code and assets that decide which scene a seed gives. Meshes are left out, as they are gigabytes."""
+        arguments, total = self.setup_arguments(task, config, embodiment), hashlib.sha256()
+        code, assets = self.code / "envs", self.root / "assets"
         files = [code / f"{task}.py", *sorted(code.glob("_*.py")), *sorted(code.glob("*/*.py"))]
         files += [Path(arguments[f"{side}_robot_file"]) / "config.yml" for side in ("left", "right")]
         for file in (*files, assets / "objects/objaverse/list.json", assets / "objects/same.json"):

@@ -15,14 +15,14 @@ from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import ALOHA
 from vla_rl.suite import StepResult, checked_actions
 
-from ..graphics import in_env_actor, make_room_for_a_model
+from ..graphics import import_triton_first, in_env_actor
 from . import upstream
 from .checkout import Checkout, arm_joints
 from .embodiment import parse_embodiment
-from .instructions import choose_instruction, rehearse
+from .instructions import choose_instruction, find_placeholders
 from .settings import ChunkMode, InstructionType, Shader, Textures
 from .shortcuts import without_repeats
-from .spline import play_spline
+from .spline import execute_spline
 from .tasks import Horizons, horizon
 from .vulkan import check_vulkan
 
@@ -68,7 +68,7 @@ class RoboTwinEnv(gymnasium.Env):
 
         robot = parse_embodiment(embodiment) if embodiment else config.required_embodiment()
         self._arguments = checkout.setup_arguments(task, config, robot)
-        # Static cameras stay, read or not: each draws random numbers, so dropping one would move the objects.
+        # Unused static cameras stay: each consumes random numbers, so dropping one would move the objects.
         wrists = bool(set(self.cameras) - {"head_camera"})
         self._arguments["camera"] |= {"collect_head_camera": True, "collect_wrist_camera": wrists}
         self._action_size = sum(arm_joints(self._arguments)) + 2
@@ -79,7 +79,7 @@ class RoboTwinEnv(gymnasium.Env):
         )
         if not in_env_actor():  # a job's driver has checked
             check_vulkan()
-        make_room_for_a_model()
+        import_triton_first()
         self._upstream = upstream.load(checkout)
         self.task: Any = None  # RoboTwin's own object
         self._random_state = np.random.RandomState(0).get_state()
@@ -101,10 +101,10 @@ class RoboTwinEnv(gymnasium.Env):
         with self._running():
             with self._upstream.seen_textures(seed) if textures == "seen" else contextlib.nullcontext():
                 self._set_up(seed, with_planner=False)
-            placeholders = rehearse(self.task)
+            placeholders = find_placeholders(self.task)
             name = self._arguments["task_name"]
             self._instruction = choose_instruction(self._upstream, name, placeholders, pool, seed)
-            # We count actions, and draw only what is read.
+            # We count actions, and render only the cameras that are read.
             self.task.step_lim, self.task.get_obs = None, lambda: None
             self._steps = 0
             return self._observe(), {"instruction": self._instruction, "placeholders": placeholders}
@@ -113,20 +113,20 @@ class RoboTwinEnv(gymnasium.Env):
         return self.step_chunk([action])
 
     def step_chunk(self, actions: Any) -> StepResult:
-        """Plays the actions until the episode ends, and draws once. A spline counts as played whole."""
+        """Executes the actions until the episode ends, and renders once. A spline counts all of its actions."""
         chunk = checked_actions(actions, self._action_size)[: max(self.max_steps - self._steps, 1)]
         with self._running():
             with without_repeats(self.task):
-                played = self._play(chunk)
-            seen = self._observe()
-        self._steps += played
+                executed = self._execute(chunk)
+            observation = self._observe()
+        self._steps += executed
         success = bool(self.task.eval_success)
         truncated = not success and self._steps >= self.max_steps
-        info = {"instruction": self._instruction, "success": success, "steps": played}
-        return seen, float(success), success, truncated, info
+        info = {"instruction": self._instruction, "success": success, "steps": executed}
+        return observation, float(success), success, truncated, info
 
     def expert_succeeds(self, seed: int) -> bool:
-        """Plays RoboTwin's own expert, which needs cuRobo. Reset before stepping again."""
+        """Runs RoboTwin's own expert, which needs cuRobo. Reset before stepping again."""
         with self._running():
             self._set_up(seed, with_planner=True)
             try:
@@ -160,19 +160,19 @@ class RoboTwinEnv(gymnasium.Env):
         except self._upstream.unstable_error as error:
             raise UnplayableScene(str(error)) from None
 
-    def _play(self, chunk: np.ndarray) -> int:
+    def _execute(self, chunk: np.ndarray) -> int:
         if self.chunk_mode == "spline":
-            self.task.eval_success = self.task.eval_success or play_spline(self.task, chunk)
+            self.task.eval_success = self.task.eval_success or execute_spline(self.task, chunk)
             return len(chunk)
-        for played, action in enumerate(chunk, 1):
+        for executed, action in enumerate(chunk, 1):
             self.task.take_action(action)
             if self.task.eval_success:
-                return played
+                return executed
         return len(chunk)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        """RoboTwin seeds and draws from numpy's global generator, so each env swaps its own state in."""
+        """RoboTwin seeds and samples from numpy's global generator, so each env swaps its own state in."""
         callers = np.random.get_state()
         np.random.set_state(self._random_state)
         try:

@@ -14,7 +14,7 @@ from .upstream import Upstream
 _MOTIONS = ("move", "delay", "place_actor", "check_success")
 
 
-def rehearse(task: Any) -> dict[str, str]:
+def find_placeholders(task: Any) -> dict[str, str]:
     """Runs the expert's script without moving, and returns the instruction's placeholders.
 
     The script chooses arms from the starting poses alone. In three tasks it also sets what `check_success` reads.
@@ -34,7 +34,7 @@ def _idle_grasp(*_: Any, **__: Any) -> tuple[None, list[SimpleNamespace]]:
 
 
 def choose_instruction(upstream: Upstream, task: str, placeholders: dict[str, str], pool: str, seed: int) -> str:
-    """RoboTwin draws from Python's global generator and never seeds it, so a group would not share its instruction."""
+    """RoboTwin samples from Python's global generator without seeding it, so a group's instructions would differ."""
     callers = random.getstate()
     random.seed(seed)
     try:

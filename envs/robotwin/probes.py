@@ -1,4 +1,4 @@
-"""What the doctor tries of RoboTwin, each in a process of its own."""
+"""The RoboTwin checks of `vla-rl doctor`. Each runs in its own process."""
 
 from importlib.metadata import version
 from typing import Any
@@ -7,16 +7,17 @@ from vla_rl.errors import MachineError, require_extra
 from vla_rl.machine.gpus import count_gpus
 from vla_rl.utils.checks import Finding
 
-from ..graphics import frame_drawn
+from ..graphics import check_test_frame
 from .checkout import Checkout
+from .vulkan import require_sapien
 
 
 def make_scene() -> Finding:
-    """Finds the device and draws nothing, since a first frame takes ten seconds or more on the CPU."""
+    """Finds the device and renders nothing, since a first frame takes ten seconds or more on the CPU."""
     return Finding("ok", f"SAPIEN made a scene on {_scene().render_system.device.name}.")
 
 
-def draw_frame(shader: str | None) -> Finding:
+def render_frame(shader: str | None) -> Finding:
     require_extra("sapien", "robotwin")
     import sapien
 
@@ -30,12 +31,11 @@ def draw_frame(shader: str | None) -> Finding:
     camera = scene.add_camera("eye", width=64, height=64, fovy=1.0, near=0.1, far=10)
     scene.update_render()
     camera.take_picture()
-    return frame_drawn(camera.get_picture("Color"), scene.render_system.device.name)
+    return check_test_frame(camera.get_picture("Color"), scene.render_system.device.name)
 
 
 def check_installation() -> Finding:
-    require_extra("sapien", "robotwin")
-    require_extra("toppra", "robotwin")
+    require_sapien()
     root = Checkout.find().root
     if missing := [name for name in ("objects", "embodiments") if not (root / "assets" / name).is_dir()]:
         return Finding("failed", f"{root}/assets lacks {', '.join(missing)}.")

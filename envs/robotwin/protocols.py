@@ -15,7 +15,7 @@ _ROBOTS_OF_DATA = {"aloha_agilex": STOCK_ROBOT, "piper": TWO_PIPERS}
 
 
 class _FromTaskConfig(list[str]):
-    """The robot of RoboTwin's own protocols. They run whichever the task config names, so this one gives way."""
+    """The robot of RoboTwin's own protocols. It is only a default: a robot in the task config overrides it."""
 
 
 def published_protocols(task: str) -> dict[str, dict[str, Any]]:
@@ -55,7 +55,7 @@ def choose_settings(settings: RoboTwinSettings, suggested: dict[str, Any]) -> di
     name = chosen.get("env.task_config", settings.task_config)
     try:
         checkout = Checkout.find(settings.root)
-    except MachineError:  # only a dry run gets further, and its config must not settle what the file may state
+    except MachineError:  # only a dry run gets further, and its config must leave open what the file may set
         stated = () if name in STOCK_SCENES else ("env.embodiment", "env.instruction_type", "env.max_steps")
         return {key: value for key, value in chosen.items() if key not in stated}
 
@@ -79,7 +79,7 @@ def robot_of_demonstrations(name: str, given: list[str] | None, of_task_config: 
         return _ROBOTS_OF_DATA[name]
     if stated is None:
         raise InputError(
-            f"The demonstrations are of the robot {name}, by their folder's name. Say how its arms stood, as "
+            f"The demonstrations are of the robot {name}, by their folder's name. Give the placement of its arms as "
             "env.embodiment=[left,right,metres], with the names in RoboTwin's _embodiment_config.yml."
         )
     if name not in spell_embodiment(stated).lower().replace("-", "_"):
@@ -94,12 +94,12 @@ def robot_of_demonstrations(name: str, given: list[str] | None, of_task_config: 
 def _choose_robot(config: TaskConfig, suggested: Any) -> list[str]:
     if suggested is None or isinstance(suggested, _FromTaskConfig):
         return list(map(str, config.required_embodiment()))
-    policys = parse_embodiment(suggested)
-    if config.embodiment and config.embodiment != policys and not config.is_stock:
-        ours, theirs = spell_embodiment(config.embodiment), spell_embodiment(policys)
+    of_policy = parse_embodiment(suggested)
+    if config.embodiment and config.embodiment != of_policy and not config.is_stock:
+        ours, theirs = spell_embodiment(config.embodiment), spell_embodiment(of_policy)
         raise InputError(
             f"{config.file} asks for the robot {ours}, but the checkpoint's record or its protocol (eval.protocol) has "
             f"{theirs}. A policy cannot drive another robot's arms. Correct the file, or choose one with "
             f"env.embodiment={ours} or env.embodiment={theirs}."
         )
-    return list(map(str, policys))
+    return list(map(str, of_policy))

@@ -1,4 +1,4 @@
-"""Finds scene seeds that can be played, in parallel: for `vla-rl seeds`, and for a job that has no seed lists."""
+"""Finds usable scene seeds, in parallel: for `vla-rl seeds`, and for a job that has no seed lists."""
 
 import collections
 import contextlib
@@ -26,7 +26,7 @@ from vla_rl.utils.lifetime import die_with_parent
 from .checkout import Checkout
 from .seeds import FORMAT_VERSION, read_seeds
 
-_TRIES_A_SEED = 20  # so that a task that can never pass ends
+_TRIES_PER_SEED = 20  # so that screening ends even if no seed can pass
 _CHILD = f"import sys; from {__name__} import main; main(*sys.argv[1:])"
 
 
@@ -51,7 +51,7 @@ def screen(
 ) -> None:
     """Writes to `output` the first `count` seeds from `first` on that pass, whatever the number of workers.
 
-    A `cached` list is screened by the expert, and goes on from the seeds that it already has.
+    A `cached` list is screened by the expert, and continues from the seeds that it already has.
     """
     task = env_arguments["task"]
     if not cached and task in _lists(output):
@@ -115,7 +115,7 @@ def _extend(
         "success_seeds": passed,
         "failures": failures,
     }
-    seeds = range(passed[-1] + 1 if passed else first, min(first + count * _TRIES_A_SEED, 2**32))
+    seeds = range(passed[-1] + 1 if passed else first, min(first + count * _TRIES_PER_SEED, 2**32))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), die_with_parent)
     try:
         with console.progress("screening", count, "seed", len(passed)) as bar:
@@ -172,5 +172,5 @@ def _verdict(arguments: str, by_expert: bool, seed: int) -> str | None:
     except Exception as error:  # cuRobo has many kinds, such as for a GPU that is absent or full
         raise RunError(
             f"Screening the seed {seed} failed: {type(error).__name__}: {error}\nRoboTwin's expert needs a working "
-            "cuRobo and a GPU. A job can do without: give it seed lists, or set env.screen_seeds=false."
+            "cuRobo and a GPU. To run without it, give seed lists, or set env.screen_seeds=false."
         ) from None

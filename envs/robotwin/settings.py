@@ -25,28 +25,28 @@ class RoboTwinSettings(EnvSettings):
     task: roles.Env[str]
     """RoboTwin: the task, such as place_container_plate."""
     root: roles.Location[UserPath | None] = None
-    """RoboTwin: your checkout. Default: $ROBOTWIN_ROOT."""
+    """RoboTwin: the path of your RoboTwin checkout. Default: $ROBOTWIN_ROOT."""
     task_config: roles.Env[str] = "demo_clean"
-    """RoboTwin: a task config in your checkout, such as demo_clean or demo_randomized. Default: as eval.protocol."""
+    """RoboTwin: a task config in your checkout, such as demo_clean or demo_randomized. Default: from eval.protocol."""
     embodiment: roles.Env[Annotated[CommaList[str], AfterValidator(_spelt_out)] | None] = None
-    """RoboTwin: aloha-agilex, piper or [left,right,metres]. Default: the checkpoint's, else the task config's."""
+    """RoboTwin: the robot: aloha-agilex, piper or [left,right,metres]. Default: from the checkpoint or task config."""
     shader: roles.Env[Shader | None] = None
-    """RoboTwin: rt (ray tracing, as published) or default (raster). Default: rt on GPUs, default on the CPU."""
+    """RoboTwin: rt (ray tracing, as in published scores) or default (rasterisation). Default: rt only on a GPU."""
     chunk_mode: roles.Env[ChunkMode] = "per_action"
-    """RoboTwin: per_action stops at each action, as RoboTwin does; spline is one motion a chunk, as SimpleVLA-RL's."""
+    """RoboTwin: per_action (the arm stops after each action), or spline (one motion per chunk, as in SimpleVLA-RL)."""
     horizons: roles.Operation[Horizons | None] = None
-    """RoboTwin: whose horizon env.max_steps defaults to: robotwin or simplevla. Default: as eval.protocol."""
+    """RoboTwin: the source of the default env.max_steps: robotwin or simplevla. Default: from eval.protocol."""
     instruction_type: roles.Env[InstructionType | None] = None
-    """RoboTwin: the instructions of scored scenes, seen or unseen. Default: the task config's, else the protocol's."""
+    """RoboTwin: evaluate with the seen or the unseen instructions. Default: from the task config, or eval.protocol."""
     train_instruction_type: roles.TrainingScenes[InstructionType] = "seen"
-    """RoboTwin: the pool of instructions for the training scenes."""
+    """RoboTwin: train with the seen or the unseen instructions."""
     train_textures: roles.TrainingScenes[Textures] = "seen"
-    """RoboTwin: the backgrounds of randomised training scenes. Scored scenes have the unseen ones."""
+    """RoboTwin: background textures of randomised training scenes: seen or unseen. Evaluation always uses unseen."""
     train_seeds: roles.Location[UserPath | None] = None
-    """RoboTwin: a JSON list of screened training seeds. Default: from 100000 on."""
+    """RoboTwin: a JSON file of screened training seeds, as `vla-rl seeds` writes it. Default: seeds from 100000 up."""
     eval_seeds: roles.Location[UserPath | None] = None
-    """RoboTwin: a JSON list of screened seeds to score. Default: from 100100000 on."""
+    """RoboTwin: a JSON file of screened evaluation seeds. Default: seeds from 100100000 up."""
     screen_seeds: roles.TrainingScenes[bool | None] = None
-    """RoboTwin: without a list, keep only seeds that its expert solves. Default: true where cuRobo is installed."""
+    """RoboTwin: without a seed file, use only seeds that its expert solves. Default: true if cuRobo is installed."""
     allow_seed_overlap: roles.Operation[bool] = False
-    """RoboTwin: go on although a validation seed is also a training seed. Results then carry a warning."""
+    """RoboTwin: allow evaluation seeds that are also training seeds. The results then include a warning."""

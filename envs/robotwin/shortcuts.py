@@ -1,4 +1,4 @@
-"""Spares RoboTwin's control loop the work that it repeats. Every state and frame stays the same."""
+"""Skips redundant work in RoboTwin's control loop. Every state and frame stays the same."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from unittest import mock
 
 @contextlib.contextmanager
 def without_repeats(task: Any) -> Iterator[None]:
-    """While actions are played, and no frame is drawn."""
+    """Use it while actions are executed and no frame is rendered."""
     robot, scene = task.robot, task.scene
     compensate, step, compensated = robot._entity_qf, scene.step, set[int]()
 
     def compensate_once(entity: Any) -> None:
-        """RoboTwin works out a robot's gravity up to eight times between two physics steps."""
+        """RoboTwin computes a robot's gravity compensation up to eight times between two physics steps."""
         if id(entity) not in compensated:
             compensated.add(id(entity))
             compensate(entity)
@@ -22,7 +22,7 @@ def without_repeats(task: Any) -> Iterator[None]:
         compensated.clear()
         step()
 
-    # It tells the renderer of every physics step. Under flickering light, that also draws the lights' colours.
+    # RoboTwin updates the renderer at every physics step. With flickering light, that also samples random colours.
     update_render = task._update_render if task.crazy_random_light else lambda: None
     with (
         mock.patch.object(robot, "_entity_qf", compensate_once),

@@ -1,4 +1,4 @@
-"""The way SimpleVLA-RL and RLinf play a chunk: one motion through all its waypoints, with no stop at each.
+"""How SimpleVLA-RL and RLinf execute a chunk: one motion through all its waypoints, with no stop at each.
 
 Their policies were trained and scored on these dynamics, so the quirks are kept.
 """
@@ -19,7 +19,7 @@ _STEPS_AT_REST = 50
 class _Motion:
     side: str
     targets: list[tuple[np.ndarray, np.ndarray]]  # positions and velocities; none if the arm stays
-    gripper: np.ndarray  # one value a physics step
+    gripper: np.ndarray  # one value per physics step
     done: int = 0
 
     @property
@@ -33,7 +33,7 @@ class _Motion:
         self.done += 1
 
 
-def play_spline(task: Any, actions: np.ndarray) -> bool:
+def execute_spline(task: Any, actions: np.ndarray) -> bool:
     """Returns whether the task succeeded, which is tested after every physics step."""
     robot = task.robot
     now = robot.get_left_arm_jointState(), robot.get_right_arm_jointState()
@@ -60,7 +60,7 @@ def _plan(side: str, path: np.ndarray) -> _Motion:
         _, positions, velocities, _, _ = Timing().TOPP(np.array(waypoints), _PHYSICS_STEP)
     except (RuntimeError, ValueError):  # RoboTwin holds an arm whose path cannot be timed
         positions = velocities = []
-    # A long motion is thinned and keeps its velocity targets, so it runs faster than it was timed.
+    # A long motion is subsampled but keeps its velocity targets, so it runs faster than it was timed.
     kept = np.linspace(0, len(positions) - 1, _MOST_STEPS).astype(int) if len(positions) > _MOST_STEPS else None
     targets = [(positions[i], velocities[i]) for i in (range(len(positions)) if kept is None else kept)]
 

@@ -1,4 +1,4 @@
-"""RoboTwin as the core sees it: one task a run, whose trials are scene seeds."""
+"""RoboTwin as the core sees it: one task per run, whose trials are scene seeds."""
 
 import functools
 import hashlib
@@ -113,18 +113,14 @@ class RoboTwinSuite(Suite):
             return self._training_scene(seed)
         return Scene(seed, {"instruction_type": pool} if pool else {})
 
+    @property
+    def spare_scenes(self) -> int:
+        return len(self._spare_seeds)
+
     def held_out_scene(self, task: int, trial: int) -> Scene:
-        """The training list's seeds after the pool, and when those run out, the pool's own from its end."""
-        if trial < len(self._spare_seeds):
+        if trial < self.spare_scenes:
             return self._training_scene(self._spare_seeds[trial])
-        return self.scene("train", task, self.scene_count("train") - 1 - (trial - len(self._spare_seeds)))
-
-    def held_out_count(self, wanted: int) -> int:
-        spare = len(self._spare_seeds)
-        return min(wanted, max(spare, (self.scene_count("train") + spare) // 5))
-
-    def training_count(self, held_out: int) -> int:
-        return self.scene_count("train") - max(held_out - len(self._spare_seeds), 0)
+        return super().held_out_scene(task, trial)
 
     def scene_count(self, split: Split) -> int:
         listed = len(self._seeds[split].seeds)
@@ -133,17 +129,16 @@ class RoboTwinSuite(Suite):
     def fit_trials(self, wanted: int) -> int:
         return min(wanted, self.scene_count("validation"))  # a seed list is the user's own choice of size
 
-    def screen_seeds(self, split: Split, first: int | None, count: int, workers: int, output: Path) -> None:
-        first, arguments = UNSCREENED[split].start if first is None else first, self._screening_arguments()
-        screening.screen(
-            self.settings.python, arguments, first, count, workers or self._workers(), output, cached=False
-        )
+    def screen_seeds(self, split: Split, first: int | None, count: int, workers: int | None, output: Path) -> None:
+        """For `vla-rl seeds`."""
+        first, workers = UNSCREENED[split].start if first is None else first, workers or self._workers()
+        screening.screen(self.settings.python, self._screening_arguments(), first, count, workers, output, cached=False)
 
     def actor_environment(self) -> dict[str, str]:
-        # Asked in the rank, whose mask Ray has narrowed to its own card. SAPIEN draws on a card that CUDA can see.
-        card = os.environ.get("CUDA_VISIBLE_DEVICES")
+        # This runs in the rank, where Ray has made only its own GPU visible. SAPIEN renders on a GPU that CUDA sees.
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
         checkout = Checkout.find(self.settings.root).environment() if self.settings.root else {}
-        return checkout | ({"CUDA_VISIBLE_DEVICES": card} if card else {})
+        return checkout | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
 
     def protocols(self) -> dict[str, dict[str, Any]]:
         published, name = protocols.published_protocols(self.settings.task), self.settings.task_config
@@ -220,7 +215,7 @@ class RoboTwinSuite(Suite):
             ours, stated = spell_embodiment(self._embodiment), spell_embodiment(config.embodiment)
             found.append(f"env.embodiment={ours} replaces the robot {stated} that {config.file.name} asks for.")
         if not self._was_screened_here(listed := self._seeds["train"]):
-            found.append(f"The training seeds were screened on {listed.screened_on}, so they are other scenes here.")
+            found.append(f"The training seeds were screened on {listed.screened_on}, so they give other scenes here.")
         if self.settings.allow_seed_overlap and (shared := self._overlap(trials)):  # else `prepare` has refused it
             found.append(f"{len(shared)} validation seeds are training seeds too.")
         return found
@@ -275,7 +270,7 @@ class RoboTwinSuite(Suite):
         if not self.settings.allow_seed_overlap and (shared := self._overlap(trials)):
             raise InputError(
                 f"{len(shared)} validation seeds are training seeds too, such as {shared[0]}. Give env.train_seeds and "
-                "env.eval_seeds lists that are apart, or set env.allow_seed_overlap=true."
+                "env.eval_seeds lists that do not overlap, or set env.allow_seed_overlap=true."
             )
 
     def _overlap(self, trials: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Stands in for cuRobo and mplib. Joint targets need no motion planner, only a timing of the path."""
+"""Replaces cuRobo and mplib. Joint targets need no motion planner, only a time parameterisation of the path."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ class Timing:
         return {"num_step": steps, "per_step": (target - now) / steps, "result": np.linspace(now, target, steps)}
 
     def TOPP(self, path: np.ndarray, step: float, verbose: bool = False) -> tuple[Any, ...]:
-        """The quickest run along a spline, within mplib's default limits of 1 rad/s and 1 rad/s² a joint."""
+        """The fastest trajectory along a spline, within mplib's default limits of 1 rad/s and 1 rad/s² per joint."""
         trajectory = _quickest(tuple(map(tuple, path)))
         if trajectory is None:
             raise RuntimeError("This path cannot be timed.")
@@ -37,7 +37,7 @@ def _quickest(path: tuple[tuple[float, ...], ...]) -> Any:
 
 @functools.cache
 def _limits(joints: int) -> tuple[Any, Any]:
-    """Kept, since toppra spends a third of a path's time on describing these in words."""
+    """Cached, because toppra spends a third of its time per path on formatting descriptions of these."""
     from toppra import constraint
 
     return constraint.JointVelocityConstraint(np.ones(joints)), constraint.JointAccelerationConstraint(np.ones(joints))

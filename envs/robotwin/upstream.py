@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import importlib
-import importlib.util
 import io
 import os
 import random
@@ -18,6 +17,7 @@ from unittest import mock
 import yaml
 
 from vla_rl.errors import InputError
+from vla_rl.utils.importing import import_file
 
 from .checkout import Checkout
 from .timing import Timing
@@ -46,7 +46,7 @@ class Upstream:
         self._keeps_the_renderer_alive = sapien.render.RenderMaterial()
 
     def new_task(self, arguments: dict[str, Any], seed: int, shader: str, with_planner: bool = False) -> Any:
-        """A scene that is ready to play. Call it `inside`."""
+        """A task whose scene is set up. Call it within `inside()`."""
         import sapien
 
         if with_planner and self._robots.CuroboPlanner is None:
@@ -116,8 +116,8 @@ class Upstream:
             for name, value in self.checkout.environment().items():
                 if os.environ.get(name) != value:
                     os.environ[name] = value
-            if self.checkout.package == "envs":
-                _import_file("envs", self.checkout.code / "envs" / "__init__.py")
+            if self.checkout.package == "envs":  # not through sys.path, where `envs` could be anyone's
+                import_file("envs", self.checkout.code / "envs" / "__init__.py")
             try:
                 self._import("robot")
             except ImportError as error:
@@ -136,7 +136,7 @@ class Upstream:
     def _import_instructions(self) -> ModuleType:
         description = self.checkout.code / "description"
         name = "utils/generate_episode_instructions.py" if self.checkout.package == "envs" else "instructions.py"
-        return _import_file("_robotwin_instructions", description / name)
+        return import_file("_robotwin_instructions", description / name)
 
 
 @functools.cache
@@ -144,7 +144,7 @@ def load(checkout: Checkout) -> Upstream:
     if checkout.package in sys.modules:
         raise InputError(
             f"This process has already imported a package called {checkout.package!r}, the name that RoboTwin needs. "
-            "Use one checkout a process, and rename any package of your own by that name."
+            "Use one checkout per process, and rename any package of your own by that name."
         )
     return Upstream(checkout)
 
@@ -186,13 +186,4 @@ def _set_no_planner(robot: Any, scene: Any = None) -> None:
 def _placeholder(name: str) -> ModuleType:
     module = ModuleType(name)
     vars(module).update(SapienPlanner=None, SapienPlanningWorld=None)
-    return module
-
-
-def _import_file(name: str, file: Path) -> ModuleType:
-    """Without touching sys.path, where `envs` could be anyone's."""
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
     return module

@@ -1,4 +1,4 @@
-"""SAPIEN draws with Vulkan, and without a driver it may crash the process that asks."""
+"""SAPIEN renders with Vulkan, and without a driver it may crash the process that asks."""
 
 import functools
 
@@ -25,7 +25,7 @@ def frame_check(shader: str | None) -> Check:
     """Without a shader, it takes the one that a job here would."""
     return Check(
         "vulkan",
-        f"{_PROBES}:draw_frame",
+        f"{_PROBES}:render_frame",
         _FIX,
         (shader,),
         deadline=300,

@@ -1,4 +1,4 @@
-"""Pictures without GL: one ray a pixel."""
+"""Renders without OpenGL, by casting one ray per pixel."""
 
 import functools
 
@@ -17,7 +17,7 @@ def wrist_view(model: mujoco.MjModel, data: mujoco.MjData, origin: np.ndarray, s
     """Straight down. Nearer is brighter, which shows the policy its height."""
     geoms, distances = _cast(model, data, origin, _rays(size, 85, (0, 0, -1), (0, 1, 0)), scenery=False)
     colours = model.geom_rgba[geoms, :3] * np.clip(1.05 - 2 * distances, 0.3, 1)[:, None]
-    return _picture(colours, geoms)
+    return _image(colours, geoms)
 
 
 def room_view(model: mujoco.MjModel, data: mujoco.MjData, size: int) -> np.ndarray:
@@ -32,7 +32,7 @@ def room_view(model: mujoco.MjModel, data: mujoco.MjData, size: int) -> np.ndarr
     rows, face = np.arange(len(geoms)), np.abs(local).argmax(axis=1)
     lit = 0.6 + 0.46 * np.clip(axes[rows, :, face] @ _LIGHT * np.sign(local[rows, face]), 0, 1)
     tiles = 1.05 + 0.05 * (np.floor(points[:, :2] / 0.05).sum(axis=1) % 2)
-    return _picture(model.geom_rgba[geoms, :3] * np.where(geoms == model.geom("table").id, tiles, lit)[:, None], geoms)
+    return _image(model.geom_rgba[geoms, :3] * np.where(geoms == model.geom("table").id, tiles, lit)[:, None], geoms)
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def _cast(
     return geoms, distances
 
 
-def _picture(colours: np.ndarray, geoms: np.ndarray) -> np.ndarray:
+def _image(colours: np.ndarray, geoms: np.ndarray) -> np.ndarray:
     colours[geoms < 0] = _SKY
     size = round(len(geoms) ** 0.5)
     return (colours.clip(0, 1) * 255).astype(np.uint8).reshape(size, size, 3)

@@ -12,7 +12,7 @@ from vla_rl.suite import StepResult, checked_actions, task_index
 from . import camera, world
 from .tasks import CAMERA_OFFSET, COLOURS, IMAGE_SIZE, MAX_STEPS, STACK_TASKS, TASKS
 
-STRIDE = 0.02  # metres that an action of 1 asks for
+STRIDE = 0.02  # target displacement in metres for an action of 1
 _SUBSTEPS = 6
 _LIFTED = 0.07
 _VIDEO_SIZE = 320
@@ -48,12 +48,12 @@ class TabletopEnv(gymnasium.Env):
 
     @property
     def colours(self) -> list[str]:
-        """Those that the task names."""
+        """The colours that the task names."""
         return [word for word in self._tasks[self.task].split("_") if word in COLOURS]
 
     @property
     def target(self) -> np.ndarray:
-        """Where the block to pick up is."""
+        """The position of the block to pick up."""
         return self._named[0][:3].copy()
 
     def reset(
@@ -73,7 +73,7 @@ class TabletopEnv(gymnasium.Env):
         return self.step_chunk([action])
 
     def step_chunk(self, actions: Any) -> StepResult:
-        """Plays the actions until the episode ends, and draws once. `info["steps"]` counts those played."""
+        """Executes the actions until the episode ends, and renders once. `info["steps"]` counts those executed."""
         before = self._steps
         for action in checked_actions(actions, 4).clip(-1, 1):
             self.data.ctrl[:3] = self.data.qpos[:3] + STRIDE * action[:3]
@@ -124,7 +124,7 @@ class StackEnv(TabletopEnv):
 
     @property
     def base(self) -> np.ndarray:
-        """Where the block to build on is."""
+        """The position of the bottom block."""
         return self._named[1][:3].copy()
 
     def _instruction(self) -> str:

@@ -6,7 +6,7 @@ from . import world
 from .env import STRIDE, StackEnv, TabletopEnv
 
 _HOVER = 0.06  # the fingertips clear the blocks at this height
-_CARRY = 0.08  # and at this one, a block that is held
+_CARRY = 0.08  # a grasped block clears the others at this height
 _OPEN, _CLOSE = -1.0, 1.0
 
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from vla_rl.config import roles
 from vla_rl.config.schema import EnvSettings
 from vla_rl.platforms import RobotPlatform
-from vla_rl.suite import Scene, Split, Suite
+from vla_rl.suite import UNLIMITED, Scene, Split, Suite
 
 from .tasks import CAMERA_OFFSET, IMAGE_SIZE, MAX_STEPS, STACK_MAX_STEPS, STACK_TASKS, TASKS
 
@@ -24,12 +24,12 @@ PLATFORM = RobotPlatform(
     image_size=IMAGE_SIZE,
     bounds="min_max",
 )
-_EXPERT_NOISE = 0.2  # shaky demonstrations also show how to recover
+_EXPERT_NOISE = 0.2  # noisy demonstrations also show how to recover
 
 
 class TabletopSettings(EnvSettings):
     camera_offset: roles.Env[float] = Field(default=CAMERA_OFFSET, ge=-0.05, le=0.05)
-    """Tabletop: how far the camera is from where the demonstrations had it, in metres along both x and y."""
+    """Tabletop: the camera's shift from its position in the demonstrations, in metres along both x and y."""
 
 
 class TabletopSuite(Suite):
@@ -43,7 +43,7 @@ class TabletopSuite(Suite):
     actor_memory_gib = 0.125
     chunk_stops_at_success = True
     packages = ("mujoco",)
-    _has_endless_scenes = True
+    spare_scenes = UNLIMITED
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
         from .env import TabletopEnv
@@ -78,7 +78,7 @@ class StackSuite(TabletopSuite):
     default_checkpoint = Path(__file__).parent / "stack_checkpoint"
 
     def protocols(self) -> dict[str, dict[str, Any]]:
-        return {"default": {"env.camera_offset": 0.01}}  # stacking forgives less than picking does
+        return {"default": {"env.camera_offset": 0.01}}  # stacking needs more precision than picking
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
         from .env import StackEnv

@@ -6,4 +6,4 @@ MAX_STEPS = 32
 STACK_TASKS = ("stack_red_on_green", "stack_blue_on_yellow")
 STACK_MAX_STEPS = 48
 IMAGE_SIZE = 32
-CAMERA_OFFSET = 0.0175  # the demonstrations had none, which is why the shipped policy half works
+CAMERA_OFFSET = 0.0175  # the demonstrations had none, so the shipped policy often fails

@@ -16,18 +16,18 @@ class Aloha(gymnasium.Wrapper):
         spaces = env.observation_space
         self.observation_space = gymnasium.spaces.Dict(images=spaces["pixels"], proprio=spaces["agent_pos"])
         self.physics, task = env.unwrapped._env.physics, env.unwrapped._env.task
-        # gym-aloha draws three large pictures a step. One small one will do.
+        # gym-aloha renders three large images per step. One small image is enough.
         task.get_observation = lambda p: {"qpos": task.get_qpos(p), "images": {"top": p.render(96, 128, "top")}}
 
     def reset(self, **arguments):
-        seen, _ = self.env.reset(**arguments)
-        return {"images": seen["pixels"], "proprio": seen["agent_pos"]}, {"instruction": "pick up the red block"}
+        obs, _ = self.env.reset(**arguments)
+        return {"images": obs["pixels"], "proprio": obs["agent_pos"]}, {"instruction": "pick up the red block"}
 
     def step(self, action):
-        seen, stage, *rest = self.env.step(action)  # its info has is_success
-        places = self.physics.named.data.xpos
-        reward = stage - np.linalg.norm(places["vx300s_right/gripper_link"] - places["box"])  # nearer is better
-        return {"images": seen["pixels"], "proprio": seen["agent_pos"]}, reward, *rest
+        obs, stage, *rest = self.env.step(action)  # its info has is_success
+        positions = self.physics.named.data.xpos
+        reward = stage - np.linalg.norm(positions["vx300s_right/gripper_link"] - positions["box"])  # nearer is better
+        return {"images": obs["pixels"], "proprio": obs["agent_pos"]}, reward, *rest
 
 
 class GymAlohaSuite(Suite):

@@ -12,7 +12,7 @@ from vla_rl.driver.evaluate import _specs
 from vla_rl.driver.results import score
 from vla_rl.episode import Outcome
 from vla_rl.runs.retention import best_step, last_good_step
-from vla_rl.suite import open_suite
+from vla_rl.suite import held_out_count, open_suite, training_count
 
 
 class Seeded(Suite):
@@ -20,7 +20,7 @@ class Seeded(Suite):
 
 
 class Listed(Seeded):
-    """Its starts come from two lists, whose ends must not be passed."""
+    """Its initial states come from two lists, whose ends must not be passed."""
 
     def scene(self, split, task, trial):
         return Scene({"train": range(40), "validation": range(100, 160)}[split][trial], {"task": task})
@@ -32,9 +32,10 @@ class Listed(Seeded):
 @given(st.sampled_from([Seeded, Listed]), st.integers(1, 60), st.integers(1, 60))
 def test_held_out_scenes_are_neither_trained_on_nor_scored(kind, pool, trials):
     suite = kind(EnvSettings(suite="mine", train_scenes=pool))
-    count = suite.held_out_count(trials)
+    config = load_config("tabletop", [f"eval.trials={trials}"])
+    count = held_out_count(config, suite)
     scenes = [suite.held_out_scene(task, trial) for task in (0, 1) for trial in range(count)]
-    for split, many in (("train", suite.training_count(count)), ("validation", trials)):
+    for split, many in (("train", training_count(config, suite)), ("validation", trials)):
         assert many > 0
         scenes += [suite.scene(split, task, trial) for task in (0, 1) for trial in range(many)]
     assert len(set(map(repr, scenes))) == len(scenes) and (count > 0 or pool < 5)

@@ -1,4 +1,4 @@
-"""Properties of the image steps. tests/model/test_goldens.py compares them with TensorFlow's output."""
+"""Properties of the image transforms. tests/model/test_goldens.py compares them with TensorFlow's output."""
 
 import numpy as np
 from hypothesis import given

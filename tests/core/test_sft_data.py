@@ -15,7 +15,6 @@ from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import dotted, load_config
-from vla_rl.demonstrations import statistics as surveying
 from vla_rl.demonstrations.augment import prepare_augmented, recolour
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
 from vla_rl.demonstrations.loader import Loader
@@ -35,22 +34,20 @@ CONFIG = load_config("tabletop", ["model.num_images=1"])
 
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tapes")
+    folder = tmp_path_factory.mktemp("recordings")
     specs = [EpisodeSpec(i, "train", i % 4, i, (0, i), recording=folder / str(i), by_expert=True) for i in range(12)]
     replies, _ = EnvActor(dotted(CONFIG), PLATFORM, PLATFORM.preprocessor).serve(dict(enumerate(specs)))
     assert all(reply.success for reply in replies.values())
     return [spec.recording for spec in specs]
 
 
-def test_a_policys_tape_replays_in_the_simulator(tmp_path):
+def test_a_policys_recording_replays_in_the_simulator(tmp_path):
     """So each action is beside the frame and the state from before it."""
-    spec, host = (
-        EpisodeSpec(0, "train", 2, 5, recording=tmp_path / "tape"),
-        EnvActor(dotted(CONFIG), PLATFORM, PLATFORM.preprocessor),
-    )
+    spec = EpisodeSpec(0, "train", 2, 5, recording=tmp_path / "episode")
+    actor = EnvActor(dotted(CONFIG), PLATFORM, PLATFORM.preprocessor)
     chunks = np.random.default_rng(0).uniform(-1, 1, (8, 4, 4)).astype(np.float32)
-    for order in [spec, *chunks]:
-        host.serve({0: order})
+    for command in [spec, *chunks]:
+        actor.serve({0: command})
     episode, suite = RecordedEpisodes("", ["wrist"], [spec.recording])[0], open_suite(CONFIG.env)
     env = suite.make_env(2, ["wrist"])
     seen, info = suite.scene("train", 2, 5).reset(env)
@@ -66,9 +63,9 @@ def test_an_epoch_has_every_step_and_can_begin_anywhere(lengths, seed, epoch):
     episodes = [(3 * row, length) for row, length in enumerate(lengths)]
     order, count = Order(episodes, seed), sum(-(-length // WINDOW) for length in lengths)
     visits = [order[position] for position in range((epoch + 1) * count)][-count:]
-    drawn = Counter((visit.episode, step) for visit in visits for step in visit.steps)
-    assert drawn.keys() == {(index, step) for index, length in episodes for step in range(length)}
-    assert drawn.total() - len(drawn) < WINDOW * len(lengths)
+    sampled = Counter((visit.episode, step) for visit in visits for step in visit.steps)
+    assert sampled.keys() == {(index, step) for index, length in episodes for step in range(length)}
+    assert sampled.total() - len(sampled) < WINDOW * len(lengths)
     assert Order(episodes, seed)[(epoch + 1) * count - 1] == visits[-1]
 
 
@@ -95,7 +92,7 @@ def test_statistics_are_those_of_the_training_episodes(recordings, monkeypatch):
     found = compute_statistics(data, sft, platform)
     assert len(found.held_out) == 3 and all(starts == len(data[i].actions) - 3 for i, starts in found.training)
     assert found.statistics["action"]["mask"] == [True, True, True, False]
-    monkeypatch.setattr(surveying, "_QUANTILE_ROWS", 40)
+    monkeypatch.setattr("vla_rl.demonstrations.statistics._QUANTILE_ROWS", 40)
     sampled = compute_statistics(data, sft, platform).statistics
     for part, field in (("action", "actions"), ("proprio", "proprio")):
         rows = np.concatenate([getattr(data[index], field) for index, _ in found.training]).astype(float)

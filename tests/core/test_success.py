@@ -64,10 +64,10 @@ def config_of(tmp_path):
     return lambda name: load_config(f"{tmp_path}/mine.py:{name}")
 
 
-def play(host, task):
-    reply, steps = host.serve({0: EpisodeSpec(0, "validation", task, 0)})[0][0], 0
+def roll_out(actor, task):
+    reply, steps = actor.serve({0: EpisodeSpec(0, "validation", task, 0)})[0][0], 0
     while not reply.done:
-        reply = host.serve({0: np.zeros((4, 1))})[0][0]
+        reply = actor.serve({0: np.zeros((4, 1))})[0][0]
         steps += reply.steps
     return reply.success, steps
 
@@ -79,21 +79,21 @@ def play(host, task):
 def test_the_first_success_counts_unless_the_suite_asks_for_the_last_step(config_of, name, outcomes):
     suite = open_suite((config := config_of(name)).env)
     assert [
-        play(EnvActor(dotted(config), suite.platform, suite.platform.preprocessor), task) for task in (0, 1)
+        roll_out(EnvActor(dotted(config), suite.platform, suite.platform.preprocessor), task) for task in (0, 1)
     ] == outcomes
     failed = [[check for check, problem in TaskCheck(suite, suite.platform, task).run() if problem] for task in (0, 1)]
     assert failed == [[] if success else ["expert"] for success, _ in outcomes]
 
 
-def test_whole_chunks_are_played_once_the_env_has_terminated_at_a_success(config_of):
+def test_whole_chunks_are_executed_once_the_env_has_terminated_at_a_success(config_of):
     config = config_of("Ends")
-    host = EnvActor(dotted(config), open_suite(config.env).platform, open_suite(config.env).platform.preprocessor)
-    assert play(host, 0) == play(host, 0) == (True, 6)
-    assert host._slots[0].env.chunks == 2
+    actor = EnvActor(dotted(config), open_suite(config.env).platform, open_suite(config.env).platform.preprocessor)
+    assert roll_out(actor, 0) == roll_out(actor, 0) == (True, 6)
+    assert actor._slots[0].env.chunks == 2
     mixed = EnvActor(
         dotted(config_of("Mixed")), open_suite(config.env).platform, open_suite(config.env).platform.preprocessor
     )
-    assert [play(mixed, task) for task in (0, 1, 0)] == [(True, 6)] * 3
+    assert [roll_out(mixed, task) for task in (0, 1, 0)] == [(True, 6)] * 3
 
 
 META_WORLD = """
@@ -107,7 +107,7 @@ from vla_rl.algorithms.groups import Batch, sample_groups
 config = load_config({suite!r}, ["algorithm.group_size=4", "train.groups=1", "env.max_steps=80"])
 suite = open_suite(config.env)
 batch = Batch(sample_groups([0], 9, 4, 0), config)
-host = EnvActor(dotted(config), suite.platform, suite.platform.preprocessor)
+actor = EnvActor(dotted(config), suite.platform, suite.platform.preprocessor)
 env = suite.make_env(0, [])
 found = []
 # The scripted policy reaches the goal and stays, reaches it and leaves, stops just short of it, or does nothing.
@@ -119,9 +119,9 @@ for spec, style in zip(batch.first_episodes(), ["stays", "leaves", "hovers", "id
         still = style == "idles" or (style == "hovers" and near)
         actions.append(np.zeros(4) if still else np.ones(4) if style == "leaves" and any(flags) else expert()[1])
         flags.append(bool(env.step(actions[-1])[4]["success"]))
-    trajectory, reply = Trajectory(spec), host.serve({{0: spec}})[0][0]
+    trajectory, reply = Trajectory(spec), actor.serve({{0: spec}})[0][0]
     while not reply.done:
-        reply = host.serve({{0: np.array(actions[trajectory.steps :][:4])}})[0][0]
+        reply = actor.serve({{0: np.array(actions[trajectory.steps :][:4])}})[0][0]
         trajectory.chunks.append(Chunk(None, None, reply.reward, reply.steps))
     trajectory.success = reply.success
     batch.add(outcome := trajectory.outcome())

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.config.demos import DemoSettings
-from vla_rl.demonstrations.base import Recording
 from vla_rl.demonstrations.formats import open_demonstrations
+from vla_rl.demonstrations.recordings import Recording
 from vla_rl.platforms import ALOHA, LIBERO
 
 LIBERO_TASKS = {"KITCHEN_SCENE3_turn_on_the_stove": "turn on the stove", "open_the_drawer": "open the drawer"}
@@ -25,7 +25,7 @@ class Truth(NamedTuple):
     frames: dict
 
 
-def picture(number, height, width):
+def image(number, height, width):
     """Red grows to the right and green downwards, and blue tells one frame from the next."""
     rows, columns = np.mgrid[:height, :width]
     blue = np.full((height, width), 20 + number * 47 % 210)
@@ -42,7 +42,7 @@ def episodes(platform=LIBERO, size=(64, 64), lengths=(7, 12, 5, 9)):
         if platform is ALOHA:
             proprio[1:] = actions[:-1]
         frames = {
-            camera: np.stack([picture(step + 2 * view + 3 * number, *size) for step in range(length)])
+            camera: np.stack([image(step + 2 * view + 3 * number, *size) for step in range(length)])
             for view, camera in enumerate(platform.cameras)
         }
         made.append(Truth(*tasks[number * len(tasks) // len(lengths)], actions, proprio, frames))
@@ -124,8 +124,8 @@ def write_robotwin(folder, truths):
         home = folder / truth.task / "demo_clean"
         for part in ("data", "instructions"):
             (home / part).mkdir(parents=True, exist_ok=True)
-        wordings = {"seen": [truth.instruction, f"please {truth.instruction}"], "unseen": ["kept for evaluation"]}
-        (home / f"instructions/episode{9 * number + 2}.json").write_text(json.dumps(wordings))
+        instructions = {"seen": [truth.instruction, f"please {truth.instruction}"], "unseen": ["kept for evaluation"]}
+        (home / f"instructions/episode{9 * number + 2}.json").write_text(json.dumps(instructions))
         with h5py.File(home / f"data/episode{9 * number + 2}.hdf5", "w") as file:
             file["joint_action/vector"] = np.vstack([truth.proprio, truth.actions[-1]]).astype(float)
             for camera, frames in ({"front_camera": truth.frames["left_camera"]} | truth.frames).items():

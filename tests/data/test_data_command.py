@@ -57,7 +57,7 @@ def test_a_missing_video_is_found_though_it_is_not_on_the_sheet(tmp_path, refusa
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--sheet", "v2/sheet.png"], "would lie in the data set"),
+        (["--sheet", "v2/sheet.png"], "would be inside the data set"),
         (["--sheet", "notes.txt"], "does not end in .png"),
         (["--sheet", "file/sheet.png"], "Cannot write"),
         (["--platform", "aloha"], "does not fit the platform aloha"),

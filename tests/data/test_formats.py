@@ -49,7 +49,7 @@ def read_all(path, platform=LIBERO, **keys):
 
 
 @pytest.mark.parametrize("original", [True, False])
-def test_libero_files_give_the_episodes_that_were_played(tmp_path, original):
+def test_libero_files_give_the_episodes_that_were_recorded(tmp_path, original):
     truths = episodes(size=(128, 128))
     folder = layouts.write_libero(tmp_path / "libero_goal", truths, original)
     data = read(folder)
@@ -59,7 +59,7 @@ def test_libero_files_give_the_episodes_that_were_played(tmp_path, original):
     assert len(read(folder, drop_noops=False)[0].actions) == len(truths[0].actions) + original
 
 
-def test_libero_files_of_unknown_making_are_asked_about(tmp_path, libero_files):
+def test_libero_files_of_unknown_origin_are_asked_about(tmp_path, libero_files):
     folder = layouts.write_libero(tmp_path / "rewritten", TRUTH, original=True)
     with pytest.raises(InputError, match=r"demos\.action_offset=1"):
         read(folder)
@@ -68,7 +68,7 @@ def test_libero_files_of_unknown_making_are_asked_about(tmp_path, libero_files):
         read(tmp_path)
 
 
-def test_robotwin_files_give_the_episodes_that_were_played(tmp_path):
+def test_robotwin_files_give_the_episodes_that_were_recorded(tmp_path):
     truths = episodes(ALOHA, (48, 64))
     tree = layouts.write_robotwin(tmp_path / "data", truths)
     assert_same(read(tree, ALOHA), truths, LOSSY)
@@ -166,7 +166,7 @@ def test_what_does_not_fit_is_refused(v2, platform, keys, message):
 
 @pytest.mark.parametrize(("video", "size"), [(False, (64, 64)), (True, (64, 64)), (True, (45, 63))])
 def test_recordings_are_read_back_with_no_setting(tmp_path, monkeypatch, video, size):
-    small = {"_FILE_BYTES": 6000, "_GROUP_BYTES": 500, "_EPISODES_A_FILE": 2, "_CHUNK_FILES": 2}
+    small = {"_FILE_BYTES": 6000, "_GROUP_BYTES": 500, "_EPISODES_PER_FILE": 2, "_CHUNK_FILES": 2}
     for name, value in small.items():
         monkeypatch.setattr(lerobot_writer, name, value)
     monkeypatch.setattr(parquet, "_KEPT_BYTES", 0)
@@ -205,12 +205,11 @@ def test_an_interrupted_write_is_no_data_set_and_is_replaced(tmp_path, v2):
         read(folder)
 
 
-@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from(["RGB", "RGBA", "L", "P"]), st.sampled_from([0, 1, 9]))
-def test_small_png_files_decode_as_pillow_opens_them(height, width, mode, level):
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)).convert(mode)
-    image.save(file := io.BytesIO(), "PNG", compress_level=level)
-    assert bool(source._SMALL_PNG.fullmatch(file.getvalue())) == (mode == "RGB")
-    np.testing.assert_array_equal(source.decode_image(file.getvalue(), ""), Image.open(file).convert("RGB"))
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P"])
+def test_a_png_file_of_any_mode_decodes_to_rgb(mode):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)).convert(mode)
+    image.save(file := io.BytesIO(), "PNG")
+    np.testing.assert_array_equal(source.decode_image(file.getvalue(), ""), image.convert("RGB"))
 
 
 @pytest.mark.parametrize("damage", ["cut", "pointer", "missing"])
@@ -285,7 +284,7 @@ def test_hdf5_arrays_in_other_files_are_not_read(tmp_path, libero_files, way):
         ("actions", {"data": np.ones((11, 7))}, "11 actions and 12 states"),
         ("actions", {"data": np.ones((12, 6))}, "the first episode's have"),
         ("actions", {"shape": (10**9, 7), "dtype": "f8", "chunks": True}, "past the limit"),
-        ("obs/agentview_rgb", {"shape": (12, 10**5, 10**5, 3), "dtype": "u1", "chunks": True}, "pixels a side"),
+        ("obs/agentview_rgb", {"shape": (12, 10**5, 10**5, 3), "dtype": "u1", "chunks": True}, "pixels per side"),
         ("obs/agentview_rgb", {"shape": (9, 8, 8, 3), "dtype": "u1"}, "9 frames for 12 steps"),
     ],
 )
@@ -298,12 +297,18 @@ def test_a_bad_episode_is_named(libero_files, name, array, message):
     assert "turn_on_the_stove_demo.hdf5" in str(caught.value)
 
 
-def test_few_files_stay_open(v2, monkeypatch):
+@pytest.mark.parametrize("suffix", [".parquet", ".mp4", ".hdf5"])
+def test_few_files_stay_open(tmp_path, v2, monkeypatch, suffix):
     monkeypatch.setattr(source, "OPEN_FILES", 2)
-    data = read(v2, turn_images=False)
+    monkeypatch.setattr(lerobot_writer, "_FILE_BYTES", 1)
+    if suffix == ".hdf5":
+        data = read(layouts.write_robotwin_pairs(tmp_path / "own", episodes(ALOHA)), ALOHA)
+    else:
+        data = read(v2 if suffix == ".parquet" else written(tmp_path / "own", video=True), turn_images=False)
     held = [data[index] for index in range(4)]
-    assert all(episode.frames("agentview", [0]) for episode in held)
-    assert sum(str(v2) in file.path for file in psutil.Process().open_files()) == 2
+    assert all(episode.frames(data.cameras[0], [0]) for episode in held)
+    paths = [file.path for file in psutil.Process().open_files()]
+    assert sum(str(tmp_path) in path and path.endswith(suffix) for path in paths) == 2
 
 
 def test_the_format_is_found_or_the_path_explained(tmp_path, v2):

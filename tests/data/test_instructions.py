@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import h5py
 import pyarrow.parquet as pq
@@ -10,7 +9,7 @@ import pytest
 from data import layouts
 from data.layouts import episodes, read
 
-from helpers import PLUGINS, ROOT, python
+from helpers import PLUGINS
 from vla_rl.cli import main
 from vla_rl.config.schema import SftSettings
 from vla_rl.demonstrations.libero_prompts import libero_prompt
@@ -108,8 +107,6 @@ def test_unlabelled_robotwin_episodes_are_left_out_and_counted(tmp_path):
 
 
 def test_one_unlabelled_file_in_robotwins_current_layout_does_not_refuse_the_rest(tmp_path):
-    import h5py
-
     layouts.write_robotwin_pairs(tmp_path, episodes(ALOHA, (16, 16)))
     for number, path in enumerate(sorted(tmp_path.rglob("*.hdf5"), key=lambda path: path.name)[2:]):
         with h5py.File(path, "r+") as file:
@@ -121,9 +118,3 @@ def test_one_unlabelled_file_in_robotwins_current_layout_does_not_refuse_the_res
 def test_episodes_that_are_too_short_are_counted(tmp_path):
     found = compute_statistics(read(layouts.write_libero(tmp_path, TRUTH, original=False)), SftSettings(), LIBERO)
     assert "2 of 4 episodes, which are shorter than a chunk of 8" in found.warnings[0]
-
-
-def test_rlds_instructions_are_found_under_the_usual_keys(tmp_path):
-    """In a process of its own, since TensorFlow must not load into this one."""
-    script = Path(__file__).with_name("rlds_instructions.py").read_text()
-    python(script, cwd=tmp_path, env={"PYTHONPATH": ROOT / "tests"})

@@ -9,9 +9,9 @@ from data import layouts
 
 from helpers import SHIPPED
 from vla_rl.config.recipe import load_config
-from vla_rl.demonstrations.base import Recording
 from vla_rl.demonstrations.formats import open_demonstrations
 from vla_rl.demonstrations.lerobot_writer import write_lerobot
+from vla_rl.demonstrations.recordings import Recording
 from vla_rl.demonstrations.statistics import compute_statistics
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.preflight import choosing

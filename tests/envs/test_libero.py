@@ -1,4 +1,4 @@
-"""The real LIBERO: equal to the stock env, and a good guest."""
+"""The real LIBERO: it equals the stock env, and leaves the caller's process and home folder alone."""
 
 import json
 import os
@@ -77,7 +77,7 @@ def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
 
 
 def test_states_and_pixels_equal_the_stock_envs():
-    """This task has a drawer that starts open, which shifts the fixtures' draws."""
+    """This task has a drawer that starts open, which shifts the fixtures' sampled positions."""
     done = run(sys.executable, ROOT / "tests" / "libero_stock_worker.py")
     assert "states and pixels are identical" in done.stdout
 
@@ -88,7 +88,7 @@ def test_each_suite_loads():
     assert "6 tasks loaded" in done.stdout
 
 
-def test_tasks_prompts_and_starts_equal_hf_liberos_own(tmp_path):
+def test_tasks_prompts_and_initial_states_equal_hf_liberos_own(tmp_path):
     (tmp_path / "config.yaml").write_text("{}")
     source = """
 import numpy as np, torch
@@ -124,7 +124,7 @@ def test_the_dropped_bowl_settles_on_its_ramekin(ramekin, monkeypatch):
 
 
 def test_a_trial_does_not_depend_on_the_episodes_before_it(stove):
-    """A stored start leaves out where the stove stands."""
+    """A stored initial state leaves out where the stove stands."""
     env = stove.unwrapped
     images, places = env.reset(options={"trial": 7})[0]["images"], env.model.body_pos.copy()
     for seed in range(1, 6):
@@ -161,7 +161,7 @@ def test_an_episode_ends_at_its_horizon_and_does_not_reset_itself(stove):
     assert last["proprio"][2] < seen["proprio"][2] - 0.05
 
 
-def test_fresh_starts_are_seeded_new_and_spread_like_the_benchmarks(stove):
+def test_fresh_initial_states_are_seeded_new_and_spread_like_the_benchmarks(stove):
     simulation = stove.unwrapped.simulation
 
     def start(seed):
@@ -185,7 +185,7 @@ def test_the_training_protocols():
     assert fresh.max_steps == 520
 
 
-def test_scoring_fresh_starts_sees_neither_the_benchmarks_nor_trainings():
+def test_evaluating_fresh_initial_states_uses_neither_the_benchmarks_nor_trainings():
     suite = LiberoSuite(LiberoSettings(suite="libero_goal", eval_starts="fresh"))
     scenes = [suite.scene(split, 7, trial) for split in ("train", "validation") for trial in range(60)]
     assert len({scene.seed for scene in scenes}) == 120 and not any(scene.options for scene in scenes)
@@ -207,7 +207,7 @@ def test_tasks_without_an_expert_are_refused(refusal):
     assert "only for train.tasks=[7,8]" in refusal("collect", "libero_goal", "collect.source=expert", "train.tasks=6,7")
 
 
-def test_a_users_own_task_has_its_own_words_and_seeded_starts_apart_from_training(tmp_path):
+def test_a_users_own_task_has_its_own_instruction_and_seeded_states_apart_from_training(tmp_path):
     file = PLUGINS / "bowl_on_plate.bddl"
     suite = LiberoSuite(LiberoSettings(suite="libero_goal", bddl=file))
     with suite.make_env(0, []) as env:
@@ -287,14 +287,14 @@ env.step(policy.to_env(policy.predict(seen["images"], info["instruction"]))[0])
 def test_a_missing_gl_driver_is_named_with_its_fix(tmp_path):
     source = "import gymnasium, vla_rl; gymnasium.make('vla_rl/Libero-v0', suite='libero_goal', task=7)"
     done = python(source, env={"__EGL_VENDOR_LIBRARY_DIRS": tmp_path}, code=1)
-    assert "Cannot draw with egl" in done.stderr and "apt-get install libegl1" in done.stderr
+    assert "Cannot render with egl" in done.stderr and "apt-get install libegl1" in done.stderr
 
 
-def test_a_ranks_card_is_found_by_uuid_whatever_egls_order():
-    cards = [uuid.UUID(int=i) for i in range(8)]
-    listed = [cards[i] for i in (2, 1, 0, 5, 7, 6, 4, 3)] + [None]
-    for card in cards:
-        assert listed[gl.match_device(str(card), listed)] == listed[gl.match_device(f"GPU-{card}", listed)] == card
+def test_a_ranks_gpu_is_found_by_uuid_whatever_egls_order():
+    gpus = [uuid.UUID(int=i) for i in range(8)]
+    listed = [gpus[i] for i in (2, 1, 0, 5, 7, 6, 4, 3)] + [None]
+    for gpu in gpus:
+        assert listed[gl.match_device(str(gpu), listed)] == listed[gl.match_device(f"GPU-{gpu}", listed)] == gpu
     assert gl.match_device(str(uuid.UUID(int=99)), listed) is None
 
 
@@ -304,7 +304,7 @@ def test_the_real_egl_opens_the_named_device_or_warns(listed):
 import os, uuid
 from vla_rl.envs.libero import gl
 os.environ[gl.GPU_UUID_VARIABLE] = str(uuid.UUID(int=1))
-if {listed}:  # Mesa's software device has no UUID, so it is lent one
+if {listed}:  # Mesa's software device has no UUID, so it is given one
     real = gl._device_uuid
     gl._device_uuid = lambda device: (real(device), uuid.UUID(int=1))[1]
 gl.create_context().free()

@@ -95,7 +95,7 @@ def test_bad_bddl_folders(tmp_path, monkeypatch):
             find_tasks("libero_goal", tmp_path)
 
 
-def test_stored_starts_are_never_unpickled(tmp_path, monkeypatch):
+def test_stored_initial_states_are_never_unpickled(tmp_path, monkeypatch):
     class Payload:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)

@@ -9,7 +9,7 @@ from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero.names import check_names
 from vla_rl.envs.libero.tasks import Task, find_tasks
 from vla_rl.protocols.naming import choose_protocol, name_protocol
-from vla_rl.suite import open_suite
+from vla_rl.suite import held_out_count, open_suite, training_count
 
 pytestmark = pytest.mark.usefixtures("libero")
 OWN = (PLUGINS / "bowl_on_plate.bddl").read_text()
@@ -70,9 +70,10 @@ def test_another_mujoco_or_renderer_is_a_departure(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("settings", [[], ["train.protocol=simplevla"], ["env.eval_starts=fresh"]])
 def test_held_out_scenes_are_neither_trained_on_nor_scored(settings):
-    _, suite = chosen("libero_goal", "env.fidelity=fast", "env.train_scenes=200", *settings)
-    held_out = [suite.held_out_scene(task, trial) for task in range(10) for trial in range(suite.held_out_count(50))]
-    trained = suite.training_count(50)
+    settings = ["env.fidelity=fast", "env.train_scenes=200", "eval.held_out=true", *settings]
+    config, suite = chosen("libero_goal", *settings)
+    count, trained = held_out_count(config, suite), training_count(config, suite)
+    held_out = [suite.held_out_scene(task, trial) for task in range(10) for trial in range(count)]
     others = [suite.scene("train", task, trial) for task in range(10) for trial in range(trained)]
     others += [suite.scene("validation", task, trial) for task in range(10) for trial in range(50)]
     assert len({scene.seed for scene in held_out} - {scene.seed for scene in others}) == 500
@@ -80,7 +81,7 @@ def test_held_out_scenes_are_neither_trained_on_nor_scored(settings):
     assert trained == suite.scene_count("train")
 
 
-def test_only_a_peers_protocol_trains_or_collects_on_the_scored_starts():
+def test_only_a_peers_protocol_trains_or_collects_on_the_test_states():
     ours, peers = (chosen("libero_goal", *settings)[1] for settings in ([], ["train.protocol=simplevla"]))
     assert "trial" not in ours.scene("train", 7, 3).options | ours.demonstration_scene(7, 3).options
     assert peers.scene("train", 7, 3) == peers.scene("validation", 7, 3)

@@ -20,7 +20,7 @@ from vla_rl.suite import GPU_UUID_VARIABLE, open_suite
 from vla_rl.utils.checks import Check
 
 pytestmark = pytest.mark.usefixtures("libero")
-CARD = f"GPU-{uuid.UUID(int=1)}"
+GPU = f"GPU-{uuid.UUID(int=1)}"
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_the_doctor_starts_as_many_renderers_as_the_job_would(tiny_checkpoint):
 
 def test_a_gpus_memory_is_shared_out_and_an_unused_gpu_is_named(tmp_path, monkeypatch):
     """This nvidia-smi reports 600 MiB more at each call."""
-    script = f'echo >> {tmp_path}/calls; echo "0, {CARD}, $((600 * $(wc -l < {tmp_path}/calls))), 20000, RTX"'
+    script = f'echo >> {tmp_path}/calls; echo "0, {GPU}, $((600 * $(wc -l < {tmp_path}/calls))), 20000, RTX"'
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
@@ -97,11 +97,11 @@ def test_software_rendering_takes_mesas_device_and_not_the_ranks_gpu(has_mesa):
 from vla_rl.envs.libero import gl, probes
 if not {has_mesa}:
     gl._device_extensions = lambda device: [b"EGL_NV_device_cuda"]
-print(probes.draw_frame())
+print(probes.render_frame())
 """
-    done = python(source, env=suite.actor_environment() | {GPU_UUID_VARIABLE: CARD}, code=int(not has_mesa))
+    done = python(source, env=suite.actor_environment() | {GPU_UUID_VARIABLE: GPU}, code=int(not has_mesa))
     if has_mesa:
-        assert done.stdout.startswith("Drew a frame on llvmpipe") and "this rank's GPU" not in done.stderr
+        assert done.stdout.startswith("Rendered a frame on llvmpipe") and "this rank's GPU" not in done.stderr
     else:
         assert "needs Mesa" in done.stderr and "apt-get install" in done.stderr
 

@@ -1,4 +1,4 @@
-"""LIBERO's shortcuts give what the plain ways give: the cache, the split model, thinned meshes, and the others."""
+"""LIBERO's speed-ups (the cache, the split model, triangle culling and others) do not change any result."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def goldens():
 
 def is_made_again(key):
     calls = []
-    arrays = cache.remembered(key, lambda: calls.append(key) or ARRAYS)
+    arrays = cache.cached(key, lambda: calls.append(key) or ARRAYS)
     assert list(arrays) == list(ARRAYS)
     for name, array in ARRAYS.items():
         assert_array_equal(arrays[name], array, strict=True)
@@ -58,11 +58,11 @@ def stove(libero):
 def test_a_damaged_entry_is_made_again(empty_cache):
     assert [is_made_again(key) for key in "aa"] == [True, False]
     [file] = cache.folder().iterdir()
-    sound = file.read_bytes()
-    flipped = [sound[:i] + bytes([sound[i] ^ 4]) + sound[i + 1 :] for i in range(len(sound))]
-    for content in [*flipped, *(sound[:i] for i in range(len(sound))), bytes(len(sound))]:
+    intact = file.read_bytes()
+    flipped = [intact[:i] + bytes([intact[i] ^ 4]) + intact[i + 1 :] for i in range(len(intact))]
+    for content in [*flipped, *(intact[:i] for i in range(len(intact))), bytes(len(intact))]:
         file.write_bytes(content)
-        assert is_made_again("a") and file.read_bytes() == sound
+        assert is_made_again("a") and file.read_bytes() == intact
 
 
 def test_the_cache_drops_what_was_used_longest_ago(empty_cache, monkeypatch):
@@ -101,7 +101,7 @@ def test_an_asset_that_changes_is_read_again(empty_cache, tmp_path, monkeypatch,
     from vla_rl.envs.libero.cameras import Cameras
 
     if mujocos_cache_is_on:  # as in a process that has compiled other models
-        monkeypatch.setattr(models, "_empty_caches_resizer", lambda: lambda size: None)
+        monkeypatch.setattr(models, "_cache_resizer", lambda: lambda size: None)
     xml = f"""<mujoco><asset><mesh name="m" file="{tmp_path}/m.obj"/><material name="paint" texture="t"/>
       <texture name="t" type="cube" file="{tmp_path}/t.png"/></asset><worldbody><camera name="eye" pos="0 0 9"/>
       <geom type="mesh" mesh="m" material="paint" group="1" contype="0" conaffinity="0"/></worldbody></mujoco>"""
@@ -115,11 +115,11 @@ def test_an_asset_that_changes_is_read_again(empty_cache, tmp_path, monkeypatch,
             for name in "m.obj", "t.png":
                 os.utime(folder / name, (1, 1))
         plain = mujoco.MjModel.from_xml_string(xml.replace(str(tmp_path), str(unique)))
-        for model, looks in (plain, None), models.load_model(xml), models.load_model(xml):
-            data, cameras = mujoco.MjData(model), Cameras(model, ["eye"], looks)
+        for model, visuals in (plain, None), models.load_model(xml), models.load_model(xml):
+            data, cameras = mujoco.MjData(model), Cameras(model, ["eye"], visuals)
             mujoco.mj_forward(model, data)
             cameras.capture(data)
-            frames.append(cameras.draw("eye"))
+            frames.append(cameras.render("eye"))
             cameras.close()
     assert [np.array_equal(frame, frames[0]) for frame in frames] == [True] * 3 + [False] * 3
     assert np.array_equal(frames[3], frames[4]) and np.array_equal(frames[3], frames[5])
@@ -129,7 +129,7 @@ def test_an_asset_that_changes_is_read_again(empty_cache, tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("suite", "task"), [("libero_spatial", 4), ("libero_object", 3), ("libero_10", 2), ("libero_90", 75)]
 )
-def test_the_split_model_and_its_thinned_frames_equal_the_whole_models(suite, task):
+def test_the_split_model_and_its_culled_frames_equal_the_whole_models(suite, task):
     from vla_rl.envs.libero.cameras import Cameras
 
     with make(suite, task) as env:
@@ -138,7 +138,9 @@ def test_the_split_model_and_its_thinned_frames_equal_the_whole_models(suite, ta
             of_assets = name.startswith(("mesh_", "tex_", "bvh_", "name", "paths", "body_bvhadr", "_"))
             if isinstance(values := getattr(whole, name), np.ndarray) and not of_assets:
                 as_built = env.simulation._as_built.get(name, getattr(env.model, name))
-                assert name in ("body_pos", "body_quat") or np.array_equal(as_built, values), name  # fixtures are drawn
+                assert name in ("body_pos", "body_quat") or np.array_equal(as_built, values), (
+                    name
+                )  # fixtures are sampled
         assert whole.stat == env.model.stat and whole.opt == env.model.opt
         plain, rng = Cameras(whole, benchmark.CAMERAS), np.random.default_rng(task)
 
@@ -152,22 +154,22 @@ def test_the_split_model_and_its_thinned_frames_equal_the_whole_models(suite, ta
             seen = env.reset(seed=seed)[0]
             for _ in range(5):
                 for camera, frame in seen["images"].items():
-                    assert_array_equal(frame, plain.draw(camera))
+                    assert_array_equal(frame, plain.render(camera))
                 seen = env.step_chunk([rng.uniform(-1, 1, 7) - [0, 0, 0.4, 0, 0, 0, 0]] * 6)[0]
         plain.close()
 
 
-def test_thinning_changes_no_pixel(stove, monkeypatch):
+def test_culling_changes_no_pixel(stove, monkeypatch):
     cameras = stove._renderer
     stove.reset(seed=3)
     stove.step_chunk([[-0.5, 1, -0.6, 0.2, 0, 0, 1]] * 8)  # over the stove, which is a mirror
     views = [(camera, side) for camera in benchmark.CAMERAS for side in (None, 100)]
     cameras.forget_frames()
-    thinned = [cameras.draw(*view) for view in views]
-    monkeypatch.setattr(cameras, "_thins_meshes", False)
+    culled = [cameras.render(*view) for view in views]
+    monkeypatch.setattr(cameras, "_culls_triangles", False)
     cameras.forget_frames()
-    for view, frame in zip(views, thinned, strict=True):
-        assert (frame != cameras.draw(*view)).any(-1).sum() <= (0 if view[1] is None else 3)
+    for view, frame in zip(views, culled, strict=True):
+        assert (frame != cameras.render(*view)).any(-1).sum() <= (0 if view[1] is None else 3)
 
 
 @pytest.mark.parametrize("side", [None, 100])
@@ -182,9 +184,9 @@ def test_redrawing_what_changed_gives_the_whole_frame(stove, side, monkeypatch):
     def changed_area():
         mujoco.mj_forward(model, data)
         cameras.capture(data)
-        partial = cameras.draw("agentview", side)
+        partial = cameras.render("agentview", side)
         cameras.forget_frames()
-        assert_array_equal(partial, cameras.draw("agentview", side))
+        assert_array_equal(partial, cameras.render("agentview", side))
         return areas[-2]
 
     monkeypatch.setattr(cameras._scissor, "set", measure)
@@ -276,13 +278,13 @@ def test_contacts_are_found_as_robosuite_finds_them(stove):
 
 
 def test_fast_is_repeatable_and_close_to_exact(stove):
-    def play(**options):
+    def run(**options):
         stove.reset(options={"trial": 2, **options})
         seen = stove.step_chunk([[0.3, -0.4, -0.5, 0.1, 0.2, 0, 1]] * 8)[0]
         assert seen in stove.observation_space
         return stove.data.qpos.copy(), seen["images"]["agentview"]
 
-    (state, frame), (exact_state, exact_frame), again = play(fidelity="fast"), play(), play(fidelity="fast")
+    (state, frame), (exact_state, exact_frame), again = run(fidelity="fast"), run(), run(fidelity="fast")
     assert np.array_equal(state, again[0]) and np.array_equal(frame, again[1])
     assert_allclose(state, exact_state, atol=1e-5)
     assert np.abs(frame - exact_frame.reshape(128, 2, 128, 2, 3).mean((1, 3))).mean() < 6  # of 255

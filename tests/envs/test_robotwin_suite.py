@@ -15,7 +15,7 @@ from vla_rl.jobs import EVAL
 from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import Machine
 from vla_rl.preflight import plan as preflight
-from vla_rl.suite import open_suite
+from vla_rl.suite import held_out_count, open_suite, training_count
 
 TASK = "stack_blocks_two"
 
@@ -31,6 +31,12 @@ def suite_with(*keys):
     return open_suite(load_config(f"robotwin2_{TASK}", ["env.embodiment=piper", *keys]).env)
 
 
+def counts(suite, trials):
+    """Held-out scenes and training scenes."""
+    config = load_config(f"robotwin2_{TASK}", [f"eval.trials={trials}"])
+    return held_out_count(config, suite), training_count(config, suite)
+
+
 def write(file, seeds, **more):
     file.write_text(json.dumps({TASK: {"success_seeds": seeds, **more}}))
     return file
@@ -44,7 +50,7 @@ def test_simplevla_rls_own_lists():
     assert suite.scene("validation", 0, 7).seed == json.loads(lists[1].read_text())[TASK]["success_seeds"][7]
     assert suite.protocol(100)["seed_screening"] == {"train": "expert", "validation": "expert"}
     assert suite.warnings(100) == suite.departures(100) == []
-    assert (suite.held_out_count(128), suite.training_count(128)) == (128, 872)
+    assert counts(suite, 128) == (128, 872)
     assert [suite.scene(split, 0, 0).options["instruction_type"] for split in ("train", "validation")] == [
         "seen",
         "unseen",
@@ -100,23 +106,23 @@ def test_held_out_seeds_are_neither_trained_on_nor_scored(tmp_path_factory, list
         write(folder / "eval.json", [pool + scored_place]),
     )
     suite = suite_with(f"env.train_seeds={train}", f"env.eval_seeds={scored}", f"env.train_scenes={pool}")
-    count = suite.held_out_count(wanted)
+    count, remaining = counts(suite, wanted)
     held_out = {suite.held_out_scene(0, trial).seed for trial in range(count)}
-    trained = {suite.scene("train", 0, trial).seed for trial in range(suite.training_count(count))}
+    trained = {suite.scene("train", 0, trial).seed for trial in range(remaining)}
     assert len(held_out) == count <= wanted and (count or listed < 6)
     assert trained and not held_out & (trained | {pool + scored_place})
 
 
 def test_only_scored_scenes_have_the_unseen_textures_and_instructions():
     suite = suite_with("env.instruction_type=unseen")
-    assert (suite.held_out_count(100), suite.training_count(100)) == (100, 1000)
+    assert counts(suite, 100) == (100, 1000)
     scenes = [suite.scene("train", 0, 0), suite.held_out_scene(0, 0), suite.demonstration_scene(0, 1)]
     assert [scene.seed for scene in scenes] == [100_000, 101_000, 100_001]
     assert all(scene.options == {"instruction_type": "seen", "textures": "seen"} for scene in scenes)
     assert suite.scene("validation", 0, 0).options == {"instruction_type": "unseen"}
 
 
-def test_the_shader_follows_the_device_and_the_card_follows_the_rank(monkeypatch):
+def test_the_shader_follows_the_device_and_the_gpu_follows_the_rank(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     suite = suite_with()
     assert [suite.defaults(device)["shader"] for device in ("cuda", "cpu")] == ["rt", "default"]
@@ -128,7 +134,7 @@ def test_a_denoiser_error_stops_a_ray_traced_job_on_a_gpu(tmp_path, monkeypatch,
     """The stand-in for SAPIEN's probes renders a frame, and prints what the real one prints on an RTX 5090."""
     (tmp_path / "rtx_5090.py").write_text(
         "from vla_rl.utils.checks import Finding\n"
-        "def draw_frame(shader):\n"
+        "def render_frame(shader):\n"
         "    print('[svulkan2] [error] OIDN Error: invalid handle' * (shader == 'rt'))\n"
         "    return Finding('ok', 'A frame.')\n"
     )

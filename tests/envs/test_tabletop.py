@@ -85,21 +85,21 @@ def test_the_camera_shows_each_block_where_it_is(task, colour):
     env = TabletopEnv(task)
     for seed in range(20):
         env.reset(seed=seed)
-        picture = camera.wrist_view(env.model, env.data, np.array([0, 0, 0.19]), 32)
+        image = camera.wrist_view(env.model, env.data, np.array([0, 0, 0.19]), 32)
         x, y = env.target[:2] / 0.15 / np.tan(np.radians(42.5))  # its top face is 0.15 below the camera
-        pixel = picture[int(16 - 16 * y), int(16 + 16 * x)]
+        pixel = image[int(16 - 16 * y), int(16 + 16 * x)]
         assert tuple(pixel > pixel.max() / 2) == colour
 
 
 def test_no_scene_is_in_both_splits():
     suite = TabletopSuite(TabletopSettings(suite="tabletop"))
-    drawn = [
+    sampled = [
         suite.scene(split, task, trial).seed
         for split in ("train", "validation")
         for task in range(4)
         for trial in range(500)
     ]
-    assert len(set(drawn)) == len(drawn)
+    assert len(set(sampled)) == len(sampled)
 
 
 @pytest.mark.parametrize(("action", "cause"), [([0, 0, np.nan, 0], "NaN"), ([0] * 7, "4 numbers")])

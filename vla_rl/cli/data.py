@@ -1,4 +1,4 @@
-"""Summarise demonstrations and draw a contact sheet, as `vla-rl sft` would read them."""
+"""Summarise demonstrations as `vla-rl sft` would read them, and save a contact sheet of sample frames."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     overrides = parse_overrides(arguments.overrides)
     if "demos.path" in overrides:
-        raise InputError("PATH stands for demos.path here. Drop the key.")
+        raise InputError("PATH replaces demos.path here. Remove the key.")
     settings = validate(_Keys, overrides | {"demos.path": arguments.path}, "docs/sft.md").demos
     platform = find_platform(arguments.platform) if arguments.platform else default_platform()
     source = open_source(settings)
@@ -41,15 +41,15 @@ def run(arguments: Namespace) -> None:
     data = Converted(source, settings, platform)
     summary = Summary(data, _with_progress(len(data)))
     console.say("\n".join(summary.lines()))
-    picture = summary.sheet()
+    image = summary.sheet()
     try:
         sheet.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(sheet, "PNG", compress_level=1)
+        image.save(sheet, "PNG", compress_level=1)
     except OSError as error:
         raise InputError(f"Cannot write {sheet}: {disk.reason(error)}. Name another file with --sheet.") from None
     console.say(f"\nContact sheet: {sheet}")
     if data.questions:
-        console.say("\nLook at it, and settle these before training:")
+        console.say("\nLook at it, and answer these questions before training:")
         console.say("\n".join(f"- {question}" for question in data.questions))
 
 
@@ -58,7 +58,7 @@ def _sheet_file(name: str, settings: DemoSettings) -> Path:
     if file.suffix.lower() != ".png":
         raise InputError(f"The contact sheet is a PNG file, and {name} does not end in .png. Name one that does.")
     if settings.path in file.parents:
-        raise InputError(f"The contact sheet {file} would lie in the data set. Name a file outside it with --sheet.")
+        raise InputError(f"The contact sheet {file} would be inside the data set. Name another file with --sheet.")
     return file
 
 

@@ -13,21 +13,19 @@ from vla_rl.suite import open_suite
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, required=True, help="the JSON file; other tasks in it are kept")
     parser.add_argument("--count", type=int, default=100, help="seeds to find (default: 100)")
-    parser.add_argument(
-        "--split", choices=["train", "validation"], default="validation", help="whose range of seeds to search"
-    )
-    parser.add_argument("--first", type=int, help="the seed to start from, in place of the split's first")
-    parser.add_argument("--workers", type=int, help="processes (default: one a core, up to 8, as memory allows)")
+    parser.add_argument("--split", choices=["train", "validation"], default="validation", help="seed range to search")
+    parser.add_argument("--first", type=int, help="the first seed to try (default: the first of the split's range)")
+    parser.add_argument("--workers", type=int, help="processes (default: one per core, at most 8, if memory allows)")
 
 
 def run(arguments: Namespace) -> None:
-    if (
-        arguments.count < 1
-        or (arguments.workers is not None and arguments.workers < 1)
-        or not 0 <= (arguments.first or 0) < 2**32
-    ):
-        raise InputError("--count and --workers must be 1 or more, and --first from 0 to 2**32 - 1.")
+    if arguments.count < 1 or (arguments.workers is not None and arguments.workers < 1):
+        raise InputError("--count and --workers must be 1 or more.")
+    if not 0 <= (arguments.first or 0) < 2**32:
+        raise InputError("--first must be from 0 to 2**32 - 1.")
     config = load_config(arguments.recipe, arguments.overrides)
     suite = open_suite(changed(config, choose_protocol(config, open_suite(config.env), None)).env)
-    workers = arguments.workers or 0  # the suite then chooses
-    suite.screen_seeds(arguments.split, arguments.first, arguments.count, workers, expand_home(arguments.output))
+    if not hasattr(suite, "screen_seeds"):
+        raise InputError(f"{config.env.suite} has no seeds to screen. `vla-rl seeds` is for the robotwin2 recipes.")
+    output = expand_home(arguments.output)
+    suite.screen_seeds(arguments.split, arguments.first, arguments.count, arguments.workers, output)

@@ -1,1 +1,1 @@
-"""Demonstrations in the formats that people have. Nothing here imports torch."""
+"""Reading and writing demonstration data sets. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""OpenVLA's image augmentation: a crop of 90% of the area at a random place, then a change of colours."""
+"""OpenVLA's image augmentation: a random crop of 90% of the area, then colour jitter."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from vla_rl.utils import images
 
 
 def prepare_augmented(image: np.ndarray, preprocessor: Preprocessor, rng: np.random.Generator) -> np.ndarray:
-    """Preprocesses a frame for training. Only a policy that will see centre crops is trained on crops."""
+    """Preprocesses a frame for training. It is cropped only if the policy gets centre crops at test time."""
     size = preprocessor.size
     for step in preprocessor.steps:
         if step == "center_crop":
@@ -20,7 +20,7 @@ def prepare_augmented(image: np.ndarray, preprocessor: Preprocessor, rng: np.ran
 
 
 def recolour(image: np.ndarray, brightness: float, contrast: float, saturation: float, hue: float) -> np.ndarray:
-    """As `tf.image.adjust_*` in this order, clipping in between. `hue` is in turns."""
+    """Equals `tf.image.adjust_*` in this order, clipping in between. `hue` is a fraction of the colour circle."""
     planes = (np.ascontiguousarray(image.transpose(2, 0, 1), np.float32) / 255 + brightness).clip(0, 1)
     means = planes.mean((1, 2), keepdims=True)
     red, green, blue = planes = ((planes - means) * contrast + means).clip(0, 1)

@@ -1,10 +1,10 @@
-"""Which of the data's cameras is which of the platform's."""
+"""Matches the data set's cameras to the platform's."""
 
 from collections.abc import Sequence
 
 from vla_rl.errors import unknown
 
-# What the published data sets call the same view.
+# Each set holds the names that published data sets use for one view.
 _VIEWS = (
     {"agentview", "agentview_rgb", "agentview_image", "head_camera", "cam_head", "cam_high", "image", "image_0"},
     {"robot0_eye_in_hand", "eye_in_hand_rgb", "eye_in_hand", "wrist", "wrist_image", "cam_wrist"},
@@ -43,7 +43,7 @@ def match_cameras(wanted: Sequence[str], stored: Sequence[str]) -> list[str]:
         free = [key for key in stored if key not in matched]
         alike = [key for key in free if _short(key) == name]
         alike = alike or [key for key in free if _view(key) == _view(name) < len(_VIEWS)]
-        if name == "robot0_eye_in_hand":  # elsewhere than in LIBERO's sets, a second image may show anything
+        if name == "robot0_eye_in_hand":  # outside LIBERO's data sets, image2 may be any view
             alike = alike or [key for key in free if _short(key) == "image2"]
         if not alike and not matched and len(stored) == 1 and not (_is_on_arm(name) or _is_on_arm(stored[0])):
             alike = free  # the only camera, and nothing says that it is another view

@@ -1,4 +1,4 @@
-"""Settles each convention of a data set, from the settings, the format or the data itself, and undoes it."""
+"""Determines a data set's conventions, from the settings, the format or the data, and converts its episodes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,19 +17,19 @@ _STILL = 1e-4  # OpenVLA's bound on the movement of a no-op
 _SAME_END = 0.05  # of the gripper's range
 _OVERSHOOT = 0.25  # of the gripper's range: teleoperation passes the ends a little
 
-# What holds of a simulator's data in any format, by the platform's main camera.
+# What is true of a simulator's data in any format, by the platform's main camera.
 _OF_SIMULATOR = {
     LIBERO.cameras[0]: {
         "turn_images": Known(
             None,
-            "LIBERO renders upside down, and only some conversions turn its frames. Turned frames show the print on "
+            "LIBERO renders upside down, and only some conversions rotate its frames. Rotated frames show the text on "
             "objects in mirror writing: if it reads normally, also set demos.mirror_images=true",
         ),
         "drop_noops": Known(True, "a policy that learns LIBERO's pauses stalls in them"),
     },
     ALOHA.cameras[0]: {"swap_colors": Known(None, "some conversions of RoboTwin's data swap red and blue")},
 }
-_USUAL = {  # where neither the format nor the simulator has a habit of its own
+_USUAL = {  # unless the format or the simulator has its own convention
     "turn_images": Known(False, "the format's frames are upright. demos.turn_images changes that"),
     "swap_colors": Known(False, "the format's frames are RGB. demos.swap_colors changes that"),
     "action_offset": Known(0, "the format pairs them so. demos.action_offset changes that"),
@@ -42,45 +42,44 @@ _QUESTIONS = {
         "Set demos.action_offset=1 if it was, or 0 if it was recorded before."
     ),
 }
-_NOTES = {  # for a convention that is off, and on
-    "turn_images": ("Frames are not turned", "Frames are turned by 180 degrees"),
+_NOTES = {  # when a convention is off, and when it is on
+    "turn_images": ("Frames are not rotated", "Frames are rotated by 180 degrees"),
     "swap_colors": ("Colours are as stored", "Red and blue are swapped back"),
     "action_offset": ("Each observation goes with the action in its row", "Each observation goes with the next action"),
-    "drop_noops": ("No-ops are not looked for", "No-ops are left out"),
+    "drop_noops": ("No-ops are kept", "No-ops are left out"),
 }
 
 
 class Converted:
-    """A source as `Demonstrations`. While there are `questions`, what they ask about is left as stored."""
+    """A source as `Demonstrations`. An unknown convention adds to `questions`, and that data is left as stored."""
 
     def __init__(self, source: Source, settings: DemoSettings, platform: RobotPlatform | None) -> None:
         self.source, self._settings = source, settings
         self.name, self.was_jpeg = source.name, source.was_jpeg
         self.where_instructions_are = source.where_instructions_are
-        self._notes = list(source.notes)
+        self.notes = list(source.notes)
         self.questions: list[str] = []
         first = source.read(0)
         self._sizes = _sizes(first)
-        if platform is None and source.platform and not self._misfit(source.platform):
+        if platform is None and source.platform and not self._mismatch(source.platform):
             platform = source.platform
-        if platform and (misfit := self._misfit(platform)):
-            raise InputError(f"{settings.path} does not fit the platform {platform.name}: {misfit}")
+        if platform and (mismatch := self._mismatch(platform)):
+            raise InputError(f"{settings.path} does not fit the platform {platform.name}: {mismatch}")
         self.platform = platform
         self.gripper_dims = list(platform.gripper_dims if platform else source.converted_dims or ())
         self._has_proprio = bool(self._sizes[1] and (platform is None or platform.proprio_size))
 
-        self._stored_camera = self._settle_cameras()
+        self._stored_camera = self._resolve_cameras()
         self.cameras: Sequence[str] = list(self._stored_camera)
         self._known = {**_USUAL, **_OF_SIMULATOR.get(platform.cameras[0] if platform else "", {}), **source.known}
-        self._turn, self._swap = self._settle("turn_images"), self._settle("swap_colors")
-        self._offset, self._drop_noops = int(self._settle("action_offset")), self._settle("drop_noops")
+        self._rotate, self._swap = self._resolve("turn_images"), self._resolve("swap_colors")
+        self._offset, self._drop_noops = int(self._resolve("action_offset")), self._resolve("drop_noops")
         if settings.mirror_images:
-            self._notes.append("Left and right are swapped: demos.mirror_images=true.")
-        self._gripper = self._settle_gripper()
-        self.gripper_settled = self._gripper is not None or source.converted_dims is not None
+            self.notes.append("Left and right are swapped: demos.mirror_images=true.")
+        self._gripper = self._resolve_gripper()
+        self.gripper_is_known = self._gripper is not None or source.converted_dims is not None
         if source.failed:
-            self._notes.append(f"Left out: {source.failed:,} episodes that {FAILED}.")
-        self.notes: Sequence[str] = self._notes
+            self.notes.append(f"Left out: {source.failed:,} episodes that {FAILED}.")
 
     def __len__(self) -> int:
         return len(self.source)
@@ -99,13 +98,13 @@ class Converted:
             rows = rows[~_noops(actions, self.gripper_dims)]
             actions = actions[rows]
         if self._gripper:
-            actions[:, self.gripper_dims] = self._opening(actions[:, self.gripper_dims], index)
+            actions[:, self.gripper_dims] = self._opening(actions[:, self.gripper_dims], index, *self._gripper)
 
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
             images = stored.frames(self._stored_camera[camera], rows[list(steps)].tolist())
-            turn, swap = -1 if self._turn else 1, -1 if self._swap else 1
-            across = -turn if self._settings.mirror_images else turn
-            return [np.ascontiguousarray(image[::turn, ::across, ::swap]) for image in images]
+            rotate, swap = -1 if self._rotate else 1, -1 if self._swap else 1
+            across = -rotate if self._settings.mirror_images else rotate
+            return [np.ascontiguousarray(image[::rotate, ::across, ::swap]) for image in images]
 
         proprio = stored.proprio[rows].astype(np.float32) if self._has_proprio and stored.proprio is not None else None
         return Episode(stored.task or given or "", own or [given or ""], actions, proprio, frames, left_out)
@@ -124,7 +123,7 @@ class Converted:
             raise InputError(f"Cannot use {self.source.where(index)}: {problem}. Fix or remove that episode.")
         return stored
 
-    def _misfit(self, platform: RobotPlatform) -> str | None:
+    def _mismatch(self, platform: RobotPlatform) -> str | None:
         action_size, proprio_size = self._sizes
         if action_size != platform.action_size:
             return f"its actions have {action_size} numbers, not {platform.action_size}. Name the data's own platform."
@@ -140,16 +139,14 @@ class Converted:
             )
         return None
 
-    def _settle_cameras(self) -> dict[str, str]:
+    def _resolve_cameras(self) -> dict[str, str]:
         stored, wanted = self.source.cameras, self.platform.cameras if self.platform else None
         if not stored:
             raise InputError(f"{self._settings.path} has no colour camera, and a policy learns from images.")
         if self._settings.cameras:
             keys = [find_camera(name, stored) for name in self._settings.cameras]
             if wanted and len(keys) > len(wanted):
-                raise InputError(
-                    f"demos.cameras names more cameras than the platform's {', '.join(wanted)}. Drop some."
-                )
+                raise InputError(f"demos.cameras has more cameras than the platform's {', '.join(wanted)}. Drop some.")
         else:
             keys = match_cameras(wanted, stored) if wanted else main_first(stored)
         if wanted and not keys:
@@ -160,12 +157,12 @@ class Converted:
             keys, wanted = main_first(stored), None
         cameras = dict(zip(wanted or keys, keys, strict=False))
         if wanted and list(cameras) != keys:
-            self._notes.append(f"Cameras: {', '.join(f'{name} is {key}' for name, key in cameras.items())}.")
+            self.notes.append(f"Cameras: {', '.join(f'{name} is {key}' for name, key in cameras.items())}.")
         if unused := [key for key in stored if key not in keys]:
-            self._notes.append(f"Not read: {', '.join(unused)}. demos.cameras chooses the cameras.")
+            self.notes.append(f"Not read: {', '.join(unused)}. demos.cameras chooses the cameras.")
         return cameras
 
-    def _settle(self, key: str) -> Any:
+    def _resolve(self, key: str) -> Any:
         given = getattr(self._settings, key)
         known = self._known.get(key) if given is None else Known(given, f"demos.{key}={str(given).lower()}")
         if known is None:
@@ -173,43 +170,43 @@ class Converted:
         if known.value is None:
             self.questions.append(_QUESTIONS[key].format(why=known.why[0].upper() + known.why[1:]))
             return False
-        self._notes.append(f"{_NOTES[key][known.value]}: {known.why}.")
+        self.notes.append(f"{_NOTES[key][known.value]}: {known.why}.")
         return known.value
 
-    def _settle_gripper(self) -> tuple[float, float] | None:
+    def _resolve_gripper(self) -> tuple[float, float] | None:
         """The stored actions for open and for closed, unless they need no change."""
         given = (self._settings.gripper_open, self._settings.gripper_closed)
         if not self.gripper_dims:
             if None not in given:
                 raise InputError("demos.gripper_open needs a platform with gripper_dims. Name one, or drop the key.")
-            self._notes.append("Actions are as stored: no platform gives gripper_dims for them.")
+            self.notes.append("Actions are as stored: no platform gives gripper_dims for them.")
             return None
         if None not in given:
             known = Known(given, "demos.gripper_open and demos.gripper_closed")
-        elif self.source.converted_dims is not None:
-            self._notes.append("The gripper is as stored, 1 for open and 0 for closed: vla-rl recorded it so.")
+        elif self.source.converted_dims is not None or self.platform is None:
+            self.notes.append("The gripper is as stored, 1 for open and 0 for closed: vla-rl recorded it so.")
             return None
         else:
-            known = self._known.get("gripper") or self._measure_gripper()
+            known = self._known.get("gripper") or self._measure_gripper(self.platform)
         if known.value is None:
             self.questions.append(
                 f"Which action opens the gripper? {known.why}. Set demos.gripper_open and demos.gripper_closed."
             )
         else:
             opened, closed = known.value
-            self._notes.append(f"The gripper's {opened:g} (open) becomes 1, and {closed:g} (closed) 0: {known.why}.")
+            self.notes.append(f"The gripper's {opened:g} (open) becomes 1, and {closed:g} (closed) 0: {known.why}.")
         return known.value
 
-    def _measure_gripper(self) -> Known:
-        """The simulator's own values are taken only if the data spans just those, and its episodes start open."""
-        assert self.platform
+    def _measure_gripper(self, platform: RobotPlatform) -> Known:
+        """Uses the simulator's values only if the data spans exactly that range, and its episodes start open."""
         spread = np.unique(np.linspace(0, len(self) - 1, _MEASURED_EPISODES).astype(int)).tolist()
-        tracks = [track for index in spread if len(track := self._gripper_track(index))]
+        episodes = (episode for episode in map(self._read, spread) if len(episode.actions) and not episode.left_out)
+        tracks = [episode.actions[:, self.gripper_dims] for episode in episodes]
         if not tracks:
             return Known(None, "The episodes that were measured are empty")
         low, high = min(track.min() for track in tracks), max(track.max() for track in tracks)
         start = np.median([track[0] for track in tracks])
-        opened, closed = ends = self.platform.gripper_open, self.platform.gripper_closed
+        opened, closed = ends = platform.gripper_open, platform.gripper_closed
         if np.allclose([low, high, start], [*sorted(ends), opened], rtol=0, atol=_SAME_END * abs(opened - closed)):
             return Known(ends, "the data spans the simulator's range, and its episodes start open")
         return Known(
@@ -218,13 +215,7 @@ class Converted:
             f"where the simulator opens at {opened:g} and closes at {closed:g}",
         )
 
-    def _gripper_track(self, index: int) -> np.ndarray:
-        stored = self._read(index)
-        return stored.actions[: 0 if stored.left_out else None, self.gripper_dims]
-
-    def _opening(self, stored: np.ndarray, index: int) -> np.ndarray:
-        assert self._gripper
-        opened, closed = self._gripper
+    def _opening(self, stored: np.ndarray, index: int, opened: float, closed: float) -> np.ndarray:
         opening = (stored - closed) / (opened - closed)
         if (outside := np.abs(opening - 0.5) > 0.5 + _OVERSHOOT).any():
             raise InputError(
@@ -239,7 +230,7 @@ def _sizes(episode: Episode) -> tuple[int, int]:
 
 
 def _noops(actions: np.ndarray, gripper_dims: list[int]) -> np.ndarray:
-    """OpenVLA's rule: no movement, and the gripper as in the last step kept. Until one is, only movement counts."""
+    """OpenVLA's rule: no movement, and no change of the gripper. Before the first movement, the gripper is ignored."""
     still = np.linalg.norm(np.delete(actions, gripper_dims, axis=1), axis=1) < _STILL
     gripper = actions[:, gripper_dims]
     unchanged = (np.diff(gripper, axis=0, prepend=gripper[:1]) == 0).all(axis=1)

@@ -1,4 +1,4 @@
-"""Finds out the format of demonstrations, and opens them. A format's libraries are imported only when it is opened."""
+"""Detects the format of demonstrations, and opens them. A format's libraries are imported only when it is opened."""
 
 import os
 from pathlib import Path
@@ -12,59 +12,55 @@ from vla_rl.platforms import RobotPlatform
 
 Format = Literal["lerobot", "rlds", "hdf5"]
 _MARKS: dict[Format, str] = {"lerobot": "meta/info.json", "rlds": "dataset_info.json"}
+_MODULES = {"lerobot": ("pyarrow", "av"), "rlds": ("tensorflow",), "hdf5": ("h5py",)}
 _HDF5 = (".hdf5", ".h5")
-_DEPTH = 5  # of folders below the path: RoboTwin's checkout has data/<config>/<task>/<robot>/data
-
-
-def check(settings: DemoSettings) -> None:
-    """Refuses a path in no known format, or one whose extra is not installed. Imports nothing heavy."""
-    _find(settings)
+_DEPTH = 5  # folder levels to search: RoboTwin's checkout has data/<config>/<task>/<robot>/data
 
 
 def open_demonstrations(settings: DemoSettings, platform: RobotPlatform | None) -> Converted:
-    """The episodes at `settings.path`, in the platform's terms. Refuses data that leaves a convention open."""
+    """The episodes at `settings.path`, converted for the platform. Refuses data with an unknown convention."""
     demonstrations = Converted(open_source(settings), settings, platform)
     if demonstrations.questions:
         questions = "".join(f"\n- {question}" for question in demonstrations.questions)
-        raise InputError(f"{settings.path} does not say all that training needs. `vla-rl data` shows it.{questions}")
+        raise InputError(
+            f"{settings.path} has conventions that cannot be detected. Inspect it with `vla-rl data`.{questions}"
+        )
     return demonstrations
 
 
 def open_source(settings: DemoSettings) -> Source:
-    kind, paths = _find(settings)
+    kind, path, files = check(settings)
     source: Source
-    with reading(settings.path):
+    with reading(path):
         if kind == "lerobot":
             from vla_rl.demonstrations.lerobot import LeRobot
 
-            source = LeRobot(paths[0], settings)
+            source = LeRobot(files[0], settings.state, settings.keep_failed)
         elif kind == "rlds":
             from vla_rl.demonstrations.rlds import RLDS
 
-            source = RLDS(paths[0], settings)
+            source = RLDS(files[0], settings.split, settings.state, settings.keep_failed)
         else:
             from vla_rl.demonstrations.hdf5 import open_hdf5
 
-            source = open_hdf5(paths, settings)
+            source = open_hdf5(path, files, settings)
     if not len(source):
-        fix = "All are marked as failed: demos.keep_failed=true reads them." if source.failed else "Is it whole?"
-        raise InputError(f"{settings.path} has no episode to learn from. {fix}")
+        fix = "All are marked as failed: demos.keep_failed=true reads them." if source.failed else "Is it complete?"
+        raise InputError(f"{path} has no episode to learn from. {fix}")
     return source
 
 
-def _find(settings: DemoSettings) -> tuple[Format, list[Path]]:
+def check(settings: DemoSettings) -> tuple[Format, Path, list[Path]]:
+    """The format, `demos.path`, and what `_detect` found. Refuses a missing extra, and imports nothing heavy."""
     if settings.path is None:
         raise InputError("Set demos.path to a file or a folder of demonstrations.")
     with reading(settings.path):
-        kind, paths = _detect(settings.path)
-    if kind == "rlds":
-        require_extra("tensorflow", "tensorflow")
-    else:
-        for module in ("h5py",) if kind == "hdf5" else ("pyarrow", "av"):
-            require_extra(module, "data")
+        kind, files = _detect(settings.path)
+    for module in _MODULES[kind]:
+        require_extra(module, "tensorflow" if kind == "rlds" else "data")
     if kind != "rlds" and settings.split != "train":
-        raise InputError(f"demos.split is for RLDS, and {settings.path} is not. Drop the key.")
-    return kind, paths
+        raise InputError(f"demos.split is for RLDS, and {settings.path} is not RLDS. Remove the key.")
+    return kind, settings.path, files
 
 
 def _detect(path: Path) -> tuple[Format, list[Path]]:
@@ -89,7 +85,9 @@ def _detect(path: Path) -> tuple[Format, list[Path]]:
     if files:
         return "hdf5", sorted(files, key=in_natural_order)
     if (path / "meta_data/info.json").exists():
-        raise InputError(f"{path} is LeRobot v1, and v2.0 to v3.0 are read. Convert it with lerobot's scripts.")
+        raise InputError(
+            f"{path} is LeRobot v1, and only v2.0 to v3.0 are supported. Convert it with lerobot's scripts."
+        )
     for folder in list(path.parents)[:_DEPTH]:
         if any((folder / mark).exists() for mark in _MARKS.values()):
             raise InputError(f"{path} is only a part of a data set. Name its folder, {folder}.")

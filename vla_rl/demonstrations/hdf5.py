@@ -1,4 +1,4 @@
-"""Tells the layouts of HDF5 files apart: those that are read, and their relatives, which are named."""
+"""Detects the layout of HDF5 files. For a known but unsupported layout, the error says how to convert it."""
 
 import re
 from collections.abc import Sequence
@@ -12,28 +12,31 @@ from vla_rl.demonstrations.hdf5_aloha import Aloha
 from vla_rl.demonstrations.hdf5_arrays import find, has, members
 from vla_rl.demonstrations.hdf5_libero import Libero
 from vla_rl.demonstrations.hdf5_robotwin import RoboTwin, RoboTwinPairs
-from vla_rl.demonstrations.source import OpenFiles, Source, reading
+from vla_rl.demonstrations.source import Source, keep_open, reading
 from vla_rl.errors import InputError
 
-_Reader = type[Libero | RoboTwin | Aloha]
 _CONVERT = "Convert it to LeRobot's format"
 _LISTED = 12  # names in a message
 
 
-def open_hdf5(files: Sequence[Path], settings: DemoSettings) -> Source:
+def open_hdf5(path: Path, files: Sequence[Path], settings: DemoSettings) -> Source:
     if settings.state:
-        raise InputError("These HDF5 files have one state. Drop demos.state, or set it to [] to read none.")
-    opened = OpenFiles(_open)
-    examples: dict[_Reader, Path] = {}
-    # One of each numbered series stands for the rest, since a tree may hold tens of thousands.
+        raise InputError("These HDF5 files have only one state. Remove demos.state, or set it to [] to read none.")
+    opened, with_state = keep_open(_open), settings.state is None
+    examples: dict[type[Source], Path] = {}
+    # Only one file of each numbered series is examined, since a folder may hold tens of thousands.
     for file in {file.with_name(re.sub(r"\d+", "0", file.name)): file for file in files}.values():
         with reading(file):
             examples.setdefault(_reader(opened(file), file), file)
     if len(examples) > 1:
         mixed = " and ".join(f"{file} ({reader.format})" for reader, file in examples.items())
-        raise InputError(f"{settings.path} mixes layouts: {mixed}. Keep each in its own folder.")
+        raise InputError(f"{path} mixes layouts: {mixed}. Keep each in its own folder.")
     [reader] = examples
-    return reader(files, opened, settings)
+    if issubclass(reader, RoboTwin):
+        return reader(path, files, opened, with_state, detect_colors=settings.swap_colors is None)
+    if reader is Aloha:
+        return Aloha(path, files, opened, with_state)
+    return Libero(path, files, opened, with_state, settings.name_is_instruction, bool(settings.instruction))
 
 
 def _open(file: Path) -> h5py.File:
@@ -44,14 +47,16 @@ def _open(file: Path) -> h5py.File:
     return h5py.File(file, "r", locking=False)  # many network file systems refuse a lock, and nothing is written
 
 
-def _reader(root: Any, file: Path) -> _Reader:
+def _reader(root: Any, file: Path) -> type[Source]:
     if has(root, "joint_action"):
         return RoboTwin
     if members(root, "action") and has(root, "vision"):
         return RoboTwinPairs
     if has(root, "action") and members(root, "observations/images"):
         return Aloha
-    if _is_libero(root):
+    # OpenVLA's regeneration script leaves no episode in a file if every replay failed.
+    is_empty = isinstance(find(root, "data"), h5py.Group) and not members(root, "data")
+    if is_empty or has(_first_demo(root), "obs/agentview_rgb"):
         return Libero
     raise InputError(f"{file} {_other_layout(root)}")
 
@@ -60,32 +65,25 @@ def _first_demo(root: Any) -> Any:
     return next((find(root, f"data/{name}") for name in members(root, "data") if name.startswith("demo_")), None)
 
 
-def _is_libero(root: Any) -> bool:
-    demo = _first_demo(root)
-    if demo is None:  # regenerating leaves no episode where every replay failed
-        return isinstance(find(root, "data"), h5py.Group) and not members(root, "data")
-    return has(demo, "obs/agentview_rgb")
-
-
 def _other_layout(root: Any) -> str:
-    """What a file that is not read holds, and what to do about it."""
+    """What an unsupported file holds, and what to do about it."""
     if (demo := _first_demo(root)) is not None:
-        seen, from_libero = members(demo, "obs"), "problem_info" in find(root, "data").attrs
-        if not seen and from_libero:
+        keys, from_libero = members(demo, "obs"), "problem_info" in find(root, "data").attrs
+        if not keys and from_libero:
             return (
                 "is a raw recording of LIBERO's teleoperation: it has simulator states, and no frames. "
                 "Render them with LIBERO's scripts/create_dataset.py, and name the file that it writes."
             )
-        if not seen:
+        if not keys:
             return (
                 "is a raw recording of robosuite or robomimic: it has simulator states, and no frames. "
                 f"Render them with robomimic's dataset_states_to_obs.py. {_CONVERT} after that."
             )
         layout = "LIBERO's layout without its camera agentview_rgb" if from_libero else "robomimic's layout"
-        return f"has {layout}, which is not read. Its observations are {_listed(seen)}. {_CONVERT}, with its frames."
+        return f"has {layout}, which is not supported. Its observations are {_listed(keys)}. {_CONVERT}."
     if any(name.startswith("traj_") for name in root):
         return (
-            "has ManiSkill's layout, which is not read. Replay it with frames, as `python -m "
+            "has ManiSkill's layout, which is not supported. Replay it with frames, as `python -m "
             f"mani_skill.trajectory.replay_trajectory --save-traj -o rgb` does. {_CONVERT} after that."
         )
     if has(root, "action") and (has(root, "observations") or has(root, "state")):

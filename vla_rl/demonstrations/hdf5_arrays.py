@@ -1,4 +1,4 @@
-"""Numbers, frames and text of an HDF5 file, which is never allowed to lead to another file."""
+"""Reads numbers, frames and text from an HDF5 file. Links to other files are never followed."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,8 +7,26 @@ from typing import Any
 import h5py
 import numpy as np
 
-from vla_rl.demonstrations.source import LayoutError, check_bytes, check_frame_size, decode_image
+from vla_rl.demonstrations.source import LayoutError, Source, check_bytes, check_frame_size, decode_image, reading
 from vla_rl.errors import InputError
+
+
+class FilePerEpisode(Source):
+    frames_path: str  # within a file, with {} for the camera
+
+    def __init__(self, files: Sequence[Path], opened: Callable[[Path], Any]) -> None:
+        self._files, self._open, self._decode = files, opened, decode_image
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def where(self, index: int) -> str:
+        return str(self._files[index])
+
+    def _frames(self, file: Path, length: int, camera: str, steps: Sequence[int]) -> list[np.ndarray]:
+        with reading(file):
+            array = array_at(self._open(file), self.frames_path.format(camera))
+            return read_frames(array, steps, length, file, self._decode)
 
 
 def find(node: Any, path: str) -> Any:
@@ -90,13 +108,7 @@ def _encoded_frame(array: Any, step: int, file: Path) -> bytes:
     return bytes(array[step])
 
 
-def read_frames(
-    array: Any,
-    steps: Sequence[int],
-    length: int,
-    file: Path,
-    decode: Callable[[bytes, Path], np.ndarray] = decode_image,
-) -> list[np.ndarray]:
+def read_frames(array: Any, steps: Sequence[int], length: int, file: Path, decode: Callable) -> list[np.ndarray]:
     if array.shape[:1] != (length,):
         raise LayoutError(f"{array.name} has {array.shape[0] if array.ndim else 0} frames for {length} steps")
     if is_encoded(array):

@@ -2,17 +2,16 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl.config.demos import DemoSettings
 from vla_rl.demonstrations.base import Episode
 from vla_rl.demonstrations.hdf5_arrays import array_at, find, members, read_frames, read_joined, read_matrix, read_texts
 from vla_rl.demonstrations.libero_prompts import libero_prompt
-from vla_rl.demonstrations.source import Known, OpenFiles, Source, in_natural_order, reading
+from vla_rl.demonstrations.source import Known, Source, decode_image, in_natural_order, reading
 from vla_rl.errors import InputError
 from vla_rl.platforms import LIBERO, libero_instruction
 
@@ -25,11 +24,18 @@ class Libero(Source):
     platform = LIBERO
     where_instructions_are = "LIBERO's are in the attribute problem_info, or in a file name such as open_the_box_demo"
 
-    def __init__(self, files: Sequence[Path], opened: OpenFiles, settings: DemoSettings) -> None:
-        path = settings.path
-        assert path
+    def __init__(
+        self,
+        path: Path,
+        files: Sequence[Path],
+        opened: Callable[[Path], Any],
+        with_state: bool,
+        name_is_instruction: bool,
+        has_fallback: bool,  # the user gave demos.instruction
+    ) -> None:
         self.name = path.name if path.is_dir() else _task(path)
-        self._open, self._with_state = opened, settings.state is None
+        self._open, self._with_state = opened, with_state
+        may_guess = len(files) > 1 or not has_fallback
         self._episodes: list[tuple[Path, str]] = []
         self._instructions: dict[Path, str] = {}
         kinds = {}
@@ -41,7 +47,7 @@ class Libero(Source):
                 if demos:
                     self.cameras = [name for name in members(data, f"{demos[0]}/obs") if name.endswith("_rgb")]
                     kinds[_kind(data, array_at(data, f"{demos[0]}/obs/agentview_rgb"))] = file
-                    self._instructions[file] = _instruction(data, _task(file), settings, len(files) == 1)
+                    self._instructions[file] = _instruction(data, _task(file), name_is_instruction, may_guess)
         if len(kinds) > 1:
             mixed = " and ".join(f"{file} ({kind})" for kind, file in kinds.items())
             raise InputError(f"{path} mixes files whose conventions differ: {mixed}. Keep each kind in its own folder.")
@@ -55,7 +61,7 @@ class Libero(Source):
             "action_offset": {
                 "original": Known(1, "LIBERO's own files record an observation after its row's action"),
                 "regenerated": Known(0, "regenerated files record an observation before its row's action"),
-                "rewritten": Known(None, "the files have the attributes of LIBERO's own, but another size of frame"),
+                "rewritten": Known(None, "the files have the attributes of LIBERO's own, but another frame size"),
             }[kind],
         }
         if named := sum(text == libero_instruction(_task(file)) for file, text in self._instructions.items()):
@@ -75,13 +81,13 @@ class Libero(Source):
             actions = read_matrix(data, f"{demo}/actions")
             parts = (f"{demo}/obs/ee_states", f"{demo}/obs/gripper_states")
             state = read_joined(data, parts) if self._with_state else None
-            # robosuite's other convention mirrors top and bottom, and is undone first.
+            # robosuite's other convention is flipped vertically, which is undone first.
             upwards = -1 if read_texts(data, "macros_image_convention") == ["opencv"] else 1
 
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
             with reading(self.where(index)):
                 array = array_at(self._open(file), f"data/{demo}/obs/{camera}")
-                return [frame[::upwards] for frame in read_frames(array, steps, len(actions), file)]
+                return [frame[::upwards] for frame in read_frames(array, steps, len(actions), file, decode_image)]
 
         return Episode(_task(file), [self._instructions[file]], actions, state, frames)
 
@@ -96,18 +102,18 @@ def _kind(data: Any, frames: Any) -> str:
     return "original" if frames.shape[1:2] == (_ORIGINAL_SIDE,) else "rewritten"
 
 
-def _instruction(data: Any, task: str, settings: DemoSettings, is_alone: bool) -> str:
-    """What `env.bddl` would prompt with. A name stands in for a missing record only if it reads as a sentence."""
+def _instruction(data: Any, task: str, name_is_instruction: bool, may_guess: bool) -> str:
+    """The prompt that `env.bddl` would give. If none is stored, the file name is used if it reads as a sentence."""
     named, recorded = libero_instruction(task), _recorded_instruction(data)
-    if settings.name_is_instruction and ("_" in task or not recorded):
+    if name_is_instruction and ("_" in task or not recorded):
         return named
     if recorded:
         return libero_prompt(task, recorded)
-    return named if _SENTENCE.fullmatch(named) and not (is_alone and settings.instruction) else ""
+    return named if may_guess and _SENTENCE.fullmatch(named) else ""
 
 
 def _recorded_instruction(data: Any) -> str:
-    for bddl in read_texts(data, "bddl_file_content"):  # it has the capitals, which problem_info has lost
+    for bddl in read_texts(data, "bddl_file_content"):  # problem_info is in lower case, and this is not
         if language := re.search(r"\(\s*:language\s+([^)]*)\)", re.sub(r";.*", "", bddl), re.IGNORECASE):
             return language[1].strip()
     for info in read_texts(data, "problem_info"):

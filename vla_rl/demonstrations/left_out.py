@@ -1,4 +1,4 @@
-"""Counts the episodes that are not learnt from, by cause, so that none is dropped without a word."""
+"""Counts the episodes that are not trained on, by cause, so that none is dropped silently."""
 
 from collections import Counter
 
@@ -14,10 +14,10 @@ class LeftOut:
         self._causes: Counter[str] = Counter()
 
     def count(self, episode: Episode, shortest: int = 1) -> bool:
-        """Whether this episode is left out, given the fewest steps that one may have."""
+        """Whether this episode is left out, given the minimum number of steps."""
         if len(episode.actions) >= shortest:
             return False
-        short = f"are shorter than a chunk of {shortest} actions. sft.pad_chunks=true learns from them"
+        short = f"are shorter than a chunk of {shortest} actions. sft.pad_chunks=true trains on them"
         self._causes[episode.left_out or (short if len(episode.actions) else _EMPTY)] += 1
         return True
 

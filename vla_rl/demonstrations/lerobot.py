@@ -5,12 +5,11 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from vla_rl.config.demos import DemoSettings
 from vla_rl.config.files import read_json, read_record
 from vla_rl.demonstrations.base import Episode
 from vla_rl.demonstrations.parquet import Tables
@@ -18,18 +17,15 @@ from vla_rl.demonstrations.source import (
     INSTRUCTION_KEY,
     Known,
     LayoutError,
-    OpenFiles,
     Source,
     decode_image,
     fill_path,
+    keep_open,
     reading,
     state_keys,
 )
 from vla_rl.errors import InputError
 from vla_rl.utils import limits
-
-if TYPE_CHECKING:
-    from vla_rl.demonstrations.video import Video
 
 FORMAT_VERSION = 1
 OWN_FILE = "meta/vla_rl.json"
@@ -39,7 +35,7 @@ _SUCCEEDED = f"stats/{SUCCESS}/max"
 
 
 class Recorded(BaseModel):
-    """What we add to a data set that we write. Its frames are upright RGB, and each action follows its row's frames."""
+    """Our own metadata in a data set that we write. Its frames are upright RGB, and precede their row's action."""
 
     format_version: int = FORMAT_VERSION
     platform: str
@@ -50,12 +46,12 @@ class Recorded(BaseModel):
 class LeRobot(Source):
     where_instructions_are = "LeRobot's are in meta/tasks, or in a column of text such as language_instruction"
 
-    def __init__(self, folder: Path, settings: DemoSettings) -> None:
-        self._folder, self._tables, self._videos = folder, Tables(), OpenFiles(_open_video)
+    def __init__(self, folder: Path, state: Sequence[str] | None, keep_failed: bool) -> None:
+        self._folder, self._tables, self._videos = folder, Tables(), keep_open(_open_video)
         self._info = read_json(folder / "meta/info.json")
         version = self._info.get("codebase_version")
         if version not in ("v2.0", "v2.1", "v3.0"):
-            raise InputError(f"{folder} is LeRobot {version}, and v2.1 and v3.0 are read. Convert it with lerobot.")
+            raise InputError(f"{folder} is LeRobot {version}, and only v2.0 to v3.0 are supported. Convert it.")
         self.format, self.name, self._joined = f"LeRobot {version}", folder.name, version == "v3.0"
         if folder.parent.name == "snapshots":  # the Hub's cache: datasets--owner--name/snapshots/commit
             self.name = folder.parent.parent.name.rpartition("--")[2]
@@ -67,7 +63,7 @@ class LeRobot(Source):
         action = next((key for key in ("action", "actions") if key in numeric), None)
         if action is None:
             raise InputError(f"{folder} has no feature called action, only {', '.join(self._kinds)}. Rename one.")
-        state = state_keys(settings.state, numeric, ("observation.state", "state"))
+        state = state_keys(state, numeric, ("observation.state", "state"))
         self._columns = ("episode_index", action, *state)
         self.notes = [f"The state is {', '.join(state)}."] if state else []
 
@@ -78,7 +74,7 @@ class LeRobot(Source):
             conventions = ("turn_images", "swap_colors", "action_offset", "drop_noops")
             self.known = dict.fromkeys(conventions, Known(False, "vla-rl recorded it"))
         self._instructions, self._episodes = self._index_v3() if self._joined else self._index_v2()
-        if not settings.keep_failed and _SUCCEEDED in self._episodes:
+        if not keep_failed and _SUCCEEDED in self._episodes:
             kept = self._episodes[_SUCCEEDED].astype(bool)
             self.failed = int((~kept).sum())
             self._episodes = {key: column[kept] for key, column in self._episodes.items()}
@@ -183,14 +179,13 @@ class LeRobot(Source):
             with reading(file):
                 wanted = ("episode_index", "length", TASK_COLUMN, _SUCCEEDED)
                 keys = tuple(key for key in self._tables.names(file) if key in wanted or key.startswith("videos/"))
-                for key, column in zip(
-                    keys, self._tables.numbers(file, 0, self._tables.length(file), keys), strict=True
-                ):
+                columns = self._tables.numbers(file, 0, self._tables.length(file), keys)
+                for key, column in zip(keys, columns, strict=True):
                     parts.setdefault(key, []).append(column[:, 0])
         episodes = {key: np.concatenate(columns or [np.zeros(0, int)]) for key, columns in parts.items()}
         episodes["start"] = episodes["length"].cumsum() - episodes["length"]
 
-        # As in lerobot, the files are one table. The file that the metadata gives is wrong in some merged data sets.
+        # As in lerobot, the files are read as one table. Some merged data sets name the wrong file in their metadata.
         self._files = sorted(self._folder.glob("data/*/*.parquet"))
         lengths = []
         for file in self._files:
@@ -205,7 +200,7 @@ class LeRobot(Source):
         return instructions, episodes
 
 
-def _open_video(file: Path) -> "Video":
+def _open_video(file: Path) -> Any:
     from vla_rl.demonstrations.video import Video  # FFmpeg's libraries are large, and PNG needs none
 
     return Video(file)

@@ -1,4 +1,4 @@
-"""Writes recordings as a LeRobot v3.0 data set, an episode at a time."""
+"""Writes recordings as a LeRobot v3.0 data set, one episode at a time."""
 
 import contextlib
 import itertools
@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vla_rl.config.files import write_whole
-from vla_rl.demonstrations.base import Recording
 from vla_rl.demonstrations.lerobot import OWN_FILE, SUCCESS, TASK_COLUMN, Recorded
+from vla_rl.demonstrations.recordings import Recording
 from vla_rl.demonstrations.source import decode_image, open_image
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
@@ -24,9 +24,9 @@ _DATA_PATH, _VIDEO_PATH = f"data/{_FILE}.parquet", f"videos/{{video_key}}/{_FILE
 _EPISODES_PATH = f"meta/episodes/{_FILE}.parquet"
 _CHUNK_FILES = 1000
 _FILE_BYTES = 100 * MIB
-_GROUP_BYTES = 128 * KIB  # a reader takes a whole row group for one frame, and holds an entry for each group
-_EPISODES_A_FILE = 1000
-# Every other frame is a key frame, as in lerobot, so that any frame is quick to reach. None is held back or reordered.
+_GROUP_BYTES = 128 * KIB  # a reader loads a whole row group for one frame, but keeps an index entry per group
+_EPISODES_PER_FILE = 1000
+# Every other frame is a key frame, as in lerobot, so that seeking is fast. No frame is delayed or reordered.
 _H264 = {"g": "2", "crf": "18", "tune": "zerolatency"}
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
@@ -36,7 +36,7 @@ Statistics = dict[str, np.ndarray]
 def write_lerobot(
     folder: Path, recordings: Iterable[Recording], platform: RobotPlatform, fps: int, video: bool = False
 ) -> None:
-    """Frames go into the Parquet files as they are, or into MP4 files, with loss. meta/info.json is written last.
+    """Frames go into the Parquet files as they are, or into lossy MP4 files. meta/info.json is written last.
 
     What an earlier call left in the folder is replaced, and other files stay. A recording without steps is left out.
     """
@@ -53,7 +53,7 @@ def write_lerobot(
 
 
 def _clear(folder: Path) -> None:
-    """Our own file is there from the start of a write, and tells our leftovers from somebody else's data."""
+    """OWN_FILE is created first, so it distinguishes an interrupted write of ours from someone else's data."""
     patterns = [path.replace(_FILE, "chunk-*/file-*") for path in (_DATA_PATH, _VIDEO_PATH, _EPISODES_PATH)]
     old = [file for pattern in ("meta/info.json", *patterns) for file in folder.glob(pattern.format(video_key="*"))]
     if old and not (folder / OWN_FILE).exists():
@@ -87,12 +87,12 @@ def _features(first: Recording, platform: RobotPlatform, fps: int, video: bool) 
     return features | {SUCCESS: numbers("bool"), "timestamp": numbers("float32")} | counters
 
 
-def _place(number: int) -> dict[str, int]:
+def _file_indices(number: int) -> dict[str, int]:
     return {"chunk_index": number // _CHUNK_FILES, "file_index": number % _CHUNK_FILES}
 
 
 def _new_file(folder: Path, template: str, number: int, **more: str) -> Path:
-    file = folder / template.format(**_place(number), **more)
+    file = folder / template.format(**_file_indices(number), **more)
     file.parent.mkdir(parents=True, exist_ok=True)
     return file
 
@@ -144,7 +144,7 @@ class _Writer:
                 sample = decode_image(values[key][length // 2], key)
                 if list(sample.shape) != shape:
                     raise InputError(f"{key} is {sample.shape} in {recording.task}, not {shape}. Record it separately.")
-                entry |= self._measure(key, sample.reshape(-1, 3, 1, 1) / 255, count=1)
+                entry |= self._add_statistics(key, sample.reshape(-1, 3, 1, 1) / 255, count=1)
                 if key in self._videos:
                     entry |= self._videos[key].add(values[key])
                 else:
@@ -152,25 +152,25 @@ class _Writer:
             else:
                 numbers = np.asarray(values[key], feature["dtype"]).reshape(length, *shape)
                 if key in ("action", "observation.state", SUCCESS):
-                    entry |= self._measure(key, numbers.astype(float), count=length)
+                    entry |= self._add_statistics(key, numbers.astype(float), count=length)
                 flat = pa.array(numbers.ravel())
                 columns[key] = flat if shape == [1] else pa.FixedSizeListArray.from_arrays(flat, shape[0])
-        if len(self._entries) == _EPISODES_A_FILE:
+        if len(self._entries) == _EPISODES_PER_FILE:
             self._write_entries()
         self._entries.append(entry | self._rows.add(pa.table(columns)))
         self._episodes, self._frames = self._episodes + 1, self._frames + length
 
-    def _measure(self, key: str, values: np.ndarray, count: int) -> dict[str, Any]:
-        """An episode's statistics, which also go into the data set's. LeRobot's policies scale by those."""
+    def _add_statistics(self, key: str, values: np.ndarray, count: int) -> dict[str, Any]:
+        """An episode's statistics, which also go into the data set's. LeRobot's policies normalise with those."""
         new = {"min": values.min(0), "max": values.max(0), "mean": values.mean(0), "std": values.std(0)}
         new["count"] = np.array([count])
         self._statistics[key] = _pooled(self._statistics[key], new) if key in self._statistics else new
         return {f"stats/{key}/{name}": value.tolist() for name, value in new.items()}
 
     def _write_entries(self) -> None:
-        number = self._entries[0]["episode_index"] // _EPISODES_A_FILE
-        place = {f"meta/episodes/{key}": value for key, value in _place(number).items()}
-        table = pa.Table.from_pylist([entry | place for entry in self._entries])
+        number = self._entries[0]["episode_index"] // _EPISODES_PER_FILE
+        indices = {f"meta/episodes/{key}": value for key, value in _file_indices(number).items()}
+        table = pa.Table.from_pylist([entry | indices for entry in self._entries])
         pq.write_table(table, _new_file(self._folder, _EPISODES_PATH, number))
         self._entries = []
 
@@ -205,10 +205,10 @@ class _Writer:
 
 def _pooled(a: Statistics, b: Statistics) -> Statistics:
     count = a["count"] + b["count"]
-    share, apart = b["count"].item() / count.item(), b["mean"] - a["mean"]
-    variance = (1 - share) * a["std"] ** 2 + share * b["std"] ** 2 + share * (1 - share) * apart**2
+    weight, gap = b["count"].item() / count.item(), b["mean"] - a["mean"]
+    variance = (1 - weight) * a["std"] ** 2 + weight * b["std"] ** 2 + weight * (1 - weight) * gap**2
     extremes = {"min": np.minimum(a["min"], b["min"]), "max": np.maximum(a["max"], b["max"])}
-    return extremes | {"mean": a["mean"] + share * apart, "std": np.sqrt(variance), "count": count}
+    return extremes | {"mean": a["mean"] + weight * gap, "std": np.sqrt(variance), "count": count}
 
 
 class _Rows:
@@ -217,24 +217,24 @@ class _Rows:
     def __init__(self, folder: Path) -> None:
         self._folder, self._number = folder, 0
         self._file: pq.ParquetWriter | None = None
-        self._waiting: list[pa.Table] = []
-        self._waiting_bytes = self._file_bytes = 0
+        self._buffer: list[pa.Table] = []
+        self._buffer_bytes = self._file_bytes = 0
 
     def add(self, rows: pa.Table) -> dict[str, int]:
         if self._file_bytes >= _FILE_BYTES:
             self.close()
             self._number, self._file_bytes = self._number + 1, 0
-        self._waiting.append(rows)
+        self._buffer.append(rows)
         size = rows.get_total_buffer_size()
-        self._waiting_bytes, self._file_bytes = self._waiting_bytes + size, self._file_bytes + size
-        if self._waiting_bytes >= _GROUP_BYTES:
+        self._buffer_bytes, self._file_bytes = self._buffer_bytes + size, self._file_bytes + size
+        if self._buffer_bytes >= _GROUP_BYTES:
             self._flush()
-        return {f"data/{key}": value for key, value in _place(self._number).items()}
+        return {f"data/{key}": value for key, value in _file_indices(self._number).items()}
 
     def _flush(self) -> None:
-        rows = pa.concat_tables(self._waiting).combine_chunks()
-        groups = max(self._waiting_bytes // (4 * _GROUP_BYTES), 1)
-        self._waiting, self._waiting_bytes = [], 0
+        rows = pa.concat_tables(self._buffer).combine_chunks()
+        groups = max(self._buffer_bytes // (4 * _GROUP_BYTES), 1)
+        self._buffer, self._buffer_bytes = [], 0
         if self._file is None:
             file = _new_file(self._folder, _DATA_PATH, self._number)
             plain = {"compression": "none", "use_dictionary": False, "write_statistics": ["episode_index"]}
@@ -242,7 +242,7 @@ class _Rows:
         self._file.write_table(rows, row_group_size=-(-len(rows) // groups))
 
     def close(self) -> None:
-        if self._waiting:
+        if self._buffer:
             self._flush()
         if self._file is not None:
             self._file.close()
@@ -277,8 +277,8 @@ class _Videos:
             packets = self._stream.encode(frame)
             self._bytes += sum(packet.size for packet in packets)
             self._container.mux(packets)
-        place = _place(self._number) | {"from_timestamp": start / fps, "to_timestamp": self._frames / fps}
-        return {f"videos/{self._key}/{key}": value for key, value in place.items()}
+        indices = _file_indices(self._number) | {"from_timestamp": start / fps, "to_timestamp": self._frames / fps}
+        return {f"videos/{self._key}/{key}": value for key, value in indices.items()}
 
     def close(self) -> None:
         if self._container is not None:

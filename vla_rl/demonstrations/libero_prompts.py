@@ -2,7 +2,7 @@
 
 from vla_rl.platforms import libero_instruction
 
-# Published policies were trained on the names of the task files. In these stock tasks, the text in the file differs.
+# Published policies were trained on the names of the task files. For these benchmark tasks, the file's text differs.
 _BOWLS = (
     "between the plate and the ramekin",
     "from table center",
@@ -46,6 +46,6 @@ _TEXT_IN_FILE = {
 
 
 def libero_prompt(task_name: str, language: str) -> str:
-    """`language` is the text in the task's file. A stock task gets its name's wording, and any other that text."""
+    """`language` is the text in the task's file. A benchmark task uses its file name, and any other that text."""
     named, written = libero_instruction(task_name), " ".join(language.split())
     return named if written.lower() in (named, _TEXT_IN_FILE.get(named)) else written

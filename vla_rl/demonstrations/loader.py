@@ -1,4 +1,4 @@
-"""A loader process: from visits to the examples that a policy learns from. It imports no torch."""
+"""A loader process: reads and preprocesses the examples for SFT. It imports no torch."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from vla_rl.platforms import Observation
 from vla_rl.preprocessing import Preprocessor
 from vla_rl.utils import activity
 
-Example = tuple[Observation, np.ndarray]  # with the chunk that follows it, unnormalised
+Example = tuple[Observation, np.ndarray]  # an observation, and the unnormalised chunk that follows it
 
 
 class Visited(NamedTuple):
@@ -24,9 +24,9 @@ class Visited(NamedTuple):
     actions: np.ndarray
 
     def batch(self, number: int) -> list[Example]:
-        pictures, actions = self.images[:, number].copy(), self.actions[:, number].copy()
+        images, actions = self.images[:, number].copy(), self.actions[:, number].copy()
         states = [None] * len(actions) if self.proprio is None else self.proprio[:, number].copy()
-        observations = map(Observation, pictures, states, [wordings[number] for wordings in self.instructions])
+        observations = map(Observation, images, states, [texts[number] for texts in self.instructions])
         return list(zip(observations, actions, strict=True))
 
 
@@ -41,26 +41,22 @@ class Loader:
         activity.note("opening the demonstrations")
         self._data, self._chunk_length = open_data(), chunk_length
         self._cameras = self._data.cameras[:num_images]
-        # That step gives a simulator's frames the loss that such data has had already.
+        # That transform adds JPEG artefacts to a simulator's frames. Such data already has them.
         self._preprocessor = preprocessor.without("jpeg") if self._data.was_jpeg else preprocessor
 
     def load(self, visits: Sequence[Visit], augment: bool) -> Visited:
-        size, ahead = self._preprocessor.size, np.arange(self._chunk_length)
-        pictures = np.empty((len(visits), WINDOW, len(self._cameras), size, size, 3), np.uint8)
+        preprocess, size, ahead = self._preprocessor, self._preprocessor.size, np.arange(self._chunk_length)
+        images = np.empty((len(visits), WINDOW, len(self._cameras), size, size, 3), np.uint8)
         states, instructions, actions = [], [], []
-        for visit, seen in zip(visits, pictures, strict=True):
+        for visit, window in zip(visits, images, strict=True):
             activity.note(f"reading episode {visit.episode} of the demonstrations")
             episode, rng = self._data[visit.episode], np.random.default_rng(visit.seed)
             instructions.append([episode.instructions[i] for i in rng.integers(len(episode.instructions), size=WINDOW)])
             for view, camera in enumerate(self._cameras):
                 for number, frame in enumerate(episode.frames(camera, visit.steps)):
-                    seen[number, view] = self._prepare(frame, rng if augment else None)
+                    window[number, view] = prepare_augmented(frame, preprocess, rng) if augment else preprocess(frame)
             actions.append(episode.actions.take(np.add.outer(visit.steps, ahead), axis=0, mode="clip"))
             if episode.proprio is not None:
                 states.append(episode.proprio[visit.steps])
-        return Visited(
-            pictures, np.stack(states) if len(states) == len(visits) else None, instructions, np.stack(actions)
-        )
-
-    def _prepare(self, frame: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return prepare_augmented(frame, self._preprocessor, rng) if rng else self._preprocessor(frame)
+        proprio = np.stack(states) if len(states) == len(visits) else None
+        return Visited(images, proprio, instructions, np.stack(actions))

@@ -1,22 +1,22 @@
-"""Which frames make which batch. It follows from the seed and the step alone, so there is nothing to save."""
+"""The sampling order for SFT. It depends only on the seed and the optimiser step, so there is no state to save."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-# Opening an episode costs more than decoding a frame, so a visit takes a frame for each of so many batches.
+# Opening an episode costs more than decoding a frame, so one visit reads frames for this many batches.
 WINDOW = 4
 
 
 class Visit(NamedTuple):
     episode: int
     steps: list[int]  # one for each batch of the window, spread over the episode
-    seed: tuple[int, ...]  # of the augmentation and the wording
+    seed: tuple[int, ...]  # for the augmentation and the choice of instruction
 
 
 class Order:
-    """Every step of every episode once an epoch. Episodes are rounded up to whole visits, with their first steps."""
+    """Covers every step of every episode once per epoch. Episodes are padded to whole visits with their first steps."""
 
     def __init__(self, episodes: Sequence[tuple[int, int]], seed: int) -> None:
         self._indices, self._lengths = np.array(episodes).T

@@ -1,4 +1,4 @@
-"""Rows of Parquet files, read by the row group."""
+"""Reads rows of Parquet files, one row group at a time."""
 
 import bisect
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vla_rl.demonstrations.source import LayoutError, OpenFiles, check_bytes
+from vla_rl.demonstrations.source import LayoutError, check_bytes, keep_open
 from vla_rl.utils.limits import KIB, MIB
 
 _KEPT_BYTES = 4 * MIB  # or two reads of any size, since one row group may hold a whole data set
@@ -24,13 +24,10 @@ class _File:
         self.names: list[str] = self.parquet.schema_arrow.names
         self.starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
 
-    def close(self) -> None:
-        self.parquet.close()
-
 
 class Tables:
     def __init__(self) -> None:
-        self._open = OpenFiles(_File)
+        self._open = keep_open(_File)
         self._kept: dict[object, list[np.ndarray]] = {}  # the numbers that were read last, and never images
         self._kept_bytes = 0
 

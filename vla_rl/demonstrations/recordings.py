@@ -1,78 +1,84 @@
-"""Episodes as env actors record them, a file each, until they are learnt from or written as a data set."""
+"""Episodes as env actors record them, one file each, until they are trained on or written as a data set."""
 
 import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 from PIL import Image
 
-from vla_rl.demonstrations.base import Episode, Recording
+from vla_rl.demonstrations.base import Episode
 from vla_rl.demonstrations.source import decode_image
 from vla_rl.errors import MachineError, unknown_version
 
 FORMAT_VERSION = 1
 
 
+class Recording(NamedTuple):
+    """An episode that vla-rl ran, in the conventions of `Episode`."""
+
+    task: str
+    instruction: str
+    actions: np.ndarray
+    proprio: np.ndarray | None
+    frames: Mapping[str, Sequence[bytes]]  # one PNG file per step, by the platform's camera names
+    success: bool
+    fps: int = 20
+
+
 class EpisodeRecorder:
-    def __init__(self, task: str, instruction: str, cameras: Sequence[str], rate: int) -> None:
-        self._about, self._cameras = {"task": task, "instruction": instruction, "rate": rate}, cameras
+    def __init__(self, task: str, instruction: str, cameras: Sequence[str], fps: int) -> None:
+        self._about, self._cameras = {"task": task, "instruction": instruction, "rate": fps}, cameras
         self._frames: dict[str, list[bytes]] = defaultdict(list)
         self._actions: list[list[float]] = []
         self._proprio: list[list[float]] = []
 
-    def add(self, seen: Mapping[str, Any], action: np.ndarray) -> None:
+    def add(self, observation: Mapping[str, Any], action: np.ndarray) -> None:
         """An env's observation, and the action that follows it."""
         for camera in self._cameras:
             encoded = io.BytesIO()
-            Image.fromarray(seen["images"][camera]).save(encoded, "PNG", compress_level=1)
+            Image.fromarray(observation["images"][camera]).save(encoded, "PNG", compress_level=1)
             self._frames[camera].append(encoded.getvalue())
         self._actions.append(np.asarray(action).tolist())
-        if seen.get("proprio") is not None:
-            self._proprio.append(np.asarray(seen["proprio"]).tolist())
+        if observation.get("proprio") is not None:
+            self._proprio.append(np.asarray(observation["proprio"]).tolist())
 
     def save(self, file: Path, success: bool) -> None:
         steps = {"actions": self._actions, "proprio": self._proprio, "frames": self._frames}
         content = msgpack.packb({"format_version": FORMAT_VERSION, **self._about, **steps, "success": success})
         try:
             file.write_bytes(content)
-        except OSError as error:  # no fault of the simulator's, so playing it again would not help
-            raise MachineError(f"Cannot write {file}: {error.strerror}. Make room, and run the same command.") from None
+        except OSError as error:  # not a simulator fault, so retrying the episode would not help
+            raise MachineError(f"Cannot write {file}: {error.strerror}. Free some space, and run it again.") from None
 
 
 def read_recording(file: Path) -> Recording:
-    recording = _unpack(file)
-    actions, proprio = (np.array(recording[name], np.float32) for name in ("actions", "proprio"))
+    saved = msgpack.unpackb(file.read_bytes())
+    if saved["format_version"] != FORMAT_VERSION:
+        raise unknown_version(file)
+    actions, proprio = (np.array(saved[name], np.float32) for name in ("actions", "proprio"))
     state = proprio if len(proprio) else None
     return Recording(
-        recording["task"], recording["instruction"], actions, state, recording["frames"], recording["success"]
+        saved["task"], saved["instruction"], actions, state, saved["frames"], saved["success"], saved["rate"]
     )
 
 
 def read_rate(file: Path) -> int:
-    """Actions a second."""
-    return _unpack(file)["rate"]
-
-
-def _unpack(file: Path) -> dict[str, Any]:
-    recording = msgpack.unpackb(file.read_bytes())
-    if recording["format_version"] != FORMAT_VERSION:
-        raise unknown_version(file)
-    return recording
+    return read_recording(file).fps
 
 
 class RecordedEpisodes:
     """The `Demonstrations` in these files."""
 
     was_jpeg = False
-    notes: Sequence[str] = ()
     where_instructions_are = "The env gives them"
 
     def __init__(self, name: str, cameras: Sequence[str], files: Sequence[Path]) -> None:
         self.name, self.cameras, self._files = name, cameras, files
+        self.notes: list[str] = []
 
     def __len__(self) -> int:
         return len(self._files)

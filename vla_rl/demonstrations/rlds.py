@@ -1,6 +1,7 @@
 """RLDS, as tensorflow_datasets writes it: shards of records, each a whole episode."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import os
@@ -12,17 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.config.demos import DemoSettings
 from vla_rl.config.files import read_json
 from vla_rl.demonstrations.base import FAILED, Episode
 from vla_rl.demonstrations.source import (
     INSTRUCTION_KEY,
     Known,
     LayoutError,
-    OpenFiles,
     Source,
     check_bytes,
     fill_path,
+    keep_open,
     open_image,
     reading,
     state_keys,
@@ -31,9 +31,10 @@ from vla_rl.errors import InputError, unknown
 from vla_rl.platforms import LIBERO
 from vla_rl.utils import limits
 
-_SEEN = "steps/observation/"
-_INSTRUCTIONS = ("steps/language_instruction", f"{_SEEN}natural_language_instruction", f"{_SEEN}language_instruction")
-_CODED_LENGTH = 512  # Language-Table stores the bytes of an instruction as so many integers
+_OBS = "steps/observation/"
+_LANGUAGE = "language_instruction"
+_INSTRUCTIONS = (f"steps/{_LANGUAGE}", f"{_OBS}natural_{_LANGUAGE}", f"{_OBS}{_LANGUAGE}")
+_CODED_LENGTH = 512  # Language-Table stores the bytes of an instruction as this many integers
 _SUCCESS = "episode_metadata/success"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _FRAMING = 16  # bytes around a record: its length and two checksums
@@ -43,11 +44,11 @@ class RLDS(Source):
     format = "RLDS"
     where_instructions_are = "In RLDS they are text under a key such as steps/language_instruction"
 
-    def __init__(self, folder: Path, settings: DemoSettings) -> None:
-        # The folder's name is the one that OpenVLA gives the statistics. The shards have the name in the JSON.
+    def __init__(self, folder: Path, split: str, state: Sequence[str] | None, keep_failed: bool) -> None:
+        # OpenVLA names the statistics after the folder. The shards use the name in dataset_info.json.
         self.name = folder.parent.name if re.fullmatch(r"\d+\.\d+\.\d+", folder.name) else folder.name
         with reading(folder / "dataset_info.json"):
-            self._shards, lengths = _shards(folder, settings.split)
+            self._shards, lengths = _shards(folder, split)
         self._starts = [0, *itertools.accumulate(lengths)]
         self._offsets: dict[int, list[int]] = {}
         for shard in self._shards:
@@ -55,35 +56,35 @@ class RLDS(Source):
                 limits.refuse_lfs_pointer(shard)
         with reading(folder / "features.json"):
             self._features = dict(_leaves(read_json(folder / "features.json")))
-            seen = {key.removeprefix(_SEEN): kind for key, kind in self._features.items() if key.startswith(_SEEN)}
-            images = {key: kind["image"] for key, kind in seen.items() if "image" in kind}
+            observed = {key.removeprefix(_OBS): kind for key, kind in self._features.items() if key.startswith(_OBS)}
+            images = {key: kind["image"] for key, kind in observed.items() if "image" in kind}
             self.cameras = sorted(key for key, image in images.items() if _shape(image)[-1:] == [3])
         self.was_jpeg = all(images[key].get("encodingFormat") == "jpeg" for key in self.cameras)
         if "tensor" not in self._features.get("steps/action", {}):
             parts = [key for key in self._features if key.startswith("steps/action")]
-            found = f"its action is in parts ({', '.join(parts)})" if parts else "it has no steps/action"
+            found = f"its action is split into parts ({', '.join(parts)})" if parts else "it has no steps/action"
             raise InputError(f"{folder} cannot be read, since {found}. Write it with one array as steps/action.")
-        numeric = [key for key, kind in seen.items() if "tensor" in kind]
-        self._state = [_SEEN + key for key in state_keys(settings.state, numeric, ("state", "proprio"))]
+        numeric = [key for key, kind in observed.items() if "tensor" in kind]
+        self._state = [_OBS + key for key in state_keys(state, numeric, ("state", "proprio"))]
         self.notes = [f"The state is {', '.join(self._state)}."] if self._state else []
-        self._keep_failed = settings.keep_failed
+        self._keep_failed = keep_failed
         others = sorted(key for key in self._features if INSTRUCTION_KEY.fullmatch(key.rpartition("/")[2]))
         self._instruction_keys = [_INSTRUCTIONS, *((key,) for key in others if key not in _INSTRUCTIONS)]
         if re.fullmatch(r"libero_\w+_no_noops", self.name):
             self.platform = LIBERO
-            self.known = {"turn_images": Known(False, "OpenVLA's LIBERO sets were turned when they were made")}
-        self._open = OpenFiles(_open_shard)
+            self.known = {"turn_images": Known(False, "OpenVLA's LIBERO sets are already rotated")}
+        self._open = keep_open(_open_shard)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def where(self, index: int) -> str:
-        shard, record = self._place(index)
+        shard, record = self._locate(index)
         return f"record {record} of {self._shards[shard]}"
 
     def read(self, index: int) -> Episode:
         tf, where = _tensorflow(), self.where(index)
-        shard, record = self._place(index)
+        shard, record = self._locate(index)
         with reading(self._shards[shard]):
             if shard not in self._offsets:
                 self._offsets[shard] = _offsets(self._shards[shard], self._starts[shard + 1] - self._starts[shard])
@@ -92,29 +93,29 @@ class RLDS(Source):
             values = tf.train.Example.FromString(content).features.feature
             actions = self._matrix(values, "steps/action")
             state = np.hstack([self._matrix(values, key) for key in self._state]) if self._state else None
-            wordings = self._wordings(values, where) or [""]
+            instructions = self._instructions(values, where) or [""]
         length = len(actions)
         # Found only now, since opening cannot read every record.
         failed = not self._keep_failed and _SUCCESS in values and list(values[_SUCCESS].int64_list.value) == [0]
 
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
             with reading(where):
-                files = values[_SEEN + camera].bytes_list.value
+                files = values[_OBS + camera].bytes_list.value
                 if len(files) != length:
                     raise LayoutError(f"{camera} has {len(files)} frames for {length} steps")
                 return [_decode(files[step], where) for step in steps]
 
-        task = wordings[0] if len(wordings) == 1 else self.name
-        return Episode(task, wordings, actions, state, frames, FAILED if failed else None)
+        task = instructions[0] if len(instructions) == 1 else self.name
+        return Episode(task, instructions, actions, state, frames, FAILED if failed else None)
 
-    def _wordings(self, values: Any, where: str) -> list[str]:
+    def _instructions(self, values: Any, where: str) -> list[str]:
         """From the first of the usual keys that has any."""
         for keys in self._instruction_keys:
             stored = {key: self._texts(values, key) for key in keys}
             if any(len(texts) > 1 and not self._is_list(key) for key, texts in stored.items()):
                 raise InputError(f"The task changes during {where}. Split it into an episode for each.")
-            if wordings := list(dict.fromkeys(itertools.chain(*stored.values()))):
-                return wordings
+            if instructions := list(dict.fromkeys(itertools.chain(*stored.values()))):
+                return instructions
         return []
 
     def _is_list(self, key: str) -> bool:
@@ -132,7 +133,7 @@ class RLDS(Source):
             texts = [row.astype(np.uint8).tobytes().rstrip(b"\0") for row in codes] if codes.max() < 256 else []
         return [text.decode() for text in dict.fromkeys(texts) if text.strip()]
 
-    def _place(self, index: int) -> tuple[int, int]:
+    def _locate(self, index: int) -> tuple[int, int]:
         shard = bisect.bisect(self._starts, index) - 1
         return shard, index - self._starts[shard]
 
@@ -153,15 +154,13 @@ class RLDS(Source):
 def _tensorflow() -> Any:
     """It only reads and decodes here: it gets no GPU, and one thread."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or it announces itself
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # otherwise it prints a notice
     import tensorflow as tf
 
-    try:
+    with contextlib.suppress(RuntimeError):  # the caller's own program has already initialised it
         tf.config.set_visible_devices([], "GPU")
         tf.config.threading.set_inter_op_parallelism_threads(1)
         tf.config.threading.set_intra_op_parallelism_threads(1)
-    except RuntimeError:
-        pass  # the caller's own program has started it already
     return tf
 
 
@@ -181,9 +180,7 @@ def _shards(folder: Path, name: str) -> tuple[list[Path], list[int]]:
     info = read_json(folder / "dataset_info.json")
     if not isinstance(info.get("splits"), list):
         maker = "was saved by Hugging Face's datasets, and " if "features" in info else ""
-        raise InputError(
-            f"{folder} {maker}is not RLDS: its dataset_info.json lists no splits. Convert it to LeRobot's."
-        )
+        raise InputError(f"{folder} {maker}is not RLDS: its dataset_info.json lists no splits. Convert it to LeRobot.")
     if info.get("fileFormat", "tfrecord") != "tfrecord":
         raise InputError(f"{folder} is stored as {info['fileFormat']}. Write it with file_format='tfrecord'.")
     splits = {split["name"]: split for split in info["splits"]}

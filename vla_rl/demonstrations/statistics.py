@@ -1,4 +1,4 @@
-"""A look at all of a data set before fine-tuning: which episodes to learn from, and their statistics."""
+"""One pass over a data set before fine-tuning: the training and held-out episodes, and their statistics."""
 
 import hashlib
 import json
@@ -18,8 +18,8 @@ from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 from vla_rl.utils.checks import Check, Finding
 
-_QUANTILE_ROWS = 2_000_000  # beyond so many steps, the quantiles are those of an even sample
-DEADLINE = 7 * 86_400  # seconds: reading a large data set takes as long as it takes
+_QUANTILE_ROWS = 2_000_000  # with more steps than this, quantiles come from an evenly spaced sample
+DEADLINE = 7 * 86_400  # seconds: in effect no limit, since a data set can be of any size
 
 
 class DatasetStatistics(NamedTuple):
@@ -37,25 +37,25 @@ class DatasetStatistics(NamedTuple):
 
     def sizes(self) -> str:
         chunks = sum(starts for _, starts in self.training)
-        learnt = f"{len(self.training)} episodes of {self.tasks} tasks ({chunks} chunks)"
-        return f"{self.name}, {learnt}, and {len(self.held_out)} held out"
+        trained = f"{len(self.training)} episodes of {self.tasks} tasks ({chunks} chunks)"
+        return f"{self.name}, {trained}, and {len(self.held_out)} held out"
 
     def describe(self) -> str:
         return "\n  ".join([f"Demonstrations: {self.sizes()}", *self.notes])
 
 
 def compute_in_subprocess(config: Config, platform: RobotPlatform) -> DatasetStatistics:
-    """Of `demos.path`, in a process of its own: the driver loads no TensorFlow, and survives a decoder's crash."""
+    """For `demos.path`. The driver thus never loads TensorFlow, and survives a crash in a decoder."""
     formats.check(config.demos)
     fix = f"`vla-rl data {config.demos.path}` shows what it holds."
     arguments = (dotted(config), platform.model_dump())
-    finding = Check("demonstrations", f"{__name__}:probe", fix, arguments, deadline=DEADLINE).run()
+    finding = Check("demonstrations", f"{__name__}:_compute_for_parent", fix, arguments, deadline=DEADLINE).run()
     if finding.status != "ok":
         raise InputError(str(finding))
     return DatasetStatistics(*json.loads(finding.detail))
 
 
-def probe(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
+def _compute_for_parent(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
     config, platform = config_from(settings), RobotPlatform(**robot)
     data = formats.open_demonstrations(config.demos, platform)
     return Finding("ok", json.dumps(compute_statistics(data, config.sft, platform)._replace(robot=data.source.robot)))
@@ -73,41 +73,33 @@ def compute_statistics(data: Demonstrations, sft: SftSettings, platform: RobotPl
             tasks[index], starts[index] = episode.task, len(episode.actions) - tail
     left_out.check_some_are_kept()
     training, held_out = choose_episodes(tasks, sft.demos_per_task, sft.held_out)
-    for camera in data.cameras:  # a frame that cannot be decoded should not wait for the model to load
+    for camera in data.cameras:  # report a frame that cannot be decoded before the model loads
         data[training[0]].frames(camera, [0])
     statistics, percentiles = _statistics(data, training, sum(starts[index] + tail for index in training), platform)
-    parts = ([(index, starts[index]) for index in part] for part in (training, held_out))
     count = len({tasks[index] for index in training})
     notes = list(data.notes)
     if count > max(len(tasks) / 2, 1):
         notes.append(
-            f"Its {len(tasks)} episodes have {count} different tasks or wordings. sft.demos_per_task keeps some of "
-            "each, and only a task's later episodes can be held out."
+            f"Its {len(tasks)} episodes have {count} different tasks or instructions. sft.demos_per_task "
+            "applies to each of them, and a task's first episode is never held out."
         )
+    parts = [[(index, starts[index]) for index in part] for part in (training, held_out)]
+    sha256, warnings = digest.hexdigest(), left_out.notes()
     return DatasetStatistics(
-        data.name,
-        notes,
-        data.cameras,
-        count,
-        next(parts),
-        next(parts),
-        statistics,
-        digest.hexdigest(),
-        percentiles,
-        left_out.notes(),
+        data.name, notes, data.cameras, count, parts[0], parts[1], statistics, sha256, percentiles, warnings
     )
 
 
-def choose_episodes(tasks: dict[int, str], per_task: int | None, share: float) -> tuple[list[int], list[int]]:
-    """Those to learn from and those held out, given each episode's task. A task's first is always learnt from."""
+def choose_episodes(tasks: dict[int, str], per_task: int | None, fraction: float) -> tuple[list[int], list[int]]:
+    """The training and the held-out episodes, given each one's task. A task's first episode is never held out."""
     seen: Counter[str] = Counter()
     spare = []
     for index, task in tasks.items():
         seen[task] += 1
         if seen[task] > (per_task or 1):
             spare.append(index)
-    # The same for every seed, so that two runs' held-out losses compare.
-    held_out = np.random.default_rng(0).permutation(spare)[: math.ceil(share * len(tasks))].tolist()
+    # The same for every seed, so that two runs' held-out losses are comparable.
+    held_out = np.random.default_rng(0).permutation(spare)[: math.ceil(fraction * len(tasks))].tolist()
     return sorted(tasks.keys() - set(spare if per_task else held_out)), sorted(held_out)
 
 
@@ -115,13 +107,13 @@ def _statistics(
     data: Demonstrations, episodes: list[int], steps: int, platform: RobotPlatform
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     stride = math.ceil(steps / _QUANTILE_ROWS)
-    actions, proprio = _Columns(stride), _Columns(stride)
+    actions, proprio = _RunningStatistics(stride), _RunningStatistics(stride)
     for index in episodes:
         episode = data[index]
         actions.add(episode.actions)
         if episode.proprio is not None:
             proprio.add(episode.proprio)
-    # As in OpenVLA, a gripper stays from 0 to 1, unless all dimensions are scaled by their extremes.
+    # As in OpenVLA, the gripper is not normalised, except with min-max normalisation.
     unscaled = platform.gripper_dims if platform.bounds == "quantiles" else []
     parts = {"action": actions} | ({"proprio": proprio} if proprio.count == steps else {})
     statistics: dict[str, Any] = {part: columns.summary() for part, columns in parts.items()}
@@ -130,7 +122,7 @@ def _statistics(
     return statistics, {part: columns.percentiles() for part, columns in parts.items()}
 
 
-class _Columns:
+class _RunningStatistics:
     def __init__(self, stride: int) -> None:
         self._stride, self.count = stride, 0
         self._sample: list[np.ndarray] = []

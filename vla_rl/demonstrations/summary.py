@@ -1,4 +1,4 @@
-"""What `vla-rl data` shows of demonstrations: their figures, and a contact sheet."""
+"""The output of `vla-rl data`: a text summary, and a contact sheet (a grid of sample frames)."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ _INK, _FAINT = "#1b1f24", "#5c6670"
 
 
 class Summary:
-    """Reads the numbers and the last frames of every episode, and so finds one that training would stop at."""
+    """Reads the actions, states and last frames of every episode, so it finds any that would stop training."""
 
     def __init__(self, data: Converted, indices: Iterable[int]) -> None:
         self._data = data
@@ -26,7 +26,7 @@ class Summary:
         self._ranges: dict[str, np.ndarray] = {}
         self._open_steps, self._open_starts = 0, 0
         self._left_out = LeftOut(data)
-        self._wordings: dict[str, str] = {}  # one of each task
+        self._instructions: dict[str, str] = {}  # one per task
         for index in indices:
             episode = data[index]
             if self._left_out.count(episode):
@@ -35,11 +35,11 @@ class Summary:
                 self._sizes.setdefault(camera, episode.frames(camera, [len(episode.actions) - 1])[0].shape)
             self._lengths[index] = len(episode.actions)
             self._tasks.setdefault(episode.task, []).append(index)
-            self._wordings.setdefault(episode.task, episode.instructions[0])
+            self._instructions.setdefault(episode.task, episode.instructions[0])
             for part, values in (("action", episode.actions), ("state", episode.proprio)):
                 if values is not None:
-                    seen = np.vstack([values, self._ranges.get(part, values)])
-                    self._ranges[part] = np.stack([seen.min(axis=0), seen.max(axis=0)])
+                    rows = np.vstack([values, self._ranges.get(part, values)])
+                    self._ranges[part] = np.stack([rows.min(axis=0), rows.max(axis=0)])
             opened = episode.actions[:, data.gripper_dims] > 0.5
             self._open_steps += int(opened.sum())
             self._open_starts += bool(opened[0].all())
@@ -53,10 +53,10 @@ class Summary:
             "Format": data.source.format,
             "Platform": data.platform.name if data.platform else "none: --platform checks the data against one",
             "Episodes": f"{len(lengths):,}" + (f", and {empty:,} that are left out" if empty else ""),
-            "Frames": f"{sum(lengths):,}, from {min(lengths):,} to {max(lengths):,} an episode",
+            "Frames": f"{sum(lengths):,}, from {min(lengths):,} to {max(lengths):,} per episode",
             "Cameras": ", ".join(f"{_plain(name)} ({size[1]} x {size[0]})" for name, size in self._sizes.items()),
         }
-        if data.gripper_dims and data.gripper_settled:
+        if data.gripper_dims and data.gripper_is_known:
             share = self._open_steps / sum(lengths) / len(data.gripper_dims)
             starts = self._open_starts / len(lengths)
             facts["Gripper"] = f"open in {share:.0%} of steps, and at the start of {starts:.0%} of episodes"
@@ -67,8 +67,8 @@ class Summary:
         yield f"\nTasks ({len(self._tasks):,}), with their episodes"
         counts = Counter({task: len(indices) for task, indices in self._tasks.items()})
         for task, count in counts.most_common(_LISTED_TASKS):
-            wording = self._wordings[task]
-            yield f"{count:>8,}  {_plain(task)}" + f': "{_plain(wording)}"' * (wording != task)
+            instruction = self._instructions[task]
+            yield f"{count:>8,}  {_plain(task)}" + f': "{_plain(instruction)}"' * (instruction != task)
         if len(counts) > _LISTED_TASKS:
             yield f"{'':>8}  and {len(counts) - _LISTED_TASKS:,} more"
 
@@ -82,7 +82,7 @@ class Summary:
         yield from (f"  {_plain(note)}" for note in [*data.notes, *self._left_out.notes()])
 
     def sheet(self) -> Image.Image:
-        """Episodes of several tasks from start to end, as training would see them before its image steps."""
+        """Episodes of several tasks from start to end, as training would see them before the image transforms."""
         data = self._data
         cameras = data.cameras[:_SHEET_ROWS]
         indices = _spread([episodes[0] for episodes in self._tasks.values()], _SHEET_ROWS // len(cameras))
@@ -93,9 +93,12 @@ class Summary:
         sheet = Image.new("RGB", (_SHEET_STEPS * (_TILE + _GAP) + _GAP, top + len(indices) * block), "white")
         pen, large, small = ImageDraw.Draw(sheet), ImageFont.load_default(16), ImageFont.load_default(12)
         pen.text((_GAP, _GAP), f"{_plain(data.name)} ({data.source.format})", _INK, large)
-        hint = "Frames should be upright and true in colour, and the gripper's action should fit the pictures."
+        hint = "Frames should be upright and true in colour, and the gripper's action should match the images."
         pen.text(
-            (_GAP, _GAP + _LINE), hint + " What is not settled is as stored." * bool(data.questions), _FAINT, small
+            (_GAP, _GAP + _LINE),
+            hint + " Unknown conventions are shown as stored." * bool(data.questions),
+            _FAINT,
+            small,
         )
         for row, index in enumerate(indices):
             episode, y = data[index], top + row * block
@@ -112,7 +115,7 @@ class Summary:
 
     def _gripper(self, action: np.ndarray) -> str:
         values = action[self._data.gripper_dims]
-        if self._data.gripper_settled:
+        if self._data.gripper_is_known:
             return "".join(", open" if value > 0.5 else ", close" for value in values)
         return "".join(f", gripper {value:.2g}" for value in values)
 
@@ -129,6 +132,6 @@ def _spread(items: Sequence[int], count: int) -> list[int]:
 
 
 def _plain(text: str) -> str:
-    """One line, with nothing that a terminal would obey."""
+    """One line, without terminal control characters."""
     shown = "".join(letter if letter.isprintable() else " " for letter in text[:300])
     return shown + "..." * (len(text) > 300) or "(no instruction)"

@@ -1,5 +1,6 @@
-"""Frames of a video file, by their time."""
+"""Reads the frames of a video file by timestamp."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,23 +9,24 @@ import numpy as np
 
 from vla_rl.demonstrations.source import LayoutError, check_frame_size
 
-_SEEK_PAST = 8  # frames: a shorter gap is cheaper to decode through
+_SEEK_PAST = 8  # frames: over a shorter gap, decoding is cheaper than seeking
 
 
 class Video:
     def __init__(self, file: Path) -> None:
         if file.suffix.lower() in (".avi", ".mkv", ".webm"):
             raise LayoutError("only MP4 videos are read")
-        # The format is fixed, since FFmpeg would also take a playlist, which names other files and addresses.
+        # The format is fixed, because FFmpeg would also accept a playlist, which can name other files and URLs.
         self._container = av.open(str(file), format="mp4")
+        weakref.finalize(self, self._container.close)  # it has reference cycles, so it would stay open for long
         self._stream = self._container.streams.video[0]
         if self._stream.codec_context is None:
-            raise LayoutError("PyAV has no decoder for its codec, as it has for H.264 and AV1")
+            raise LayoutError("PyAV cannot decode its codec (H.264 and AV1 are supported)")
         self._stream.thread_count = 1  # the loader has a process for each core that it may use
         check_frame_size(file, self._stream.height, self._stream.width)
 
     def frames(self, times: Sequence[float], fps: float) -> list[np.ndarray]:
-        """The frame within half a step of each time, in seconds."""
+        """The frame within half a frame interval of each time, in seconds."""
         found: dict[float, np.ndarray] = {}
         decoded: Iterator[av.VideoFrame] = iter(())
         reached, half = -np.inf, 0.5 / fps
@@ -48,6 +50,3 @@ class Video:
                 yield first
                 yield from decoded
                 return
-
-    def close(self) -> None:
-        self._container.close()

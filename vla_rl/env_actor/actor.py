@@ -21,45 +21,44 @@ from vla_rl.suite import StepResult, Suite, instruction_of, open_suite, plays_ch
 from vla_rl.utils import activity
 from vla_rl.utils.video import write_video
 
-Command = EpisodeSpec | np.ndarray  # start this episode, or play this chunk
+Command = EpisodeSpec | np.ndarray  # start this episode, or execute this chunk
 
 
 class Reply(NamedTuple):
-    observation: Observation | None  # the last one of an episode is sent only if the episode is learnt from
+    observation: Observation | None  # an episode's last observation is sent only if the episode is trained on
     done: bool = False
     reward: float = 0.0
     steps: int = 0
     terminated: bool = False
     success: bool = False
-    skipped: str | None = None  # why the scene cannot be played
+    skipped: str | None = None  # why the scene cannot be used
 
 
 class EnvActor:
+    """Takes a batch of commands and returns a batch of replies, both by slot number. A slot runs one episode."""
+
     def __init__(self, settings: dict[str, Any], platform: RobotPlatform, preprocessor: Preprocessor) -> None:
         config = config_from(settings)
         self._folder = config.output_dir and RunFolder(config.output_dir)
-        self._suite = open_suite(config.env)
-        cameras = platform.cameras[: config.model.num_images]
-        self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(self._suite, platform, preprocessor, cameras))
+        suite, cameras = open_suite(config.env), platform.cameras[: config.model.num_images]
+        self._slots: dict[int, _Slot] = defaultdict(lambda: _Slot(suite, platform, preprocessor, cameras))
         self._memory = None if config.in_process else MemoryWatch(config.faults.env_growth_gib)
 
     def serve(self, commands: dict[int, Command]) -> tuple[dict[int, Reply], float]:
-        """Each slot's reply, and the seconds that they took."""
+        """The replies, and the seconds that they took."""
         began = time.perf_counter()
         if self._memory:
             self._memory.check()
-        replies = {}
-        for index, command in commands.items():
-            slot = self._slots[index]
-            if isinstance(command, EpisodeSpec):
-                if self._folder and (command.video or command.recording):
-                    self._folder.check_shared("An env actor")
-                replies[index] = slot.start(command)
-            else:
-                replies[index] = slot.step(command)
+        if self._folder and any(isinstance(c, EpisodeSpec) and (c.video or c.recording) for c in commands.values()):
+            self._folder.check_shared("An env actor")
+        replies = self._simulate(commands)
         if self._memory and any(reply.done for reply in replies.values()):
             self._memory.episode_ended()
         return replies, time.perf_counter() - began
+
+    def _simulate(self, commands: dict[int, Command]) -> dict[int, Reply]:
+        """The only loop over single envs. A batched simulator would replace this and `close`."""
+        return {index: self._slots[index].run(command) for index, command in commands.items()}
 
     def close(self) -> None:
         for slot in self._slots.values():
@@ -67,26 +66,40 @@ class EnvActor:
 
 
 class _Slot:
-    """One simulator, kept for as long as its task stays the same."""
+    """One env, reused for as long as its task stays the same."""
 
     env: gymnasium.Env
-    spec: EpisodeSpec
 
     def __init__(
         self, suite: Suite, platform: RobotPlatform, preprocessor: Preprocessor, cameras: Sequence[str]
     ) -> None:
         self._suite, self._platform, self._preprocessor, self._cameras = suite, platform, preprocessor, cameras
         self._task: int | None = None
-        self._ends_at_success: set[int] = set()  # tasks whose env has been seen to terminate at one
+        self._ends_at_success: set[int] = set()  # tasks whose env has been seen to terminate on success
 
-    def start(self, spec: EpisodeSpec) -> Reply:
+    def run(self, command: Command) -> Reply:
+        reply = self._reset(command) if isinstance(command, EpisodeSpec) else self._execute(command, command)
+        if reply.skipped or self._spec.by_expert or (reply.done and not self._spec.is_learnt_from):
+            return reply
+        images = np.stack([self._preprocessor(self._latest["images"][camera]) for camera in self._cameras])
+        proprio = None if self._latest.get("proprio") is None else np.array(self._latest["proprio"])
+        return reply._replace(observation=Observation(images, proprio, self._instruction))
+
+    def close(self) -> None:
+        if self._task is not None:
+            self.env.close()
+            del self.env  # two LIBERO scenes at once would double the actor's memory
+            self._task = None
+
+    def _reset(self, spec: EpisodeSpec) -> Reply:
+        """Starts an episode. A scripted expert's episode runs to its end here."""
         name = self._suite.tasks[spec.task]
         self._episode = {"id": spec.id, "split": spec.split, "task": spec.task, "name": name, "trial": spec.trial}
         if spec.task != self._task:
             activity.note("loading", self._episode)
             self.close()
             self.env, self._task = self._suite.make_env(spec.task, self._cameras), spec.task
-        self.spec, self._steps = spec, 0
+        self._spec, self._steps, self._fps = spec, 0, self.env.metadata.get("render_fps", 20)
         self._horizon = min(spec.cutoff or self._suite.max_steps, self._suite.max_steps)
         activity.note("resetting", self._episode)
         if spec.by_expert:
@@ -96,94 +109,71 @@ class _Slot:
         else:
             scene = self._suite.scene(spec.split, spec.task, spec.trial)
         try:
-            seen, info = scene.reset(self.env)
+            observation, info = scene.reset(self.env)
         except UnplayableScene as reason:
             return Reply(None, done=True, skipped=str(reason) or "unplayable")
-        check_state(self.env, seen)
+        check_state(self.env, observation)
         self._instruction = instruction_of(name, info)
-        self._video_frames: list[Any] = []
-        self._recorder = spec.recording and EpisodeRecorder(name, self._instruction, self._cameras, self._rate)
-        self._see(seen)
-        return self._demonstrate() if spec.by_expert else Reply(self._observation())
-
-    def step(self, chunk: np.ndarray) -> Reply:
-        reply = self._execute(chunk, chunk)
-        return reply if reply.done and not self.spec.is_learnt_from else reply._replace(observation=self._observation())
-
-    def close(self) -> None:
-        if self._task is not None:
-            self.env.close()
-            del self.env  # two LIBERO scenes at once would double the actor's memory
-            self._task = None
-
-    @property
-    def _chunks_are_safe(self) -> bool:
-        """Otherwise `step_chunk` might run past a success that does not last."""
-        suite = self._suite
-        declared = suite.chunk_stops_at_success or suite.success_at_end or suite.chunk_is_one_motion
-        return declared or self.spec.task in self._ends_at_success
-
-    @property
-    def _rate(self) -> int:
-        return self.env.metadata.get("render_fps", 20)
-
-    def _demonstrate(self) -> Reply:
-        expert, reply = self._suite.expert(self.env, np.random.default_rng(self.spec.sample_seed)), Reply(None)
-        while not reply.done:
-            label, action = expert()
-            reply = self._execute(np.asarray(action)[None], np.asarray(label)[None])
+        self._video: list[Any] = []
+        self._recorder = spec.recording and EpisodeRecorder(name, self._instruction, self._cameras, self._fps)
+        self._observe(observation)
+        reply = Reply(None)
+        if spec.by_expert:
+            expert = self._suite.expert(self.env, np.random.default_rng(spec.sample_seed))
+            while not reply.done:
+                label, action = expert()
+                reply = self._execute(np.asarray(action)[None], np.asarray(label)[None])
         return reply
 
     def _execute(self, chunk: np.ndarray, labels: np.ndarray) -> Reply:
         """A recording stores `labels` in place of the executed actions. The reply has no observation yet."""
-        activity.note("playing", self._episode)
+        activity.note("running", self._episode)
         actions = self._platform.to_env(chunk)[: self._horizon - self._steps]
-        # A tape has a frame for each action. So has a film, unless splitting the chunk up would change the episode.
-        each = self._recorder or (self.spec.video and not self._suite.chunk_is_one_motion)
-        each = each or not (self._chunks_are_safe and plays_chunks(self.env))
-        seen, reward, terminated, truncated, info = self._step_each(actions, labels) if each else self._step(actions)
-        check_state(self.env, seen, float(reward))
+        if self._can_step_chunk():
+            result = self.env.step_chunk(actions)  # type: ignore[attr-defined]
+            self._observe(result[0])
+        else:
+            result = self._step_each(actions, labels)
+        observation, reward, terminated, truncated, info = result
+        check_state(self.env, observation, float(reward))
         self._steps += info["steps"]
         if not (self._suite.ends_episode(terminated, truncated, info) or self._steps >= self._horizon):
             return Reply(None, False, float(reward), info["steps"])
         success = bool(succeeded(terminated, info))
         if success and terminated:
-            self._ends_at_success.add(self.spec.task)
-        if self._recorder and self.spec.recording:
-            self._recorder.save(self.spec.recording, success)
-        if self.spec.video:
-            file = self.spec.video.with_name(f"{self.spec.video.name}_{'success' if success else 'failure'}.mp4")
+            self._ends_at_success.add(self._spec.task)
+        if self._recorder and self._spec.recording:
+            self._recorder.save(self._spec.recording, success)
+        if video := self._spec.video:
+            file = video.with_name(f"{video.name}_{'success' if success else 'failure'}.mp4")
             try:
-                write_video(self._video_frames, file, self._rate)
-            except Exception as error:  # the episode itself is sound
+                write_video(self._video, file, self._fps)
+            except Exception as error:  # the episode itself is still valid
                 print(f"Warning: cannot write {file}: {error!r:.500}", file=sys.stderr)
         return Reply(None, True, float(reward), info["steps"], bool(terminated), success)
 
-    def _step(self, actions: np.ndarray) -> StepResult:
-        result = self.env.step_chunk(actions)  # type: ignore[attr-defined]
-        self._see(result[0])
-        return result
+    def _can_step_chunk(self) -> bool:
+        suite = self._suite
+        # A recording needs a frame per action. So does a video, unless splitting the chunk would change the episode.
+        needs_frames = self._recorder or (self._spec.video and not suite.chunk_is_one_motion)
+        # Without one of these, `step_chunk` might run past a success that lasts only a moment.
+        is_safe = suite.chunk_stops_at_success or suite.success_at_end or suite.chunk_is_one_motion
+        return not needs_frames and (is_safe or self._task in self._ends_at_success) and plays_chunks(self.env)
 
     def _step_each(self, actions: np.ndarray, labels: np.ndarray) -> StepResult:
         rewards = []
         for action, label in zip(actions, labels, strict=False):
             if self._recorder:
-                self._recorder.add(self._seen, label)
-            seen, reward, terminated, truncated, info = self.env.step(action)
+                self._recorder.add(self._latest, label)
+            observation, reward, terminated, truncated, info = self.env.step(action)
             rewards.append(float(reward))
-            self._see(seen)
+            self._observe(observation)
             if self._suite.ends_episode(terminated, truncated, info):
                 break
-        return seen, sum(rewards), terminated, truncated, {**info, "steps": len(rewards)}
+        return observation, sum(rewards), terminated, truncated, {**info, "steps": len(rewards)}
 
-    def _see(self, seen: dict[str, Any]) -> None:
-        self._seen = seen
-        if self.spec.video:
-            self._video_frames.append(
-                self.env.render() if self.env.render_mode else seen["images"][self._cameras[0]].copy()
-            )
-
-    def _observation(self) -> Observation:
-        images = np.stack([self._preprocessor(self._seen["images"][camera]) for camera in self._cameras])
-        proprio = self._seen.get("proprio")
-        return Observation(images, None if proprio is None else np.array(proprio), self._instruction)
+    def _observe(self, observation: dict[str, Any]) -> None:
+        self._latest = observation
+        if self._spec.video:
+            frame = self.env.render() if self.env.render_mode else observation["images"][self._cameras[0]].copy()
+            self._video.append(frame)

@@ -12,11 +12,11 @@ from vla_rl.utils.failures import SimulatorFault
 from vla_rl.utils.limits import GIB
 
 
-def check_state(env: gymnasium.Env, seen: dict[str, Any], reward: float = 0.0) -> None:
-    proprio = seen.get("proprio")
+def check_state(env: gymnasium.Env, observation: dict[str, Any], reward: float = 0.0) -> None:
+    proprio = observation.get("proprio")
     if not math.isfinite(reward) or (proprio is not None and not np.isfinite(proprio).all()):
         raise SimulatorFault("nan", f"gave a state that is not finite (reward {reward}, proprio {proprio})")
-    # MuJoCo answers a NaN by resetting itself, so all that shows is a counter.
+    # After a NaN, MuJoCo silently resets itself. Only a warning counter shows it.
     mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
     if mujoco and isinstance(data, mujoco.MjData):
         counts = data.warning.number
@@ -26,10 +26,10 @@ def check_state(env: gymnasium.Env, seen: dict[str, Any], reward: float = 0.0) -
 
 
 class MemoryWatch:
-    """Measures growth from the end of the first episode, by when the simulator and its renderer are loaded."""
+    """Detects leaks. The baseline is the end of the first episode, when the simulator and renderer are loaded."""
 
-    def __init__(self, most_gib: float) -> None:
-        self._most_gib = most_gib
+    def __init__(self, limit_gib: float) -> None:
+        self._limit_gib = limit_gib
         self._process = psutil.Process()
         self._baseline: int | None = None
 
@@ -37,5 +37,5 @@ class MemoryWatch:
         self._baseline = self._baseline or self._process.memory_info().rss
 
     def check(self) -> None:
-        if self._baseline and (grown := (self._process.memory_info().rss - self._baseline) / GIB) > self._most_gib:
+        if self._baseline and (grown := (self._process.memory_info().rss - self._baseline) / GIB) > self._limit_gib:
             raise SimulatorFault("leak", f"had grown by {grown:.1f} GiB since its first episode")
