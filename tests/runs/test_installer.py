@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, fingerprint, run
+from helpers import ROOT, fingerprint, need, run
 
 BACKEND = """
 import shutil
@@ -49,6 +49,9 @@ def indexes(tmp_path_factory):
     root = tmp_path_factory.mktemp("indexes")
     publish_torch(root / "pypi", "2.14.1", "13.0")
     write_wheel(root / "pypi/mujoco", "mujoco", "3.3.2")
+    write_wheel(root / "pypi/uv", "uv", "1")  # the test that needs the program links to the real one
+    for version in ("1", "2"):
+        write_wheel(root / "pypi/library", "library", version)
     for version in ("2.11.0", "2.14.1"):
         publish_torch(root / "cu126", f"{version}+cu126", "12.6")
     publish_torch(root / "cu128", "2.11.0+cu128", "12.8")
@@ -70,7 +73,7 @@ class Machine:
         (self.checkout / "backend.py").write_text(BACKEND)
         self.require("torch>=2.11", "torchvision")
         self.tools.mkdir()
-        for name in ("bash", "cat", "cmp", "dirname", "grep", "ln", "mkdir", "realpath", "rm"):
+        for name in ("bash", "cat", "cmp", "dirname", "grep", "ln", "mkdir", "realpath", "rm", "sed", "tail"):
             (self.tools / name).symlink_to(shutil.which(name))
         self.env = {name: "" for name in os.environ if name.startswith(("PIP_", "TORCH_"))}
         self.env |= {"PATH": self.tools, "PYTHON": sys.executable, "VENV": "", "CONSTRAINTS": ""}
@@ -139,6 +142,19 @@ def test_an_old_python_is_replaced_by_condas_and_constraints_hold(machine, tmp_p
     output = machine.install(PYTHON="", TORCH_BUILD="cu126", CONSTRAINTS=constraints, VENV=machine.venv)
     assert "--override-channels --channel conda-forge python=3.12" in output
     assert machine.torch() == "2.11.0+cu126"
+
+
+def test_uv_follows_pips_settings_and_keeps_the_build_of_torch(machine, tmp_path):
+    uv = Path(sys.executable).with_name("uv")
+    need(uv.exists(), "uv is not installed; tests/run.sh installs it")
+    (machine.venv / "bin").mkdir(parents=True)
+    (machine.venv / "bin/uv").symlink_to(uv)
+    (constraints := tmp_path / "constraints").write_text("library<2\n")
+    machine.require("torch>=2.11", "torchvision", "library")
+    machine.install(INSTALLER="uv", TORCH_BUILD="cu128", PIP_CONSTRAINT=constraints, UV_CACHE_DIR=tmp_path / "cache")
+    assert machine.torch() == "2.11.0+cu128"
+    [library] = machine.venv.glob("lib/*/site-packages/library-*")
+    assert library.name == "library-1.dist-info" and (library / "INSTALLER").read_text() == "uv"
 
 
 @pytest.mark.parametrize(
