@@ -22,7 +22,7 @@ from vla_rl.learner.rollout.records import RecordStore, Spilled, recall
 from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import Allowance, Machine
 from vla_rl.preflight.fitting import choose_sharding, fit_envs
-from vla_rl.preflight.memory import estimate, tensors_of
+from vla_rl.preflight.memory import MemoryEstimator, tensors_of
 from vla_rl.preflight.plan import plan_job
 from vla_rl.suite import open_suite
 from vla_rl.utils.limits import GIB
@@ -32,7 +32,7 @@ METADATA = SHARED / "model" / "published_metadata"
 
 @pytest.fixture
 def seven_b(tmp_path):
-    """The published 7B checkpoint's small files, for the tabletop's robot, and none of its weights."""
+    """The published 7B checkpoint's config files, for the tabletop's robot, and none of its weights."""
     need(METADATA.is_dir(), "the reference data in ../shared is absent")
     folder = tmp_path / "7b"
     shutil.copytree(SHIPPED, folder, ignore=shutil.ignore_patterns("*.safetensors", "vla_rl.json", "platform.yaml"))
@@ -69,7 +69,7 @@ def test_the_counts_are_those_of_the_loaded_model(settings, frozen):
     from vla_rl.checkpoints.lora import Adapter
 
     checkpoint = open_checkpoint(ModelSettings(path=str(SHIPPED), platform="tabletop", lora_rank=4, **settings))
-    policy, lever = checkpoint.load(), f"memory.freeze_vision={frozen}"
+    policy, option = checkpoint.load(), f"memory.freeze_vision={frozen}"
     if frozen:
         policy.freeze_vision()
 
@@ -77,14 +77,14 @@ def test_the_counts_are_those_of_the_loaded_model(settings, frozen):
         return sum(weight.numel() for weight in policy.module.parameters() if weight.requires_grad)
 
     assert tensors(checkpoint).parameters == sum(weight.numel() for weight in policy.module.parameters())
-    assert tensors(checkpoint, lever).trained == trained()
+    assert tensors(checkpoint, option).trained == trained()
     Adapter.new(policy)
     # With model.adapt, the plan cannot know whether the proprio projector is new, and takes it to be.
-    assert 0 <= tensors(checkpoint, lever, "model.lora_rank=4").trained - trained() <= 4500 * ("adapt" in settings)
+    assert 0 <= tensors(checkpoint, option, "model.lora_rank=4").trained - trained() <= 4500 * ("adapt" in settings)
 
 
 @pytest.mark.parametrize("recipe", HARDWARE)
-def test_each_recipe_fits_its_cards(libero_7b, recipe, capsys):
+def test_each_recipe_fits_its_gpus(libero_7b, recipe, capsys):
     gpus, memory = re.findall(r"\d+", recipe)
     assert main(["plan", f"libero_spatial+{recipe}", *libero_7b, "--gpus", gpus, "--gpu-memory", memory]) == 0
     out = capsys.readouterr().out
@@ -105,7 +105,7 @@ def planned(recipe, libero_7b, capsys, *words):
         ("8x80gb", "--gpus 8 --gpus-per-host 1 --gpu-memory 80", (2, 3)),
     ],
 )
-def test_it_shards_as_little_as_the_cards_allow(libero_7b, capsys, recipe, machine, sharding):
+def test_it_shards_as_little_as_the_gpus_allow(libero_7b, capsys, recipe, machine, sharding):
     out = planned(f"libero_spatial+{recipe}", libero_7b, capsys, *machine.split())
     assert "memory.shard_group={} memory.zero_stage={}".format(*sharding) in out
 
@@ -142,7 +142,7 @@ def test_envs_beyond_eight_never_cost_the_update_its_stage(libero_7b):
 
     def envs_and_stage(gib):
         def fits(job):
-            return estimate(job, TRAIN, suite, checkpoint).gpu_peak <= gib * GIB
+            return MemoryEstimator(TRAIN, suite, checkpoint).estimate(job).gpu_peak <= gib * GIB
 
         trimmed = fit_envs(job, fits)
         return trimmed.rollout.envs_per_rank, choose_sharding(trimmed, 8, fits)["memory.zero_stage"]
@@ -153,21 +153,21 @@ def test_envs_beyond_eight_never_cost_the_update_its_stage(libero_7b):
 
 
 @pytest.mark.parametrize(
-    ("machine", "lever"),
+    ("machine", "option"),
     [
         ("--gpus 1 --gpu-memory 24 --host-memory 64", "model.lora_rank=32"),
         ("--gpus 8 --gpu-memory 24", "memory.offload=optimizer"),
         ("--gpus 8 --gpu-memory 34", "memory.activation_checkpointing=true"),
     ],
 )
-def test_the_settings_that_it_names_make_it_fit(libero_7b, machine, lever, capsys):
+def test_the_settings_that_it_names_make_it_fit(libero_7b, machine, option, capsys):
     command = ["plan", "libero_spatial", *libero_7b, *machine.split()]
     assert main(command) == 1
     fix = capsys.readouterr().err.partition("It fits with: ")[2].split()
-    assert lever in fix and main(command + fix) == 0
+    assert option in fix and main(command + fix) == 0
 
 
-def test_a_card_smaller_than_the_weights_has_no_fix_and_needs_no_torch(libero_7b):
+def test_a_gpu_smaller_than_the_weights_has_no_fix_and_needs_no_torch(libero_7b):
     command = ["plan", "libero_spatial", *libero_7b, "--gpus", "8", "--gpu-memory", "12"]
     done = python(f"import sys, vla_rl.cli; assert vla_rl.cli.main({command}) == 1 and 'torch' not in sys.modules")
     assert "No setting makes it fit" in done.stderr
@@ -198,7 +198,7 @@ def test_fine_tuning_without_validation_needs_no_memory_for_simulators(seven_b):
         config = load_config("tabletop", [*machine, "demos.path=any", f"sft.evaluate={validates}"])
         suite = open_suite(config.env)
         suite.actor_gpu_gib = 1
-        needs = estimate(config, SFT, suite, checkpoint)
+        needs = MemoryEstimator(SFT, suite, checkpoint).estimate(config)
         assert needs.gpu["update"]["simulators"] == 8 * GIB * validates
         assert bool(needs.host["update"]["simulators"]) == validates
 

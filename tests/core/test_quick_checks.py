@@ -68,8 +68,8 @@ def test_parameters_are_counted_from_the_files_or_before_a_download_from_their_i
     with safe_open(SHIPPED / "model.safetensors", "numpy") as file:
         assert count(SHIPPED) == pytest.approx(sum(file.get_tensor(name).size for name in file.offset_keys()), 0.05)
     bf16_bytes = json.loads((tiny_checkpoint / "model.safetensors.index.json").read_text())["metadata"]["total_size"]
-    shutil.copytree(tiny_checkpoint, tmp_path / "small files", ignore=shutil.ignore_patterns("*.safetensors"))
-    assert count(tmp_path / "small files") == bf16_bytes // 2 == pytest.approx(count(tiny_checkpoint), 0.05)
+    shutil.copytree(tiny_checkpoint, tmp_path / "config files", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert count(tmp_path / "config files") == bf16_bytes // 2 == pytest.approx(count(tiny_checkpoint), 0.05)
 
 
 def test_too_few_threads_are_refused_by_name_and_few_are_warned_of(plan):
@@ -99,7 +99,7 @@ def test_little_disk_and_a_small_dev_shm(plan, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("mask", "warned"), [("0,2", False), ("0,1", True), ("GPU-b,0", True), ("2,0,1", False)])
-def test_a_card_that_others_hold_is_named_if_a_rank_would_get_it(plan, tmp_path, monkeypatch, mask, warned):
+def test_a_gpu_that_others_hold_is_named_if_a_rank_would_get_it(plan, tmp_path, monkeypatch, mask, warned):
     rows = ["0, GPU-a, 4, 81000, A100", "1, GPU-b, 45056, 35840, A100", "2, GPU-c, [N/A], [N/A], GB10"]
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -109,7 +109,7 @@ def test_a_card_that_others_hold_is_named_if_a_rank_would_get_it(plan, tmp_path,
     assert ["hold 44.0 GiB of GPU 1 (35.0 GiB free)" in notice for notice in notices] == [True] * warned
 
 
-def test_libero_draws_a_frame_first_unless_it_runs_elsewhere(plan, libero, tiny_checkpoint, tmp_path, monkeypatch):
+def test_libero_renders_a_frame_first_unless_it_runs_elsewhere(plan, libero, tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
     monkeypatch.setenv("__EGL_VENDOR_LIBRARY_DIRS", str(tmp_path))  # libEGL without a driver
     with pytest.raises(MachineError, match=r"Cannot draw with egl.*apt-get install libegl1"):

@@ -9,7 +9,6 @@ from packaging.requirements import Requirement
 
 from helpers import ROOT, python
 from vla_rl.runtime import cluster
-from vla_rl.runtime import worker_env as remote
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIREMENTS = {requirement.name: requirement for requirement in map(Requirement, PROJECT["dependencies"])}
@@ -51,9 +50,11 @@ def test_ray_knows_each_setting_that_we_give_it():
     """It silently ignores one that it has renamed."""
     import ray
 
+    from vla_rl.runtime.ray_worker import WORKER_ENVIRONMENT
+
     package = Path(ray.__file__).parent
     sources = "".join(file.read_text() for part in ("_private", "_common") for file in (package / part).rglob("*.py"))
-    variables = cluster.COMMON_ENVIRONMENT | cluster.PRIVATE_ENVIRONMENT | remote.runtime_env({})["env_vars"]
+    variables = cluster.COMMON_ENVIRONMENT | cluster.PRIVATE_ENVIRONMENT | WORKER_ENVIRONMENT
     # The C++ part has the names without their prefix.
     names = [name.removeprefix("RAY_") for name in variables if name.startswith("RAY_")]
     with (

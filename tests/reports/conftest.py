@@ -14,14 +14,16 @@ from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import changed, load_config
-from vla_rl.driver.results import Weights, build_results
+from vla_rl.driver.results import build_results
 from vla_rl.episode import EpisodeSpec, Outcome
 from vla_rl.jobs import KINDS
 from vla_rl.protocols import simulator
 from vla_rl.protocols.naming import choose_protocol
+from vla_rl.reports.results import Weights
 from vla_rl.runs.changes import describe_run
 from vla_rl.runs.claim import RunRecord, claim_folder
 from vla_rl.runs.earlier import FORMERLY
+from vla_rl.runs.folder import INCOMPLETE, RESULTS, START_RESULTS
 from vla_rl.suite import open_suite
 
 _version = functools.cache(version)  # most of the time that a folder would take
@@ -38,17 +40,17 @@ def _outcome(task, trial, sign):
     return outcome._replace(**why.get(sign, {}))
 
 
-def _results(job, weights, played):
-    outcomes = [_outcome(task, *trial) for task, word in enumerate(played.split()) for trial in enumerate(word)]
+def _results(job, weights, signs):
+    outcomes = [_outcome(task, *trial) for task, word in enumerate(signs.split()) for trial in enumerate(word)]
     return build_results(job, weights, outcomes)
 
 
 def write_run(
-    path, played, *settings, recipe="tabletop", command="train", rows=(), finished=True, start="start", **edits
+    path, signs, *settings, recipe="tabletop", command="train", rows=(), finished=True, start="start", **edits
 ):
-    """`played` has a word a task and a sign a trial: 1, 0, s (skipped) or u (unplayed).
+    """`signs` has one word per task and one sign per trial: 1, 0, s (skipped) or u (unplayed).
 
-    `edits` are `names` of the tasks, what was played `before` training, and what to add to the results' `protocol`,
+    `edits` are `names` of the tasks, the outcomes `before` training, and what to add to the results' `protocol`,
     `versions` or `checkpoint`.
     """
     config = load_config(recipe, [f"output_dir={path}", f"model.path={start}", "train.steps=2", *settings])
@@ -56,28 +58,29 @@ def write_run(
     suite, start = open_suite(config.env), str(start)
     record = RunRecord(command=command, start_sha256=start, settings=describe_run(config, suite))
     with claim_folder(config, record) as claim:
-        if played:
+        if signs:
             checkpoint = SimpleNamespace(folder=path.parent / start, platform=_shipped().platform)
             checkpoint.recorded_settings = _shipped().recorded_settings
             job = SimpleNamespace(config=config, suite=suite, checkpoint=checkpoint, checkpoint_sha256=start)
             job.warnings, job.count_faults, job.simulator_versions = [], dict, simulator.describe(config).versions
             job.folder, job.kind = claim.folder, KINDS[command.split()[0]]
-            weights = at_start = Weights(0, start, start)
+            weights = at_start = Weights(path=start, sha256=start)
             if not command.startswith("eval"):
                 step = rows[-1]["step"] if rows else config.train.steps
                 (saved := claim.folder.checkpoint(step)).mkdir(parents=True)
-                weights = Weights(step, str(saved), str(saved))
+                weights = Weights(step=step, path=str(saved), sha256=str(saved))
             if before := edits.pop("before", None):
-                claim.folder.write_start_results(_results(job, at_start, before))
-            results = _results(job, weights, played)
-            for task, name in zip(results["tasks"], edits.pop("names", ()), strict=False):
-                task["name"] = name
+                _results(job, at_start, before).write(path / START_RESULTS)
+            results = _results(job, weights, signs)
+            for task, name in zip(results.tasks, edits.pop("names", ()), strict=False):
+                task.name = name
+            results.checkpoint = results.checkpoint.model_copy(update=edits.pop("checkpoint", {}))
             for part, more in edits.items():
-                results[part] |= more
-            claim.folder.write_results(results, complete="u" not in played)
+                getattr(results, part).update(more)
+            results.write(path / (INCOMPLETE if "u" in signs else RESULTS))
         for row in rows:
             claim.folder.metrics.append(row)
-        if finished and played and "u" not in played:
+        if finished and signs and "u" not in signs:
             claim.finish()
     return path
 

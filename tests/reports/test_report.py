@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from helpers import fingerprint, need, python
 from vla_rl.reports.charts import Chart, Line, series
-from vla_rl.reports.plotting import draw_learning_curve
+from vla_rl.reports.plotting import plot_learning_curve
 from vla_rl.reports.report import write_report
 from vla_rl.runs.folder import RunFolder
 from vla_rl.utils.failures import Failure
@@ -79,7 +79,7 @@ def test_the_picture_says_which_scenes_each_curve_is_on(tmp_path, rows, scenes):
     import matplotlib
 
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        draw_learning_curve(rows, "A title", tmp_path / "curve.svg")
+        plot_learning_curve(rows, "A title", tmp_path / "curve.svg")
     picture = (tmp_path / "curve.svg").read_text()
     assert f"validation on {scenes} scenes" in picture
     assert ("before and after" in picture) == ("best checkpoint" in picture) == (scenes == "held-out")

@@ -1,6 +1,5 @@
 """Estimate a job's memory, time and disk, and name the settings that make it fit. Loads no weights."""
 
-import functools
 import math
 from argparse import ArgumentParser, Namespace
 
@@ -14,9 +13,9 @@ from vla_rl.machine.gpus import read_cards
 from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.checks import check_memory_options
 from vla_rl.preflight.choosing import config_for_sft, open_policy_before_sft, open_policy_for
-from vla_rl.preflight.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, usual_card
-from vla_rl.preflight.fitting import choose_sharding, fit_envs, settings_that_fit, spell, with_changes
-from vla_rl.preflight.memory import estimate, tensors_of
+from vla_rl.preflight.duration import KEPT_GROUPS, MEAN_LENGTH, flops_by_phase, spell_duration, typical_gpu
+from vla_rl.preflight.fitting import MemoryBudget, choose_sharding, fit_envs, settings_that_fit, with_changes
+from vla_rl.preflight.memory import MemoryEstimator
 from vla_rl.preflight.plan import resolve_for
 from vla_rl.preflight.tensors import Parts, Tensors, total
 from vla_rl.protocols.naming import choose_protocol
@@ -25,16 +24,17 @@ from vla_rl.runs.retention import CheckpointBytes, count_saves
 from vla_rl.suite import open_suite
 from vla_rl.utils import console
 from vla_rl.utils.limits import GIB
+from vla_rl.utils.text import spell_settings
 
-_GPUS_A_HOST = _CORES_A_GPU = 8
+_GPUS_PER_HOST = _CORES_PER_GPU = 8
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--gpus", type=int, metavar="N", help="over all hosts, or 0; default: this machine's")
-    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="of a card, as it is sold; default: free here")
-    parser.add_argument("--gpus-per-host", type=int, metavar="N", default=_GPUS_A_HOST, help="at most; default: 8")
-    parser.add_argument("--host-memory", type=float, metavar="GB", help="of a host; default: it is not checked")
-    parser.add_argument("--tflops", type=float, help="that a GPU sustains; default: a guess from its memory")
+    parser.add_argument("--gpus", type=int, metavar="N", help="total GPUs, or 0 for the CPU; default: this machine's")
+    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="per GPU; default: what is free here")
+    parser.add_argument("--gpus-per-host", type=int, metavar="N", default=_GPUS_PER_HOST, help="default: %(default)s")
+    parser.add_argument("--host-memory", type=float, metavar="GB", help="per host; default: it is not checked")
+    parser.add_argument("--tflops", type=float, help="sustained per GPU; default: a guess from its memory")
     parser.add_argument("--job", choices=["train", "eval", "sft"], help="default: train, or sft with no simulator")
 
 
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
     _check_options(arguments)
     (config, kind), hardware = _choose_job(read_config(arguments), arguments.job), Hardware.of_this_machine()
     if (gpus := arguments.gpus) is not None:
-        hardware = Hardware(_CORES_A_GPU * (gpus or config.ranks or 1), gpus)
+        hardware = Hardware(_CORES_PER_GPU * (gpus or config.ranks or 1), gpus)
         config = changed(config, ({"device": "cuda", "ranks": gpus} if gpus else {"device": "cpu"}))
     suite = open_suite(config.env)
     checkpoint = (open_policy_before_sft if kind.learns_from_demos else open_policy_for)(config, suite)
@@ -53,51 +53,49 @@ def run(arguments: Namespace) -> None:
     check_memory_options(job, kind)
     if job.device == "cpu" and arguments.gpu_memory:
         raise InputError("--gpu-memory is given, but the job would run on the CPU. Add --gpus N.")
-    here = min((card.free for card in read_cards(job.ranks)), default=None) if gpus is None else None
-    card = arguments.gpu_memory * GIB if arguments.gpu_memory else here
+    here = min((gpu.free for gpu in read_cards(job.ranks)), default=None) if gpus is None else None
+    gpu_memory = arguments.gpu_memory * GIB if arguments.gpu_memory else here
     host = arguments.host_memory and arguments.host_memory * GIB
-    ranks_a_host = min(job.ranks, arguments.gpus_per_host)
-    group_unit = math.gcd(job.ranks, ranks_a_host)  # as for hosts with unequal numbers of ranks
-    estimated = functools.partial(estimate, kind=kind, suite=suite, checkpoint=checkpoint, ranks=ranks_a_host)
-
-    def fits(config: ResolvedConfig) -> bool:
-        needs = estimated(config)
-        return not (card and needs.gpu_peak > card) and not (host and needs.host_peak > host)
+    ranks_per_host = min(job.ranks, arguments.gpus_per_host)
+    group_unit = math.gcd(job.ranks, ranks_per_host)  # as for hosts with unequal numbers of ranks
+    estimator = MemoryEstimator(kind, suite, checkpoint, ranks_per_host)
+    fits = MemoryBudget(estimator, host, gpu_memory or None).fits
 
     asked = job
     if config.rollout.envs_per_rank is None and fits(fewer := fit_envs(job, fits)):
         job = fewer  # as the job itself would
     sharding = choose_sharding(job, group_unit, fits) if kind.learns else {}
     job = with_changes(job, sharding)
-    needs, tensors = estimated(job), tensors_of(job, kind, checkpoint)
+    needs = estimator.estimate(job)
     console.say(checkpoint.describe())
-    trained = "" if not kind.learns else f", of which {tensors.trained:,} are trained"
+    trained = "" if not kind.learns else f", of which {needs.tensors.trained:,} are trained"
     console.say(
-        f"  {tensors.parameters:,} parameters{trained}\nJob: {kind.name} ranks={job.ranks} device={job.device} "
+        f"  {needs.tensors.parameters:,} parameters{trained}\nJob: {kind.name} ranks={job.ranks} device={job.device} "
         f"precision={job.precision} rollout.envs_per_rank={job.rollout.envs_per_rank} "
-        f"train.micro_batch_chunks={job.train.micro_batch_chunks or 'auto (counted as 1)'} {spell(sharding)}".rstrip()
+        f"train.micro_batch_chunks={job.train.micro_batch_chunks or 'auto (counted as 1)'} "
+        f"{spell_settings(sharding)}".rstrip()
     )
     if checkpoint.sizes(4) is None:
         console.warn("This model does not give its sizes, so its activations and any adapter are left out.")
     if needs.gpu:
         console.say(_table("GiB on each GPU", needs.gpu))
-    console.say(_table(f"GiB on a host with {ranks_a_host} of the ranks", needs.host))
+    console.say(_table(f"GiB on a host with {ranks_per_host} of the ranks", needs.host))
     if needs.spilled:
         console.say(f"Up to {needs.spilled / GIB:.1f} GiB more of episodes go to that host's $TMPDIR.")
     if kind.learns:
-        console.say(_disk(job, kind, tensors))
-    if (sizes := checkpoint.sizes(4)) and sizes.flops and (arguments.tflops or (card and job.device == "cuda")):
+        console.say(_disk(job, kind, needs.tensors))
+    if (sizes := checkpoint.sizes(4)) and sizes.flops and (arguments.tflops or (gpu_memory and job.device == "cuda")):
         flops = flops_by_phase(job, kind, suite, checkpoint.platform, sizes)
-        console.say(_time(job, kind, flops, arguments.tflops, card or 0))
+        console.say(_time(job, kind, flops, arguments.tflops, gpu_memory or 0))
 
-    limits = [("each GPU", needs.gpu_peak, card), ("a host", needs.host_peak, host)]
+    limits = [("each GPU", needs.gpu_peak, gpu_memory), ("a host", needs.host_peak, host)]
     verdict = ", and ".join(
         f"{need / GIB:.1f} of {has / GIB:.1f} GiB on {at}" for at, need, has in limits if need and has
     )
     if fits(job):
         return console.say(f"\nIt fits: {verdict}." if verdict else "\nGive --gpu-memory or --host-memory to check it.")
     changes = settings_that_fit(asked, kind, fits)
-    fix = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit: it needs more or larger devices."
+    fix = f"It fits with: {spell_settings(changes)}" if changes else "No setting makes it fit. Use more or larger GPUs."
     raise RunError(f"It does not fit: {verdict}.\n{fix}")
 
 
@@ -132,18 +130,17 @@ def _disk(job: Config, kind: JobKind, tensors: Tensors) -> str:
     )
 
 
-def _time(job: ResolvedConfig, kind: JobKind, flops: dict[str, float], tflops: float | None, card: float) -> str:
-    name, guess = usual_card(card / GIB)
+def _time(job: ResolvedConfig, kind: JobKind, flops: dict[str, float], tflops: float | None, memory: float) -> str:
+    name, guess = typical_gpu(memory / GIB)
     seconds = {phase: count / (job.ranks * (tflops or guess) * 1e12) for phase, count in flops.items()}
     time = spell_duration(whole := sum(seconds.values()))
     if kind.learns:
         steps = kind.schedule(job)[0]
         phases = ", ".join(f"{phase} {spell_duration(part)}" for phase, part in seconds.items())
-        time += f" a step ({phases}), and {spell_duration(whole * steps)} for {steps} steps"
+        time += f" per training step ({phases}), and {spell_duration(whole * steps)} for {steps} steps"
     assumed = [f"{tflops:g} TFLOP/s" if tflops else f"{guess} TFLOP/s (a guess for {name}; see --tflops)"]
-    assumed += [f"episodes of {MEAN_LENGTH:.0%} of the horizon", "simulators that keep up"] * (
-        not kind.learns_from_demos
-    )
+    if not kind.learns_from_demos:
+        assumed += [f"episodes of {MEAN_LENGTH:.0%} of the horizon", "simulators that keep up"]
     assumed += [f"{KEPT_GROUPS:.0%} of groups kept"] * (kind.learns_from_rollouts and job.algorithm.filter)
     return f"Time: about {time}.\n  It assumes {', '.join(assumed)}."
 

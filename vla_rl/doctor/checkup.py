@@ -7,21 +7,22 @@ from vla_rl.config import plugins
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DEADLINE
-from vla_rl.doctor.recipe import actors_per_rank, kind_of
+from vla_rl.doctor.recipe import kind_of, plan_here
 from vla_rl.errors import InputError
 from vla_rl.preflight import resources
 from vla_rl.preflight.choosing import config_for_sft
+from vla_rl.preflight.memory import actors_per_rank
 from vla_rl.suite import open_suite, suite_type
 from vla_rl.utils.checks import Check
 
 _RUNTIME, _RECIPE = "vla_rl.doctor.runtime", "vla_rl.doctor.recipe"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _BUG = "If the cause is unclear, report it with the output of `vla-rl doctor --json`."
-_RAY = "Mend any failure above first. If TMPDIR is on a network disk, set TMPDIR=/tmp. Else reinstall: pip install ray."
+_RAY = "Fix any failure above first. If TMPDIR is on a network disk, set TMPDIR=/tmp. Else reinstall: pip install ray."
 _GPUS = "To use one, install NVIDIA's driver; in Docker, pass --gpus all; under SLURM, ask for --gpus."
 _TORCH = "To install the build of torch for this driver, run `python -m vla_rl.machine.torch_build auto`."
 _GLOO = "Check that the loopback interface `lo` is up, and that TMPDIR is on a local disk."
-_NCCL = "Enlarge /dev/shm, or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more."
+_NCCL = "Enlarge /dev/shm, or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO prints details."
 
 
 def choose_checks(config: Config | None) -> list[Check]:
@@ -62,7 +63,7 @@ def _of_recipe(config: Config) -> list[Check]:
         suite = open_suite(config.env)
         if graphics := suite.graphics_check(config.device, thorough=True):
             checks.append(replace(graphics, python=config.env.python))
-            if renderers := suite.renderers_check(config.device, actors_per_rank(config), thorough=True):
+            if renderers := suite.renderers_check(config.device, actors_per_rank(plan_here(config)[0]), thorough=True):
                 checks.append(replace(renderers, python=config.env.python))
     return checks
 

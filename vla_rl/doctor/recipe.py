@@ -1,4 +1,4 @@
-"""Probes of what a recipe needs. They download nothing, and take the recipe as dotted keys."""
+"""Checks of what a recipe needs. They download nothing, and take the recipe as dotted keys."""
 
 from typing import Any
 
@@ -9,10 +9,11 @@ from vla_rl.errors import InputError, MachineError
 from vla_rl.jobs import SFT, TRAIN, JobKind
 from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import Machine
-from vla_rl.preflight import memory, resources
+from vla_rl.preflight import resources
 from vla_rl.preflight.checks import open_checked_suite
 from vla_rl.preflight.choosing import open_policy_and_demos, open_policy_before_sft, platform_for_sft
-from vla_rl.preflight.fitting import Room, fit_envs
+from vla_rl.preflight.fitting import MemoryBudget, fit_envs
+from vla_rl.preflight.memory import MemoryEstimator
 from vla_rl.preflight.plan import resolve_for
 from vla_rl.protocols import simulator
 from vla_rl.runs.loggers import check_backends
@@ -35,10 +36,10 @@ def check_settings(settings: Settings) -> Finding:
     if config.ray.address:
         return Finding(
             "warning",
-            f"The cluster at ray.address={config.ray.address} was not asked; this machine stands in for it.",
+            f"The cluster at ray.address={config.ray.address} was not contacted; this machine is checked instead.",
             "Run the doctor on its nodes too.",
         )
-    config, _ = _planned(config)
+    config, _ = plan_here(config)
     return Finding("ok", f"ranks={config.ranks} device={config.device} envs_per_rank={config.rollout.envs_per_rank}")
 
 
@@ -84,9 +85,9 @@ def check_demonstrations(settings: Settings) -> Finding:
 def check_resource(name: str, settings: Settings | None) -> Finding:
     """For the recipe's job, or else for the smallest job."""
     try:
-        needs = _planned(config_from(settings))[1] if settings else resources.Needs()
+        needs = plan_here(config_from(settings))[1] if settings else resources.Requirements()
     except InputError:  # other checks report it
-        needs = resources.Needs()
+        needs = resources.Requirements()
     return resources.CHECKS[name](Machine.read(), needs)
 
 
@@ -95,19 +96,16 @@ def count_cores() -> Finding:
     return Finding("ok", f"{count}, by {source}.")
 
 
-def actors_per_rank(config: Config) -> int:
-    """How many env actors the recipe's job would start for each rank, on this machine."""
-    return memory.actors_per_rank(_planned(config)[0])
-
-
-def _planned(config: Config) -> tuple[ResolvedConfig, resources.Needs]:
+def plan_here(config: Config) -> tuple[ResolvedConfig, resources.Requirements]:
+    """The recipe's job as it would run on this machine, and what it needs."""
     hardware, suite = Hardware.of_this_machine(), open_suite(config.env)
     sized = resolve_for(config, hardware, suite, {})
     try:
         checkpoint = open_policy_before_sft(config, suite, download=False)
     except InputError:  # its own check reports it
-        return sized, resources.Needs()
+        return sized, resources.Requirements()
     sized = resolve(sized, {"model.lora_rank": checkpoint.settings.lora_rank})
+    estimator = MemoryEstimator(kind_of(config), suite, checkpoint)
     if hardware.machine and config.rollout.envs_per_rank is None:
-        sized = fit_envs(sized, Room.of(hardware.machine, sized, kind_of(config), suite, checkpoint).holds)
-    return sized, resources.Needs.of(sized, kind_of(config), suite, checkpoint)
+        sized = fit_envs(sized, MemoryBudget.free_on(hardware.machine, sized, estimator).fits)
+    return sized, resources.Requirements.of(sized, estimator)

@@ -1,4 +1,4 @@
-"""Probes of Ray, torch and the GPUs. Each runs in a check's own process, and imports what it tries."""
+"""Checks of Ray, torch and the GPUs. Each runs in its own process, and imports what it tests."""
 
 import multiprocessing
 import os
@@ -11,29 +11,23 @@ from typing import Any
 
 from vla_rl.errors import MachineError
 from vla_rl.machine.gpus import count_gpus
-from vla_rl.preflight.resources import check_cards
+from vla_rl.preflight.resources import check_gpus
+from vla_rl.runtime.cluster import private_ray
+from vla_rl.runtime.worker import Launch, worker_type
 from vla_rl.suite import GPU_UUID_VARIABLE
 from vla_rl.utils.checks import Finding
 from vla_rl.utils.lifetime import die_with_parent
 
 
 def start_ray() -> Finding:
-    from vla_rl.runtime.cluster import private_ray
-
     os.chdir("/")  # Ray's workers would import from the working folder
     with private_ray(1, 0):
         import ray
 
-        from vla_rl.runtime.worker_env import runtime_env
-
-        actor: Any = ray.remote(_Actor).options(runtime_env=runtime_env({})).remote()
-        ray.get(actor.answer.remote())
+        worker = worker_type(in_process=False)("actor", dict, Launch(timeout=60))
+        worker.send(dict.clear)
+        worker.take()
     return Finding("ok", f"Ray {ray.__version__} started on loopback, and an actor answered.")
-
-
-class _Actor:
-    def answer(self) -> None:
-        pass
 
 
 def list_gpus() -> Finding:
@@ -44,7 +38,7 @@ def list_gpus() -> Finding:
         raise MachineError(f"nvidia-smi fails: {(listing.stdout + listing.stderr).strip()}")
     if not count_gpus():
         raise MachineError(f"No GPU is visible (CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r}).")
-    return check_cards()
+    return check_gpus()
 
 
 def compute(use_gpus: bool) -> Finding:
@@ -87,20 +81,20 @@ def _reduce(rank: int, ranks: int, backend: str, store: str) -> None:
     dist.destroy_process_group()
 
 
-def beside_cuda(probe: str, *arguments: Any) -> Finding:
-    """Runs a drawing probe while another process computes on the first GPU. Some drivers hang only then."""
-    draw = pkgutil.resolve_name(probe)
+def beside_cuda(function: str, *arguments: Any) -> Finding:
+    """Runs a rendering check while another process computes on the first GPU. Some drivers hang only then."""
+    render = pkgutil.resolve_name(function)
     if not count_gpus():
-        return draw(*arguments)
+        return render(*arguments)
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.get_context("fork").Process(target=_keep_busy, args=(theirs,), daemon=True).start()
     theirs.close()
     try:
-        os.environ[GPU_UUID_VARIABLE], company = ours.recv(), "A CUDA workload ran beside it."
+        os.environ[GPU_UUID_VARIABLE], note = ours.recv(), "A CUDA workload ran beside it."
     except EOFError:  # the torch check tells why
-        company = "No CUDA workload could be started beside it."
-    finding = draw(*arguments)
-    return finding._replace(detail=f"{finding.detail} {company}")
+        note = "No CUDA workload could be started beside it."
+    finding = render(*arguments)
+    return finding._replace(detail=f"{finding.detail} {note}")
 
 
 def _keep_busy(started: Connection) -> None:

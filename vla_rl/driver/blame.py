@@ -9,7 +9,7 @@ from dataclasses import replace
 from vla_rl.runtime.worker import Worker
 from vla_rl.utils.failures import Failure, ProcessFailed
 
-_ECHO_SECONDS = 3  # a rank's peers may hear of its death before we do
+_WAIT_SECONDS = 3  # a rank's peers may notice its death before we do
 _LESS_MEMORY = "lower train.micro_batch_chunks (for the update) or rollout.envs_per_rank (for rollouts)"
 
 
@@ -19,7 +19,7 @@ def is_collective_error(failure: Failure) -> bool:
 
 
 def dead_rank(workers: Sequence[Worker]) -> Failure | None:
-    deadline = time.monotonic() + _ECHO_SECONDS
+    deadline = time.monotonic() + _WAIT_SECONDS
     while time.monotonic() < deadline:
         answered = workers[0].ready(workers, 0)
         for worker in workers:
@@ -37,11 +37,11 @@ def hung_rank(hangs: list[Failure]) -> Failure:
     places = {hang.process: "".join(re.findall(r'File ".*', hang.log)[:1]) for hang in hangs}
     counts = Counter(places.values())
 
-    def innocence(hang: Failure) -> tuple[bool, bool, int]:
+    def is_waiting(hang: Failure) -> tuple[bool, bool, int]:
         place = places[hang.process]
         return "no progress" in hang.cause, bool(re.search(r"torch/distributed|/sharding\.py", place)), counts[place]
 
-    blamed = min(hangs, key=innocence)
+    blamed = min(hangs, key=is_waiting)
     others = {place: name for name, place in places.items() if place and name != blamed.process}
     lines = [blamed.log, *(f"Meanwhile, {name}: {place}" for place, name in list(others.items())[:3])]
     return replace(blamed, log="\n".join(filter(None, lines)))

@@ -1,7 +1,6 @@
-"""Plays every (task, trial) exactly once, on scenes and with noise that do not depend on the run's seed."""
+"""Runs every (task, trial) exactly once, on scenes and with noise that do not depend on the run's seed."""
 
 import contextlib
-import functools
 import re
 import time
 from collections.abc import Sequence
@@ -9,10 +8,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from vla_rl.driver.job import PolicyJob
-from vla_rl.driver.results import Weights, build_results, format_table, score
+from vla_rl.driver.results import build_results, format_table, score
 from vla_rl.episode import Busy, EpisodeSpec, Outcome
 from vla_rl.errors import RunError
 from vla_rl.jobs import EVAL
+from vla_rl.reports.results import Results, Scores, Weights
+from vla_rl.runs.folder import INCOMPLETE, RESULTS, START_RESULTS
 from vla_rl.suite import Scenes, held_out_count, training_count
 from vla_rl.utils import console, disk
 
@@ -25,7 +26,7 @@ class EvalJob(PolicyJob):
     splits: ClassVar[list[Scenes]] = ["validation", "train"]
 
     def run(self) -> None:
-        _evaluate(self, Weights.at_start(self), {"step": 0, "env_steps": 0}, self.splits, in_full=True, final=True)
+        _evaluate(self, self.initial_weights, {"step": 0, "env_steps": 0}, self.splits, in_full=True, final=True)
 
     def saved_work(self) -> int:
         return len(self.folder.episodes.rows)
@@ -37,7 +38,7 @@ class ValOnlyJob(EvalJob):
 
 
 def validate(job: PolicyJob, weights: Weights, row: dict[str, Any], every: int, last: bool) -> None:
-    """During training, with a validation `every` so many steps. Only the first and the last see the scored scenes."""
+    """One of the validations that run `every` so many training steps. Only the first and last use the scored scenes."""
     in_full = last or weights.step == 0
     splits: list[Scenes] = ["validation"]
     if every and job.config.eval.held_out:
@@ -52,12 +53,12 @@ def validate(job: PolicyJob, weights: Weights, row: dict[str, Any], every: int, 
 def _evaluate(
     job: PolicyJob, weights: Weights, row: dict[str, Any], splits: list[Scenes], in_full: bool, final: bool
 ) -> None:
-    """`in_full` adds the table and the videos that were asked for. A `final` evaluation has to be whole, and saved."""
+    """`in_full` adds the table and the videos that were asked for. A `final` evaluation must be complete, and saved."""
     began = time.perf_counter()
     if job.config.eval.training_scenes and "train" not in splits:
         splits = [*splits, "train"]
     specs = _specs(job, splits, job.folder.videos(weights.step) if in_full else None)
-    outcomes, busy = _play(job, weights.step, specs, brief=not in_full)
+    outcomes, busy = _roll_out(job, weights.step, specs, brief=not in_full)
     for outcome in outcomes:
         if outcome.skipped:
             spec = outcome.spec
@@ -86,31 +87,40 @@ def _evaluate(
         row |= _metrics("test" if "held_out" in splits else "eval", results)
     job.log(row)
     if unplayed and final:
-        raise RunError(f"{_say_unplayed(job, unplayed, len(scored))}\nThe others are scored in {file}.")
+        raise RunError(f"{_explain_incomplete(job, unplayed, len(scored))}\nThe others are scored in {file}.")
     if unplayed:
-        console.warn(_say_unplayed(job, unplayed, len(specs)))
+        console.warn(_explain_incomplete(job, unplayed, len(specs)))
 
 
-def _write(job: PolicyJob, results: dict[str, Any], final: bool) -> Path | None:
-    is_whole = not (results["unplayed"] or results.get("training_scenes", {}).get("unplayed"))
-    write = functools.partial(job.folder.write_results, results, is_whole)
+def _write(job: PolicyJob, results: Results, final: bool) -> Path:
+    """An incomplete evaluation gets another file name, so that a results.json is always complete."""
+    folder = job.folder.path
+    complete = not any(scores.unplayed for scores in (results, results.training_scenes) if scores)
+    file = folder / (RESULTS if complete else INCOMPLETE)
+
+    def write() -> None:
+        results.write(file)
+        if complete:
+            (folder / INCOMPLETE).unlink(missing_ok=True)
+
     if final:
-        return disk.insist("write the results", write, job.config.faults.disk_timeout)
-    with contextlib.suppress(OSError):  # the loggers have the score, and the next results replace these
-        if is_whole and results["checkpoint"]["step"] == 0:
-            job.folder.write_start_results(results)
-        return write()
-    return None
+        disk.retry("write the results", write, job.config.faults.disk_timeout)
+    else:
+        with contextlib.suppress(OSError):  # the loggers have the score, and the next results replace these
+            if complete and results.checkpoint.step == 0:
+                results.write(folder / START_RESULTS)
+            write()
+    return file
 
 
-def _play(job: PolicyJob, step: int, specs: Sequence[EpisodeSpec], brief: bool) -> tuple[list[Outcome], Busy]:
-    """Each episode is written down as it ends, and an evaluation that was interrupted plays only the rest."""
+def _roll_out(job: PolicyJob, step: int, specs: Sequence[EpisodeSpec], brief: bool) -> tuple[list[Outcome], Busy]:
+    """Each episode is logged as it ends, so that an interrupted evaluation runs only the remaining ones."""
     journal = job.folder.episodes
     journal.keep(lambda row: row["step"] == step)
-    played = {(row.get("split"), row.get("task"), row.get("trial")): row for row in journal.rows}
+    finished = {(row.get("split"), row.get("task"), row.get("trial")): row for row in journal.rows}
     outcomes, rest = [], []
     for spec in specs:
-        if row := played.get((spec.split, spec.task, spec.trial)):
+        if row := finished.get((spec.split, spec.task, spec.trial)):
             outcomes.append(Outcome(spec, *(row[key] for key in _KEPT)))
         else:
             rest.append(spec)
@@ -128,20 +138,20 @@ def _play(job: PolicyJob, step: int, specs: Sequence[EpisodeSpec], brief: bool) 
         return outcomes, job.ranks.roll_out(rest, record)
 
 
-def _metrics(prefix: str, scores: dict[str, Any]) -> dict[str, float]:
+def _metrics(prefix: str, scores: Scores) -> dict[str, float]:
     metrics = {
-        "success_rate": scores["success_rate"],
-        "interval_low": scores["interval"][0],
-        "interval_high": scores["interval"][1],
-        "train_success_rate": scores.get("training_scenes", {}).get("success_rate"),
-        "mean_success_rate": scores.get("mean_success_rate"),
-        "trained_tasks_success_rate": scores.get("trained_tasks", {}).get("success_rate"),
-        "unseen_tasks_success_rate": scores.get("unseen_tasks", {}).get("success_rate"),
+        "success_rate": scores.success_rate,
+        "interval_low": scores.interval[0],
+        "interval_high": scores.interval[1],
+        "train_success_rate": scores.training_scenes.success_rate if scores.training_scenes else None,
+        "mean_success_rate": scores.mean_success_rate,
+        "trained_tasks_success_rate": scores.trained_tasks.success_rate if scores.trained_tasks else None,
+        "unseen_tasks_success_rate": scores.unseen_tasks.success_rate if scores.unseen_tasks else None,
     }
     return {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
 
 
-def _say_unplayed(job: PolicyJob, unplayed: Sequence[Outcome], total: int) -> str:
+def _explain_incomplete(job: PolicyJob, unplayed: Sequence[Outcome], total: int) -> str:
     lines = [f"  {outcome.fault}" for outcome in unplayed[:10]] + ["  ..."] * (len(unplayed) > 10)
     return (
         f"The evaluation is incomplete: {len(unplayed)} of {total} episodes could not be played in "
@@ -166,8 +176,8 @@ def _specs(job: PolicyJob, splits: list[Scenes], videos: Path | None) -> list[Ep
                 continue
             name = re.sub(r"\W+", "_", suite.tasks[task])[:50]
             for trial in range(trials):
-                filmed = videos is not None and split == "validation" and trial < settings.videos
-                video = videos / f"task{task}_{name}_trial{trial}" if videos and filmed else None
+                has_video = videos is not None and split == "validation" and trial < settings.videos
+                video = videos / f"task{task}_{name}_trial{trial}" if videos and has_video else None
                 # The final 2 keeps this noise apart from that of training.
                 noise = (_NOISE[split], task, trial, 2) if settings.temperature else None
                 specs.append(EpisodeSpec(len(specs), split, task, trial, noise, video, settings.temperature))

@@ -9,6 +9,7 @@ from vla_rl.driver.ranks import Ranks
 from vla_rl.jobs import JobKind
 from vla_rl.learner.interface import StartingWeights
 from vla_rl.preflight.plan import Plan
+from vla_rl.reports.results import Weights
 from vla_rl.runs.claim import Claim
 from vla_rl.runs.loggers import Logger
 from vla_rl.runtime.stopping import StopRequest
@@ -35,7 +36,7 @@ class Job(ABC):
 
     @abstractmethod
     def run(self) -> None:
-        """Goes on from `resumed`. It is called again after each restart of the ranks."""
+        """Resumes from `resumed`. It is called again after each restart of the ranks."""
 
     def start_ranks(self) -> None:
         start, latest = self.plan.checkpoint, self.folder.checkpoint(self.resumed.step) if self.resumed else None
@@ -43,14 +44,14 @@ class Job(ABC):
 
     def saved_work(self) -> object:
         """It changes whenever there is more that a restart would keep."""
-        return self.folder.checkpoints()[-1:], len(self.folder.recorded.rows)
+        return self.folder.latest_checkpoint(), len(self.folder.recorded.rows)
 
     @property
     def saved_progress(self) -> dict[str, Any]:
         return self.resumed.progress if self.resumed else {}
 
     def log(self, metrics: dict[str, Any]) -> None:
-        self.folder.follow()
+        self.folder.follow_move()
         self.claim.note_checkpoint()
         self.logger(metrics | {f"faults/{where}": count for where, count in self.count_faults().items()})
 
@@ -76,3 +77,7 @@ class PolicyJob(Job):
     @property
     def checkpoint_sha256(self) -> str:
         return self.claim.record.start_sha256
+
+    @property
+    def initial_weights(self) -> Weights:
+        return Weights(path=self.config.model.path, sha256=self.checkpoint_sha256)

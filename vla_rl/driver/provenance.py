@@ -2,7 +2,6 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 from vla_rl.config import plugins
 from vla_rl.config.schema import Config
@@ -10,19 +9,20 @@ from vla_rl.driver.job import PolicyJob
 from vla_rl.errors import InputError
 from vla_rl.protocols.suite_code import source_digest
 from vla_rl.reports.exposure import warns_of_overlap
+from vla_rl.reports.results import Training
 from vla_rl.reports.roles import schema_with
 from vla_rl.reports.runs import read_origin, read_run
 from vla_rl.storage.digests import digest_path
 from vla_rl.suite import Suite, training_count
 
-_MOST_SCENES = 10_000  # of a task's training pool, in the search for a scored one
+_MOST_SCENES = 10_000  # training scenes per task that are compared with the scored ones
 
 
-def describe_training(job: PolicyJob, step: int) -> dict[str, Any] | None:
+def describe_training(job: PolicyJob, step: int) -> Training | None:
     """Of the job's own weights after `step`. At step 0, of its checkpoint, if that lies in a run folder."""
     origin = read_origin(job.checkpoint.folder)
     if step == 0:
-        return origin.model_dump() if origin else None
+        return origin
     try:
         run = read_run(job.folder.path, "", has_ended=True)
     except InputError:  # the folder is gone, which writing the results will report
@@ -38,7 +38,7 @@ def describe_training(job: PolicyJob, step: int) -> dict[str, Any] | None:
         training.on_scored_scenes = True
     elif job.kind.learns_from_rollouts or job.kind.uses_expert(job.config):
         training.on_scored_scenes = warns_of_overlap(job.warnings) or _shares_scenes(job.config, job.suite)
-    return training.model_dump()
+    return training
 
 
 def _shares_scenes(config: Config, suite: Suite) -> bool:

@@ -41,7 +41,7 @@ from vla_rl.utils.failures import ProcessFailed, RankLost, SimulatorBroken
 P = ParamSpec("P")
 R = TypeVar("R")
 _TICK_SECONDS = 0.5
-_ROOM_SECONDS = 10  # for Ray to free what the last ranks held
+_RELEASE_SECONDS = 10  # for Ray to free what the last ranks held
 
 
 class Ranks:
@@ -51,8 +51,8 @@ class Ranks:
         self._workers: list[Worker] = []
         self._in_call = False
         self.in_update = False  # one has begun, and the ranks may no longer hold the last finished step
-        self._micro_batch = 0  # its size on the ranks, or 0 until they have told
-        self._watched = self._room_deadline = time.monotonic()
+        self._micro_batch = 0  # its size on the ranks, or 0 until they have reported it
+        self._watched = self._release_deadline = time.monotonic()
 
     @property
     def mid_step(self) -> bool:
@@ -83,7 +83,7 @@ class Ranks:
         return placement
 
     def end(self) -> None:
-        self._room_deadline = time.monotonic() + _ROOM_SECONDS
+        self._release_deadline = time.monotonic() + _RELEASE_SECONDS
         for worker in self._workers:
             worker.stop()
         self._workers, self._micro_batch, self.in_update = [], 0, False
@@ -141,7 +141,7 @@ class Ranks:
             try:
                 return place(self._cluster.nodes(), self._config)
             except MachineError:
-                if time.monotonic() > self._room_deadline:
+                if time.monotonic() > self._release_deadline:
                     raise
                 time.sleep(_TICK_SECONDS)
 
@@ -182,7 +182,7 @@ class Ranks:
             # The other ranks wait for it in a collective, so all must start again.
             size = self._micro_batch // 2
             self._config = resolve(self._config, {"train.micro_batch_chunks": size})
-            return RankLost(replace(failure, advice=f"train.micro_batch_chunks={size}, which a restart takes."))
+            return RankLost(replace(failure, advice=f"train.micro_batch_chunks={size}, which the restart uses."))
         failure = replace(failure, advice=blame.advice(failure))
         return RankLost(failure) if collective or failure.kind != "exception" else ProcessFailed(failure)
 

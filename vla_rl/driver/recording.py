@@ -26,7 +26,7 @@ class CollectJob(Job):
             episodes = map(read_recording, files)
             write_lerobot(self.folder.path, episodes, self.plan.platform, read_rate(files[0]), settings.video)
 
-        disk.insist("write the data set", write, self.config.faults.disk_timeout)
+        disk.retry("write the data set", write, self.config.faults.disk_timeout)
         successes = [row["success"] for row in self.folder.recorded.rows]
         self.log({"step": 0, "collect/episodes": len(successes), "collect/successes": sum(successes)})
 
@@ -34,12 +34,12 @@ class CollectJob(Job):
 def record(
     job: Job, count: int, by_expert: bool, temperature: float | None = None, failures_too: bool = False
 ) -> list[Path]:
-    """Plays the tasks in turn, and returns the tapes that are kept, in order. A second call plays only the rest."""
+    """Runs the tasks in turn, and returns the files of the kept episodes, in order. A second call resumes."""
     journal = job.folder.recorded
     job.folder.recordings.mkdir(exist_ok=True)
     specs = _specs(job, count, by_expert, temperature)
-    played = {row["id"] for row in journal.rows}
-    with console.progress("recording", len(specs), "episode", len(played)) as bar:
+    done = {row["id"] for row in journal.rows}
+    with console.progress("recording", len(specs), "episode", len(done)) as bar:
 
         def note(outcome: Outcome) -> None:
             bar.update()
@@ -49,7 +49,7 @@ def record(
                 outcome.spec.recording.unlink()
             journal.append({"step": 0, "id": outcome.spec.id, "success": outcome.success})
 
-        job.ranks.roll_out([spec for spec in specs if spec.id not in played], note)
+        job.ranks.roll_out([spec for spec in specs if spec.id not in done], note)
     kept = {row["id"] for row in journal.rows if row["success"] or failures_too}
     if not kept:
         who = "The expert" if by_expert else "The policy"
@@ -63,7 +63,7 @@ def _specs(job: Job, count: int, by_expert: bool, temperature: float | None) -> 
     tasks, scenes = job.suite.select_tasks(job.config.train.tasks), training_count(job.config, job.suite)
     if not (by_expert or temperature) and count > len(tasks) * scenes:
         count = len(tasks) * scenes
-        console.warn(f"Only {count} episodes are played: one a scene. Set collect.temperature to get others there.")
+        console.warn(f"Only {count} episodes are run, one per scene. For more, set collect.temperature.")
     return [
         EpisodeSpec(
             i,

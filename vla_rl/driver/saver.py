@@ -1,4 +1,4 @@
-"""Saving a run, so that it can go on from there."""
+"""Saving a run, so that it can be resumed."""
 
 import contextlib
 import errno
@@ -12,9 +12,9 @@ from typing import Any
 from vla_rl.checkpoints.opening import reopen_checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.driver.job import PolicyJob
-from vla_rl.driver.results import Weights
 from vla_rl.errors import MachineError
 from vla_rl.learner.interface import TrainingCalls
+from vla_rl.reports.results import Weights
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.retention import CheckpointBytes, best_step, count_saves, last_good_step
 from vla_rl.storage.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
@@ -23,12 +23,12 @@ from vla_rl.suite import TRAINED_TASKS
 from vla_rl.utils import console, disk
 from vla_rl.utils.failures import ProcessFailed, SimulatorBroken
 
-_SPARE_BYTES = 8 << 20  # for the small files and the logs
-_TEMPORARY = "temporary"  # in a manifest: earlier steps that were not scheduled, and are kept only as best or last good
+_SPARE_BYTES = 8 << 20  # for the config files and the logs
+_TEMPORARY = "temporary"  # a manifest's list of unscheduled earlier steps, which are kept only as best or last good
 
 
 class Saver:
-    """The loop tells it of each finished step. Between two of those, the ranks hold that step's weights."""
+    """The loop reports each finished training step. Until the next update, the ranks hold that step's weights."""
 
     def __init__(self, job: PolicyJob) -> None:
         steps, every = job.kind.schedule(job.config)
@@ -36,7 +36,7 @@ class Saver:
         self._step = self._saved_step = job.resumed.step if job.resumed else 0
         self._saved_at = time.monotonic()
         self._progress = job.saved_progress
-        self._owed = False  # a save was due, and the disk was full
+        self._overdue = False  # a save was due, and the disk was full
         sizes = job.ranks.call(TrainingCalls.checkpoint_bytes)[0]
         self._bytes = sum(sizes) + _SPARE_BYTES
         for leftover in job.folder.path.glob("checkpoints/.step_*"):
@@ -50,7 +50,7 @@ class Saver:
             self._prune()
         elif not job.restarts:
             try:
-                self._check_room(2 if 0 < every < steps else 1)  # one is pruned only after the next
+                self._check_space(2 if 0 < every < steps else 1)  # one is pruned only after the next
             except OSError as error:
                 raise MachineError(
                     f"The run could not be saved: {error.strerror}. Choose another output_dir."
@@ -58,12 +58,12 @@ class Saver:
 
     def step_done(self, step: int, progress: dict[str, Any], last: bool) -> None:
         self._step, self._progress = step, progress
-        scheduled = last or self._owed or (self._every > 0 and step % self._every == 0)
+        scheduled = last or self._overdue or (self._every > 0 and step % self._every == 0)
         minutes = self._job.config.train.save_minutes
         if last:
-            disk.insist(f"save step {step}", lambda: self._save(scheduled=True), self._job.config.faults.disk_timeout)
+            disk.retry(f"save step {step}", lambda: self._save(scheduled=True), self._job.config.faults.disk_timeout)
         elif scheduled or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
-            self._owed = not self._try_to_save(scheduled) and scheduled
+            self._overdue = not self._try_to_save(scheduled) and scheduled
 
     def step_logged(self) -> None:
         """Its scores may make it the best step, or show that the weights before it are not needed as a fallback."""
@@ -82,7 +82,7 @@ class Saver:
 
     def save_to_resume(self) -> None:
         if not self.is_saved:
-            self._owed = not self._try_to_save(self._owed) and self._owed
+            self._overdue = not self._try_to_save(self._overdue) and self._overdue
 
     def keep_as_last(self) -> None:
         """For a run that resumed at what is now its last step."""
@@ -91,8 +91,8 @@ class Saver:
             write_manifest(folder, manifest.model_copy(update={"scheduled": True}))
 
     @contextlib.contextmanager
-    def saving_on_the_way_out(self) -> Iterator[None]:
-        """For a signal, a broken simulator, or an error of the driver's: all that leaves the ranks sound."""
+    def saving_on_exit(self) -> Iterator[None]:
+        """For a signal, a broken simulator, or an error in the driver: anything after which the ranks still work."""
         try:
             with self._job.stop.deferred():
                 yield
@@ -101,19 +101,19 @@ class Saver:
             if not (self.is_saved or rank_failed or self._job.ranks.mid_step or self._job.stop.forced):
                 with self._job.stop.deferred():
                     self._job.stop.announce()
-                    self._try_to_save(self._owed)
+                    self._try_to_save(self._overdue)
             raise
 
     def weights(self) -> Weights:
-        """What to say of the weights in a result."""
+        """How a result identifies the current weights."""
         job = self._job
         if self._step == 0:
-            return Weights.at_start(job)
+            return job.initial_weights
         if self._step != self._saved_step:
-            return Weights(self._step)
+            return Weights(step=self._step)
         folder = job.folder.checkpoint(self._step)
         saved = reopen_checkpoint(folder, job.config.model, job.checkpoint.platform, job.checkpoint)
-        return Weights(self._step, str(folder), saved.sha256())
+        return Weights(step=self._step, path=str(folder), sha256=saved.sha256())
 
     def _announce_retention(self, sizes: CheckpointBytes, steps: int) -> None:
         keep, saves = self._default_keep, count_saves(self._every, steps)
@@ -124,7 +124,7 @@ class Saver:
             )
 
     def _best_step(self, among: list[int] | None = None) -> int | None:
-        """The scored scenes have a say only if the user wants that. Without held-out ones, the latest score stands."""
+        """With eval.held_out, scored scenes never decide: without held-out scores, only the latest score counts."""
         rows = [row for row in self._job.folder.metrics.rows if "eval/success_rate" in row]
         if self._job.config.eval.held_out and not any(row.get("eval/held_out") for row in rows):
             rows = rows[-1:]
@@ -139,10 +139,10 @@ class Saver:
         return True
 
     def _save(self, scheduled: bool) -> None:
-        """A checkpoint gets its name only once it is whole, and only then do older ones go."""
-        self._job.folder.follow()
+        """A checkpoint gets its name only once it is complete, and only then are older ones deleted."""
+        self._job.folder.follow_move()
         job, folder = self._job, self._job.folder.checkpoint(self._step)
-        self._check_room()
+        self._check_space()
         job.folder.flush()
         self._temporary |= {step for step in job.folder.saved_steps()[-1:] if not _is_scheduled(job.folder, step)}
         # A name of its own, since the ranks of a killed driver may still be writing.
@@ -187,7 +187,7 @@ class Saver:
         )
         write_manifest(partial, manifest)
 
-    def _check_room(self, checkpoints: int = 1) -> None:
+    def _check_space(self, checkpoints: int = 1) -> None:
         if (free := shutil.disk_usage(self._job.folder.path).free) < (needed := checkpoints * self._bytes):
             what = "a checkpoint takes" if checkpoints == 1 else "a checkpoint and the one before it take"
             message = f"{what} {needed / 1e9:.3g} GB, and the disk has {free / 1e9:.3g} GB free"
@@ -207,9 +207,9 @@ class Saver:
             run.link_best(best)
         for step in steps[:-1]:
             folder = run.checkpoint(step)
-            doomed = folder / RESUME if step in (*kept, best, last_good) else folder
+            obsolete = folder / RESUME if step in (*kept, best, last_good) else folder
             with contextlib.suppress(OSError):
-                delete_unless_held(doomed, folder.with_name(f".{folder.name}.pruned"))
+                delete_unless_held(obsolete, folder.with_name(f".{folder.name}.pruned"))
 
 
 def _is_scheduled(run: RunFolder, step: int) -> bool:

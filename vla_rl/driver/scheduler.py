@@ -1,4 +1,4 @@
-"""Which rank plays which episode."""
+"""Assigns episodes to ranks."""
 
 from collections.abc import Iterable
 
@@ -9,20 +9,20 @@ from vla_rl.learner.interface import RolloutRequest
 class Scheduler:
     """An episode's id decides its rank, which spreads each group, and so each minibatch, evenly over the ranks.
 
-    With `rebalance`, a queued episode moves once some other rank has an idle env. That is not for episodes that are
-    learnt from: the update would lose more to uneven shares than the rollout gains.
+    With `rebalance`, a queued episode moves once some other rank has an idle env. That is not done for
+    training episodes: uneven shares would slow the update more than they speed up the rollout.
     """
 
     def __init__(self, ranks: int, envs_per_rank: int, rebalance: bool) -> None:
         self._envs, self._rebalance = envs_per_rank, rebalance
         self._start: list[list[EpisodeSpec]] = [[] for _ in range(ranks)]
         self._forget: list[list[int]] = [[] for _ in range(ranks)]
-        self._asked = [0] * ranks  # to give back, and not yet heard from
+        self._asked = [0] * ranks  # episodes that each rank was asked to give back, until it answers
         self.unfinished = [0] * ranks
 
     def follow(self, reaction: Reaction) -> None:
         for spec in reaction.start:
-            self._deal(spec, spec.id % len(self._start))
+            self._assign(spec, spec.id % len(self._start))
         for episode in reaction.forget:
             self._forget[episode % len(self._start)].append(episode)
 
@@ -40,8 +40,8 @@ class Scheduler:
         self._asked[rank] = 0
         for spec in given_back:
             self.unfinished[rank] -= 1
-            self._deal(spec, self.unfinished.index(min(self.unfinished)))
+            self._assign(spec, self.unfinished.index(min(self.unfinished)))
 
-    def _deal(self, spec: EpisodeSpec, rank: int) -> None:
+    def _assign(self, spec: EpisodeSpec, rank: int) -> None:
         self._start[rank].append(spec)
         self.unfinished[rank] += 1

@@ -22,7 +22,7 @@ from vla_rl.learner.interface import SftCalls
 from vla_rl.preflight.scale import keep_scale
 from vla_rl.utils import console
 
-_STEPS_A_REPORT = 100
+_STEPS_PER_REPORT = 100
 
 
 class Progress(BaseModel):
@@ -46,10 +46,10 @@ class SftJob(PolicyJob):
         saver = Saver(self)
         if progress.step < sft.steps:
             self._open_demonstrations()
-        with saver.saving_on_the_way_out(), console.progress("fine-tuning", sft.steps, "step", progress.step) as bar:
+        with saver.saving_on_exit(), console.progress("fine-tuning", sft.steps, "step", progress.step) as bar:
             while progress.step < sft.steps:
                 validates = sft.eval_every > 0 and progress.step % sft.eval_every == 0
-                if progress.step and (validates or progress.step % _STEPS_A_REPORT == 0):
+                if progress.step and (validates or progress.step % _STEPS_PER_REPORT == 0):
                     self._report(progress, saver, validates)
                     progress = Progress(step=progress.step)
                 self.stop.check()

@@ -32,7 +32,7 @@ def run_job(config: Config, job_type: type[Job]) -> RunFolder:
         plan, wanted = plan_run(config, kind, hardware, f"{kind.name} {job_type.flags}".strip())
 
         claim = stack.enter_context(claim_folder(plan.config, wanted))
-        folder, ending = claim.folder, Ending(claim, stop, has_page=kind.scores)
+        folder, ending = claim.folder, Ending(plan, claim, stop)
         plan = replace(plan, config=plan.config.model_copy(update={"output_dir": folder.path}))
         if claim.record.finished:
             console.say(f"The run in {folder.path} has already finished. For a new one, choose another output_dir.")
@@ -51,7 +51,7 @@ def run_job(config: Config, job_type: type[Job]) -> RunFolder:
         if config.in_process:
             stack.callback(ranks.end)  # other ranks end with Ray
         _run_with_restarts(job_type(plan, claim, ranks, logger, stop, versions, warnings))
-        disk.insist("finish the run's files", claim.finish, config.faults.disk_timeout)
+        disk.retry("finish the run's files", claim.finish, config.faults.disk_timeout)
         ending.write_page()  # before Ray is shut down, which may take long or fail
     return folder
 
@@ -80,18 +80,18 @@ def _run_with_restarts(job: Job) -> None:
         except RankLost as error:
             lost, kept = error.failure, job.saved_work()
             in_a_row, reached = (in_a_row + 1 if kept == reached else 1), kept
-            # Ranks that never started would fail again, and the user should hear of it now.
+            # Ranks that never started would fail again, and the user should be told now.
             if not started or job.stop.signal or most == 0:
                 raise
             if in_a_row > most:
-                advice = f"{lost.advice} The ranks were restarted {most} times from one place (faults.restarts)."
+                advice = f"{lost.advice} The ranks were restarted {most} times without progress (faults.restarts)."
                 raise RankLost(replace(lost, advice=advice)) from None
             folder.record_fault(lost, replaced="ranks")
             console.warn(f"{lost}\nThe ranks are started again ({in_a_row} of at most {most} times in a row).")
         job.ranks.end()
         job.resumed, job.restarts = resume_point(folder), job.restarts + 1
         rewind = functools.partial(folder.rewind, job.resumed.step if job.resumed else 0)
-        disk.insist("bring the run's logs up to date", rewind, job.config.faults.disk_timeout)
+        disk.retry("bring the run's logs up to date", rewind, job.config.faults.disk_timeout)
 
 
 def _describe(plan: Plan, claim: Claim) -> str:

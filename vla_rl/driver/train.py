@@ -15,7 +15,7 @@ from vla_rl.driver.updater import Updater
 from vla_rl.episode import Outcome, Reaction
 from vla_rl.jobs import TRAIN
 from vla_rl.protocols.naming import DEFAULT, name_protocol
-from vla_rl.reports.plotting import draw_learning_curve
+from vla_rl.reports.plotting import plot_learning_curve
 from vla_rl.runs.loggers import never_fatal
 from vla_rl.runs.sources import keep_sources
 from vla_rl.utils import console
@@ -47,7 +47,7 @@ class TrainJob(PolicyJob):
         if last := progress.step >= steps or algorithm.is_finished:
             saver.keep_as_last()
 
-        with saver.saving_on_the_way_out(), console.progress("training", steps, "step", progress.step) as bar:
+        with saver.saving_on_exit(), console.progress("training", steps, "step", progress.step) as bar:
             if last or not self.has_logged(progress.step):
                 self._validate_and_log(progress, saver, last, algorithm.never_succeeds)
             while not last:
@@ -95,7 +95,7 @@ class TrainJob(PolicyJob):
         step, every = progress.step, self.config.eval.every
         row = {"step": step, "env_steps": progress.env_steps, **progress.metrics}
         due = self.config.eval.at_start if step == 0 else last or (every > 0 and step % every == 0)
-        if due and not never_succeeds:  # the user should hear of that without waiting for a validation
+        if due and not never_succeeds:  # the user should be told without waiting for a validation
             validate(self, saver.weights(), row, every, last)
         elif step:
             self.log(row)
@@ -107,4 +107,4 @@ class TrainJob(PolicyJob):
                 title = f"{GRPO.name} on {self.config.env.suite.rpartition(':')[2]}"
                 if (protocol := name_protocol(self.config, self.suite).name) != DEFAULT:
                     title += f" ({protocol} protocol)"
-                draw_learning_curve(rows, title, self.folder.path / "learning_curve.png")
+                plot_learning_curve(rows, title, self.folder.path / "learning_curve.png")

@@ -14,8 +14,9 @@ from vla_rl.learner.rollout.worker import RolloutWorker
 from vla_rl.learner.sharding import is_large
 from vla_rl.learner.tuning import should_compile
 from vla_rl.policy import Policy
-from vla_rl.preflight.fitting import Changes, spell
+from vla_rl.preflight.fitting import Changes
 from vla_rl.utils import activity
+from vla_rl.utils.text import spell_settings
 
 _MOST_THREADS = 8
 
@@ -23,7 +24,7 @@ _MOST_THREADS = 8
 class Rank(RolloutWorker, PolicyCalls):
     def __init__(self, setup: RankSetup) -> None:
         super().__init__(setup)
-        # The number of threads decides the order of sums.
+        # The number of threads decides the order of floating-point sums.
         self._cores = 1 if self._config.deterministic else min(setup.cores, _MOST_THREADS)
         self._loader_cores = 0
         self._blocks: CompiledBlocks | None = None
@@ -52,7 +53,7 @@ class Rank(RolloutWorker, PolicyCalls):
         if pool:
             self._loop = RolloutLoop(policy, pool, self._config)
         return Started(
-            spell(chosen | ({"compile": blocks.enabled} if blocks else {})),
+            spell_settings(chosen | ({"compile": blocks.enabled} if blocks else {})),
             f"torch.compile is off, and the model runs eagerly: {why_eager}." if why_eager else None,
         )
 
@@ -74,7 +75,7 @@ class Rank(RolloutWorker, PolicyCalls):
             origin = reopen_checkpoint(weights.first, config.model, platform, statistics=weights.statistics)
         if origin and not weights.latest:
             return origin.load(self._kind.from_scratch(config)), origin
-        # What the run saved has been adapted already, and keeps its statistics whatever became of the data.
+        # The run's own checkpoint is already adapted, and keeps its statistics even if the data set is gone.
         adapted = config.model.model_copy(update={"adapt": False, "base_path": None})
         latest = reopen_checkpoint(weights.latest or weights.first, adapted, platform, origin)
         return latest.load(), origin or latest
@@ -92,7 +93,7 @@ class Rank(RolloutWorker, PolicyCalls):
         return blocks.warm_up(learns=self._kind.learns, must_be_faster=self._config.compile == "auto")
 
     def _use_threads(self, count: int) -> None:
-        """A compiled graph holds for one number of threads, so that stays as it was in the warm-up."""
+        """A compiled graph is valid for one thread count, so after compilation the count stays fixed."""
         if not (self._blocks and self._blocks.enabled):
             torch.set_num_threads(max(count, 1))
 

@@ -19,6 +19,7 @@ from vla_rl.learner.fsdp import COLLECTIVE_TIMEOUT
 from vla_rl.learner.imitation import Imitation
 from vla_rl.learner.interface import (
     UPDATING,
+    RankSetup,
     RLCalls,
     SftCalls,
     SftStep,
@@ -34,7 +35,7 @@ from vla_rl.learner.tuning import agree_on_sharding, free_memory
 from vla_rl.learner.update import Update
 from vla_rl.policy import Policy
 from vla_rl.preflight.fitting import Changes, with_changes
-from vla_rl.preflight.memory import MOST_LOADERS, still_to_come
+from vla_rl.preflight.memory import MOST_LOADERS, MemoryEstimator
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.retention import CheckpointBytes
 from vla_rl.storage.manifest import RESUME, Written
@@ -44,6 +45,11 @@ from vla_rl.utils import activity
 
 class TrainingRank(Rank, TrainingCalls):
     _learner: Update | Imitation
+
+    def __init__(self, setup: RankSetup) -> None:
+        super().__init__(setup)
+        if self._config.output_dir:
+            RunFolder(self._config.output_dir).check_shared(f"Rank {setup.rank}")
 
     def host_store(self) -> Store:
         """It binds the socket itself, because torch would listen on every interface."""
@@ -83,8 +89,6 @@ class TrainingRank(Rank, TrainingCalls):
         self, policy: Policy, origin: Checkpoint, weights: StartingWeights, store: Store, ranks_per_node: int
     ) -> Changes:
         config, device = self._config, self._device
-        if config.output_dir:
-            RunFolder(config.output_dir).check_shared(f"Rank {self._setup.rank}")
         free = free_memory(device, config.deterministic)
         self._join_process_group(store)
         chosen = agree_on_sharding(config, self._kind, origin, device, free, ranks_per_node)
@@ -97,11 +101,12 @@ class TrainingRank(Rank, TrainingCalls):
             activity.note("loading the optimiser's state")
             on_host = config.memory.offload != "none"
             restore_optimizer(self._learner.optimizer, policy.module, weights.latest / RESUME, on_host)
-        self._reserved = still_to_come(config, self._kind, open_suite(config.env), origin, bool(weights.latest))
+        estimator = MemoryEstimator(self._kind, open_suite(config.env), origin)
+        self._reserved = estimator.allocated_later(config, has_adam=bool(weights.latest))
         return chosen
 
     def _join_process_group(self, address: Store) -> None:
-        activity.note("meeting the other ranks")
+        activity.note("connecting to the other ranks")
         store: dist.Store
         if isinstance(address, tuple):
             store = dist.TCPStore(*address) if self._setup.rank else self._store

@@ -56,14 +56,12 @@ def check_memory_options(config: Config, kind: JobKind) -> None:
             f"memory.shard_group={group} does not divide ranks={config.ranks}. Change it, or leave it out."
         )
     if kind.from_scratch(config) and config.model.lora_rank:
-        raise InputError(
-            "LoRA needs trained weights under it. Set sft.from_scratch=false, or leave model.lora_rank out."
-        )
+        raise InputError("LoRA needs a trained base model. Set sft.from_scratch=false, or leave model.lora_rank out.")
 
 
-def check_host(host: Machine, config: ResolvedConfig, needs: resources.Needs) -> list[str]:
+def check_host(host: Machine, config: ResolvedConfig, needs: resources.Requirements) -> list[str]:
     found = _notices([check(host, needs) for check in resources.HOST_CHECKS.values()])
-    return found + _notices([resources.check_cards(config.ranks)] if config.device == "cuda" else [])
+    return found + _notices([resources.check_gpus(config.ranks)] if config.device == "cuda" else [])
 
 
 def check_graphics(suite: Suite, device: str, actors: int = 1) -> list[str]:
@@ -72,8 +70,8 @@ def check_graphics(suite: Suite, device: str, actors: int = 1) -> list[str]:
     check = together or suite.graphics_check(device, thorough=False)
     if check is None:
         return []
-    card = "".join(card.uuid for card in read_cards(1)) if device == "cuda" else ""
-    environment = {**check.environment, GPU_UUID_VARIABLE: card}
+    gpu_uuid = "".join(gpu.uuid for gpu in read_cards(1)) if device == "cuda" else ""
+    environment = {**check.environment, GPU_UUID_VARIABLE: gpu_uuid}
     return _notices([replace(check, environment=environment, python=suite.settings.python).run()])
 
 

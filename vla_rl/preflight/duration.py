@@ -8,20 +8,20 @@ from vla_rl.platforms import RobotPlatform
 from vla_rl.sizes import Sizes
 from vla_rl.suite import Suite
 
-# Guesses of the TFLOP/s that a card sustains, for the usual card of each size in GiB.
-_CARDS = {24: ("an RTX 4090", 90), 32: ("an RTX 5090", 120), 48: ("an L40S", 130), 80: ("an H100", 330)}
-MEAN_LENGTH = 0.8  # of an episode, as a share of the horizon
-KEPT_GROUPS = 0.5  # the share that passes the filter
+# Guesses of the TFLOP/s that a GPU sustains, for the most common GPU of each memory size in GiB.
+_GPUS = {24: ("an RTX 4090", 90), 32: ("an RTX 5090", 120), 48: ("an L40S", 130), 80: ("an H100", 330)}
+MEAN_LENGTH = 0.8  # of an episode, as a fraction of the horizon
+KEPT_GROUPS = 0.5  # the fraction that passes the filter
 
 
-def usual_card(gib: float) -> tuple[str, int]:
-    return _CARDS[min(_CARDS, key=lambda size: abs(size - gib))]
+def typical_gpu(gib: float) -> tuple[str, int]:
+    return _GPUS[min(_GPUS, key=lambda size: abs(size - gib))]
 
 
 def flops_by_phase(
     config: ResolvedConfig, kind: JobKind, suite: Suite, platform: RobotPlatform, sizes: Sizes
 ) -> dict[str, float]:
-    """Over all ranks: of one step of `train` or `sft`, with its share of the validations, or of a whole `eval`."""
+    """Over all ranks: of one training step with its share of the validations, or of a whole `eval`."""
     episode = math.ceil(MEAN_LENGTH * suite.max_steps / platform.chunk_length)
     trials = len(suite.select_tasks(config.eval.tasks)) * suite.fit_trials(config.eval.trials)
     evaluation = trials * episode * sizes.flops

@@ -1,70 +1,69 @@
-"""Whether a job fits into this machine's memory, and the settings that make it."""
+"""Whether a job fits into memory, and the settings that make it fit."""
 
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.errors import MachineError
 from vla_rl.jobs import JobKind
 from vla_rl.machine.gpus import read_cards
 from vla_rl.machine.hardware import ENOUGH_ACTORS
 from vla_rl.machine.host import Machine
-from vla_rl.preflight.memory import Estimate, actors_per_rank, estimate
-from vla_rl.suite import Suite
+from vla_rl.preflight.memory import MemoryEstimator, actors_per_rank
+from vla_rl.preflight.tensors import peak
 from vla_rl.utils.limits import GIB
+from vla_rl.utils.text import spell_settings
 
 Changes = dict[str, Any]  # dotted keys
-_USEFUL_MICRO_BATCH = 4  # the room that `auto` is left. A 7B pass of fewer chunks is too small for a fast GPU
-_SURE = 1.15  # the estimate of tensors was measured to be within this
+_USEFUL_MICRO_BATCH = 4  # `auto` must have room for this many chunks. Fewer leave a fast GPU idle with a 7B model
+_TOLERANCE = 1.15  # the estimate of tensors was measured to be within this factor
 
 
 @dataclass(frozen=True)
-class Room:
-    """This machine's free bytes, against a job's needs."""
+class MemoryBudget:
+    """The bytes that a job may use. None is no limit."""
 
-    host: int
-    card: int | None  # the least of the ranks' cards, if that is known
-    needs: Callable[[ResolvedConfig], Estimate]
+    estimator: MemoryEstimator
+    host: float | None
+    gpu: float | None  # on the rank's GPU that has the least
 
     @classmethod
-    def of(
-        cls, machine: Machine, config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None
-    ) -> "Room":
-        cards = read_cards(config.ranks) if config.device == "cuda" else []
-        card = min((card.free for card in cards), default=None)
-        return cls(machine.free_memory.amount, card, lambda config: estimate(config, kind, suite, checkpoint))
+    def free_on(cls, machine: Machine, config: ResolvedConfig, estimator: MemoryEstimator) -> "MemoryBudget":
+        gpus = read_cards(config.ranks) if config.device == "cuda" else []
+        return cls(estimator, machine.free_memory.amount, min((gpu.free for gpu in gpus), default=None))
 
-    def holds(self, config: ResolvedConfig) -> bool:
-        needs = self.needs(config)
-        return needs.host_peak <= self.host and (self.card is None or needs.gpu_peak <= self.card)
+    def fits(self, config: ResolvedConfig) -> bool:
+        estimate = self.estimator.estimate(config)
+        return not (_exceeds(estimate.host_peak, self.host) or _exceeds(estimate.gpu_peak, self.gpu))
 
-    def check(self, config: ResolvedConfig, kind: JobKind) -> list[str]:
-        """Refuses a job whose tensors alone are well past the limit. Returns a warning for a closer case."""
-        needs = self.needs(config)
-        on_card = self.card is not None and needs.gpu_peak > self.card
-        hopeless_on_host = needs.surely_on_host > _SURE * self.host + GIB
-        if not (on_card or hopeless_on_host):
-            return []  # `resources.check_memory` warns of the host
-        need, free, where = (
-            (needs.host_peak, self.host, "this host") if hopeless_on_host else (needs.gpu_peak, self.card or 0, "a GPU")
-        )
-        changes = settings_that_fit(config, kind, self.holds)
-        fix = f"It fits with: {spell(changes)}" if changes else "No setting makes it fit."
+    def check(self, config: ResolvedConfig) -> list[str]:
+        """Refuses a job whose tensors alone are far over the limit. Returns a warning for a closer case."""
+        estimate = self.estimator.estimate(config)
+        if self.host is not None and config.ranks * peak(estimate.tensors.on_host()) > _TOLERANCE * self.host + GIB:
+            need, free, where, certain = estimate.host_peak, self.host, "this host", True
+        elif self.gpu is not None and estimate.gpu_peak > self.gpu:
+            need, free, where = estimate.gpu_peak, self.gpu, "a GPU"
+            certain = peak(estimate.tensors.on_device()) > _TOLERANCE * free
+        else:
+            return []  # `resources.check_memory` warns about the host
+        changes = settings_that_fit(config, self.estimator.kind, self.fits)
+        fix = f"It fits with: {spell_settings(changes)}" if changes else "No setting makes it fit."
         message = f"The job needs about {need / GIB:.1f} GiB on {where}, which has {free / GIB:.1f} GiB free. {fix}"
-        if config.memory.check and (hopeless_on_host or needs.surely_on_gpu > _SURE * free):
-            raise MachineError(
-                f"{message}\n`vla-rl plan` shows the parts. To try all the same, set memory.check=false."
-            )
+        if config.memory.check and certain:
+            raise MachineError(f"{message}\n`vla-rl plan` shows the breakdown. To try anyway, set memory.check=false.")
         return [message]
 
 
-def choose_sharding(config: ResolvedConfig, ranks_per_node: int, fits: Callable[[ResolvedConfig], bool]) -> Changes:
-    """The shard group and ZeRO stage with the least traffic that fit, where they are not given.
+def _exceeds(need: int, limit: float | None) -> bool:
+    return limit is not None and need > limit
 
-    Links between nodes are the slowest, so any stage within a node comes before a group that spans nodes.
+
+def choose_sharding(config: ResolvedConfig, ranks_per_node: int, fits: Callable[[ResolvedConfig], bool]) -> Changes:
+    """Unless they are set, the shard group and ZeRO stage that fit with the least communication.
+
+    Links between nodes are the slowest, so any stage within a node is preferred to a group that spans nodes.
     """
     memory, ranks = config.memory, config.ranks
     whole_nodes = [size for size in range(ranks_per_node, ranks + 1, ranks_per_node) if ranks % size == 0]
@@ -80,9 +79,9 @@ def choose_sharding(config: ResolvedConfig, ranks_per_node: int, fits: Callable[
 
 
 def fit_envs(config: ResolvedConfig, fits: Callable[[ResolvedConfig], bool]) -> ResolvedConfig:
-    """Takes env actors from each rank until the job fits, or one is left.
+    """Removes env actors from each rank until the job fits, or one is left.
 
-    Beyond `ENOUGH_ACTORS` they get only the memory that the update can spare without becoming slower.
+    Actors beyond `ENOUGH_ACTORS` get only the memory that the update can spare without becoming slower.
     """
     if actors_per_rank(config) > ENOUGH_ACTORS:
         sharding = choose_sharding(_with_actors(config, ENOUGH_ACTORS), config.ranks, fits)
@@ -105,16 +104,12 @@ def _with_useful_micro_batch(config: ResolvedConfig) -> ResolvedConfig:
 
 
 def settings_that_fit(config: ResolvedConfig, kind: JobKind, fits: Callable[[ResolvedConfig], bool]) -> Changes | None:
-    """The mildest changes, or None if there are none. What changes the results comes last."""
+    """The cheapest changes that make the job fit, or None. Those that change the results are tried last."""
     for choice in itertools.product(*([{}, *options] for options in _memory_options(config, kind))):
         changes = {key: value for option in reversed(choice) for key, value in option.items()}
         if fits(with_changes(config, changes)):
             return changes
     return None
-
-
-def spell(changes: Changes) -> str:
-    return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items())
 
 
 def with_changes(config: ResolvedConfig, changes: Changes) -> ResolvedConfig:
@@ -126,7 +121,7 @@ def with_changes(config: ResolvedConfig, changes: Changes) -> ResolvedConfig:
 
 
 def _memory_options(config: ResolvedConfig, kind: JobKind) -> list[list[Changes]]:
-    """The most costly option first, and each one's mildest setting first."""
+    """The most costly option first. Within an option, the cheapest value first."""
     memory, actors, chunks = config.memory, actors_per_rank(config), config.train.micro_batch_chunks
     envs = [{"rollout.envs_per_rank": count * config.rollout.envs_per_actor} for count in (4, 2, 1) if count < actors]
     if not kind.learns:

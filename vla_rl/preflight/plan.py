@@ -18,8 +18,8 @@ from vla_rl.platforms import RobotPlatform
 from vla_rl.preflight import checks, resources
 from vla_rl.preflight.choosing import Start, open_start
 from vla_rl.preflight.defaults import device_defaults, left_unset, with_defaults
-from vla_rl.preflight.fitting import Room, fit_envs
-from vla_rl.preflight.memory import actors_per_rank
+from vla_rl.preflight.fitting import MemoryBudget, fit_envs
+from vla_rl.preflight.memory import MemoryEstimator, actors_per_rank
 from vla_rl.preprocessing import Preprocessor
 from vla_rl.protocols import simulator
 from vla_rl.protocols.naming import keys_left_to_checkpoint
@@ -126,23 +126,24 @@ def _env_keys(values: dict[str, Any]) -> dict[str, Any]:
 
 def _fit(
     config: Config, machine: dict[str, Any], kind: JobKind, start: Start, hardware: Hardware, renders: bool
-) -> tuple[ResolvedConfig, resources.Needs, list[Check]]:
+) -> tuple[ResolvedConfig, resources.Requirements, list[Check]]:
     """The job with as many envs as memory allows, what it needs, and the checks that this machine has to pass."""
     job = resolve(config, machine | device_defaults(config, open_suite(config.env), machine["device"]))
     suite, host, found = open_suite(job.env), hardware.machine, list[Check]()
+    estimator = MemoryEstimator(kind, suite, start.checkpoint)
     if host:
-        room, by_cores = Room.of(host, job, kind, suite, start.checkpoint), job.rollout.envs_per_rank
-        job = job if config.rollout.envs_per_rank else fit_envs(job, room.holds)
+        budget, by_cores = MemoryBudget.free_on(host, job, estimator), job.rollout.envs_per_rank
+        job = job if config.rollout.envs_per_rank else fit_envs(job, budget.fits)
         if job.rollout.envs_per_rank != by_cores and actors_per_rank(job) < ENOUGH_ACTORS:
             notice = (
                 f"Free memory allows rollout.envs_per_rank={job.rollout.envs_per_rank}, where the cores would allow "
                 f"{by_cores}. Ask for more memory, or set the key."
             )
             found.append(lambda: [notice])
-    needs = resources.Needs.of(job, kind, suite, start.checkpoint)
+    needs = resources.Requirements.of(job, estimator)
     if host:
-        found += [functools.partial(room.check, job, kind), functools.partial(checks.check_host, host, job, needs)]
-    # On a cluster, this node stands in for the others if it has a GPU.
+        found += [functools.partial(budget.check, job), functools.partial(checks.check_host, host, job, needs)]
+    # On a cluster, this node is checked in place of the others if it has a GPU.
     if renders and (host or (job.device == "cuda" and job.ray.env_nodes != "cpu" and count_gpus())):
         found.append(functools.partial(checks.check_graphics, suite, job.device, actors_per_rank(job)))
     return job, needs, found

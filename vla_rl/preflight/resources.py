@@ -1,4 +1,4 @@
-"""Whether a job fits this machine. These checks are quick, and safe in the driver."""
+"""Whether a job fits this machine. These checks are quick, and safe to run in the driver."""
 
 import contextlib
 import shutil
@@ -9,25 +9,22 @@ from pathlib import Path
 
 import psutil
 
-from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import ResolvedConfig
-from vla_rl.jobs import JobKind
 from vla_rl.machine.cuda_check import check_cuda
 from vla_rl.machine.gpus import read_cards
 from vla_rl.machine.host import OBJECT_STORE_BYTES, Machine, object_store_bytes
-from vla_rl.preflight.memory import actors_per_rank, estimate, tensors_of
-from vla_rl.suite import Suite
+from vla_rl.preflight.memory import MemoryEstimator, actors_per_rank
 from vla_rl.utils.checks import Finding
 from vla_rl.utils.limits import GIB
 
-_COMFORT = 3  # the counts are from a host with two cores, and thread pools grow with the host
-_IDLE_CARD = 1 * GIB  # a screen may hold this much
+_SAFETY_FACTOR = 3  # the counts were measured on two cores, and thread pools grow with the number of cores
+_IDLE_GPU = 1 * GIB  # a display may use this much
 _SPARE_DISK = 1 * GIB  # for logs and videos
 _SAVED_BYTES_PER_PARAMETER = 12  # the weight and Adam's two moments
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     job: str = "the smallest job"
     ranks: int = 1
     actors: int = 1  # over all ranks
@@ -37,19 +34,20 @@ class Needs:
     gpus: int | None = None  # None for all that are visible
 
     @classmethod
-    def of(cls, config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None) -> "Needs":
-        saves = kind.learns + kind.learns_from_rollouts  # RL keeps one checkpoint until the next is whole
+    def of(cls, config: ResolvedConfig, estimator: MemoryEstimator) -> "Requirements":
+        kind, estimate = estimator.kind, estimator.estimate(config)
+        saves = kind.learns + kind.learns_from_rollouts  # RL keeps one checkpoint until the next is complete
         return cls(
             "the job",
             config.ranks,
             config.ranks * actors_per_rank(config),
-            estimate(config, kind, suite, checkpoint).host_peak,
-            _SPARE_DISK + tensors_of(config, kind, checkpoint).sharded * _SAVED_BYTES_PER_PARAMETER * saves,
+            estimate.host_peak,
+            _SPARE_DISK + estimate.tensors.sharded * _SAVED_BYTES_PER_PARAMETER * saves,
             config.output_dir or Path("runs").resolve(),
             config.ranks if config.device == "cuda" else 0,
         )
 
-    # Both are somewhat under what was measured, so that no job is refused that could have run.
+    # Both are somewhat below what was measured, so that no job is refused that could have run.
 
     @property
     def threads(self) -> int:
@@ -61,7 +59,7 @@ class Needs:
         return 50 + 2 * (self.ranks + self.actors)
 
 
-def check_threads(machine: Machine, needs: Needs) -> Finding:
+def check_threads(machine: Machine, needs: Requirements) -> Finding:
     if machine.threads_left is None:
         return Finding("ok", f"No limit, and {needs.job} takes at least {needs.threads}.")
     (left, source), workers = machine.threads_left, needs.ranks + needs.actors
@@ -73,7 +71,7 @@ def check_threads(machine: Machine, needs: Needs) -> Finding:
     )
 
 
-def check_open_files(machine: Machine, needs: Needs) -> Finding:
+def check_open_files(machine: Machine, needs: Requirements) -> Finding:
     return _against_limit(
         machine.open_files,
         needs.open_files,
@@ -82,7 +80,7 @@ def check_open_files(machine: Machine, needs: Needs) -> Finding:
     )
 
 
-def check_memory(machine: Machine, needs: Needs) -> Finding:
+def check_memory(machine: Machine, needs: Requirements) -> Finding:
     free, source = machine.free_memory
     detail = f"{_size(free)} of memory is free {source}, and {needs.job} may take {_size(needs.memory)}."
     if needs.memory <= free:
@@ -94,7 +92,7 @@ def check_memory(machine: Machine, needs: Needs) -> Finding:
     )
 
 
-def check_shared_memory(machine: Machine, needs: Needs) -> Finding:
+def check_shared_memory(machine: Machine, needs: Requirements) -> Finding:
     free = machine.free_shared_memory
     if (store := object_store_bytes(free)) == OBJECT_STORE_BYTES:
         return Finding("ok", f"/dev/shm has {_size(free)} free.")
@@ -106,7 +104,7 @@ def check_shared_memory(machine: Machine, needs: Needs) -> Finding:
     )
 
 
-def check_disk(machine: Machine, needs: Needs) -> Finding:
+def check_disk(machine: Machine, needs: Requirements) -> Finding:
     places = [
         (needs.output_dir, needs.disk, "Free some space, or choose another output_dir."),
         (Path(tempfile.gettempdir()), _SPARE_DISK, "Free some space, or set TMPDIR."),
@@ -115,22 +113,22 @@ def check_disk(machine: Machine, needs: Needs) -> Finding:
     for folder, wanted, fix in places:
         free = _free_disk(folder)
         if free < wanted:
-            return Finding("warning", f"The disk of {folder} has {_size(free)} free, of {_size(wanted)} wanted.", fix)
+            return Finding("warning", f"The disk of {folder} has {_size(free)} free, but needs {_size(wanted)}.", fix)
         found.append(f"{_size(free)} free for {folder}")
     return Finding("ok", f"{', and '.join(found)}.")
 
 
-def check_cards(most: int | None = None) -> Finding:
-    """The first `most` cards of the mask, which are those that the ranks get."""
-    cards = read_cards(most)
-    if held := [card for card in cards if card.used > _IDLE_CARD]:
-        each = (f"{_size(card.used)} of GPU {card.number} ({_size(card.free)} free)" for card in held)
+def check_gpus(most: int | None = None) -> Finding:
+    """The first `most` visible GPUs, which are those that the ranks get."""
+    gpus = read_cards(most)
+    if held := [gpu for gpu in gpus if gpu.used > _IDLE_GPU]:
+        each = (f"{_size(gpu.used)} of GPU {gpu.number} ({_size(gpu.free)} free)" for gpu in held)
         return Finding(
             "warning",
             f"Other processes hold {', '.join(each)}.",
-            "nvidia-smi names them. End any that an earlier run left, or choose cards with CUDA_VISIBLE_DEVICES.",
+            "nvidia-smi names them. End any that an earlier run left, or choose other GPUs with CUDA_VISIBLE_DEVICES.",
         )
-    each = (f"GPU {card.number}: {card.name}, {_size(card.free)} free" for card in cards)
+    each = (f"GPU {gpu.number}: {gpu.name}, {_size(gpu.free)} free" for gpu in gpus)
     return Finding("ok", "\n".join(each) or "nvidia-smi does not report their memory.")
 
 
@@ -147,19 +145,19 @@ CHECKS = HOST_CHECKS | {"cuda": lambda _, needs: check_cuda(needs.gpus)}  # a jo
 def _against_limit(allowed: int, needed: int, detail: str, fix: str) -> Finding:
     if allowed < needed:
         return Finding("failed", detail, fix)
-    if allowed < _COMFORT * needed:
+    if allowed < _SAFETY_FACTOR * needed:
         return Finding("warning", f"{detail} That may be too few.", fix)
     return Finding("ok", detail)
 
 
-def _largest_processes(count: int = 5) -> list[str]:
+def _largest_processes() -> list[str]:
     """By name, since a command line may hold a secret."""
     known = (p.info for p in psutil.process_iter(["pid", "name", "username", "memory_info", "create_time"]))
     largest = sorted((p for p in known if p["memory_info"] and p["create_time"]), key=lambda p: -p["memory_info"].rss)
     return [
         f"{p['name']} (pid {p['pid']}, {p['username']}, {(time.time() - p['create_time']) / 3600:.1f} h old) "
         f"{_size(p['memory_info'].rss)}"
-        for p in largest[:count]
+        for p in largest[:5]
     ]
 
 

@@ -11,55 +11,61 @@ def total(parts: Parts) -> int:
     return int(sum(parts.values()))
 
 
+def peak(phases: dict[str, Parts]) -> int:
+    return max(map(total, phases.values()), default=0)
+
+
 class Tensors:
     def __init__(self, config: ResolvedConfig, kind: JobKind, sizes: Sizes) -> None:
         self._config, self._kind, self._sizes = config, kind, sizes
         self._ranks, self._envs = config.ranks, config.rollout.envs_per_rank
         self._group = config.memory.shard_group or config.ranks
-        self._number = 2 if config.precision == "bf16" else 4
+        self._itemsize = 2 if config.precision == "bf16" else 4
         self._lora = config.model.lora_rank or 0
-        self._stage = config.memory.zero_stage or (1 if self._lora else 3)  # if unset, what fits wherever any does
+        self._stage = config.memory.zero_stage or (
+            1 if self._lora else 3
+        )  # if unset, the stage that needs least memory
         self._blocks = [*sizes.units, *sizes.rest]
         self.parameters = sum(block.count * block.parameters for block in self._blocks)
         self.trained = sum(block.count * self._trained(block) for block in self._blocks)
-        self.sharded = self.trained if self._lora else self.parameters  # also those that a checkpoint holds
+        self.sharded = self.trained if self._lora else self.parameters  # the parameters that a checkpoint holds
 
     def on_device(self) -> dict[str, Parts]:
         """By phase. On the CPU the device is the host, and offloading moves nothing."""
         acting = self._envs * (max(block.working for block in self._blocks) + self._sizes.cache)
         if not self._kind.learns:
-            return {"rollout": {"weights": self._number * self.parameters, "activations": acting}}
-        away = self._offloaded()
-        state: Parts = {name: 0 if name in away else size for name, size in self._state().items()}
-        resting = state | {"gradients": 0}
-        gathered = self._number * self.sharded
+            return {"rollout": {"weights": self._itemsize * self.parameters, "activations": acting}}
+        offloaded = self._offloaded()
+        state: Parts = {name: 0 if name in offloaded else size for name, size in self._state().items()}
+        without_gradients = state | {"gradients": 0}
+        gathered = self._itemsize * self.sharded
         # The root is gathered last, through a buffer of its own size.
-        gathering = self._number * self._root()[0] * (self._group > 1)
+        gathering = self._itemsize * self._root()[0] * (self._group > 1)
         return {
-            "rollout": resting | {"gathered weights": gathered, "activations": max(acting, gathering)},
+            "rollout": without_gradients | {"gathered weights": gathered, "activations": max(acting, gathering)},
             "update": state | self._update(),
         }
 
     def on_host(self) -> dict[str, Parts]:
         on_cpu = self._config.device == "cpu"
-        loading: dict[str, Parts] = {"loading": {"side files": self._sizes.unmapped}}
+        loading: dict[str, Parts] = {"loading": {"head checkpoints": self._sizes.unmapped}}
         if not self._kind.learns:
             return self.on_device() if on_cpu else loading
-        away = {name: size for name, size in self._state().items() if on_cpu or name in self._offloaded()}
-        phases = self.on_device() if on_cpu else loading | {"update": away}
+        offloaded = {name: size for name, size in self._state().items() if on_cpu or name in self._offloaded()}
+        phases = self.on_device() if on_cpu else loading | {"update": offloaded}
         # A rank writes whole files: of weights, and then its share of Adam's moments.
         weights, moments = min(4 * self.sharded, FILE_BYTES), min(8 * self.trained / self._ranks, FILE_BYTES)
         writing = max(min(weights, 4 * self.sharded / self._ranks), moments)
-        return {**phases, "saving": away | {"gradients": 0, "file being written": writing}}
+        return {**phases, "saving": offloaded | {"gradients": 0, "file being written": writing}}
 
     def _state(self) -> Parts:
         has_reference = self._kind.uses_reference(self._config) and not self._lora
         return {
-            "frozen base": self._number * self.parameters if self._lora else 0,
+            "frozen base": self._itemsize * self.parameters if self._lora else 0,
             "weights": 4 * self.sharded / self._group,
             "gradients": 4 * self.trained / self._group,
             "Adam": 8 * self.trained / self._group,
-            "reference": self._number * self.parameters / self._group if has_reference else 0,
+            "reference": self._itemsize * self.parameters / self._group if has_reference else 0,
         }
 
     def _offloaded(self) -> tuple[str, ...]:
@@ -70,35 +76,35 @@ class Tensors:
         begins, ends = self._backward_begins(), self._backward_ends()
         if self._stage == 3:
             return max(begins, ends, key=total)
-        gathered: Parts = {"gathered weights": self._number * self.sharded}
+        gathered: Parts = {"gathered weights": self._itemsize * self.sharded}
         if self._stage == 2:
             return max(begins | gathered, ends | gathered, key=total)
-        # Each gradient is added to its sum as soon as it is made, so only the largest one counts.
+        # Each gradient is accumulated as soon as it is computed, so only the largest one counts.
         largest = max(self._trained(block) for block in self._sizes.rest or self._blocks)
-        return begins | gathered | {"gradients": 4 * self.trained, "gradients in flight": self._number * largest}
+        return begins | gathered | {"gradients": 4 * self.trained, "gradients in flight": self._itemsize * largest}
 
     def _backward_begins(self) -> Parts:
-        """All activations are there, with the root, one unit and the next, and the gradients of one unit."""
+        """In memory: all activations, the weights of the root and of two FSDP units, and one unit's gradients."""
         recomputed = self._config.memory.activation_checkpointing
         units = [block for block in self._sizes.units if self._is_run(block)]
         kept = sum(block.count * (block.input if recomputed else self._kept(block)) for block in units)
         kept += sum(block.count * self._kept(block) for block in self._sizes.rest if self._is_run(block))
         kept += max((block.working + recomputed * self._kept(block) for block in units), default=0)
         unit = max((self._trained(block) if self._lora else block.parameters for block in units), default=0)
-        chunks = self._config.train.micro_batch_chunks or 1  # the probe takes what is left
+        chunks = self._config.train.micro_batch_chunks or 1  # `auto` takes whatever memory is left
         return {
-            "gathered weights": self._number * (self._root()[0] + unit * (1 + (self._group > 1))),
-            "gradients in flight": (self._number + 4) * unit,
+            "gathered weights": self._itemsize * (self._root()[0] + unit * (1 + (self._group > 1))),
+            "gradients in flight": (self._itemsize + 4) * unit,
             "activations": chunks * kept,
         }
 
     def _backward_ends(self) -> Parts:
-        """The root's gradients are whole, are copied to float32, and are reduced."""
+        """The root's gradients are complete, are copied to float32, and are reduced."""
         _, trained = self._root()
-        return {"gradients in flight": trained * (4 + max(self._number, 4 / self._group))}
+        return {"gradients in flight": trained * (4 + max(self._itemsize, 4 / self._group))}
 
     def _root(self) -> tuple[int, int]:
-        """The parameters outside the units that FSDP holds, and those that it trains."""
+        """Of the parameters outside the FSDP units: the number that is sharded, and the number that is trained."""
         trained = sum(block.count * self._trained(block) for block in self._sizes.rest)
         return trained if self._lora else sum(block.count * block.parameters for block in self._sizes.rest), trained
 
@@ -108,7 +114,7 @@ class Tensors:
         return self._lora * block.adapted_widths if self._lora and not block.is_new else block.parameters
 
     def _is_run(self, block: Block) -> bool:
-        """In the update, with gradients."""
+        """Whether the update runs it with gradients."""
         return not (block.is_vision and self._config.memory.freeze_vision)
 
     def _kept(self, block: Block) -> int:

@@ -25,7 +25,7 @@ class Line:
     run: int  # chooses the colour
     label: str
     points: list[Point]
-    style: str = "solid"  # or another class of report.css. level is for a score that has no steps
+    style: str = "solid"  # or another class of report.css. "level" is a horizontal line, for a score without steps
 
     @property
     def is_joined(self) -> bool:

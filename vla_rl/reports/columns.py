@@ -22,19 +22,19 @@ class Column:
 
     @property
     def example(self) -> Results | None:
-        """The result that says most of the protocol."""
-        known = sorted(self.scores.values(), key=lambda r: (protocols.protocol_name(r) == UNRECORDED, r.is_earlier))
+        """The result that records the protocol most fully."""
+        known = sorted(self.scores.values(), key=lambda r: (r.protocol_name == UNRECORDED, r.is_earlier))
         return known[0] if known else None
 
     @property
     def protocol(self) -> str | None:
-        return protocols.protocol_name(self.example) if self.example else None
+        return self.example.protocol_name if self.example else None
 
     @property
     def departures(self) -> str:
-        return ", ".join(protocols.departures(self.example)) if self.example else ""
+        return ", ".join(self.example.departures) if self.example else ""
 
-    def takes(self, results: Results) -> bool:
+    def accepts(self, results: Results) -> bool:
         return all(protocols.is_one_protocol(results, other) for other in self.scores.values())
 
 
@@ -44,7 +44,7 @@ def find_columns(runs: Sequence[Run], scores: Mapping[Run, Results]) -> dict[Run
     found = {}
     for run in sorted(runs, key=lambda run: run not in scores):
         columns = by_suite[run.suite]
-        column = next((column for column in columns if run.latest and column.takes(run.latest)), None)
+        column = next((column for column in columns if run.latest and column.accepts(run.latest)), None)
         if column is None and (run in scores or not columns):
             columns.append(column := Column(run.suite))
         found[run] = column or columns[0]
@@ -56,12 +56,12 @@ def find_columns(runs: Sequence[Run], scores: Mapping[Run, Results]) -> dict[Run
 
 
 def _set_titles(columns: Sequence[Column]) -> None:
-    """Those whose protocols have one name also get what sets them apart, or else a number."""
-    namesakes: dict[str, list[Column]] = {}
+    """Columns that would have the same title also show how they differ, or else a number."""
+    by_title: dict[str, list[Column]] = {}
     for column in columns:
         column.title = protocols.titled(column.suite, column.example)
-        namesakes.setdefault(column.title, []).append(column)
-    for same in (same for same in namesakes.values() if len(same) > 1):
+        by_title.setdefault(column.title, []).append(column)
+    for same in (same for same in by_title.values() if len(same) > 1):
         details = [_what_sets_apart(column, same) for column in same]
         fit = len(set(details)) == len(details) and max(map(len, details)) <= _LONGEST_TITLE
         for number, (column, detail) in enumerate(zip(same, details, strict=True), 1):

@@ -36,7 +36,7 @@ def compare(run_a: Run, run_b: Run) -> dict[str, Any]:
         by_task[task].append(pair)
     tasks = [{"task": task, "name": a.task_names.get(task, ""), **_test(found)} for task, found in by_task.items()]
     corrected = holm([task["p"] for task in tasks])
-    why_a, why_b = _absences(a), _absences(b)
+    why_a, why_b = _unscored(a), _unscored(b)
     side, groups = ("b", task_groups(run_b)) if task_groups(run_b) else ("a", task_groups(run_a))
     in_groups = {group: [pair for task in chosen for pair in by_task.get(task, [])] for group, chosen in groups.items()}
     doubts = [f"The protocols may differ: {doubt}." for doubt in protocols.doubts(a, b)]
@@ -63,8 +63,8 @@ def _side(run: Run, results: Results) -> dict[str, Any]:
         "path": str(run.path),
         "checkpoint": results.checkpoint.model_dump(),
         "suite": run.suite,
-        "protocol": protocols.protocol_name(results),
-        "departures": protocols.departures(results),
+        "protocol": results.protocol_name,
+        "departures": results.departures,
         "leak": leak(run),
     }
 
@@ -93,7 +93,7 @@ def _test(pairs: Sequence[tuple[bool, bool]]) -> dict[str, Any]:
     }
 
 
-def _absences(results: Results) -> dict[tuple[int, int], str]:
+def _unscored(results: Results) -> dict[tuple[int, int], str]:
     kinds = {"skipped": results.skipped, "unplayed": results.unplayed}
     return {(one.task, one.trial): f"{kind}: {one.reason}" for kind, absent in kinds.items() for one in absent}
 
@@ -144,13 +144,8 @@ def _protocol(side: dict[str, Any]) -> str:
 def _cells(test: dict[str, Any]) -> list[str]:
     low, high = map(points, test["interval"])
     rates = [f"{test['a']:.1%}", f"{test['b']:.1%}", points(test["difference"]), f"{low} to {high}"]
-    return [
-        *rates,
-        str(test["gained"]),
-        str(test["lost"]),
-        _p(test["p"]),
-        _p(test["p_holm"]) if "p_holm" in test else "",
-    ]
+    p_values = [_p(test[key]) if key in test else "" for key in ("p", "p_holm")]
+    return [*rates, str(test["gained"]), str(test["lost"]), *p_values]
 
 
 def _p(p: float) -> str:

@@ -1,20 +1,19 @@
-"""What a policy had seen of its test: the scored scenes, or some of the scored tasks."""
+"""What a policy saw of its test set during training: the scored scenes, or some of the scored tasks."""
 
 from collections.abc import Collection
 
-from vla_rl.reports.results import Rate, Results
+from vla_rl.reports.results import Results, SuccessRate
 from vla_rl.reports.runs import Run
-from vla_rl.utils.statistics import wilson_interval
 
 GROUPS = {"trained_tasks": "trained tasks", "unseen_tasks": "unseen tasks"}
 
 
 def leak(run: Run) -> str | None:
-    """Why its score is not one on scenes that were new to the policy."""
+    """Why its scored scenes were not new to the policy, or None if they were."""
     if (results := run.latest) is None:
         return None
     training = run.training if _is_of_this_suite(run) else None
-    if (training and training.on_scored_scenes) or _suite_tells_of_overlap(run, results):
+    if (training and training.on_scored_scenes) or _suite_reports_overlap(run, results):
         return "trained on the scored scenes"
     if training and training.picked_on_scored_scenes:
         return "checkpoint picked on the scored scenes"
@@ -27,7 +26,7 @@ def validation_warnings(run: Run) -> list[str]:
     return ["It was validated on the scored scenes, so its best checkpoint was picked on them."]
 
 
-def _suite_tells_of_overlap(run: Run, results: Results) -> bool:
+def _suite_reports_overlap(run: Run, results: Results) -> bool:
     """LIBERO's and RoboTwin's training scenes may be the scored ones with other frames or instructions."""
     settings = run.training.settings if run.training and _is_of_this_suite(run) else {}
     if results.trained_from and not settings:
@@ -67,12 +66,9 @@ def task_groups(run: Run) -> dict[str, list[int]]:
     return {"trained_tasks": trained, "unseen_tasks": unseen} if trained and unseen else {}
 
 
-def group_rates(run: Run) -> dict[str, Rate]:
-    return {group: _rate(run.latest, tasks) for group, tasks in task_groups(run).items() if run.latest}
-
-
-def _rate(results: Results, tasks: Collection[int]) -> Rate:
-    outcomes = [episode.success for episode in results.episodes if episode.task in tasks]
-    successes, count = sum(outcomes), len(outcomes)
-    interval = wilson_interval(successes, count)
-    return Rate(success_rate=successes / count, interval=interval, successes=successes, count=count)
+def group_rates(run: Run) -> dict[str, SuccessRate]:
+    episodes = run.latest.episodes if run.latest else []
+    return {
+        group: SuccessRate.of([episode.success for episode in episodes if episode.task in tasks])
+        for group, tasks in task_groups(run).items()
+    }

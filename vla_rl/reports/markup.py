@@ -1,4 +1,4 @@
-"""A table as Markdown, CSV or LaTeX. In each, a name stays the text that it was."""
+"""A table as Markdown, CSV or LaTeX. Names are escaped, so that they are never read as markup."""
 
 import csv
 import io
@@ -17,12 +17,12 @@ _LATEX = {
 
 
 class Figure(str):
-    """Text of our own making, which Markdown can take as it is."""
+    """Text that we formatted ourselves, and that needs no escaping."""
 
 
 class Table(NamedTuple):
     grid: list[list[str]]  # for people; the first row is the header
-    records: list[list[str | float | None]]  # for programs, with a number a field
+    records: list[list[str | float | None]]  # for programs, with one number per field
     notes: list[str]
     is_whole: bool  # no run is missing from it
 

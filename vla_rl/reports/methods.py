@@ -13,7 +13,7 @@ from vla_rl.reports.runs import LEARNING, TRAINED, Run
 from vla_rl.utils.text import spell
 
 WEIGHTS, STEP = "model.path", "checkpoint.step"
-_DEMOS, _SIDE_FILES, _PLATFORM = "demos.path", "model.small_files", "model.platform."
+_DEMOS, _CONFIG_FILES, _PLATFORM = "demos.path", "model.small_files", "model.platform."
 
 
 class Method(NamedTuple):
@@ -25,18 +25,18 @@ class Method(NamedTuple):
 def name_methods(runs: Sequence[Run]) -> dict[Run, str]:
     """The command, and the settings in which runs of that command on one suite differ."""
     methods = find_methods(runs)
-    telling = _telling(methods)
-    return {run: " ".join([methods[run].command, *telling[run]]) for run in runs}
+    details = _distinguishing(methods)
+    return {run: " ".join([methods[run].command, *details[run]]) for run in runs}
 
 
 def split_method(name: str, runs: Sequence[Run]) -> dict[Run, str]:
     """The rows of runs that the user gave one name. Those that are not seeds of one method get their own."""
     methods = find_methods([run for run in runs if run.command != "eval" or run.latest], as_seeds=True)
-    telling, commands = _telling(methods), defaultdict(set)
+    details, commands = _distinguishing(methods), defaultdict(set)
     for run, method in methods.items():
         commands[run.suite].add(method.command)
     is_mixed = any(len(found) > 1 for found in commands.values())
-    names = {run: " ".join([name, *[method.command] * is_mixed, *telling[run]]) for run, method in methods.items()}
+    names = {run: " ".join([name, *[method.command] * is_mixed, *details[run]]) for run, method in methods.items()}
     return {run: names.get(run) or next(iter(names.values()), name) for run in runs}
 
 
@@ -47,7 +47,7 @@ def find_methods(runs: Sequence[Run], as_seeds: bool = False) -> dict[Run, Metho
         if as_seeds and all(run.training and run.training.best for run in peers):
             for run in peers:
                 methods[run].settings[STEP] = "best"
-        _tell_files_by_content({run: methods[run] for run in peers})
+        _name_files_by_content({run: methods[run] for run in peers})
         _fill_from_peers([methods[run] for run in peers])
     return methods
 
@@ -66,7 +66,7 @@ def _method(run: Run, as_seeds: bool) -> Method:
         step = run.latest and run.latest.checkpoint.step
         scored |= {STEP: step} if as_seeds else {"run": run.name}  # nothing says that another was trained alike
     elif as_seeds:
-        for key in (_SIDE_FILES, "model.adapt"):  # each checkpoint has its own, and is adapted once
+        for key in (_CONFIG_FILES, "model.adapt"):  # each checkpoint has its own, and is adapted once
             scored.pop(key, None)
         return _scored_with(_of_training(run.training, run), scored) if run.training else Method("eval", scored, {})
     digests = {WEIGHTS: run.start_sha256} if run.start_sha256 else {}
@@ -108,8 +108,8 @@ def _scored_with(method: Method, scored: dict[str, Any]) -> Method:
     return method._replace(settings=settings)
 
 
-def _tell_files_by_content(peers: dict[Run, Method]) -> None:
-    """Each file is called by the first path at which its content was met. Two contents at one path get a suffix."""
+def _name_files_by_content(peers: dict[Run, Method]) -> None:
+    """Each file is called by the first path at which its content was found. Two contents at one path get a suffix."""
     for run, method in peers.items():
         method.settings.update({key: _without_suite(value, run) for key, value in method.settings.items()})
     for key in {key for method in peers.values() for key in method.digests}:
@@ -130,24 +130,24 @@ def _fill_from_peers(peers: Sequence[Method]) -> None:
     known: dict[str, dict[str, Any]] = defaultdict(dict)
     for settings in (method.settings for method in reversed(peers)):
         known[spell(settings.get(WEIGHTS))] |= {
-            k: v for k, v in settings.items() if k.startswith((_SIDE_FILES, _PLATFORM))
+            k: v for k, v in settings.items() if k.startswith((_CONFIG_FILES, _PLATFORM))
         }
     for settings in (method.settings for method in peers):
         settings |= known[spell(settings.get(WEIGHTS))] | settings
 
 
-def _telling(methods: dict[Run, Method]) -> dict[Run, list[str]]:
+def _distinguishing(methods: dict[Run, Method]) -> dict[Run, list[str]]:
     """What differs only from suite to suite, as the checkpoint and often the recipe do, does not split a method."""
     keys: dict[str, dict[str, None]] = defaultdict(dict)
     for (command, _), peers in _grouped(methods).items():
-        keys[command] |= dict.fromkeys(_telling_keys([methods[run].settings for run in peers]))
+        keys[command] |= dict.fromkeys(_distinguishing_keys([methods[run].settings for run in peers]))
     return {
         run: [f"{key}={spell(method.settings.get(key))}" for key in keys[method.command]]
         for run, method in methods.items()
     }
 
 
-def _telling_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
+def _distinguishing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
     """Other weights bring their own `model.*` keys, which would only lengthen the name."""
     by_weights = defaultdict(list)
     for values in settings:

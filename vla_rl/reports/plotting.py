@@ -12,7 +12,7 @@ from vla_rl.utils.importing import import_matplotlib
 _BLUE, _ORANGE, _GREEN, _GREY = "#1f6fd1", "#d9700a", "#12936c", "#9aa1a9"
 
 
-def draw_learning_curve(metrics: Sequence[dict[str, Any]], title: str, file: Path) -> None:
+def plot_learning_curve(metrics: Sequence[dict[str, Any]], title: str, file: Path) -> None:
     """If `file` is in a run folder, that run's best checkpoint is marked."""
     import_matplotlib()
     from matplotlib.figure import Figure

@@ -16,37 +16,29 @@ Differences = dict[str, tuple[Any, Any]]
 SOURCE = "source_sha256"
 _DERIVED = {"name", "departures", "settings", SOURCE, CONTENT}
 _NOT_SIMULATORS = {"python", *PACKAGES}
-# What results say of the policy under a name that is no key's. The last two are parts of the platform.
+# Properties of the policy that results record under a name that is not a config key. The last two are parts of the platform.
 _OF_THE_POLICY = {"decoding", "chunk_length", "image_steps"}
-# Earlier releases recorded these only where they were not the default, so their absence tells something.
+# Earlier releases recorded these only where they were not the default, so their absence means the default.
 _IF_UNUSUAL = {"software_rendering", "eval_starts", "bddl_sha256", "fidelity", "frame_size"}
-
-
-def protocol_name(results: Results) -> str:
-    return str(results.protocol.get("name"))
-
-
-def departures(results: Results) -> list[str]:
-    return list(map(str, results.protocol["departures"]))
 
 
 def protocol_label(results: Results, more: Sequence[str] = ()) -> str:
     """Such as "openvla", or "custom: env.max_steps=8"."""
-    name = protocol_name(results) + " protocol" * (protocol_name(results) == UNRECORDED)
-    details = ", ".join([*departures(results), *more])
+    name = results.protocol_name + " protocol" * (results.protocol_name == UNRECORDED)
+    details = ", ".join([*results.departures, *more])
     return f"{name}: {details}" if details else name
 
 
 def titled(suite: str, results: Results | None, more: Sequence[str] = ()) -> str:
     """A suite's name stands alone only under its own default, where no published score could be meant."""
-    if results is None or (protocol_name(results) == DEFAULT and not more):
+    if results is None or (results.protocol_name == DEFAULT and not more):
         return suite
     return f"{suite} ({protocol_label(results, more)})"
 
 
 def is_one_protocol(a: Results, b: Results) -> bool:
-    """The same episodes, and neither is a benchmark's score while the other is not."""
-    names = {protocol_name(a), protocol_name(b)} - {UNRECORDED}
+    """Whether they ran the same episodes, and both or neither count as a benchmark score."""
+    names = {a.protocol_name, b.protocol_name} - {UNRECORDED}
     return not protocol_differences(a, b) and not (CUSTOM in names and len(names) > 1)
 
 
@@ -131,7 +123,7 @@ def _is_of_the_policy(key: str) -> bool:
 
 
 def spell_difference(key: str, a: Any, b: Any) -> str:
-    """Long lists and tables are shown where they part."""
+    """Long lists and tables are shown only at their first difference."""
     if isinstance(a, dict) and isinstance(b, dict):
         inner, pair = next(iter(_differences(a, b).items()), ("", (None, None)))
         return spell_difference(f"{key}.{inner}", *pair)
@@ -139,6 +131,11 @@ def spell_difference(key: str, a: Any, b: Any) -> str:
         index = next(i for i in range(len(a)) if a[i] != b[i])
         return spell_difference(f"{key}[{index}]", a[index], b[index])
     return f"{key}: {spell_briefly(a)} against {spell_briefly(b)}"
+
+
+def explain_mismatch(name_a: str, a: Results, name_b: str, b: Results) -> str | None:
+    reasons = "; ".join(spell_difference(key, *pair) for key, pair in protocol_differences(a, b).items())
+    return f"{name_a} and {name_b} were scored under different protocols ({reasons})." if reasons else None
 
 
 def _differences(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, tuple[Any, Any]]:

@@ -1,4 +1,4 @@
-"""One HTML page about some runs. It holds all that it shows, has no script, and asks nothing of any host."""
+"""One HTML page about some runs. It is self-contained: no scripts and no network requests."""
 
 import functools
 import itertools
@@ -12,15 +12,14 @@ from vla_rl.config.files import write_whole
 from vla_rl.reports import protocols
 from vla_rl.reports.charts import Chart, Line, Point, is_number, series
 from vla_rl.reports.exposure import GROUPS, group_rates, leak, task_groups, validation_warnings
-from vla_rl.reports.protocols import protocol_differences, spell_difference
-from vla_rl.reports.results import Rate, Task
+from vla_rl.reports.results import SuccessRate, Task
 from vla_rl.reports.runs import TRAINED, Run, read_run
 from vla_rl.reports.videos import MOST_VIDEOS, gather_videos
 from vla_rl.utils import text
 from vla_rl.utils.limits import MIB
 
-VIDEO_MIB = 12  # mail adds a third, and is commonly refused at 20 MB
-MARK = '<meta name="generator" content="vla-rl'  # by which a report is told from a user's own file
+VIDEO_MIB = 12  # email encoding adds a third, and 20 MB is a common limit
+MARK = '<meta name="generator" content="vla-rl'  # distinguishes a report from a user's own file
 
 _VALIDATION = ("eval/success_rate", "eval/interval_low", "eval/interval_high")
 _TEST = ("test/success_rate", "test/interval_low", "test/interval_high")  # where validations are on held-out scenes
@@ -30,9 +29,9 @@ _BUSY = {
     "time/eval": ("time/eval_simulator", "time/eval_inference"),
 }
 _DIAGNOSTICS = {
-    "update/entropy": "Entropy, nats a token",
+    "update/entropy": "Entropy, nats per token",
     "update/approx_kl": "Approximate KL of an update",
-    "update/clip_fraction": "Share of tokens clipped",
+    "update/clip_fraction": "Fraction of tokens clipped",
     "update/grad_norm": "Gradient norm",
     "update/logprob_mismatch": "Log-probability mismatch",
     "groups/kept": "Groups kept",
@@ -47,11 +46,11 @@ _SETBACKS = {
 class Phase(NamedTuple):
     name: str
     seconds: float
-    busy: list[float]  # the shares of it in which the simulators, and the policy, worked
+    busy: list[float]  # the fractions of it in which the simulators and the policy were busy
 
 
 class Summary(NamedTuple):
-    """What the page says of one run."""
+    """What the page shows for one run."""
 
     number: int
     run: Run
@@ -60,7 +59,7 @@ class Summary(NamedTuple):
     holds_out: bool  # its validations are not on the scored scenes
     start: Point | None  # the score before any training, if there has been a later one
     best: Point | None  # the validation of checkpoints/best
-    groups: dict[str, Rate]  # the trained tasks and the unseen ones, by name
+    groups: dict[str, SuccessRate]  # the trained tasks and the unseen ones, by name
     actions: float | None
     phases: list[Phase]
     seconds: float
@@ -149,7 +148,7 @@ def _lines(summaries: Sequence[Summary], key: str, label: str, style: str) -> li
 
 
 def _success_chart(title: str, summaries: Sequence[Summary]) -> Chart:
-    # Sampled success is noisy: over several runs it would hide the validations, so it only stands in for them.
+    # Sampled success is noisy: over several runs it would hide the validations, so it is shown only if they are few.
     trained = [summary for summary in summaries if summary.run.command == "train"]
     sampled = [s for s in trained if len(trained) == 1 or len(series(s.run.metrics, *_VALIDATION)) < 3]
     lines = _lines(sampled, "rollout/success_rate", "training scenes, sampled", "faint")
@@ -196,9 +195,8 @@ def _warnings(runs: Sequence[Run]) -> dict[str, list[str]]:
     for suite in dict.fromkeys(run.suite for run in runs):
         scored = [(run.name, run.latest) for run in runs if run.latest and run.suite == suite]
         for (first, a), (other, b) in itertools.product(scored[:1], scored[1:]):
-            if differences := protocol_differences(a, b):
-                spelt = "; ".join(spell_difference(key, *pair) for key, pair in differences.items())
-                found[f"{first} and {other} were scored under different protocols ({spelt})."] = []
+            if mismatch := protocols.explain_mismatch(first, a, other, b):
+                found[mismatch] = []
             else:
                 found |= {f"The protocols of {first} and {other} may differ: {d}.": [] for d in protocols.doubts(a, b)}
     return found
@@ -210,11 +208,11 @@ def _warnings_of(run: Run) -> list[str]:
         if mark := leak(run):
             found.append(f"The score may overstate success on new scenes: {mark}.")
         found += [*validation_warnings(run), *results.warnings]
-        for what, absences in (("skipped", results.skipped), ("given up after faults", results.unplayed)):
-            if absences:
-                first = absences[0]
+        for what, unscored in (("skipped", results.skipped), ("given up after faults", results.unplayed)):
+            if unscored:
+                first = unscored[0]
                 found.append(
-                    f"{text.counted(len(absences), 'validation episode')} {what}, and in no rate. The first is task "
+                    f"{text.counted(len(unscored), 'validation episode')} {what}, and in no rate. The first is task "
                     f"{first.task}, trial {first.trial}: {first.reason}"
                 )
     found += [f"{what}: {count:,.0f}." for key, what in _SETBACKS.items() if (count := _total(run, key))]

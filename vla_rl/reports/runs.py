@@ -44,8 +44,8 @@ class Run:
     changes: list[dict[str, Any]] = field(default_factory=list)
     metrics: list[Row] = field(default_factory=list)
     faults: list[Row] = field(default_factory=list)
-    results: Results | None = None  # the latest whole evaluation
-    incomplete: Results | None = None  # a later one, with episodes that could not be played
+    results: Results | None = None  # the latest complete evaluation
+    incomplete: Results | None = None  # a later one, with episodes that were given up after faults
     training: Training | None = None  # of the weights that it scores, if that is known
     best_step: int | None = None  # of checkpoints/best
     failure: str | None = None
@@ -93,7 +93,7 @@ class Run:
 
 
 def read_runs(paths: Sequence[Path], may_be_absent: bool = False) -> list[Run]:
-    """Each of these run folders or results files once, named by as little of its path as tells it from the others."""
+    """Each of these run folders or results files once, named by as little of its path as distinguishes it."""
     unique = list({os.path.realpath(path): Path(os.path.abspath(path)) for path in paths}.values())  # noqa: PTH100
     return [
         Run(path, name, state="failed") if may_be_absent and _is_absent(path) else read_run(path, name)
@@ -183,7 +183,7 @@ def _read_file(file: Path, name: str) -> Run:
             run.training = results.training or run.training
             if step != run.training.settings.get(f"{run.command}.steps"):
                 run.training = run.training.model_copy(update={"step": step})
-    run.path, run.state = file, "finished"  # this evaluation is, whatever became of its run
+    run.path, run.state = file, "finished"  # this evaluation finished, even if its run did not
     run.results, run.incomplete = (None, results) if results.unplayed else (results, None)
     return run
 
@@ -246,12 +246,12 @@ def _read_folder(folder: Path, name: str, has_ended: bool = False) -> Run:
     else:
         run.training = run.recorded_training()
         if run.training and recorded and run.latest and run.latest.trained_from:
-            _add_what_the_job_knew(run.training, recorded)
+            _merge_recorded_training(run.training, recorded)
     return run
 
 
-def _add_what_the_job_knew(training: Training, recorded: Training) -> None:
-    """It had the suite's code, and so the roles of a user's own keys."""
+def _merge_recorded_training(training: Training, recorded: Training) -> None:
+    """The job had the suite's code, so it knew the roles of a user's own keys."""
     schema = schema_of(training.settings.get("env.suite"))
     for key in training.settings.keys() - recorded.settings.keys() - schema.roles.keys():
         if key.startswith("env."):
@@ -270,7 +270,7 @@ def _was_refused_more_steps(run: Run, folder: Path, results: Results) -> bool:
         and "name" not in results.protocol
         and run.failure is None
         and 0 < step == max([0, *(row["step"] for row in run.metrics)])
-        and files.checkpoints()[-1:] == [files.checkpoint(step)]
+        and files.latest_checkpoint() == files.checkpoint(step)
         and not (files.checkpoint(step) / RESUME / "manifest.json").exists()
         and not (folder / ".episodes.jsonl").exists()
     )
@@ -285,8 +285,8 @@ def _infer_record(run: Run) -> bool:
         return False
     weights = run.results.checkpoint
     run.start_sha256 = (run.results.trained_from or weights).sha256
-    out_of_things_to_learn = bool(run.metrics) and run.metrics[-1].get("rollout/success_rate") == 1
-    ended_early = out_of_things_to_learn and run.metrics[-1]["step"] == weights.step
+    always_succeeded = bool(run.metrics) and run.metrics[-1].get("rollout/success_rate") == 1
+    ended_early = always_succeeded and run.metrics[-1]["step"] == weights.step
     return weights.step == run.settings.get(f"{run.command}.steps", weights.step) or ended_early
 
 

@@ -10,8 +10,8 @@ from vla_rl.reports.columns import Column, find_columns, protocol_notes, protoco
 from vla_rl.reports.exposure import GROUPS, group_rates, leak, validation_warnings
 from vla_rl.reports.markup import Figure, Table
 from vla_rl.reports.methods import WEIGHTS, differing, find_methods, name_methods, split_method
-from vla_rl.reports.protocols import protocol_differences, protocol_label, spell_difference
-from vla_rl.reports.results import Rate, Results
+from vla_rl.reports.protocols import explain_mismatch, protocol_label
+from vla_rl.reports.results import Results, SuccessRate
 from vla_rl.reports.roles import schema_of
 from vla_rl.reports.runs import Run
 from vla_rl.utils.statistics import margin_of_mean
@@ -25,7 +25,7 @@ Record = list[str | float | None]
 
 @dataclass
 class Cell:
-    scores: dict[Run, Rate] = field(default_factory=dict)
+    scores: dict[Run, SuccessRate] = field(default_factory=dict)
     unscored: list[Run] = field(default_factory=list)
 
     @property
@@ -38,7 +38,7 @@ class Cell:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Over the runs, or over its episodes if there is but one."""
+        """Over the runs, or over its episodes if there is only one."""
         if len(self.scores) == 1:
             return next(iter(self.scores.values())).interval
         mean, margin = fmean(self.rates), margin_of_mean(self.rates)
@@ -181,9 +181,8 @@ def _what_differs(scores: Mapping[Run, Results]) -> Iterator[str]:
     first_of_suite: dict[str, Run] = {}
     for run, results in scores.items():
         first = first_of_suite.setdefault(run.suite, run)
-        if differences := protocol_differences(scores[first], results):
-            spelt = "; ".join(spell_difference(key, *pair) for key, pair in differences.items())
-            yield f"{first.name} and {run.name} were scored under different protocols ({spelt})."
+        if mismatch := explain_mismatch(first.name, scores[first], run.name, results):
+            yield mismatch
     if keys := _differing_keys(list(scores)):
         yield f"The runs differ in {', '.join(keys)}."
 
@@ -208,7 +207,7 @@ def _differing_keys(runs: Sequence[Run], as_seeds: bool = False) -> list[str]:
 
 
 def _final(run: Run) -> Results | None:
-    """A score from along the way, or from a part of the episodes, would pass for a final one in a table."""
+    """In a table, an intermediate or incomplete score would be mistaken for a final one."""
     return run.results if run.state == "finished" and not run.incomplete else None
 
 
@@ -246,7 +245,7 @@ def _legend(cells: Cells) -> str:
 
 
 def _mixtures(cells: Cells, given: Mapping[Run, str]) -> Iterator[str]:
-    """What a row's name hides."""
+    """Notes on rows that average runs with different settings."""
     for method, row in cells.items():
         runs = [run for cell in row.values() for run in cell.scores]
         if any(len(cell.scores) > 1 and not run.training for cell in row.values() for run in cell.scores):

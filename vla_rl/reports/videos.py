@@ -12,7 +12,7 @@ from vla_rl.errors import InputError
 from vla_rl.reports.runs import Run
 from vla_rl.utils.limits import read_limited
 
-MOST_VIDEOS = 48  # browsers limit the players on a page
+MOST_VIDEOS = 48  # browsers limit the number of video players on a page
 _NAME = re.compile(r"step_(\d+)/task(\d+)_(.*)_trial(\d+)_(success|failure)\.mp4")
 
 
@@ -39,7 +39,7 @@ def gather_videos(runs: Sequence[Run], most_bytes: int) -> list[Video]:
             content = read_limited(video.file, most_bytes // 4 * 3)
         except (InputError, OSError):
             continue
-        if content[4:8] == b"ftyp":  # a page gets mailed, so it takes in nothing but MP4
+        if content[4:8] == b"ftyp":  # pages are shared, so only real MP4 files are embedded
             video.content = base64.b64encode(content).decode()
             most_bytes, chosen = most_bytes - len(video.content), chosen + 1
     return videos

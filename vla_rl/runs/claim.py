@@ -1,4 +1,4 @@
-"""Taking a run folder: a new one, or one that the same command began. run.json says which run it holds."""
+"""Claims a run folder: a new one, or one that the same command began. run.json says which run it holds."""
 
 import contextlib
 import itertools
@@ -13,11 +13,12 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from vla_rl.config.files import read_record, write_whole
+from vla_rl.config.recipe import to_yaml
 from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError
 from vla_rl.runs.changes import changes_that_matter, spell
-from vla_rl.runs.folder import CONFIG, RECORD, REPORT, RunFolder
+from vla_rl.runs.folder import CONFIG, FAULTS, RECORD, REPORT, RunFolder
 from vla_rl.runs.lock import FolderInUse, lock_folder
 from vla_rl.storage.manifest import Manifest, read_manifest, verify
 
@@ -46,7 +47,7 @@ class Claim:
     folder: RunFolder
     record: RunRecord
     continued: bool
-    resumed: Manifest | None = None  # of the checkpoint that it goes on from
+    resumed: Manifest | None = None  # of the checkpoint that it resumes from
     _before: dict[str, str] = field(default_factory=dict)  # the files that claiming replaced, by name
     _work_before: tuple[object, ...] = ()
 
@@ -54,13 +55,13 @@ class Claim:
         files = [self.folder.path / name for name in (RECORD, CONFIG, REPORT)] if self.continued else []
         self._before = {file.name: file.read_text("utf-8", "replace") for file in files if file.is_file()}
         self.save()
-        self.folder.write_config(config.model_copy(update={"output_dir": self.folder.path}))
+        write_whole(self.folder.path / CONFIG, to_yaml(config.model_copy(update={"output_dir": self.folder.path})))
         (self.folder.path / REPORT).unlink(missing_ok=True)
         self.folder.rewind(self.resumed.step if self.resumed else 0)
         self._work_before = self._work()
 
     def undo(self, only_if_finished: bool) -> bool:
-        """Puts a continued run's files back as they were, unless it has done any work since. Says whether it did."""
+        """Puts a continued run's files back as they were, unless it has done any work since. Returns whether it did."""
         if not self._before or self._work() != self._work_before:
             return False
         if only_if_finished and not json.loads(self._before[RECORD]).get("finished"):
@@ -78,18 +79,16 @@ class Claim:
         write_whole(self.folder.path / RECORD, json.dumps(self.record.model_dump(), indent=1) + "\n")
 
     def note_checkpoint(self) -> None:
-        latest = [folder.name for folder in self.folder.checkpoints()[-1:]]
-        if latest and self.record.saved != latest[0]:
+        if (latest := self.folder.latest_checkpoint()) and self.record.saved != latest.name:
             with contextlib.suppress(OSError):
-                self.record.saved = latest[0]
+                self.record.saved = latest.name
                 self.save()
 
     def finish(self) -> None:
         self.folder.flush()
         self.record.finished = True
         self.save()
-        self.folder.forget_episodes()
-        self.folder.forget_recordings()
+        self.folder.delete_episodes()
 
 
 @contextlib.contextmanager
@@ -104,10 +103,9 @@ def claim_folder(config: Config, wanted: RunRecord) -> Iterator[Claim]:
             if not claim.record.finished:
                 claim.resumed = resume_point(folder)  # it may refuse the run, so nothing is written before it
             if found is None:
-                folder.forget_faults()
+                (folder.path / FAULTS).unlink(missing_ok=True)
             elif claim.record.changes != found.changes:
-                folder.forget_episodes()  # they were played under other settings
-                folder.forget_recordings()
+                folder.delete_episodes()  # they were run under other settings
             if not claim.record.finished:
                 claim.begin(config)
         except OSError as error:
@@ -118,19 +116,19 @@ def claim_folder(config: Config, wanted: RunRecord) -> Iterator[Claim]:
 
 def resume_point(folder: RunFolder) -> Manifest | None:
     """The manifest of its latest checkpoint, whose files are checked."""
-    manifest = None
-    for latest in folder.checkpoints()[-1:]:
-        if (manifest := read_manifest(latest)) is None:
-            raise InputError(
-                f"Cannot resume from {latest}: it holds weights alone, as only a run's latest checkpoint keeps the "
-                f"optimiser's state. To train on from those, set model.path={latest} and a new output_dir."
-            )
-        verify(latest, manifest)
+    if (latest := folder.latest_checkpoint()) is None:
+        return None
+    if (manifest := read_manifest(latest)) is None:
+        raise InputError(
+            f"Cannot resume from {latest}: it holds weights alone, as only a run's latest checkpoint keeps the "
+            f"optimiser's state. To train on from those, set model.path={latest} and a new output_dir."
+        )
+    verify(latest, manifest)
     return manifest
 
 
 def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> RunFolder:
-    """Without an output_dir: the latest unfinished run of this very command, or else a new folder."""
+    """Without an output_dir: the latest unfinished run of this same command, or else a new folder."""
     folder = RunFolder.choose(config)
     if config.output_dir:
         folder.path.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import json
 import os
 import re
 import shutil
@@ -11,10 +10,7 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from vla_rl.config.files import write_whole
-from vla_rl.config.recipe import to_yaml
 from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError, RunError
 from vla_rl.runs.json_lines import JsonLines
@@ -49,7 +45,7 @@ class RunFolder:
         nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise MachineError(
-                f"Cannot write to output_dir={folder.path}: {nearest} is no folder open to you. Choose another."
+                f"Cannot write to output_dir={folder.path}: {nearest} is not a writable folder. Choose another."
             )
         if folder._present("config.json"):
             raise MachineError(
@@ -73,7 +69,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def tracked(self) -> Iterator[None]:
-        """Meanwhile, `follow` finds the folder if it is renamed."""
+        """Meanwhile, `follow_move` finds the folder if it is renamed."""
         self._descriptor = os.open(self.path, os.O_RDONLY)
         try:
             yield
@@ -81,7 +77,7 @@ class RunFolder:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def follow(self) -> None:
+    def follow_move(self) -> None:
         """From here on, files are written where the folder is now."""
         if self._descriptor is None or os.path.lexists(self.path / RECORD):
             return
@@ -94,7 +90,7 @@ class RunFolder:
 
     def check_in_place(self) -> None:
         """Workers and loggers know only the path that the run began with."""
-        self.follow()
+        self.follow_move()
         if self.moved_from:
             raise RunError(
                 f"output_dir={self.moved_from} was moved to {self.path} while the job ran. To continue the run, set "
@@ -104,7 +100,7 @@ class RunFolder:
             raise RunError(f"output_dir={self.path} was deleted, or moved to another disk, while the job ran.")
 
     def has_results(self) -> bool:
-        """A job that never got going leaves its folder free for any other."""
+        """A job that produced nothing leaves its folder free for any other."""
         return bool(self._present(*_PRODUCTS))
 
     @cached_property
@@ -117,12 +113,12 @@ class RunFolder:
 
     @cached_property
     def episodes(self) -> JsonLines:
-        """Those of the evaluation that is under way."""
+        """The finished episodes of the current evaluation."""
         return JsonLines(self.path / _EPISODES, LINES_VERSION)
 
     @cached_property
     def recorded(self) -> JsonLines:
-        """The episodes of `collect` or `sft`. A tape counts only once it is listed: its actor may die as it writes."""
+        """The episodes of `collect` or `sft`. A file counts only once it is listed: its actor may die while writing."""
         return JsonLines(self.path / _RECORDED, LINES_VERSION)
 
     @property
@@ -137,6 +133,9 @@ class RunFolder:
         found = (path for path in self.path.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name))
         return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
+    def latest_checkpoint(self) -> Path | None:
+        return next(reversed(self.checkpoints()), None)
+
     def saved_steps(self) -> list[int]:
         return [int(path.name.removeprefix("step_")) for path in self.checkpoints()]
 
@@ -145,7 +144,7 @@ class RunFolder:
         return self.path / "checkpoints" / "best"
 
     def link_best(self, step: int) -> None:
-        """The link is relative, so it holds in a copy of the run."""
+        """The link is relative, so it also works in a copy of the run."""
         target, partial = Path(self.checkpoint(step).name), self.best.with_name(".best.partial")
         with contextlib.suppress(OSError):  # the checkpoint is kept on a file system without links too
             if self.best.is_symlink() and self.best.readlink() == target:
@@ -158,20 +157,6 @@ class RunFolder:
 
     def videos(self, step: int) -> Path:
         return self.path / "videos" / f"step_{step:06d}"
-
-    def write_config(self, config: Config) -> None:
-        write_whole(self.path / CONFIG, to_yaml(config))
-
-    def write_results(self, results: dict[str, Any], complete: bool) -> Path:
-        """Whoever finds a results.json can take it for a whole evaluation."""
-        file = self.path / (RESULTS if complete else INCOMPLETE)
-        write_whole(file, json.dumps(results, indent=1) + "\n")
-        if complete:
-            (self.path / INCOMPLETE).unlink(missing_ok=True)
-        return file
-
-    def write_start_results(self, results: dict[str, Any]) -> None:
-        write_whole(self.path / START_RESULTS, json.dumps(results, indent=1) + "\n")
 
     def rewind(self, step: int) -> None:
         """Drops what was logged of later steps, whose weights are lost."""
@@ -188,13 +173,9 @@ class RunFolder:
         step = self.metrics.rows[-1]["step"] if self.metrics.rows else 0
         self.faults.append({"step": step, "time": time.time(), "replaced": replaced, **failure.as_row()})
 
-    def forget_faults(self) -> None:
-        (self.path / FAULTS).unlink(missing_ok=True)
-
-    def forget_episodes(self) -> None:
+    def delete_episodes(self) -> None:
+        """Those of an unfinished evaluation, and those that were recorded."""
         (self.path / _EPISODES).unlink(missing_ok=True)
-
-    def forget_recordings(self) -> None:
         shutil.rmtree(self.recordings, ignore_errors=True)
 
     def _present(self, *names: str) -> list[str]:

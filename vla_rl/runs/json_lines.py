@@ -1,4 +1,4 @@
-"""A file of one JSON object a line, which a crash or a full disk cannot spoil."""
+"""A file of one JSON object per line, which a crash or a full disk cannot corrupt."""
 
 import json
 from collections.abc import Callable
@@ -13,37 +13,37 @@ Row = dict[str, Any]
 
 
 class JsonLines:
-    """The rows stay in memory too, so that a write that fails is made up for by a later one."""
+    """The rows stay in memory too, so that a later write can make up for one that fails."""
 
     def __init__(self, file: Path, format_version: int) -> None:
         self.file, self._version = file, format_version
-        *lines, torn = file.read_bytes().split(b"\n") if file.is_file() else [b""]
+        *lines, partial = file.read_bytes().split(b"\n") if file.is_file() else [b""]
         self.rows = [self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()]
-        self._behind = bool(torn)
+        self._stale = bool(partial)
 
     def append(self, row: Row) -> None:
         self.rows.append({**row, "format_version": self._version})
-        was_behind = self._behind
+        was_stale = self._stale
         try:
-            if self._behind:
+            if self._stale:
                 return self.flush()
-            self._behind = True  # until the line is whole
+            self._stale = True  # until the line is complete
             with self.file.open("a") as file:
                 file.write(json.dumps(self.rows[-1]) + "\n")
-            self._behind = False
+            self._stale = False
         except OSError as error:
-            if not was_behind:
+            if not was_stale:
                 console.warn(f"Cannot write {self.file} ({error.strerror}). Its lines are kept, and written later.")
 
     def keep(self, wanted: Callable[[Row], bool]) -> None:
         if len(kept := list(filter(wanted, self.rows))) < len(self.rows):
-            self.rows, self._behind = kept, True
+            self.rows, self._stale = kept, True
 
     def flush(self) -> None:
         """Raises OSError if the file cannot be brought up to date."""
-        if self._behind:
+        if self._stale:
             write_whole(self.file, "".join(json.dumps(row) + "\n" for row in self.rows))
-            self._behind = False
+            self._stale = False
 
     def _parse(self, line: bytes, number: int) -> Row:
         try:

@@ -1,4 +1,4 @@
-"""One process at a time has a run folder."""
+"""Only one job at a time may use a run folder. Readers can see whether one does, without writing anything."""
 
 import contextlib
 import errno
@@ -46,7 +46,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether a job has the folder now. Nothing is written, and a job that is starting is not turned away."""
+    """Whether a job holds the lock now. Asking does not make a starting job fail."""
     try:
         with open(os.open(folder / _LOCK, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as lock:  # noqa: PTH123
             if not lock.read(1):

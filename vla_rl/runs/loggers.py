@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shlex
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,9 +16,10 @@ from vla_rl.errors import require_extra
 from vla_rl.runs.folder import RunFolder
 from vla_rl.utils import console
 from vla_rl.utils.failures import without_secrets
+from vla_rl.utils.importing import hidden
 from vla_rl.utils.network import answers
 
-_FINISH_SECONDS = 30  # without a network, a client would hold back the exit and its report for ever
+_FINISH_SECONDS = 30  # without a network, a client would delay the exit and its report for ever
 Logger = Callable[[dict[str, Any]], None]
 
 
@@ -31,7 +31,7 @@ def check_backends(settings: LogSettings) -> None:
 @contextlib.contextmanager
 def open_loggers(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
     def to_file(metrics: dict[str, Any]) -> None:
-        folder.metrics.keep(lambda row: row["step"] < metrics["step"])  # a resumed run may conclude its step anew
+        folder.metrics.keep(lambda row: row["step"] < metrics["step"])  # a resumed run may log its step again
         folder.metrics.append(metrics)
 
     with contextlib.ExitStack() as stack:
@@ -103,7 +103,7 @@ def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
 @contextlib.contextmanager
 def _tensorboard(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
     # SummaryWriter's thread dies on a full disk, and its queue then blocks the run for ever.
-    with _without_torch():
+    with hidden("torch"):  # tensorboardX would import it, and the driver must not
         from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.summary_pb2 import Summary
@@ -189,17 +189,6 @@ def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]
 def _warn_offline(name: str, reason: object, place: Path, pattern: str) -> None:
     upload = f"{name.lower()} sync {shlex.quote(str(place))}/{pattern}"
     console.warn(without_secrets(f"{name} is offline ({reason}). Upload later with: {upload}"))
-
-
-@contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
-    """tensorboardX imports it if it can, and the driver is to stay free of it."""
-    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if hidden:
-            del sys.modules["torch"]
 
 
 def _scalars(metrics: dict[str, Any]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vla_rl.runs.json_lines import Row
 
-DEFAULT_BUDGET = 256_000_000_000  # bytes. A user's quota cannot be read, so the disk's free room is no safe limit
+DEFAULT_BUDGET = 256_000_000_000  # bytes. A user's quota cannot be read, so free disk space is not a safe limit
 
 
 class CheckpointBytes(NamedTuple):
@@ -14,7 +14,7 @@ class CheckpointBytes(NamedTuple):
     optimizer: int  # only the latest checkpoint keeps this
 
     def peak(self, kept: int) -> int:
-        """With the best one, and while one more is written, since older ones go only after that."""
+        """Includes the best checkpoint and one being written, since older ones are deleted only afterwards."""
         return (kept + 2) * self.weights + 2 * self.optimizer
 
     def default_keep(self, free: float = math.inf) -> int:
@@ -27,9 +27,9 @@ def count_saves(every: int, steps: int) -> int:
 
 
 def best_step(metrics: Sequence[Row], among: Container[int] | None = None) -> int | None:
-    """The trained step with the highest validation score, and the later of equals.
+    """The trained step with the highest validation score, the later one in a tie.
 
-    Held-out scenes decide if the run has any. Tasks that it does not train on have no say.
+    Held-out scenes decide if the run has any. Tasks that it does not train on are ignored.
     """
     rows = [row for row in metrics if row["step"] and "eval/success_rate" in row]
     rows = [row for row in rows if row.get("eval/held_out")] or rows

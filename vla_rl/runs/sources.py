@@ -15,7 +15,7 @@ def keep_sources(config: Config, folder: Path) -> None:
     now = describe_functions(config)
     for role, name in custom_names(config.algorithm).items():
         key, file = f"algorithm.{role}", file_of(name)
-        # Ranks that were started again have read the file anew.
+        # Restarted ranks have read the file again.
         if now.get(key) != read_json(folder / RECORD)["settings"][key]:
             raise InputError(
                 f"{file} has changed since the job began. Put it back, or run the command again with "

@@ -29,23 +29,23 @@ from vla_rl.utils.lifetime import after_this_process
 
 # We call and patch private parts of Ray, which any release may change. pyproject.toml has the same range.
 RAY_RELEASES = ("2.61",)
-_ECHOES = (
+_REPEATED_FAILURES = (
     "A worker died or was killed|has been marked dead|Raylet is terminated|raylet exited immediately"
     "|raylet fate shares|^- The (agent|version of `grpcio`)"
 )
 COMMON_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Workers' prints reach the terminal, but not Ray's echoes of a failure that we report ourselves.
+    # Workers' prints reach the terminal, but not Ray's messages about a failure that we report ourselves.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
-    "RAY_DEDUP_LOGS_SKIP_REGEX": f"{_ECHOES}|{NOISE}",
+    "RAY_DEDUP_LOGS_SKIP_REGEX": f"{_REPEATED_FAILURES}|{NOISE}",
 }
 PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what makes Ray listen on loopback
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_AUTH_MODE": "token",
-    "SPT_NOENV": "1",  # or a process that sets its title wipes the environment that `_SWEEP` knows it by
-    # Our workers have an environment of their own, so they cannot use those that Ray starts ahead, one a core.
+    "SPT_NOENV": "1",  # or a process that sets its title wipes the environment by which `_CLEAN_UP` finds it
+    # Our workers have an environment of their own, so they cannot use those that Ray starts in advance, one per core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     # These pools grow with the host's cores, in every process.
@@ -60,12 +60,12 @@ PRIVATE_ENVIRONMENT = {
 }
 _SHORT_PATH = 20  # Ray's sockets lie under its folder, and their paths are limited to 107 bytes
 _MARK = "VLA_RL_CLUSTER"
-# For a driver that is killed. Processes that are still starting have not yet tied their fate to their parent's.
-_SWEEP = f"""
+# For a driver that is killed. Processes that are still starting have not yet arranged to die with their parent.
+_CLEAN_UP = f"""
 for file in $(grep -lszFx "{_MARK}=$1" /proc/[0-9]*/environ); do pid=${{file#/proc/}}; kill -s KILL "${{pid%/*}}"; done
 sleep 1; rm -rf "$1"
 """
-_HEAD_SECONDS = 30  # of silence; after 60, Ray ends the driver without a word to us
+_HEAD_SECONDS = 30  # without an answer; after 60, Ray silently kills the driver
 
 
 @dataclass(frozen=True)
@@ -98,22 +98,21 @@ NO_CLUSTER = Cluster(lambda: None)  # of a job that runs wholly in the driver's 
 @contextlib.contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[Cluster]:
     """A cluster of this machine alone, which listens on loopback and contacts nothing."""
-    # Our own token keeps other users of the machine out, and Ray from writing one to the home folder.
+    # Our own token keeps other users of the machine out, and stops Ray from writing one to the home folder.
     os.environ.update(COMMON_ENVIRONMENT | PRIVATE_ENVIRONMENT)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     check_ray_version()
+    import ray
+
     with scratch_folder() as folder:
         daemons = Daemons(folder)
-
-        def check() -> None:
-            if failure := daemons.first_death("serving the job"):
-                raise ProcessFailed(failure)
-
         try:
             _start(daemons, folder, cpus, gpus)
-            yield Cluster(check, folder)
+            yield Cluster(daemons.check, folder)
         finally:
-            _shut_down(daemons)
+            with signals_held():
+                daemons.end_all()  # first, so that a process that hangs cannot block the shutdown
+                ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -155,7 +154,7 @@ def check_ray_version() -> None:
 def scratch_folder() -> Iterator[Path]:
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="vla-rl", dir=parent if len(os.fsencode(parent)) <= _SHORT_PATH else "/tmp")
-    sweeper = after_this_process(_SWEEP, folder)
+    cleaner = after_this_process(_CLEAN_UP, folder)
     os.environ[_MARK] = folder
     keep = False
     try:
@@ -168,8 +167,8 @@ def scratch_folder() -> Iterator[Path]:
     finally:
         with signals_held():
             del os.environ[_MARK]
-            sweeper.kill()
-            sweeper.communicate()
+            cleaner.kill()
+            cleaner.communicate()
             if not keep:
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -247,15 +246,6 @@ def _outside_any_checkpoint() -> Iterator[None]:
         yield
     finally:
         os.chdir(here)
-
-
-def _shut_down(daemons: Daemons) -> None:
-    """The processes are killed first, so that one which hangs cannot hold the driver up."""
-    import ray
-
-    with signals_held():
-        daemons.end_all()
-        ray.shutdown()
 
 
 def _head_check(address: str) -> Callable[[], None]:

@@ -28,7 +28,6 @@ from vla_rl.runtime.cluster import (
 from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.startup import starting_node
 from vla_rl.utils import streams
-from vla_rl.utils.failures import ProcessFailed
 from vla_rl.utils.lifetime import STOP_SIGNALS
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -59,8 +58,7 @@ def run_node(head: str | None, host: str | None) -> None:
         try:
             print(_start(daemons, folder, head, host), flush=True)
             while not _input_has_closed():
-                if failure := daemons.first_death("serving the job"):
-                    raise ProcessFailed(failure)
+                daemons.check()
         finally:
             daemons.end_all()
 
@@ -85,14 +83,16 @@ def _start(daemons: Daemons, folder: Path, head: str | None, host: str | None) -
 
 
 def _input_has_closed() -> bool:
-    """Waits for that for up to a second."""
+    """Waits for up to a second."""
     return bool(select.select([sys.stdin], [], [], 1)[0]) and not os.read(sys.stdin.fileno(), 4096)
 
 
 def main() -> int:
     streams.protect()
     parser = argparse.ArgumentParser(prog="python -m vla_rl.runtime.node", description=__doc__)
-    parser.add_argument("--join", metavar="HOST:PORT", help="what the head printed; without it, this is the head")
+    parser.add_argument(
+        "--join", metavar="HOST:PORT", help="the address that the head printed; without it, this is the head"
+    )
     parser.add_argument("--host", help="the name or address at which the other nodes reach this one")
     arguments = parser.parse_args()
     try:

@@ -1,4 +1,4 @@
-"""What a node can tell of one of its processes. These functions run on that node."""
+"""Diagnoses a worker that has failed or hung. These functions run on that node."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ class Identity(NamedTuple):
     node_id: str
     host: str
     pid: int
-    born: float  # tells the process from a later one with its pid
+    born: float  # its start time, which distinguishes it from a later process with the same pid
     stderr: Path
     oom_kills: int  # the node's count when the process started
 
@@ -63,8 +63,8 @@ def end(identity: Identity) -> None:
         _find(identity).kill()
 
 
-def stillborn_workers(logs: Path) -> set[int]:
-    """The pids of workers that ended before Ray heard from them. Ray itself waits minutes for those."""
+def workers_dead_at_start(logs: Path) -> set[int]:
+    """The pids of workers that ended before they registered with Ray. Ray itself waits minutes for those."""
     started = map(int, re.findall(r"Started worker process with pid (\d+)", read_end(logs / "raylet.out")))
     return {pid for pid in started if not psutil.pid_exists(pid) and not any(logs.glob(f"worker-*-{pid}.err"))}
 
@@ -86,11 +86,11 @@ def read_end(file: Path) -> str:
 
 
 def excerpt(log: str) -> str:
-    """The telling lines at the end of a log. A crash dump lists the innermost call first, so its top is kept."""
-    telling = (line for line in log.splitlines() if line.strip() and not re.search(NOISE, line))
+    """The informative lines at the end of a log. A crash dump lists the innermost call first, so its top is kept."""
+    informative = (line for line in log.splitlines() if line.strip() and not re.search(NOISE, line))
     lines = []
     # A native stack comes after the line with the cause, and must not push that out.
-    for native, run in itertools.groupby(telling, lambda line: bool(re.search(NATIVE_FRAME, line))):
+    for native, run in itertools.groupby(informative, lambda line: bool(re.search(NATIVE_FRAME, line))):
         kept = itertools.islice(run, _NATIVE_FRAMES if native else None)
         lines += [re.sub(_BOILERPLATE, "", line)[:_WIDTH] for line in kept]
     dumps = [i for i, line in enumerate(lines) if "(most recent call first)" in line]

@@ -5,7 +5,9 @@ import faulthandler
 import functools
 import os
 import re
+import shlex
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,14 +21,23 @@ from vla_rl.errors import InputError, RunError
 from vla_rl.runtime import postmortem
 from vla_rl.runtime.postmortem import Condition, Identity
 from vla_rl.runtime.worker import Launch, P, Worker
-from vla_rl.runtime.worker_env import runtime_env
 from vla_rl.utils import activity
 from vla_rl.utils.failures import Failure, Kind, ProcessFailed, SimulatorFault
-from vla_rl.utils.lifetime import live_and_die_with_the_job
+from vla_rl.utils.lifetime import bind_to_job
 
 _NODE_SECONDS = 10  # for another node to answer
 _START_SECONDS = 60  # that Ray gets to start a worker, however short its timeout
-_LONGEST_TICK = 5  # a longer gap between two checks means that the owner was busy or suspended itself
+_LONGEST_TICK = 5  # a longer gap between two checks means that the owner itself was busy or suspended
+# Given at launch: Ray's threads read the environment, so writing to it later can crash a worker.
+WORKER_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "GOMP_SPINCOUNT": "10000",  # by default torch's threads spin for milliseconds, which on a busy host starves them
+    "TOKENIZERS_PARALLELISM": "false",
+    "RAY_USE_UVLOOP": "0",  # under uvloop, `asyncio.get_event_loop` raises in libraries that expect a loop
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # an empty CUDA_VISIBLE_DEVICES makes some drivers abort
+}
 
 
 class _Shell:
@@ -40,7 +51,7 @@ class _Shell:
 
     def identify(self) -> Identity:
         """The first call. It comes before any heavy import, so that a crash in one can be traced."""
-        live_and_die_with_the_job()
+        bind_to_job()
         faulthandler.register(postmortem.DUMP_STACK)
         born, stderr = psutil.Process().create_time(), Path("/proc/self/fd/2").resolve()
         identity = Identity(_own_node(), socket.gethostname(), os.getpid(), born, stderr, postmortem.oom_kills())
@@ -58,15 +69,19 @@ class RayWorker(Worker):
     def __init__(self, name: str, make: Callable[[], object], launch: Launch) -> None:
         super().__init__(name, make, launch)
         self._timeout = launch.timeout
-        self._stillborn_before = postmortem.stillborn_workers(_own_logs())
+        self._dead_before = postmortem.workers_dead_at_start(_own_logs())
+        runtime_env: dict[str, Any] = {"env_vars": WORKER_ENVIRONMENT | dict(launch.variables)}
+        # Ray puts the interpreter's path into a shell command unquoted, so with a space in it no worker would start.
+        if (python := shlex.quote(launch.python or sys.executable)) != sys.executable:
+            runtime_env["py_executable"] = python
         actor = _actor_class(name.split()[0].title()).options(
             num_cpus=launch.cpus,
             num_gpus=launch.gpus,
-            runtime_env=runtime_env(dict(launch.variables), launch.python),
+            runtime_env=runtime_env,
             **_on_node(launch.node, launch.may_move),
         )
         self._actor: Any = actor.remote(name, make)
-        self._introduction = self._ping = self._actor.identify.remote()
+        self._identify_call = self._ping = self._actor.identify.remote()
         self._identity: Identity | None = None
         self._waited, self._checked = 0.0, time.monotonic()
 
@@ -93,7 +108,7 @@ class RayWorker(Worker):
         elif (
             self._waited > _LONGEST_TICK  # by now, those that started beside it have usually answered
             and not self.identity
-            and postmortem.stillborn_workers(_own_logs()) - self._stillborn_before
+            and postmortem.workers_dead_at_start(_own_logs()) - self._dead_before
         ):
             log = postmortem.excerpt(postmortem.read_end(_own_logs() / "raylet.err"))
             raise ProcessFailed(self._failure("death", "ended before Ray heard from it", Condition(log=log)))
@@ -123,9 +138,9 @@ class RayWorker(Worker):
 
     @property
     def identity(self) -> Identity | None:
-        if self._identity is None and _is_ready(self._introduction):
+        if self._identity is None and _is_ready(self._identify_call):
             with contextlib.suppress(ray.exceptions.RayError):
-                self._identity = ray.get(self._introduction)
+                self._identity = ray.get(self._identify_call)
         return self._identity
 
     def _result(self, call: Any) -> Any:
@@ -144,7 +159,7 @@ class RayWorker(Worker):
             return self._failure(error.kind, error.cause, condition)
         if isinstance(error, RunError):
             return self._failure("exception", f"gave up: {error}", condition._replace(log=""))
-        # Ray's first line names its own wrapper, and each frame that is dropped takes its source along.
+        # Ray's first line names its own wrapper, and a frame that is noise is dropped with its source line.
         frames = re.split(r'\n(?=  File ")', traceback)[1:]
         log = "\n".join(frame for frame in frames if frame is frames[-1] or not re.search(postmortem.NOISE, frame))
         message = str(error).strip().partition("\n")[0][:300]

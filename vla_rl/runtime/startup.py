@@ -13,7 +13,7 @@ from unittest import mock
 from vla_rl.runtime.daemons import Daemons
 from vla_rl.utils import console
 from vla_rl.utils.failures import ProcessFailed
-from vla_rl.utils.lifetime import children_deaf_to_stop_signals
+from vla_rl.utils.lifetime import stop_signals_blocked
 
 AGENT_SECONDS = 300
 _NOTICE_SECONDS = 15
@@ -27,7 +27,7 @@ _PORT_FILES = {"dashboard_agent": "metrics_export_port", "runtime_env_agent": "r
 def starting_node(
     daemons: Daemons, after_raylet: Callable[[], object] = lambda: None, check_stop: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
-    """A node that is started in here contacts nothing, and waits for slow agents. `check_stop` ends that by raising."""
+    """A node that is started in here contacts nothing, and waits for slow agents. `check_stop` may raise to stop."""
     from ray._private import node, services, utils
     from ray._raylet import persist_port  # type: ignore[attr-defined]
 
@@ -77,7 +77,7 @@ def without_rays_signal_handlers() -> Iterator[None]:
         mock.patch.object(utils, "set_sigterm_handler"),  # it answers with a bare sys.exit(15)
         # The native one takes SIGTERM for a crash, and leaves it without any handler when Ray shuts down.
         mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        children_deaf_to_stop_signals(),
+        stop_signals_blocked(),
     ):
         yield
 
@@ -86,7 +86,7 @@ def without_rays_signal_handlers() -> Iterator[None]:
 def outliving_the_raylet() -> Iterator[None]:
     """A driver that connects in here survives its raylet. No process of Ray's may be started in here.
 
-    When a message to the raylet fails, as at every shutdown, Ray ends the process without a word if the process of
+    When a message to the raylet fails, as at every shutdown, Ray silently kills the process if the process named by
     this variable is dead. Without the variable it does so if the parent is process 1, as under nohup or in a container.
     """
     os.environ[_RAYLET_PID] = str(os.getpid())
@@ -109,8 +109,7 @@ def _wait_for_agents(daemons: Daemons, session: Path, node_id: str, check_stop: 
     began, noticed = time.monotonic(), False
     while late := [name for name, file in _PORT_FILES.items() if not (session / f"{file}_{node_id}").exists()]:
         check_stop()
-        if failure := daemons.first_death("starting"):
-            raise ProcessFailed(failure)
+        daemons.check("starting")
         if (waited := time.monotonic() - began) > AGENT_SECONDS:
             raise ProcessFailed(daemons.too_slow(late[0], AGENT_SECONDS))
         if waited > _NOTICE_SECONDS and not noticed:

@@ -21,7 +21,7 @@ class StopRequest:
         self._deferring = False
         self._announced = False
         self.signal: signal.Signals | None = None
-        self.forced = False  # the deadline has passed, or the user insists
+        self.forced = False  # the deadline has passed, or the user pressed Ctrl-C again
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -39,7 +39,7 @@ class StopRequest:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """For as long as there may be something to save."""
+        """In here a signal only sets a flag, since there may be something to save."""
         self._deferring = True
         try:
             yield
@@ -107,7 +107,7 @@ class _Interrupter:
     def _repeat(self) -> None:
         sent = None
         while not self._done.wait(0.2):
-            # Once for each loss: a job that has taken over the signals since would take a second Ctrl-C as an order.
+            # Once per swallowed interrupt: to a job that now handles the signals, a second Ctrl-C means "stop now".
             if self.signal and self._raised is not sent and not self._is_under_way():
                 sent = self._raised
                 os.kill(os.getpid(), self.signal)
@@ -131,7 +131,7 @@ def stopped_by_signals() -> Iterator[None]:
 
 @contextlib.contextmanager
 def signals_held() -> Iterator[Callable[[], None]]:
-    """For code that must not be left at any line. Signals take effect at its end.
+    """For code that must not be interrupted. Signals take effect at its end.
 
     A long wait in it calls the function that this yields, which raises KeyboardInterrupt once a signal has come.
     """

@@ -34,7 +34,7 @@ class Worker(ABC):
 
     @abstractmethod
     def send(self, method: Callable[Concatenate[Any, P], object], *arguments: P.args, **keywords: P.kwargs) -> None:
-        """Only the method's name travels, so it may be that of an interface which the object implements."""
+        """Only the method's name is sent, so it may be that of an interface which the object implements."""
 
     @abstractmethod
     def take(self) -> Any: ...
@@ -52,12 +52,12 @@ class Worker(ABC):
         return None
 
     def hang(self) -> Callable[[], Failure] | None:
-        """If its call has shown no progress for the whole timeout, a function that explains why. Ask often."""
+        """If its call has shown no progress for the whole timeout, a function that explains why. Poll it."""
         return None
 
 
 class LocalWorker(Worker):
-    """For `in_process=true`. `send` does the work, so breakpoints hold and an exception keeps its traceback."""
+    """For `in_process=true`. `send` does the work, so breakpoints work and an exception keeps its traceback."""
 
     def __init__(self, name: str, make: Callable[[], object], launch: Launch) -> None:
         super().__init__(name, make, launch)

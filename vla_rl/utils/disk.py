@@ -11,8 +11,8 @@ T = TypeVar("T")
 _RETRY_SECONDS = 2
 
 
-def insist(what: str, write: Callable[[], T], timeout: float) -> T:
-    """For what cannot be left for later. `what` goes on from "Cannot"."""
+def retry(what: str, write: Callable[[], T], timeout: float) -> T:
+    """For a write that cannot be postponed. `what` completes the message "Cannot ..."."""
     began, pause = time.monotonic(), 0.0
     while True:
         try:

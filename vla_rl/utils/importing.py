@@ -1,4 +1,4 @@
-"""Importing large libraries in less time, and without leaving files about."""
+"""Importing plugin files, and importing large libraries faster and without side effects."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ def import_file(name: str, file: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """A quarter of the time of importing torch and transformers goes to searching their objects for garbage."""
+    """A quarter of the time of importing torch and transformers goes to garbage collection."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -36,7 +36,7 @@ def without_collecting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def hidden(module: str) -> Iterator[None]:
-    """Libraries that import it only if it is installed go without."""
+    """Makes `module` look uninstalled, for libraries that import it only if it is installed."""
     sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     try:
         yield

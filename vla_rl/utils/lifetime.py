@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Iterator
 
 _PR_SET_PDEATHSIG = 1
-# SLURM and `timeout` signal every process of a job, and the ranks have to live on until they have saved.
+# SLURM and `timeout` signal every process of a job, and the ranks must keep running until they have saved.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
@@ -42,7 +42,7 @@ def after_this_process(command: str, *arguments: str) -> subprocess.Popen[bytes]
     return shell
 
 
-def live_and_die_with_the_job() -> None:
+def bind_to_job() -> None:
     """For a Ray worker. What a simulator starts stays in the worker's process group, and ends with it."""
     die_with_parent()
     if os.getpgrp() != os.getpid():
@@ -57,8 +57,8 @@ def live_and_die_with_the_job() -> None:
 
 
 @contextlib.contextmanager
-def children_deaf_to_stop_signals() -> Iterator[None]:
-    """Processes started in here inherit them as blocked."""
+def stop_signals_blocked() -> Iterator[None]:
+    """Processes that are started in here inherit the block."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
