@@ -10,15 +10,15 @@ class InputError(ValueError):
 
 
 class MachineError(InputError):
-    """The settings may be right, but this machine lacks something. A dry run only warns of it."""
+    """The settings may be right, but this machine lacks something. A dry run only warns about it."""
 
 
 class UnplayableScene(Exception):
-    """Raised by an env's `reset` for a scene that can never be played. It is skipped and reported, not scored."""
+    """Raised by an env's `reset` for a scene that can never be run. It is skipped and reported, not scored."""
 
 
 class RunError(RuntimeError):
-    """A job that had started cannot go on. The message names the cause."""
+    """A job that had started cannot continue. The message names the cause."""
 
 
 class Stopped(Exception):

@@ -33,7 +33,7 @@ class JobKind:
         return False
 
     def schedule(self, config: Config) -> tuple[int, int]:
-        """The number of steps, and of steps between checkpoints."""
+        """The number of training steps, and of training steps between checkpoints."""
         return 1, 0
 
 

@@ -1,14 +1,11 @@
 import csv
 import io
 import json
-import runpy
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import ROOT
 from vla_rl.reports.markup import Table, as_csv, as_latex, as_markdown
 
 
@@ -123,15 +120,12 @@ def test_demonstrations_count_by_their_content_and_join_across_suites(make_run, 
     assert rows == [("sft demos.path=/{}/few", "2")] * 2 + [("sft demos.path=/{}/many", "1")] * 2
 
 
-def test_the_sweeps_table(make_run, command, monkeypatch, capsys):
+def test_the_sweeps_table(make_run, command):
     make_run("my | moved", "1110", "env.camera_offset=0.05", command="eval")
     make_run("tabletop", "1000", command="eval")
     shown = command("table", "--each", "my | moved", "tabletop")
     assert r"| my \| moved | 75.0% | 30% to 95% | 4 | start |" in shown and "| Mean | 50.0% |" in shown
-    monkeypatch.setattr(sys, "argv", ["sweep_table.py", "tabletop", "-absent"])
-    with pytest.raises(SystemExit, match="1"):
-        runpy.run_path(str(ROOT / "examples" / "sweep_table.py"))
-    shown = capsys.readouterr().out
+    shown = command("table", "--each", "--", "tabletop", "-absent", code=1)
     assert "| tabletop | 25.0% |" in shown and "| -absent | failed |" in shown and "Mean" not in shown
 
 

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         type=float,
         default=VIDEO_MIB,
-        help="room for videos in the page; default: %(default)s",
+        help="MiB of videos to embed; default: %(default)s",
     )
 
 
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
         if file.is_dir():
             file /= "report.html"
         if file.exists() and not _is_report(file):
-            raise InputError(f"{file} exists, and is no report of vla-rl's. Choose another file with --output.")
+            raise InputError(f"{file} exists, and is not a vla-rl report. Choose another file with --output.")
         file.parent.mkdir(parents=True, exist_ok=True)
         write_page(runs, file, arguments.video_mib)
     except OSError as error:

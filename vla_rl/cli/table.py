@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         action="append",
         default=[],
-        help="a row of your own naming, from these runs; give it once for each row",
+        help="a row with this name, from these runs; give it once for each row",
     )
     parser.add_argument("--format", choices=list(FORMATS), default="markdown", help="default: %(default)s")
     layout = parser.add_mutually_exclusive_group()

@@ -1,4 +1,4 @@
-"""The one place where users' YAML and JSON files are read, however an editor saved them."""
+"""The one place where users' YAML and JSON files are read, whatever editor saved them."""
 
 import hashlib
 import io
@@ -57,7 +57,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
     def whole_number(digits: str) -> int:
         if len(digits.removeprefix("-")) > limits.DIGITS:
-            raise limits.past(f"A number in {file}", limits.DIGITS, "digits", "Mend it, or copy it again.")
+            raise limits.past(f"A number in {file}", limits.DIGITS, "digits", "Fix it, or copy it again.")
         return int(digits)
 
     try:
@@ -66,9 +66,9 @@ def read_json(file: Path) -> dict[str, Any]:
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"{file.parent} has no {file.name}. Is that the right folder, and is it whole?") from None
+        raise InputError(f"{file.parent} has no {file.name}. Is that the right folder, and is it complete?") from None
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {file} as JSON: {error}. Mend it, or copy it again.") from None
+        raise InputError(f"Cannot read {file} as JSON: {error}. Fix it, or copy it again.") from None
     except RecursionError:
         raise limits.too_deep(file) from None
     if not isinstance(content, dict):
@@ -94,7 +94,7 @@ def read_record(file: Path, kind: type[Record], format_version: int) -> Record:
 
 
 def write_whole(file: Path, text: str) -> None:
-    """A reader finds the old content or the new, and never a part, even after a power cut."""
+    """Writes atomically: a reader finds the old content or the new, even after a power cut."""
     partial = file.with_name(f".{file.name}.partial")
     try:
         with partial.open("w", encoding="utf-8") as stream:
@@ -118,11 +118,11 @@ def _compose(file: Path) -> yaml.MappingNode:
         raise limits.too_deep(file) from None
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{file} should hold lines of `key: value`.")
-    _check_written_out(root, file)
+    _check_expanded_size(root, file)
     return root
 
 
-def _check_written_out(root: yaml.Node, file: Path) -> None:
+def _check_expanded_size(root: yaml.Node, file: Path) -> None:
     """An alias shares its anchor's node, so a few lines can stand for a huge or an endless tree."""
     size, waiting = 0, [(root, 1)]
     while waiting:
@@ -134,7 +134,7 @@ def _check_written_out(root: yaml.Node, file: Path) -> None:
             waiting += [(part, depth + 1) for part in inner]
         size += len(node.value)
         if size > limits.YAML_BYTES:
-            what = f"{file}, with its aliases written out,"
+            what = f"{file}, with its aliases expanded,"
             raise limits.past(what, limits.YAML_BYTES, "bytes", "Use fewer aliases.")
 
 
@@ -158,10 +158,9 @@ def _value(node: yaml.Node) -> Any:
 
 
 def sha256_of(*files: Path) -> str:
-    """Of their contents, end to end."""
+    """Of their concatenated contents."""
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:
-            while block := stream.read(1 << 24):
-                digest.update(block)
+            hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()

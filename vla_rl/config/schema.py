@@ -30,39 +30,39 @@ class EnvSettings(Settings):
     max_steps: roles.Env[PositiveInt | None] = None
     """Horizon, in actions per episode. Default: that of eval.protocol."""
     train_scenes: roles.TrainingScenes[Annotated[int, Field(gt=0, le=10_000_000)]] = 1000
-    """Size of the pool that training draws from, in scenes a task."""
+    """Number of training scenes (initial states) per task."""
     python: roles.Location[Annotated[str, AfterValidator(lambda path: str(expand_home(path).absolute()))] | None] = None
-    """Interpreter of the env actors, for a simulator whose pins clash with the model's. Default: this one."""
+    """Python interpreter of the env actors, for a simulator with conflicting dependencies. Default: this one."""
 
 
 class RolloutSettings(Settings):
     temperature: roles.RL[PositiveFloat] = 1.6
-    """Divides the logits in sampling and in the loss. Evaluation has eval.temperature."""
+    """Sampling temperature of training rollouts, also used in the loss. Evaluation uses eval.temperature."""
     noise_correlation: roles.RL[Annotated[float, Field(ge=0, le=1)]] = 0.0
-    """How far the actions of a sampled chunk stray the same way, from 0 (independently) to 1. In training alone."""
+    """Correlation of the exploration noise across a chunk, from 0 (independent) to 1. Only in training rollouts."""
     envs_per_rank: roles.Machine[Annotated[int, Field(gt=0, le=65_536)] | None] = None
-    """Simulators that feed each rank. Default: those of one env actor per core, up to 32 actors, as memory allows."""
+    """Parallel envs per rank. Default: enough for one env actor per CPU core, at most 32 actors, as memory allows."""
     envs_per_actor: roles.Machine[PositiveInt | None] = None
-    """Simulators that share one process, at most. Default: the suite's (LIBERO 1, tabletop 64)."""
+    """Maximum number of envs per env actor (one process). Default: set by the suite (LIBERO 1, tabletop 64)."""
 
 
 class TrainSettings(Settings):
     steps: roles.Length[PositiveInt] = 200
-    """Length of the run, in steps. A step is one batch of rollouts and the update on it."""
+    """Number of training steps. A training step collects one batch of rollouts and updates the policy on it."""
     epochs: roles.Length[PositiveInt | None] = None
-    """End the run earlier, once each training scene has been played this many times. Default: no limit."""
+    """Stop earlier, once each training scene has been rolled out this many times. Default: no limit."""
     protocol: roles.Operation[Literal["held_out", "simplevla", "rlinf"]] = "held_out"
-    """held_out keeps the scored scenes out of training. simplevla and rlinf train and validate on them, as those do."""
+    """held_out keeps the scored scenes out of training. simplevla and rlinf train and validate on them, as published."""
     tasks: roles.TrainingScenes[Tasks | None] = None
     """Tasks to train on, by index from 0 or by name, such as [0,3]. Default: all."""
     groups: roles.RL[Annotated[int, Field(gt=0, le=10_000)]] = 64
-    """Size of a step's batch, in kept groups over all ranks."""
+    """Batch size of a training step, in groups that pass the filter, over all ranks."""
     top_up: roles.RL[Annotated[float, Field(ge=0, le=1e6)]] = 3.0
-    """Most groups played in place of dropped ones, as a multiple of train.groups. A short batch still updates."""
+    """Dynamic sampling: maximum extra groups, as a multiple of train.groups. A batch that stays short is still used."""
     minibatch_episodes: roles.RL[PositiveInt] = 128
-    """Episodes an optimiser step, over all ranks."""
+    """Episodes per optimiser step, over all ranks."""
     micro_batch_chunks: roles.Operation[MicroBatchChunks] = 8
-    """Chunks a forward and backward pass on each rank, or auto to probe it. Sets the memory, and not the gradient."""
+    """Chunks per forward and backward pass on each rank, or auto to measure it. Changes memory use, not the gradient."""
     lr: roles.RL[PositiveFloat] = 5e-6
     """AdamW's learning rate. With LoRA the default is 1e-4."""
     warmup_steps: roles.RL[NonNegativeInt] = 0
@@ -70,84 +70,84 @@ class TrainSettings(Settings):
     weight_decay: roles.Optimizer[NonNegativeFloat] = 0.01
     """AdamW's weight decay."""
     betas: roles.RL[Annotated[CommaList[Decay], Field(min_length=2, max_length=2)]] = Field(default=[0.9, 0.999])
-    """AdamW's two decay rates in RL, such as [0.9,0.95]."""
+    """AdamW's beta1 and beta2 in RL, such as [0.9,0.95]."""
     max_grad_norm: roles.Optimizer[PositiveFloat] = 1.0
-    """The gradient's norm is clipped to this."""
+    """Gradient clipping: the maximum L2 norm of the gradient."""
     save_every: roles.Operation[NonNegativeInt] = 25
-    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+    """Training steps between checkpoints. The last step is always saved; with 0, only the last is."""
     save_minutes: roles.Operation[NonNegativeFloat] = 60
-    """Minutes after a save at which another is made, only to resume from: the next one replaces it. 0 makes none."""
+    """Minutes between temporary checkpoints, which serve only for resuming and replace each other. 0 saves none."""
     keep_checkpoints: roles.Operation[PositiveInt | None] = None
-    """Latest checkpoints to keep, beside the best one. Default: as many as fit in 256 GB and on the disk."""
+    """Number of recent checkpoints to keep, besides the best. Default: as many as fit in 256 GB and on the disk."""
     patience: roles.Length[PositiveInt] = 3
-    """Steps in a row without an update that end the run."""
+    """Stop after this many consecutive training steps without an update."""
     max_logprob_gap: roles.Operation[PositiveFloat | None] = None
     """Stop if update/logprob_mismatch is above this, in nats per token. Default: 0.05 in float32, 0.5 in bf16."""
 
 
 class EvalSettings(Settings):
     protocol: roles.Operation[str | None] = None
-    """Published protocol that sets the horizon and the like, such as simplevla. Default: as the checkpoint's preset."""
+    """Published evaluation protocol (horizon and so on), such as simplevla. Default: that of the checkpoint's preset."""
     tasks: roles.Eval[Tasks | None] = None
     """Tasks to score, by index from 0 or by name, such as [0,3]. Default: all."""
     trials: roles.Eval[Annotated[int, Field(gt=0, le=100_000)]] = 50
-    """Episodes a task."""
+    """Evaluation episodes per task."""
     temperature: roles.ActingInEval[PositiveFloat | None] = None
     """Sample actions at this temperature, with noise that does not depend on seed. Default: act greedily."""
     every: roles.Operation[NonNegativeInt] = 4
-    """Training steps between validations. The last step is always validated; 0 adds no other."""
+    """Training steps between validations. The last step is always validated; with 0, only the last is."""
     held_out: roles.Optimizer[bool] = True
     """Validate, and choose the best checkpoint, on held-out scenes. With false, on the scenes that are scored."""
     at_start: roles.Operation[bool] = True
     """Validate before the first training step."""
     training_scenes: roles.Eval[bool] = False
-    """Score as many training scenes too in every evaluation, even under --val-only, and give the mean of both."""
+    """Also score as many training scenes in every evaluation, even with --val-only, and report the mean of both."""
     videos: roles.Operation[NonNegativeInt] = 0
-    """Episodes filmed a task. Training films its first and last validation."""
+    """Videos recorded per task. Training records them in its first and last validation."""
 
 
 class SftSettings(Settings):
     episodes: roles.SFT[Annotated[int, Field(gt=0, le=1_000_000)]] = 3000
-    """Demonstrations recorded from the suite's scripted expert, in episodes, if demos.path is not set."""
+    """Number of demonstrations to record from the suite's scripted expert, if demos.path is not set."""
     demos_per_task: roles.SFT[PositiveInt | None] = None
-    """Learn from only the first so many demonstrations of each task, such as 1. Default: all."""
+    """Train on only the first N demonstrations of each task, such as 1. Default: all."""
     held_out: roles.SFT[Annotated[float, Field(ge=0, le=0.5)]] = 0.05
-    """Share of the episodes that is not learnt from, and gives the held-out loss."""
+    """Fraction of the demonstrations that is held out of training, to measure the held-out loss."""
     augment: roles.Demos[bool] = True
-    """Crop the frames of demos.path at random and change their colours, as OpenVLA does."""
+    """Augment the images of demos.path with random crops and colour jitter, as OpenVLA does."""
     pad_chunks: roles.Demos[bool] = False
-    """Learn from the last steps of demos.path's episodes too, repeating the last action to fill their chunks."""
+    """Also train on the last timesteps of each demonstration, padding their chunks by repeating the last action."""
     statistics: roles.Demos[Literal["auto", "demos", "checkpoint"]] = "auto"
-    """What scales demos.path's actions and states. auto keeps the checkpoint's if they are this robot's, else demos."""
+    """Source of the normalisation statistics. auto uses the checkpoint's if they fit this robot, and else the demos'."""
     loaders: roles.Operation[Annotated[int, Field(gt=0, le=256)] | None] = None
-    """Processes that read and augment demonstrations for each rank. Default: one a spare core, up to 4."""
+    """Data loader processes per rank. Default: one per spare CPU core, at most 4."""
     steps: roles.SFT[PositiveInt] = 2000
-    """Length of `vla-rl sft`, in optimiser steps."""
+    """Number of optimiser steps of `vla-rl sft`."""
     batch_chunks: roles.SFT[Annotated[int, Field(gt=0, le=1_000_000)]] = 64
-    """Chunks an optimiser step, over all ranks."""
+    """Batch size, in chunks per optimiser step, over all ranks."""
     lr: roles.SFT[PositiveFloat] = 5e-5
     """Peak learning rate of the one-cycle schedule. With LoRA the default is 5e-4."""
     cycle_beta1: roles.SFT[bool] = False
     """Let the one-cycle schedule also move AdamW's beta1, from 0.95 to 0.85 and back. Otherwise it stays at 0.9."""
     label_smoothing: roles.SFT[NonNegativeFloat] = 0.0
-    """Deviation of the Gaussian that spreads a label over nearby bins, in normalised action units (-1 to 1)."""
+    """Standard deviation of the Gaussian label smoothing over action bins, in normalised action units (-1 to 1)."""
     from_scratch: roles.SFT[bool] = False
-    """Start from random weights, keeping only the checkpoint's architecture and small files."""
+    """Start from random weights, keeping only the checkpoint's architecture and config files."""
     save_every: roles.Operation[NonNegativeInt] = 0
-    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+    """Optimiser steps between checkpoints. The last step is always saved; with 0, only the last is."""
     eval_every: roles.Operation[NonNegativeInt] = 0
-    """Steps between validations in the simulator. The last step is always validated; 0 adds no other."""
+    """Optimiser steps between validations in the simulator. The last step is always validated; with 0, only it is."""
     evaluate: roles.Operation[bool] = True
     """Validate in the simulator at all. With false, no env is started, and model.platform may be any robot."""
 
 
 class CollectSettings(Settings):
     source: roles.Collect[Literal["policy", "expert"]] = "policy"
-    """Who plays for `vla-rl collect`: the policy at model.path, or the suite's scripted expert."""
+    """What `vla-rl collect` records: the policy at model.path, or the suite's scripted expert."""
     episodes: roles.Operation[Annotated[int, Field(gt=0, le=1_000_000)]] = 100
-    """Episodes to play, on the training scenes of each of train.tasks in turn."""
+    """Episodes to run, on the training scenes of each of train.tasks in turn."""
     keep: roles.Collect[Literal["successes", "all"]] = "successes"
-    """Which of them go into the data set: successes or all."""
+    """Which episodes go into the data set: successes or all."""
     temperature: roles.Collect[PositiveFloat | None] = None
     """Sample the policy's actions at this temperature. Default: act greedily."""
     video: roles.Operation[bool] = False
@@ -156,7 +156,7 @@ class CollectSettings(Settings):
 
 class LogSettings(Settings):
     backends: roles.Operation[CommaList[Literal["wandb", "tensorboard", "swanlab"]]] = Field(default=[])
-    """Loggers beside the console and metrics.jsonl, from wandb, tensorboard and swanlab. Each is an extra."""
+    """Loggers besides the console and metrics.jsonl, from wandb, tensorboard and swanlab. Each is an extra."""
     project: roles.Operation[str] = "vla-rl"
     """Project name given to those loggers."""
     name: roles.Operation[str | None] = None
@@ -167,51 +167,51 @@ class LogSettings(Settings):
 
 class FaultSettings(Settings):
     attempts: roles.Operation[PositiveInt] = 3
-    """Simulator faults in one episode before it is given up."""
+    """Attempts per episode: after this many simulator faults, the episode is given up."""
     env_timeout: roles.Operation[PositiveFloat] = 300
-    """Seconds that a simulator may take to load a scene or play a chunk, before it counts as hung."""
+    """Seconds that a simulator may take to reset or to execute a chunk, before it counts as hung."""
     env_growth_gib: roles.Operation[PositiveFloat] = 3
-    """GiB that an env actor may grow by after its first episode, before it counts as leaking."""
+    """GiB by which an env actor's memory may grow after its first episode, before that counts as a memory leak."""
     restarts: roles.Operation[NonNegativeInt] = 3
-    """Times in a row that the ranks are started again from the same checkpoint, after one is lost."""
+    """Maximum consecutive restarts of the ranks from the same checkpoint, after a rank fails."""
     rank_timeout: roles.Operation[PositiveFloat] = 1800
-    """Seconds in which no rank gets on with its work, before they count as hung."""
+    """Seconds without progress on any rank, before the ranks count as hung."""
     stop_timeout: roles.Operation[PositiveFloat] = 600
-    """Seconds from a signal to the exit. If the update and the save take longer, the last checkpoint stands."""
+    """Seconds from a stop signal to the exit. If updating and saving take longer, the previous checkpoint is kept."""
     disk_timeout: roles.Operation[NonNegativeFloat] = 3600
-    """Seconds to wait for room for the last checkpoint and the results, if the disk is full."""
+    """Seconds to wait for disk space for the last checkpoint and the results, if the disk is full."""
 
 
 class RaySettings(Settings):
     address: roles.Machine[str | None] = None
     """Ray cluster to join, as HOST:PORT or auto. Default: start a private one on loopback."""
     ranks_per_node: roles.Operation[PositiveInt | None] = None
-    """Most ranks on one node of that cluster. Default: as many as fit, on as few nodes as possible."""
+    """Maximum ranks per node of that cluster. Default: as many as fit, on as few nodes as possible."""
     env_nodes: roles.Operation[Literal["rank", "cpu"]] = "rank"
-    """Where that cluster's env actors run: on their rank's node, or on the cpu nodes, which have no GPU and no rank."""
+    """Where env actors run on that cluster: rank (on their rank's node) or cpu (on nodes with no GPU and no rank)."""
 
 
 class Config(Settings):
     _typed: frozenset[str] | None = None  # see `typed_keys`
 
     output_dir: roles.Machine[UserPath | None] = None
-    """Folder for this run's files. A run that it holds is continued. Default: runs/SUITE-DATE-TIME."""
+    """Folder for this run's files. If it holds a run, that is resumed. Default: runs/SUITE-DATE-TIME."""
     allow_changes: roles.Operation[CommaList[str]] = Field(default=[])
-    """Keys that may differ from those that a continued run had, such as [train.lr]."""
+    """Keys that may change when a run is resumed, such as [train.lr]."""
     seed: roles.Seed[Annotated[int, Field(ge=0, lt=2**64)]] = 0
     """Seeds the order of training scenes and the sampling. Evaluation does not depend on it."""
     deterministic: roles.Rounding[bool] = False
-    """Make episodes bit-equal for any number of envs and ranks, by giving the model one observation at a time."""
+    """Make episodes bit-identical for any number of envs and ranks, by giving the model one observation at a time."""
     device: roles.Operation[Literal["auto", "cpu", "cuda"]] = "auto"
     """Where the ranks run: cpu, cuda, or auto for cuda if there is a GPU."""
     ranks: roles.Machine[PositiveInt | None] = None
-    """Policy processes, over all nodes; each takes one GPU. Default: every GPU, or 1 on the CPU."""
+    """Number of policy processes (world size), each with one GPU. Default: all GPUs, or 1 on the CPU."""
     in_process: roles.Operation[bool] = False
     """Run one rank inside the launching process, so that breakpoints work. A fault then ends the job."""
     precision: roles.Acting[Literal["float32", "bf16"] | None] = None
     """float32 or bf16 compute. Trained weights stay float32. Default: bf16 on GPUs, float32 on the CPU."""
     compile: roles.Operation[Literal["auto"] | bool] = "auto"
-    """torch.compile each block, after a check: true, false, or auto for training a large model on GPUs, if faster."""
+    """Use torch.compile: true, false, or auto to use it when training a large model on GPUs, if it proves faster."""
     model: ModelSettings = ModelSettings()
     env: EnvSettings
     rollout: RolloutSettings = RolloutSettings()

@@ -1,4 +1,4 @@
-"""Findings as text and as JSON, fit to paste into a bug report. docs/troubleshooting.md describes both."""
+"""Findings as text and as JSON, fit to paste into a bug report. docs/outputs.md describes the JSON."""
 
 import contextlib
 import os

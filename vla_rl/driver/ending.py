@@ -15,9 +15,9 @@ from vla_rl.runs.claim import Claim
 from vla_rl.runs.folder import PAGE, RECORD, REPORT, RunFolder
 from vla_rl.runs.loggers import never_fatal
 from vla_rl.runs.retention import last_good_step
-from vla_rl.runtime.postmortem import excerpt
 from vla_rl.runtime.stopping import StopRequest
 from vla_rl.utils.failures import Failure, ProcessFailed, without_secrets
+from vla_rl.utils.logs import excerpt
 
 
 class Ending:

@@ -9,7 +9,7 @@ from vla_rl.learner.interface import RLCalls
 from vla_rl.utils import console
 
 _SECONDS_PER_CALL = 2.0
-_SHARE_OF_TIMEOUT = 0.4  # of faults.stop_timeout, for finishing an update. The save needs the rest
+_SHARE_OF_TIMEOUT = 0.4  # of faults.stop_timeout, to finish an update. The save needs the rest
 
 
 class Updater:

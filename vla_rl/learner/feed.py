@@ -45,7 +45,7 @@ class Feed:
             self.held_out = [example for number in range(WINDOW) for part in window for example in part.batch(number)]
 
     def batch(self, step: int) -> list[Example]:
-        """Steps are asked for in order, from any first one."""
+        """Optimiser steps must be requested in order, starting at any one."""
         number, within = divmod(step, WINDOW)
         began = time.perf_counter()
         if number != self._number:

@@ -15,7 +15,7 @@ from vla_rl.storage.manifest import Written
 from vla_rl.utils.failures import Failure
 
 UPDATING = "updating the weights"  # a rank's phase
-Store = Path | tuple[str, int] | None  # where the ranks meet: a file, a host and port, or nowhere for a local rank
+Store = Path | tuple[str, int] | None  # the ranks' rendezvous: a file, a host and port, or None in the driver
 
 
 class RankSetup(NamedTuple):
@@ -55,12 +55,12 @@ class RolloutResponse(NamedTuple):
 
 class UpdateProgress(NamedTuple):
     done: float  # of the work, from 0 to 1
-    weights_changed: bool  # the ranks no longer hold the last finished step
+    weights_changed: bool  # the ranks no longer hold the weights of the last finished training step
     metrics: dict[str, float] | None = None  # once it has ended
 
 
 class SftStep(NamedTuple):
-    loss: float | None  # None if the step was skipped
+    loss: float | None  # None if the optimiser step was skipped
     waited: float  # seconds, for the batch
     micro_batch: int  # its size afterwards
 
@@ -78,7 +78,7 @@ class RolloutCalls(Protocol):
 
 class PolicyCalls(RolloutCalls, Protocol):
     def start(self, weights: StartingWeights, store: Store, ranks_per_node: int) -> Started:
-        """Loads the policy. Ranks that learn also meet at `store`, and shard it."""
+        """Loads the policy. Ranks that learn also connect through `store`, and shard it."""
 
 
 class TrainingCalls(PolicyCalls, Protocol):

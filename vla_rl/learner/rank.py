@@ -4,6 +4,7 @@ import torch
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.checkpoints.opening import reopen_checkpoint
+from vla_rl.checkpoints.placing import place
 from vla_rl.episode import Busy
 from vla_rl.errors import InputError
 from vla_rl.learner.compiling import CompiledBlocks
@@ -84,7 +85,7 @@ class Rank(RolloutWorker, PolicyCalls):
         self, policy: Policy, origin: Checkpoint, weights: StartingWeights, store: Store, ranks_per_node: int
     ) -> Changes:
         """Puts the weights on the device. Returns the settings that it chose for that."""
-        policy.place(self._device, self._config.precision)
+        place(policy, self._device, self._config.precision)
         return {}
 
     def _compile(self, blocks: CompiledBlocks) -> str | None:

@@ -1,4 +1,4 @@
-"""The limits of our cgroups, v1 or v2. Any ancestor may hold the tightest: SLURM nests job, step and task."""
+"""The limits of our cgroups, v1 or v2. Any ancestor may hold the tightest: SLURM nests several."""
 
 import re
 from collections.abc import Iterator

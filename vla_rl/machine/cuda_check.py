@@ -10,14 +10,14 @@ from vla_rl.utils.checks import Check, Finding
 
 
 def check_cuda(most: int | None = None) -> Finding:
-    """For the first `most` GPUs of the mask, which are those that the ranks get.
+    """For the first `most` visible GPUs, which are those that the ranks get.
 
     The versions alone can be too strict: a container may bring NVIDIA's forward compatibility package, or a torch with
     more kernels. So a mismatch counts only if torch then fails, in a process of its own.
     """
     if not (count := count_gpus() if most is None else min(most, count_gpus())):
         return Finding("ok", "No GPU is used, so any build of torch will do.")
-    present, visible = list_gpus(), {card.uuid for card in read_cards(count)}
+    present, visible = list_gpus(), {gpu.uuid for gpu in read_cards(count)}
     gpus = [gpu for gpu in present if gpu.uuid in visible] or present  # `read_cards` leaves out MIG slices
     if (build := installed_build()) is None or not gpus:
         return Finding("warning", "The versions of torch and the NVIDIA driver cannot be read.")

@@ -1,14 +1,14 @@
-"""The GPUs in this process's mask, as nvidia-smi tells of them. Nothing here calls CUDA."""
+"""The GPUs that CUDA_VISIBLE_DEVICES shows this process, as nvidia-smi reports them. Nothing here calls CUDA."""
 
 import itertools
 import os
 import subprocess
 from typing import NamedTuple
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
-class Card(NamedTuple):
+class VisibleGpu(NamedTuple):
     number: str
     uuid: str
     name: str
@@ -20,12 +20,12 @@ def count_gpus() -> int:
     return len(_visible(sum(line.startswith("GPU ") for line in _nvidia_smi("-L"))))
 
 
-def read_cards(most: int | None = None) -> list[Card]:
-    """The first `most` of the mask. MIG slices, and cards that do not report their memory, are left out."""
+def read_cards(most: int | None = None) -> list[VisibleGpu]:
+    """The first `most` visible ones. MIG slices, and GPUs that do not report their memory, are left out."""
     lines = _nvidia_smi("--query-gpu=index,uuid,memory.used,memory.free,name", "--format=csv,noheader,nounits")
     rows = [row for line in lines if len(row := line.split(", ", 4)) == 5]
     return [
-        Card(number, uuid, name, int(used) << 20, int(free) << 20)
+        VisibleGpu(number, uuid, name, int(used) << 20, int(free) << 20)
         for entry in _visible(len(rows))[:most]
         for number, uuid, used, free, name in rows
         if (entry == number or uuid.startswith(entry)) and used.isdecimal() and free.isdecimal()
@@ -37,17 +37,17 @@ def _visible(present: int) -> list[str]:
     if mask is None or not present:
         return [str(number) for number in range(present)]
 
-    def is_card(entry: str) -> bool:
+    def is_valid(entry: str) -> bool:
         return int(entry) < present if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
 
     # CUDA ignores the mask from its first invalid entry on.
-    return list(itertools.takewhile(is_card, map(str.strip, mask.split(","))))
+    return list(itertools.takewhile(is_valid, map(str.strip, mask.split(","))))
 
 
 def _nvidia_smi(*arguments: str) -> list[str]:
     try:
         done = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=_PATIENCE_SECONDS, check=True
+            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=True
         )
     except (OSError, subprocess.SubprocessError):
         return []

@@ -10,8 +10,8 @@ from vla_rl.machine.gpus import count_gpus
 from vla_rl.machine.host import Machine
 from vla_rl.machine.placement import Node
 
-_MOST_ACTORS = 32  # of a rank, by default
-ENOUGH_ACTORS = 8  # more gain less, so a rank gets them only where its memory is known to hold them
+_MOST_ACTORS = 32  # per rank, by default
+ENOUGH_ACTORS = 8  # further actors gain less, so a rank gets them only if its memory is known to suffice
 _CPU_RANKS_ALWAYS_ALLOWED = 4  # so that a laptop can try sharding
 
 
@@ -21,12 +21,12 @@ class Hardware:
     gpus: int
     is_cluster: bool = False
     machine: Machine | None = None  # its limits, if it is this machine
-    cores_apart: int = 0  # those of a cluster's nodes without GPUs, if it has others
+    cpu_node_cores: int = 0  # on a GPU cluster's nodes that have no GPU
 
     @classmethod
     def of_cluster(cls, nodes: Sequence[Node]) -> "Hardware":
         cores, gpus = sum(node.cores for node in nodes), sum(node.gpus for node in nodes)
-        return cls(cores, gpus, True, cores_apart=sum(node.cores for node in nodes if gpus and not node.has_gpus))
+        return cls(cores, gpus, True, cpu_node_cores=sum(node.cores for node in nodes if gpus and not node.has_gpus))
 
     @classmethod
     def of_this_machine(cls) -> "Hardware":
@@ -38,10 +38,10 @@ class Hardware:
 
     def cores_per_rank(self, ranks: int) -> int:
         most = ENOUGH_ACTORS if self.is_cluster else _MOST_ACTORS
-        return min(max((self.cores - self.cores_apart) // ranks, 1), most)
+        return min(max((self.cores - self.cpu_node_cores) // ranks, 1), most)
 
     def plan(self, config: Config, envs_per_actor: int) -> dict[str, Any]:
-        """The settings left to the machine, as dotted keys. Ray would wait for ever on a request that cannot be met."""
+        """The settings that depend on the hardware. Ray would wait for ever on a request that cannot be met."""
         device = self.device(config)
         ranks = config.ranks or (max(self.gpus, 1) if device == "cuda" and not config.in_process else 1)
         where = "free on the Ray cluster" if self.is_cluster else "on this machine"
@@ -56,8 +56,8 @@ class Hardware:
                 "Lower ranks."
             )
         per_actor = config.rollout.envs_per_actor or envs_per_actor
-        if config.ray.env_nodes == "cpu" and self.cores_apart:
-            actors = max(self.cores_apart // ranks, 1)
+        if config.ray.env_nodes == "cpu" and self.cpu_node_cores:
+            actors = max(self.cpu_node_cores // ranks, 1)
         else:
             actors = self.cores_per_rank(ranks)
         return {

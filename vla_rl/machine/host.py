@@ -17,7 +17,7 @@ _SMALLEST_OBJECT_STORE = 80 << 20  # Ray refuses less than 75 MiB
 
 class Allowance(NamedTuple):
     amount: int
-    source: str  # the limit that binds
+    source: str  # the tightest limit
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Machine:
     cores: Allowance
     free_memory: Allowance  # bytes
     threads_left: Allowance | None  # None if nothing limits them
-    open_files: int  # a process; the hard limit, to which Ray raises the soft one
+    open_files: int  # per process: the hard limit, to which Ray raises the soft one
     free_shared_memory: int  # bytes
 
     @classmethod

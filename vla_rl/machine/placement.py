@@ -17,10 +17,10 @@ class Node(NamedTuple):
 
 class Placement(NamedTuple):
     ranks: list[str]  # each rank's node
-    envs: list[str]  # nodes for the env actors to take in turn; none if they run beside their ranks
+    envs: list[str]  # the env actors' nodes, round-robin; none if they run beside their ranks
 
     def envs_of(self, rank: int) -> list[str]:
-        """This rank's share, as the ranks take turns too."""
+        """This rank's share of them, assigned round-robin."""
         turns = -(-len(self.envs) // len(self.ranks))
         return [self.envs[(rank + turn * len(self.ranks)) % len(self.envs)] for turn in range(turns)]
 
@@ -29,11 +29,11 @@ def place(nodes: Sequence[Node], config: ResolvedConfig) -> Placement:
     """On as few nodes as possible. A node's ranks have consecutive numbers, so that shard groups stay within it."""
     on_gpus, most = config.device == "cuda", config.ray.ranks_per_node or config.ranks
 
-    def room(node: Node) -> int:
+    def capacity(node: Node) -> int:
         return min(node.cores, node.gpus if on_gpus else node.cores, most)
 
-    ordered = sorted(nodes, key=lambda node: (-room(node), node.name, node.id))
-    ranks = [node.id for node in ordered for _ in range(room(node))][: config.ranks]
+    ordered = sorted(nodes, key=lambda node: (-capacity(node), node.name, node.id))
+    ranks = [node.id for node in ordered for _ in range(capacity(node))][: config.ranks]
     free = "; ".join(f"{node.name} has {node.cores} cores and {node.gpus} GPUs free" for node in ordered[:8])
     if len(ranks) < config.ranks:
         each = "a GPU and a core" if on_gpus else "a core"

@@ -1,4 +1,4 @@
-"""Estimates a job's memory from its config alone. docs/gpu.md compares the estimate with measurements."""
+"""Estimates a job's memory from its config alone. docs/benchmarks.md compares it with measurements."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""What only the simulator's own Python can tell, which with env.python is another than the driver's."""
+"""Questions for the simulator's own Python interpreter, which env.python may set apart from the driver's."""
 
 import functools
 import json
@@ -66,13 +66,15 @@ def _ask_elsewhere(python: str, settings: str, question: str, download: bool) ->
         raise MachineError(f"env.python={python} is not a program. Name an interpreter, such as VENV/bin/python.")
     arguments = (settings, question, download, _shared_versions())
     deadline = 3600 if download else 120
-    finding = Check("env.python", f"{__name__}:probe", _FIX, arguments, deadline=deadline, python=python).run()
+    finding = Check(
+        "env.python", f"{__name__}:answer_in_child", _FIX, arguments, deadline=deadline, python=python
+    ).run()
     if finding.status != "ok":
         raise MachineError(f"In env.python={python}: {finding}")
     return json.loads(finding.detail)
 
 
-def probe(settings: str, question: str, download: bool, wanted: dict[str, str]) -> Finding:
+def answer_in_child(settings: str, question: str, download: bool, wanted: dict[str, str]) -> Finding:
     """Ray passes pickled objects and code between the two, so these have to agree."""
     for name, found in _shared_versions().items():
         if found != wanted[name]:

@@ -51,7 +51,7 @@ def simulator_packages(suite: type[Suite]) -> list[str]:
 
 
 def source_digest(suite: type[Suite]) -> str | None:
-    """Of its code, whatever its place, comments and layout. None for a built-in suite."""
+    """Of its code, ignoring its path, comments and formatting. None for a built-in suite."""
     own = (tree for file, tree in _read_suite(suite).sources.items() if not _is_built_in(file))
     texts = sorted(map(ast.unparse, own))
     return digest_of(ascii(texts).encode()) if texts else None

@@ -1,4 +1,4 @@
-# A 7B policy on one card of 24 GB, with LoRA. Add it to any recipe: `vla-rl train libero_spatial+1x24gb`.
+# A 7B policy on one GPU of 24 GB, with LoRA. Add it to any recipe: `vla-rl train libero_spatial+1x24gb`.
 model:
   lora_rank: 32
 train:

@@ -1,4 +1,4 @@
-# All weights of a 7B policy on eight cards of 32 GB. Add it to any recipe: `vla-rl train libero_spatial+8x32gb`.
+# Full fine-tuning of a 7B policy on eight GPUs of 32 GB. Add it to any recipe: `vla-rl train libero_spatial+8x32gb`.
 train:
   micro_batch_chunks: auto
 memory:

@@ -1,4 +1,4 @@
-# The shipped policy, from 35% to over 90% in about a minute. docs/benchmarks.md has the reasons.
+# The shipped policy, from 35% to over 90% in about a minute. docs/training.md has the reasons.
 base: tabletop_plain
 rollout:
   temperature: 0.6

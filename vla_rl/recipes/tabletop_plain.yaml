@@ -1,4 +1,4 @@
-# Plain GRPO on the shipped policy, at the best rate that benchmarks/learning.py found.
+# Plain GRPO on the shipped policy, at the best learning rate that benchmarks/learning.py found.
 device: cpu  # the model is too small to gain from a GPU
 rollout:
   temperature: 1.0

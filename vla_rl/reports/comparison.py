@@ -19,7 +19,7 @@ _MOST_LISTED = 20
 
 
 def compare(run_a: Run, run_b: Run) -> dict[str, Any]:
-    """Differences are B minus A. docs/evaluation.md describes the keys."""
+    """Differences are B minus A. docs/outputs.md describes the keys."""
     a, b = _scored(run_a), _scored(run_b)
     if differences := protocol_differences(a, b):
         reasons = "".join(f"  {one_line(spell_difference(key, *pair))}\n" for key, pair in differences.items())

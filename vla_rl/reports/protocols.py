@@ -16,7 +16,7 @@ Differences = dict[str, tuple[Any, Any]]
 SOURCE = "source_sha256"
 _DERIVED = {"name", "departures", "settings", SOURCE, CONTENT}
 _NOT_SIMULATORS = {"python", *PACKAGES}
-# Properties of the policy that results record under a name that is not a config key. The last two are parts of the platform.
+# Properties of the policy that results record, and that are not config keys. The last two belong to the platform.
 _OF_THE_POLICY = {"decoding", "chunk_length", "image_steps"}
 # Earlier releases recorded these only where they were not the default, so their absence means the default.
 _IF_UNUSUAL = {"software_rendering", "eval_starts", "bddl_sha256", "fidelity", "frame_size"}

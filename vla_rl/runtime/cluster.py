@@ -21,11 +21,11 @@ from vla_rl.machine.hardware import Hardware
 from vla_rl.machine.host import object_store_bytes
 from vla_rl.machine.placement import Node
 from vla_rl.runtime.daemons import Daemons
-from vla_rl.runtime.postmortem import NOISE
 from vla_rl.runtime.startup import outliving_the_raylet, starting_node, without_rays_signal_handlers
 from vla_rl.runtime.stopping import signals_held
 from vla_rl.utils.failures import Failure, ProcessFailed
 from vla_rl.utils.lifetime import after_this_process
+from vla_rl.utils.logs import NOISE
 
 # We call and patch private parts of Ray, which any release may change. pyproject.toml has the same range.
 RAY_RELEASES = ("2.61",)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from vla_rl.runtime.postmortem import NATIVE_FRAME, excerpt, read_end
 from vla_rl.utils.failures import Failure, Kind, ProcessFailed
+from vla_rl.utils.logs import NATIVE_FRAME, excerpt, read_end
 
 # The name of each one's log, and a pattern for its command line. Each dies if one before it dies.
 _DAEMONS = {

@@ -24,6 +24,7 @@ from vla_rl.runtime.worker import Launch, P, Worker
 from vla_rl.utils import activity
 from vla_rl.utils.failures import Failure, Kind, ProcessFailed, SimulatorFault
 from vla_rl.utils.lifetime import bind_to_job
+from vla_rl.utils.logs import NOISE, excerpt, read_end
 
 _NODE_SECONDS = 10  # for another node to answer
 _START_SECONDS = 60  # that Ray gets to start a worker, however short its timeout
@@ -110,7 +111,7 @@ class RayWorker(Worker):
             and not self.identity
             and postmortem.workers_dead_at_start(_own_logs()) - self._dead_before
         ):
-            log = postmortem.excerpt(postmortem.read_end(_own_logs() / "raylet.err"))
+            log = excerpt(read_end(_own_logs() / "raylet.err"))
             raise ProcessFailed(self._failure("death", "ended before Ray heard from it", Condition(log=log)))
 
     def hang(self) -> Callable[[], Failure] | None:
@@ -161,13 +162,13 @@ class RayWorker(Worker):
             return self._failure("exception", f"gave up: {error}", condition._replace(log=""))
         # Ray's first line names its own wrapper, and a frame that is noise is dropped with its source line.
         frames = re.split(r'\n(?=  File ")', traceback)[1:]
-        log = "\n".join(frame for frame in frames if frame is frames[-1] or not re.search(postmortem.NOISE, frame))
+        log = "\n".join(frame for frame in frames if frame is frames[-1] or not re.search(NOISE, frame))
         message = str(error).strip().partition("\n")[0][:300]
         cause = f"raised {type(error).__name__}" + (f": {message}" if message else "")
-        return self._failure("exception", cause, condition._replace(log=postmortem.excerpt(log)))
+        return self._failure("exception", cause, condition._replace(log=excerpt(log)))
 
     def _explain_death(self, error: ray.exceptions.RayError) -> Failure:
-        condition, said = self._examine(), postmortem.excerpt(str(error))
+        condition, said = self._examine(), excerpt(str(error))
         if self.identity is None:
             return self._failure("death", "could not be started", Condition(log=said))
         if condition is None:

@@ -1,4 +1,4 @@
-"""What this worker is doing, in a small file that outlasts it. The file's age tells a hang from long work."""
+"""What this worker is doing, in a file that outlives it. The file's age distinguishes a hang from long work."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ class _BeatOnImport:
 
 def keep_in(file: Path) -> None:
     global _file
-    with contextlib.suppress(OSError):  # a full disk costs the details of a report, and not the run
+    with contextlib.suppress(OSError):  # a full disk may cost a report its details, but must not end the run
         _file = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     note("starting")
     sys.meta_path.insert(0, _BeatOnImport())
@@ -39,7 +39,7 @@ def note(phase: str, episode: dict[str, Any] | None = None) -> None:
 
 
 def beat() -> None:
-    """Long work calls this as it gets on."""
+    """A heartbeat: long work calls this whenever it makes progress."""
     if _file is not None:
         os.utime(_file)
 

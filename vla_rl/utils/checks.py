@@ -15,9 +15,9 @@ from typing import IO, Any, Literal, NamedTuple
 
 from vla_rl.errors import InputError, MachineError, RunError
 from vla_rl.utils.lifetime import die_with_parent
+from vla_rl.utils.logs import excerpt
 
 Status = Literal["ok", "warning", "failed", "absent"]
-_LOG_LINES = 20
 # Python would import from the working folder, which may be a checkpoint's.
 _CHILD = "import sys; sys.path[:] = filter(None, sys.path); from vla_rl.utils.checks import serve; serve(*sys.argv[1:])"
 
@@ -35,17 +35,17 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Check:
-    """`probe` is a function, as `module:name`. It returns a `Finding`, or raises `MachineError` for what is absent."""
+    """`probe` names a function as `module:name`, which returns a `Finding` or raises `MachineError` for what is absent."""
 
     name: str
     probe: str
-    fix: str  # for a failure that brings none of its own
-    arguments: tuple[Any, ...] = ()  # as JSON can hold them
+    fix: str  # for a failure that does not name its own fix
+    arguments: tuple[Any, ...] = ()  # JSON values only
     environment: Mapping[str, str] = field(default_factory=dict)
     deadline: float = 120  # seconds; imports from a shared file system are slow
     required: bool = True  # if not, what it checks may be absent
     draws: bool = False  # if so, the doctor keeps the GPU busy meanwhile
-    alarms: Mapping[str, str] = field(default_factory=dict)  # cures, by the text of a failure that is only printed
+    alarms: Mapping[str, str] = field(default_factory=dict)  # text in the output that means failure, and its fix
     python: str | None = None  # the interpreter, if it is not ours
 
     def run(self) -> Finding:
@@ -63,7 +63,7 @@ class Check:
         if finding.status == "absent" and self.required:
             finding = finding._replace(status="failed")
         elif finding.status == "failed":
-            finding = finding._replace(log=_tail(printed))
+            finding = finding._replace(log=excerpt(printed))
         return finding if finding.status == "ok" else finding._replace(fix=finding.fix or self.fix)
 
     def _run_child(self, answer: IO[bytes], output: IO[bytes]) -> str:
@@ -94,11 +94,6 @@ class Check:
             return f"The {self.name} check died of signal {-code} ({signal.strsignal(-code)})."
         answered = code == 0 and os.fstat(answer.fileno()).st_size
         return "" if answered else f"The {self.name} check exited with code {code} and no answer."
-
-
-def _tail(printed: str) -> str:
-    lines = [line for line in printed.splitlines() if line and not line.startswith("Extension modules:")]
-    return "\n".join(lines[-_LOG_LINES:])
 
 
 def serve(parent: str, answer: str, probe: str, arguments: str) -> None:

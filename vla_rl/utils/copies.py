@@ -53,5 +53,5 @@ def from_device(tensors: Sequence[Tensor], build: Callable[..., list[T]]) -> Seq
 
 
 def _unpinned(tensor: Tensor) -> Tensor:
-    """Results are kept for a whole step, and pinned memory is scarce."""
+    """Results are kept for a whole training step, and pinned memory is scarce."""
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)

@@ -1,4 +1,4 @@
-"""A full disk should cost a run some time, and nothing else."""
+"""A full disk should delay a run, and not end it."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The account of a process that failed: who, where, how, and what to try."""
+"""The report on a process that failed: who, where, how, and what to try."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _ORDINARY_NAME = re.compile(
     r"_(FILE|PATH|DIR|SOCK|MODE|TYPE|METHOD|BACKEND|NAME|USER|USERNAME|HOST|LEN|LENGTH)$|BYPASS"
     r"|(NORM|STATS|DATASET|TASK|IMAGE|CAMERA|ACTION|STATE|PUBLIC)_?KEYS?$|(^|_)(MAX|NUM)_.*TOKENS"
 )
-# Secrets that are known by where they stand, or by their form, since a file may hold them and no variable.
+# Secrets that are known by their position or form, since they may come from a file and not from a variable.
 _SECRET_IN_TEXT = re.compile(
     r"(?<=://)[^/\s]+(?=@)|(?:(?<=Bearer )|(?<=Api-Key ))[\w.~+/=-]{16,}|\bhf_[A-Za-z0-9]{30,}"
     r"|(?:(?<=[?&]token=)|(?<=[?&]api_key=)|(?<=[?&]access_token=))[\w.~%+/=-]+"
@@ -30,8 +30,8 @@ _SHORTEST_SECRET = 6  # shorter values are switches, such as USE_AUTH=false
 class Failure:
     process: str  # "rank 1"
     kind: Kind
-    cause: str  # goes on from `process`: "was killed by SIGSEGV"
-    phase: str  # goes on from "while": "updating the weights"
+    cause: str  # completes a sentence after `process`: "was killed by SIGSEGV"
+    phase: str  # follows "while": "updating the weights"
     node: str = ""
     pid: int | None = None
     episode: dict[str, Any] | None = None  # id, split, task, name, trial
@@ -68,11 +68,11 @@ class ProcessFailed(RunError):
 
 
 class RankLost(ProcessFailed):
-    """A rank died, hung or lost the others. New ranks may well get further."""
+    """A rank died, hung or lost the others. Restarting the ranks may help."""
 
 
 class SimulatorBroken(ProcessFailed):
-    """Replacing an env actor does not help. The ranks are sound, and can still save."""
+    """Replacing an env actor does not help. The ranks still work, and can still save."""
 
 
 class SimulatorFault(Exception):

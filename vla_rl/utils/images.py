@@ -1,7 +1,7 @@
-"""From a camera frame to the picture a policy reads.
+"""From a camera frame to the image that a policy reads.
 
 OpenVLA was trained on images that went through TensorFlow, and small differences cost success. These
-steps follow TensorFlow's arithmetic in numpy, so that env actors need neither it nor torch.
+transforms follow TensorFlow's arithmetic in numpy, so that env actors need neither it nor torch.
 """
 
 import functools
@@ -18,7 +18,7 @@ CROP_MARGIN = float(1 - _CROP_SIDE)
 
 
 def jpeg_round_trip(image: np.ndarray) -> np.ndarray:
-    """The loss of having been stored in a data set. TensorFlow decodes with the fast DCT; Pillow cannot."""
+    """The compression loss of images in a data set. TensorFlow decodes with the fast DCT; Pillow cannot."""
     encoded = io.BytesIO()
     Image.fromarray(image).save(encoded, "JPEG", quality=95, subsampling="4:2:0")
     return simplejpeg.decode_jpeg(encoded.getvalue(), fastdct=True, fastupsample=False)

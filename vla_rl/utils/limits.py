@@ -7,7 +7,7 @@ from vla_rl.errors import InputError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
-YAML_BYTES = 256 * KIB  # also with every alias written out
+YAML_BYTES = 256 * KIB  # also with every alias expanded
 JSON_BYTES = 32 * MIB
 BDDL_BYTES = 256 * KIB
 NESTING = 32  # levels of YAML, JSON or BDDL

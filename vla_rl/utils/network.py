@@ -5,14 +5,14 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 @functools.cache
 def answers(url: str) -> bool:
-    """A compute node's firewall often drops packets without a word, and the clients would wait for minutes."""
+    """A compute node's firewall often drops packets silently, and the clients would wait for minutes."""
     try:
-        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=_PATIENCE_SECONDS).close()
+        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=_TIMEOUT_SECONDS).close()
     except urllib.error.HTTPError:
         return True
     except (OSError, ValueError):

@@ -1,11 +1,11 @@
-"""Intervals, all at 95%, and tests."""
+"""Confidence intervals, all at 95%, and significance tests."""
 
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, stdev
 
 _CONFIDENCE = 0.95
-LEVEL = 0.05  # of the tests
+LEVEL = 0.05  # the significance level
 
 
 def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
@@ -17,9 +17,9 @@ def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
 
 
 def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
-    """For the difference of two rates on the same episodes: Bonett and Price's adjusted Wald interval (2012).
+    """For the difference of two success rates on the same episodes: Bonett and Price's adjusted Wald interval (2012).
 
-    One imagined flip each way keeps it honest where there are few or none, and the plain one shrinks to a point.
+    It adds one pseudo-count each way. With few changed outcomes, the plain interval would shrink to a point.
     """
     up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
     half = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2) * math.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
@@ -27,7 +27,7 @@ def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
 
 
 def mcnemar(gained: int, lost: int) -> float:
-    """The exact two-sided p: the chance of flips at least so lopsided, if each went either way by a fair coin."""
+    """McNemar's exact two-sided p-value, from the numbers of episodes whose outcome changed each way."""
     flips = gained + lost
     if abs(gained - lost) <= 1:
         return 1.0
@@ -37,7 +37,7 @@ def mcnemar(gained: int, lost: int) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Corrected, so that the chance of any false finding among them all stays at the level."""
+    """Holm's correction for multiple comparisons, which controls the family-wise error rate."""
     corrected, highest = [0.0] * len(p_values), 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         corrected[index] = highest = max(highest, min(p_values[index] * (len(p_values) - rank), 1.0))
@@ -45,7 +45,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def margin_of_mean(values: Sequence[float]) -> float:
-    """Half of Student's interval, for two values or more."""
+    """Half the width of Student's t interval, for two values or more."""
     return _student_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
 
 

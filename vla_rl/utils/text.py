@@ -38,7 +38,7 @@ def percent(share: float, digits: int = 1) -> str:
 
 
 def points(difference: float) -> str:
-    """A difference between two rates, in percentage points."""
+    """A difference between two success rates, in percentage points."""
     return f"{round(100 * difference, 1) + 0.0:+.1f}"  # adding 0.0 turns -0.0 into 0.0
 
 

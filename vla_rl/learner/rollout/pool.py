@@ -19,8 +19,8 @@ from vla_rl.utils.failures import Failure, ProcessFailed, SimulatorBroken
 _BAD_SCENES_IN_A_ROW = 3  # times faults.attempts; beyond that, the simulator is at fault and not the scenes
 _ADVICE = {
     "exception": "`vla-rl check RECIPE` runs the suite's envs without Ray.",
-    "death": "`vla-rl doctor RECIPE` tries the renderer. If memory ran out, lower rollout.envs_per_rank.",
-    "hang": "If the simulator is only slow, raise faults.env_timeout. `vla-rl doctor RECIPE` tries the renderer.",
+    "death": "`vla-rl doctor RECIPE` tests the renderer. If memory ran out, lower rollout.envs_per_rank.",
+    "hang": "If the simulator is only slow, raise faults.env_timeout. `vla-rl doctor RECIPE` tests the renderer.",
     "nan": "Check the scene for objects that overlap, and the actions' scale (model.unnorm_key).",
     "leak": "If it needs that much, raise faults.env_growth_gib.",
 }
