@@ -112,7 +112,7 @@ def test_a_gpu_that_others_hold_is_named_if_a_rank_would_get_it(plan, tmp_path, 
 def test_libero_renders_a_frame_first_unless_it_runs_elsewhere(plan, libero, tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
     monkeypatch.setenv("__EGL_VENDOR_LIBRARY_DIRS", str(tmp_path))  # libEGL without a driver
-    with pytest.raises(MachineError, match=r"Cannot draw with egl.*apt-get install libegl1"):
+    with pytest.raises(MachineError, match=r"Cannot render with egl.*apt-get install libegl1"):
         plan(f"model.path={tiny_checkpoint}", recipe="libero_spatial")
     config = load_config("libero_spatial", [f"model.path={tiny_checkpoint}", f"output_dir={tmp_path / 'run'}"])
     joined = plan_job(config, TRAIN, Hardware(4, 0, is_cluster=True))

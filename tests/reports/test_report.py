@@ -146,7 +146,7 @@ def test_the_command_writes_over_nothing_but_a_report(make_run, command, refusal
     for _ in range(2):
         command("report", "x/run", "y/run")
     assert "x/run and y/run were scored under different protocols" in (tmp_path / "report.html").read_text()
-    assert "is no report" in refusal("report", "x/run", "-o", "x/run/results.json")
+    assert "is not a vla-rl report" in refusal("report", "x/run", "-o", "x/run/results.json")
     assert "Cannot write" in refusal("report", "x/run", "-o", "report.html/page.html")
     assert "is no run folder" in refusal("report", "x") and "from 0" in refusal("report", "x/run", "--video-mib=nan")
 

@@ -23,9 +23,9 @@ class MemorySettings(Settings):
     activation_checkpointing: roles.Operation[bool] = False
     """Recompute each block's activations in the backward pass instead of storing them (gradient checkpointing)."""
     offload: roles.Operation[Literal["none", "optimizer", "all"]] = "none"
-    """What is offloaded to host memory: none, optimizer (Adam's moments) or all (float32 weights and gradients too)."""
+    """Offloaded to host memory: none, optimizer (Adam's moments) or all (float32 weights and gradients too)."""
     shard_group: roles.Operation[PositiveInt | None] = None
-    """Ranks over which one copy of the weights and of Adam's state is sharded (HSDP). Default: one node's, if it fits."""
+    """Ranks that shard one copy of the weights and of Adam's state (HSDP). Default: one node's, if that fits."""
     zero_stage: roles.Operation[Annotated[int, Field(ge=1, le=3)] | None] = None
     """ZeRO stage: 1 shards Adam's state, 2 also gradients, 3 also weights. Default: the lowest stage that fits."""
     trajectory_gib: roles.Operation[NonNegativeFloat | None] = None

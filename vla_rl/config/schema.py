@@ -52,7 +52,7 @@ class TrainSettings(Settings):
     epochs: roles.Length[PositiveInt | None] = None
     """Stop earlier, once each training scene has been rolled out this many times. Default: no limit."""
     protocol: roles.Operation[Literal["held_out", "simplevla", "rlinf"]] = "held_out"
-    """held_out keeps the scored scenes out of training. simplevla and rlinf train and validate on them, as published."""
+    """held_out keeps the scored scenes out of training. simplevla and rlinf train and validate on them."""
     tasks: roles.TrainingScenes[Tasks | None] = None
     """Tasks to train on, by index from 0 or by name, such as [0,3]. Default: all."""
     groups: roles.RL[Annotated[int, Field(gt=0, le=10_000)]] = 64
@@ -62,7 +62,7 @@ class TrainSettings(Settings):
     minibatch_episodes: roles.RL[PositiveInt] = 128
     """Episodes per optimiser step, over all ranks."""
     micro_batch_chunks: roles.Operation[MicroBatchChunks] = 8
-    """Chunks per forward and backward pass on each rank, or auto to measure it. Changes memory use, not the gradient."""
+    """Chunks per forward and backward pass on each rank, or auto to measure it. It does not change the gradient."""
     lr: roles.RL[PositiveFloat] = 5e-6
     """AdamW's learning rate. With LoRA the default is 1e-4."""
     warmup_steps: roles.RL[NonNegativeInt] = 0
@@ -87,7 +87,7 @@ class TrainSettings(Settings):
 
 class EvalSettings(Settings):
     protocol: roles.Operation[str | None] = None
-    """Published evaluation protocol (horizon and so on), such as simplevla. Default: that of the checkpoint's preset."""
+    """Published evaluation protocol (horizon and so on), such as simplevla. Default: from the checkpoint's preset."""
     tasks: roles.Eval[Tasks | None] = None
     """Tasks to score, by index from 0 or by name, such as [0,3]. Default: all."""
     trials: roles.Eval[Annotated[int, Field(gt=0, le=100_000)]] = 50
@@ -101,7 +101,7 @@ class EvalSettings(Settings):
     at_start: roles.Operation[bool] = True
     """Validate before the first training step."""
     training_scenes: roles.Eval[bool] = False
-    """Also score as many training scenes in every evaluation, even with --val-only, and report the mean of both."""
+    """Also score as many training scenes in every evaluation, even with --val-only, and report the mean."""
     videos: roles.Operation[NonNegativeInt] = 0
     """Videos recorded per task. Training records them in its first and last validation."""
 
@@ -118,7 +118,7 @@ class SftSettings(Settings):
     pad_chunks: roles.Demos[bool] = False
     """Also train on the last timesteps of each demonstration, padding their chunks by repeating the last action."""
     statistics: roles.Demos[Literal["auto", "demos", "checkpoint"]] = "auto"
-    """Source of the normalisation statistics. auto uses the checkpoint's if they fit this robot, and else the demos'."""
+    """Normalisation statistics: demos, checkpoint, or auto for the checkpoint's only if they are this robot's."""
     loaders: roles.Operation[Annotated[int, Field(gt=0, le=256)] | None] = None
     """Data loader processes per rank. Default: one per spare CPU core, at most 4."""
     steps: roles.SFT[PositiveInt] = 2000

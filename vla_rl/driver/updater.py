@@ -13,7 +13,7 @@ _SHARE_OF_TIMEOUT = 0.4  # of faults.stop_timeout, to finish an update. The save
 
 
 class Updater:
-    """After a signal, an update that is nearly over is finished. Any other is dropped, and the previous step is kept."""
+    """After a signal, an update that is nearly over is finished. Any other is dropped in favour of the last step."""
 
     def __init__(self, job: PolicyJob, saver: Saver) -> None:
         self._job, self._saver = job, saver

@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Check:
-    """`probe` names a function as `module:name`, which returns a `Finding` or raises `MachineError` for what is absent."""
+    """`probe` is a function, as `module:name`. It returns a `Finding`, or raises `MachineError` for what is absent."""
 
     name: str
     probe: str
