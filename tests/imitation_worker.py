@@ -16,20 +16,17 @@ from vla_rl.policy import Decision, Policy
 
 
 class NoisyPolicy(Policy):
-    @torch.no_grad()
-    def act(self, observations, rngs=None, temperature=1.0):
+    def act(self, observations, rngs, sampling):
         return [Decision(chunk, None, chunk) for chunk in self._chunks(observations).numpy()]
 
-    def imitation_loss(self, observations, actions, smoothing):
-        return (self._chunks(observations) - torch.tensor(actions).float()).abs().mean((1, 2))
+    def imitation_loss(self, observations, actions, rngs, smoothing):
+        self.noise += [rng.random() for rng in rngs]
+        return (self._chunks(observations) - self.tensor(actions)).abs().mean((1, 2))
 
-    def fsdp_units(self):
-        return []
-
-    evaluate = save_small_files = None
+    evaluate = None
 
     def _chunks(self, observations):
-        return self.module(torch.tensor(np.stack([seen.proprio for seen in observations])).float()).view(-1, 4, 4)
+        return self.module(self.tensor([seen.proprio for seen in observations])).view(-1, 4, 4)
 
 
 def run_case(case, device):
@@ -37,15 +34,18 @@ def run_case(case, device):
     checkpoint = open_checkpoint(config.model)
     torch.manual_seed(0)
     noisy = NoisyPolicy(nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(0.5)), checkpoint)
+    noisy.noise = []
     policy = checkpoint.load() if case.get("built in") else noisy
     torch.manual_seed(case.get("earlier noise", 0))
     sharded = ShardedPolicy(policy, device, "float32")
     learner, modes = Imitation(sharded, config), []
     policy.module.register_forward_pre_hook(lambda module, _: modes.append(module.training))
-    states = np.random.default_rng(dist.get_rank()).normal(3, 1, (4, 4))
+    states = np.random.default_rng(dist.get_rank()).normal(3, 1, (8 // dist.get_world_size(), 4))
     examples = [(Observation(policy.blank_observation().images, state, "pick"), np.zeros((4, 4))) for state in states]
 
     found = {"loss": learner(case.get("step", 2), examples), "beta1": learner.optimizer.param_groups[0]["betas"][0]}
+    found["noise"] = [None] * dist.get_world_size()
+    dist.all_gather_object(found["noise"], noisy.noise)
     found["held out"] = [learner.loss(examples), learner.loss(examples)]
     found["modes"], found["means"] = modes, [None] * dist.get_world_size()
     dist.all_gather_object(found["means"], noisy.module[1].running_mean.tolist())

@@ -1,4 +1,4 @@
-"""What each rank of tests/model/test_levers.py does."""
+"""What each rank of tests/model/test_memory_options.py does."""
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from vla_rl.learner.rollout.records import RecordStore, Spilled
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.update import Update
 from vla_rl.platforms import Observation
+from vla_rl.sampling import Sampling
 
 offload._BATCH_NUMBERS = 50_000  # so that a tiny model's step has several parts too
 
@@ -39,7 +40,9 @@ def own_episodes(policy, step, store):
     episodes = []
     for i in range(dist.get_rank(), 3, dist.get_world_size()):
         rng = np.random.default_rng([step, i])
-        decisions = policy.act(observations(policy.platform, [step, i], i + 1), [rng] * (i + 1), 1.6)
+        decisions = policy.decide(
+            observations(policy.platform, [step, i], i + 1), [rng] * (i + 1), Sampling(temperature=1.6)
+        )
         chunks = [Chunk(store.keep(i, d.record), d.logprobs, 0.0, policy.platform.chunk_length) for d in decisions]
         episodes.append((Trajectory(None, chunks), [1.0, -0.7, 0.4][i]))
     return episodes
@@ -57,8 +60,8 @@ def run_case(case, device):
         on_host = config.memory.offload != "none"
         restore_optimizer(learner.optimizer, policy.module, checkpoint.folder / "resume", on_host)
     if case.get("probe"):
-        last_has_no_room = (dist.get_rank() == dist.get_world_size() - 1) << 60
-        found["probed"] = [probe_micro_batch(sharded, reserved, 6) for reserved in (0, last_has_no_room)]
+        last_has_no_memory = (dist.get_rank() == dist.get_world_size() - 1) << 60
+        found["probed"] = [probe_micro_batch(sharded, reserved, 6) for reserved in (0, last_has_no_memory)]
 
     def counter(name):
         return lambda *_: found.update({name: found[name] + torch.is_grad_enabled()})
@@ -76,14 +79,14 @@ def run_case(case, device):
         found["measures"] = learner([episodes])
 
     sharded.gather()
-    decisions = policy.act(observations(policy.platform, 9, 2))
+    decisions = policy.decide(observations(policy.platform, 9, 2))
     found["records"], found["acted"] = [d.record for d in decisions], np.stack([d.logprobs for d in decisions])
     sharded.reshard()
     with torch.no_grad():
-        if sharded.has_adapter:
-            with sharded.without_adapter():
-                found["without adapter"] = sharded.evaluate(found["records"], 1.0)[0].cpu()
-        found["logprobs"] = sharded.evaluate(found["records"], 1.0)[0].cpu()
+        if sharded.adapter:
+            with sharded.adapter.switched_off():
+                found["without adapter"] = policy.evaluate(found["records"], Sampling()).logprobs.cpu()
+        found["logprobs"] = policy.evaluate(found["records"], Sampling()).logprobs.cpu()
     sharded.reshard()
     named = {name: weight.detach() for name, weight in policy.module.named_parameters()}
     found["sharded"] = {name: w.to_local().numel() for name, w in named.items() if isinstance(w, DTensor)}
@@ -92,9 +95,7 @@ def run_case(case, device):
         (folder / "resume").mkdir(parents=True, exist_ok=True)
         assert not sharded.save(folder, learner.optimizer).error
         if dist.get_rank() == 0:  # as the driver does
-            checkpoint.write_record(
-                folder, {}, checkpoint.as_base(checkpoint.sha256()) if sharded.has_adapter else None
-            )
+            checkpoint.write_record(folder, {}, checkpoint.as_base(checkpoint.sha256()) if sharded.adapter else None)
         dist.barrier()
     return found
 

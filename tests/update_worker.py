@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from ranks_worker import serve
 
+from vla_rl.algorithms.advantages import Estimates, broadcast
 from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.recipe import config_from
 from vla_rl.errors import InputError, RunError
@@ -24,7 +26,7 @@ def on_every_rank(value):
     return values
 
 
-def spoil(update, sharded, sound, rank):
+def inject_nan(update, sharded, healthy, rank):
     """Updates in which one of rank 0's advantages may be NaN: (steps skipped or the error, whether anything moved)."""
 
     def state():
@@ -33,10 +35,10 @@ def spoil(update, sharded, sound, rank):
             t.detach().to_local().clone() if hasattr(t, "to_local") else t.clone() for t in sharded.parameters + adam
         ]
 
-    spoilt = [(sound[0][0], math.nan), *sound[1:]] if rank == 0 else sound
-    update([sound])
+    with_nan = [(healthy[0][0], math.nan), *healthy[1:]] if rank == 0 else healthy
+    update([healthy])
     seen = []
-    for minibatches in ([spoilt], [sound], [spoilt] * 4, [spoilt]):
+    for minibatches in ([with_nan], [healthy], [with_nan] * 4, [with_nan]):
         before = state()
         try:
             result = update(minibatches)["skipped"]
@@ -62,8 +64,14 @@ def run_out_of_memory(policy, passes, most):
 
 def count_passes(policy):
     evaluate, passes = policy.evaluate, []
-    policy.evaluate = lambda records, temperature: (passes.append(len(records)), evaluate(records, temperature))[1]
+    policy.evaluate = lambda records, sampling: (passes.append(len(records)), evaluate(records, sampling))[1]
     return passes
+
+
+def alternating(trajectory, advantage):
+    """An estimator whose advantage differs from chunk to chunk."""
+    same, returns = broadcast(trajectory, advantage)
+    return Estimates(same * (-0.5) ** np.arange(len(same)), returns)
 
 
 def run_case(case, device):
@@ -71,7 +79,9 @@ def run_case(case, device):
     config = config_from({"env.suite": "tabletop", "precision": "float32"} | case["settings"])
     sharded = ShardedPolicy(open_checkpoint(config.model).load(), device, config.precision, config.memory)
     first = config.model.model_copy(update={"path": case.get("first", config.model.path)})
-    update = Update(sharded, config, open_checkpoint(first))
+    update = Update(
+        sharded, config, open_checkpoint(first), estimator=alternating if case.get("per_chunk") else broadcast
+    )
     module, passes = sharded.policy.module, count_passes(sharded.policy)
     if "memory_for" in case and rank == 0:
         run_out_of_memory(sharded.policy, passes, case["memory_for"])
@@ -82,24 +92,24 @@ def run_case(case, device):
     # As in a rollout: gathered, and rank 0 alone acts.
     sharded.gather()
     if rank == 0:
-        sharded.policy.act([sharded.filler.record.observation])
-    if case.get("spoil"):
-        return on_every_rank(spoil(update, sharded, owned[0], rank))
+        sharded.policy.decide([sharded.filler.record.observation])
+    if case.get("inject_nan"):
+        return on_every_rank(inject_nan(update, sharded, owned[0], rank))
     if case.get("refused"):
         with pytest.raises(InputError) as refusal:
             update(owned)
         return on_every_rank(str(refusal.value))
     if case.get("step"):
-        measures = update(owned, case.get("steps_done", 0))
+        metrics = update(owned, case.get("steps_done", 0))
         tensors = dict(module.named_parameters())
     else:
-        shares = [update.share(minibatch) for minibatch in owned]
-        finish(update.prepare(shares))
-        measures = finish(update.accumulate(shares[0]))
+        batches = [update.distribute(minibatch) for minibatch in owned]
+        finish(update.prepare(batches))
+        metrics = finish(update.accumulate(batches[0]))
         sharded.reshard()
         tensors = {name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad}
-    measures |= {"passes": on_every_rank(passes)}
-    return measures, {name: tensor.detach().full_tensor().cpu() for name, tensor in tensors.items()}
+    metrics |= {"passes": on_every_rank(passes)}
+    return metrics, {name: tensor.detach().full_tensor().cpu() for name, tensor in tensors.items()}
 
 
 if __name__ == "__main__":

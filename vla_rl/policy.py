@@ -142,12 +142,6 @@ class Policy(ABC):
 
         place(self, device, precision)
 
-    @property
-    def merged_updates(self) -> Any:
-        from vla_rl.checkpoints.merged_lora import read_updates
-
-        return read_updates(self)
-
     def predict(
         self,
         images: Any,

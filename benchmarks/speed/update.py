@@ -84,7 +84,7 @@ class Peer:
         self._sharded.gather()
         with torch.no_grad():
             old = [run(batch)[0] if extra_passes else batch["sampled"] for batch in self._batches]
-        with self._sharded.summing_alone() as gradients:
+        with self._sharded.accumulating_locally() as gradients:
             for batch, old_logprobs in zip(self._batches, old, strict=True):
                 ratio = (run(batch)[0] - old_logprobs).exp()
                 clipped = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)

@@ -79,7 +79,7 @@ class OpenVLA(VisionLanguageModel, GenerationMixin):
         rngs: Sequence[np.random.Generator] | None = None,
         **options: Any,
     ) -> Any:
-        """Decodes a whole chunk, whatever tokens come up. Row i draws its noise from `rngs[i]`.
+        """Decodes a whole chunk, whichever tokens are sampled. Row i takes its noise from `rngs[i]`.
 
         The library would sample from torch's global generator. So it decodes greedily, from scores with Gumbel noise.
         """

@@ -76,7 +76,7 @@ class VisionLanguageModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls: type[Model], path: str | os.PathLike[str], **settings: Any) -> Model:  # type: ignore[override]
-        """Takes the arguments of `vla_rl.load_policy`. Transformers' own loader would miss the side files."""
+        """Takes the arguments of `vla_rl.load_policy`. Transformers' own loader would miss the head checkpoints."""
         from vla_rl import load_policy
 
         model = load_policy(path, **{"kind": cls.kind, **settings}).module
@@ -91,7 +91,7 @@ class VisionLanguageModel(PreTrainedModel):
         proprio: Tensor | None,
         features: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """BOS, patches, proprio, padding, the rest of the prompt. And apart from those, STOP.
+        """BOS, patches, proprio, padding, the rest of the prompt. The embedding of STOP is returned separately.
 
         `input_ids` are the prompts, from BOS to the closing space, padded on the left. `features` are the vision
         backbone's, in place of `pixel_values`.
@@ -171,9 +171,9 @@ class OpenVLAOFT(VisionLanguageModel):
         check_padding: bool = True,
         **options: Any,
     ) -> Tensor | GeneratedChunk:
-        """Decodes a chunk in one pass, so ranks need not keep in step. Processors see only the action bins.
+        """Decodes a chunk in one pass, so ranks need not wait for each other. Processors see only the action bins.
 
-        Row i draws its noise from `rngs[i]`, which makes a sample independent of its batch. `check_padding`
+        Row i takes its noise from `rngs[i]`, which makes a sample independent of its batch. `check_padding`
         makes the host wait for the device.
         """
         if self.action_head is not None:

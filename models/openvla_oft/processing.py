@@ -68,8 +68,9 @@ class Processor:
 
 
 def distinct(observations: Sequence[Observation]) -> tuple[list[int], list[int]]:
-    """The indices of those to compute, and for each observation its row among them. A group starts with equal ones.
+    """The indices of the distinct observations, and each observation's row among them.
 
+    A group's episodes start with equal observations, which a rank that holds several of them computes once.
     One object given twice is computed twice: that is how a caller measures a batch's memory or speed.
     """
     kept: list[int] = []

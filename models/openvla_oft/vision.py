@@ -12,7 +12,7 @@ from .configuration import OpenVLAOFTConfig
 
 
 class LayerScale(nn.Module):
-    """timm's, but for the name of its parameter."""
+    """timm's, except for the name of its parameter."""
 
     def __init__(self, gamma: nn.Parameter) -> None:
         super().__init__()

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from helpers import golden
-from vla_rl.algorithms.advantages import grpo_advantages, passes_filter, rloo_advantages
-from vla_rl.algorithms.losses import clipped_loss, kl_estimate, weighted_sum
+from vla_rl.algorithms.advantages import broadcast, grpo_advantages, passes_filter, rloo_advantages
+from vla_rl.algorithms.losses import clipped_loss, kl_estimate, log_ratios, weighted_sum
 from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.driver.results import wilson_interval
+from vla_rl.episode import Chunk, Trajectory
 
 
 def by_group(rewards, groups):
@@ -40,7 +41,7 @@ def test_golden_loss_and_gradient(averaging):
     weights = 1 / (finish * 20) if averaging == "loss_as_trained" else torch.ones(20) / finish.sum()
     advantages = torch.tensor(by_group(setup["success"], setup["group"])).float().repeat_interleave(4)
 
-    losses, clipped = clipped_loss(new.requires_grad_(), old, advantages, 0.2, 0.28)
+    losses, clipped = clipped_loss(new.requires_grad_() - old, advantages, 0.2, 0.28)
     measures = [weighted_sum(values, steps, weights.repeat_interleave(4)) for values in (losses, clipped, old - new)]
     assert_allclose([m.item() for m in measures], [expected[key] for key in ("loss", "clipfrac", "ppo_kl")], atol=1e-5)
     measures[0].backward()
@@ -61,9 +62,35 @@ def test_advantages_sum_to_zero_keep_the_order_and_ignore_the_rewards_scale(rewa
 )
 def test_the_clip_stops_only_moves_that_went_far_enough(ratio, advantage, learns):
     new = torch.tensor([[ratio]], dtype=torch.float32).log().requires_grad_()
-    loss, clipped = clipped_loss(new, torch.zeros(1, 1), torch.tensor([advantage]), 0.2, 0.28)
+    loss, clipped = clipped_loss(new, torch.tensor([advantage]), 0.2, 0.28)
     loss.sum().backward()
     assert (new.grad.item() != 0) == learns == (not clipped.item())
+
+
+@pytest.mark.parametrize("per", ["number", "action", "chunk"])
+@pytest.mark.parametrize("numbers", [(), (3,), (2, 2)])
+def test_each_ratio_gives_the_loss_and_gradient_of_a_loop_over_the_executed_actions(per, numbers):
+    new = 0.3 * torch.randn(4, 5, *numbers, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    steps, advantages = torch.tensor([5, 2, 1, 4]), torch.tensor([1.0, -0.5, 2.0, -1.0])
+    weights, expected = torch.tensor([0.1, 0.2, 0.3, 0.4]), 0
+    for chunk, count, advantage, weight in zip(new.requires_grad_(), steps, advantages, weights, strict=True):
+        for action in chunk[:count]:
+            ratio = {"number": action, "action": action.sum(), "chunk": chunk[:count].sum()}[per].exp()
+            expected = expected - weight * torch.minimum(advantage * ratio, advantage * ratio.clamp(0.8, 1.28)).mean()
+
+    losses, _ = clipped_loss(log_ratios(new, torch.zeros_like(new), steps, per), advantages, 0.2, 0.28)
+    found = weighted_sum(losses, steps, weights)
+    assert found.item() == pytest.approx(expected.item(), abs=1e-6)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, new) for loss in (found, expected)), atol=1e-6, rtol=0)
+
+
+def test_the_ratio_of_a_long_chunk_stays_finite():
+    assert log_ratios(torch.ones(1, 50, 14), torch.zeros(1, 50, 14), torch.tensor([50]), "chunk").exp().isfinite().all()
+
+
+def test_grpo_gives_each_chunk_its_episodes_advantage_and_the_reward_that_follows():
+    advantages, returns = broadcast(Trajectory(None, [Chunk(None, None, reward, 4) for reward in (1, 0, 2)]), -0.5)
+    assert (advantages.tolist(), returns.tolist()) == ([-0.5] * 3, [3, 2, 2])
 
 
 def test_golden_rloo_and_kl():
@@ -76,7 +103,7 @@ def test_golden_rloo_and_kl():
 
 
 @given(st.lists(st.floats(-5, 5), min_size=2, max_size=16))
-def test_each_baseline_with_and_without_the_deviation(rewards):
+def test_each_baseline_with_and_without_the_standard_deviation(rewards):
     others = [np.mean(rewards[:i] + rewards[i + 1 :]) for i in range(len(rewards))]
     for function, baseline in ((grpo_advantages, np.mean(rewards)), (rloo_advantages, others)):
         centred = np.array(rewards) - baseline
@@ -92,7 +119,7 @@ def test_k1_and_k3_average_to_the_kl(logits):
         assert_allclose((policy.exp() * kl_estimate(policy, reference, estimator)).sum(), exact, atol=1e-12)
 
 
-def test_k3_stays_finite_for_a_token_that_the_policy_has_given_up():
+def test_k3_stays_finite_for_a_token_whose_probability_is_almost_zero():
     logprobs = torch.tensor([-200.0], requires_grad=True)
     estimate = kl_estimate(logprobs, torch.zeros(1), "k3")
     estimate.backward()

@@ -44,6 +44,11 @@ def test_a_wrong_name_is_refused(refusal):
     assert "does not exist" in refusal("train", "tabletop", "algorithm.loss=absent.py:mine")
 
 
+def test_a_ratio_that_a_custom_loss_would_ignore_is_refused(refusal):
+    loss = f"algorithm.loss={ROOT}/examples/custom_algorithm.py:chunk_ratio_loss"
+    assert "Leave algorithm.ratio=chunk out" in refusal("train", "tabletop", loss, "algorithm.ratio=chunk")
+
+
 def test_a_function_is_tried_only_on_groups_that_the_filter_keeps(tmp_path):
     (tmp_path / "own.py").write_text("def mine(rewards): return rewards * (1 / float(rewards.std()))")
     setting = f"algorithm.advantage={tmp_path}/own.py:mine"

@@ -15,7 +15,7 @@ from vla_rl.episode import Outcome
 EXAMPLE = ROOT / "examples" / "custom_algorithm.py"
 
 
-def play(batch, succeeds, order):
+def roll_out(batch, succeeds, order):
     """Finishes the running episodes in a random order. Returns the ids that were to be forgotten."""
     running, forgotten = batch.first_episodes(), []
     while running:
@@ -37,15 +37,15 @@ def test_the_batch_is_the_samplers_first_mixed_groups_whatever_finishes_first(se
 
     offered = list(itertools.islice(sample_groups([0, 2], 5, 4, seed), groups * (1 + top_up)))
     mixed = [group for group in offered if len(set(map(succeeds, group))) == 2][:groups]
-    played = offered.index(mixed[-1]) + 1 if len(mixed) == groups else len(offered)
+    rolled_out = offered.index(mixed[-1]) + 1 if len(mixed) == groups else len(offered)
 
     sampler = sample_groups([0, 2], 5, 4, seed)
     batch = Batch(sampler, settings(**{"train.groups": groups, "train.top_up": top_up}))
-    forgotten = play(batch, succeeds, random.Random(seed))
+    forgotten = roll_out(batch, succeeds, random.Random(seed))
     kept = [episode for minibatch in batch.minibatches(3) for episode in minibatch]
     assert kept == [spec.id for group in mixed for spec in group]
-    assert sorted(kept + forgotten) == list(range(4 * played))
-    assert next(sampler)[0].id == 4 * played
+    assert sorted(kept + forgotten) == list(range(4 * rolled_out))
+    assert next(sampler)[0].id == 4 * rolled_out
     assert batch.has_signal == bool(mixed)
     for minibatch in batch.minibatches(3):
         assert all(
@@ -58,7 +58,7 @@ def test_a_policy_that_mostly_succeeds_costs_one_more_group_for_each_dropped_one
         return random.Random(spec.id).random() < 0.9
 
     batch = Batch(sample_groups(range(10), 1000, 8, 0), config_from({"env.suite": "tabletop"}))
-    play(batch, succeeds, random.Random(0))
+    roll_out(batch, succeeds, random.Random(0))
     assert len(batch.kept) == 64 and len(batch.outcomes) == 8 * (64 + len(batch.dropped))
     assert all(outcome.success for group in batch.dropped for outcome in group)
     assert 1.5 < len(batch.outcomes) / (64 * 8) < 2  # 57% of groups are mixed, so 1.76 is expected
@@ -66,7 +66,7 @@ def test_a_policy_that_mostly_succeeds_costs_one_more_group_for_each_dropped_one
 
 def test_without_the_filter_every_group_is_kept():
     batch = Batch(sample_groups([0], 5, 4, 0), settings(**{"train.groups": 3, "algorithm.filter": False}))
-    assert play(batch, lambda spec: False, random.Random(0)) == []
+    assert roll_out(batch, lambda spec: False, random.Random(0)) == []
     assert len(batch.kept) == 3 and not batch.has_signal
 
 
@@ -96,7 +96,7 @@ def test_the_settings_choose_the_advantage(algorithm, expected):
     assert list(advantages.values()) == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_custom_reward_teaches_from_successes_alone_if_the_filter_lets_it():
+def test_a_custom_reward_gives_a_signal_from_successes_alone_if_the_filter_lets_it():
     example = {"reward": f"{EXAMPLE}:quick_success", "advantage": f"{EXAMPLE}:centred_ranks"}
     kept, dropped = one_group([1] * 4, **example, filter_high=1), one_group([1] * 4, **example)
     assert kept.minibatches(4) == [{0: 1, 1: 1 / 3, 2: -1 / 3, 3: -1}]
@@ -146,7 +146,7 @@ def dense_group(*episodes):
     return batch
 
 
-def test_a_dense_reward_pays_neither_for_failing_nor_for_succeeding_late():
+def test_a_dense_reward_favours_neither_failing_nor_succeeding_late():
     [advantages] = dense_group((True, 10, 1.5), (True, 60, 1.5), (False, 90, 2), (False, 90, 1)).minibatches(4)
     assert advantages[0] > advantages[1] > advantages[2] > advantages[3]
 
@@ -168,7 +168,7 @@ def test_a_group_without_a_success_learns_from_a_shaped_reward():
 def test_steps_without_an_update_are_counted_and_explained(succeeds, cause):
     config, stall = settings(**{"train.groups": 4}), Stall()
     for step in range(2):
-        play(batch := Batch(sample_groups([0, 1], 50, 4, step), config), succeeds, random.Random(0))
+        roll_out(batch := Batch(sample_groups([0, 1], 50, 4, step), config), succeeds, random.Random(0))
         stall = stall.after(batch)
     assert stall.steps == 2 and not stall.is_solved and cause in stall.explain(config)
     assert stall.after(one_group([1, 0, 0, 0])).steps == 0

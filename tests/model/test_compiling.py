@@ -18,6 +18,7 @@ from vla_rl.learner.emulation import Float32Products
 from vla_rl.learner.micro_batches import finish
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.update import Update
+from vla_rl.sampling import Sampling
 from vla_rl.suite import open_suite
 
 
@@ -48,10 +49,10 @@ def libero_instructions():
 
 def logprobs_and_gradient(sharded, seen):
     sharded.gather()
-    decisions = sharded.policy.act(seen, [np.random.default_rng(i) for i in range(len(seen))])
+    decisions = sharded.policy.decide(seen, [np.random.default_rng(i) for i in range(len(seen))], Sampling())
     update = Update(sharded, load_config("libero_10"), sharded.policy.checkpoint)
     episode = Trajectory(None, [Chunk(decision.record, decision.logprobs, 0.0, 8) for decision in decisions])
-    finish(update.accumulate(update.share([(episode, 1.0)])))
+    finish(update.accumulate(update.distribute([(episode, 1.0)])))
     sharded.reshard()
     gradient = torch.cat([weight.grad.to_local().flatten() for weight in sharded.parameters])
     update.optimizer.zero_grad()
@@ -80,8 +81,8 @@ def test_compiled_blocks_equal_eager_ones_and_need_no_graph_after_the_warm_up(
         assert len(by_length) > 8
         mixed = np.random.default_rng(0).permutation(instructions).tolist()
         for batch in [[text] for _, text in by_length] + [mixed[size : 2 * size] for size in range(2, 33)]:
-            records = [decision.record for decision in policy.act(noise(policy, batch))]
-            policy.evaluate(records, 1.0)
+            records = [decision.record for decision in policy.decide(noise(policy, batch))]
+            policy.evaluate(records, Sampling())
         logprobs, gradient = logprobs_and_gradient(sharded, noise(policy, mixed[:11]))
         assert blocks.eager_calls == 0
 
@@ -132,7 +133,7 @@ def test_an_error_a_mismatch_or_a_slowdown_is_named_and_leaves_the_model_eager(b
     policy, blocks = with_backend(backend, monkeypatch)
     assert reason in blocks.warm_up(learns=True, must_be_faster=True) and not blocks.enabled
     seen = noise(policy, ["pick"] * 2)
-    np.testing.assert_array_equal(policy.act(seen)[0].logprobs, load_policy(SHIPPED).act(seen)[0].logprobs)
+    np.testing.assert_array_equal(policy.decide(seen)[0].logprobs, load_policy(SHIPPED).decide(seen)[0].logprobs)
 
 
 def test_a_call_that_fits_no_graph_runs_eagerly_and_is_counted(monkeypatch):
@@ -140,18 +141,18 @@ def test_a_call_that_fits_no_graph_runs_eagerly_and_is_counted(monkeypatch):
     policy, blocks = with_backend(lambda graph, _: (graphs.append(graph), graph)[1], monkeypatch)
     assert blocks.warm_up(learns=False, must_be_faster=False) is None
     for size, eager_calls in ((5, 0), (1, 1)):
-        policy.act(noise(policy, ["pick"] * size))
+        policy.decide(noise(policy, ["pick"] * size))
         assert (blocks.eager_calls, len(graphs)) == (eager_calls, 1)
 
 
 def test_emulated_bf16_products_equal_torchs_own_to_rounding():
     def results():
-        logprobs = policy.evaluate(records, 1.0)[0]
+        logprobs = policy.evaluate(records, Sampling())[0]
         gradients = torch.autograd.grad(logprobs.sum(), [w for w in policy.module.parameters() if w.requires_grad])
         return logprobs.detach(), torch.cat([gradient.flatten() for gradient in gradients]).float()
 
     policy = load_policy(SHIPPED, precision="bf16")
-    records = [decision.record for decision in policy.act(noise(policy, ["pick", "pick up the red block"]))]
+    records = [decision.record for decision in policy.decide(noise(policy, ["pick", "pick up the red block"]))]
     with Float32Products():
         emulated = results()
     for found, expected in zip(emulated, results(), strict=True):

@@ -14,6 +14,7 @@ from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.models.openvla_oft.policy import Record
 from vla_rl.models.openvla_oft.schemas import Architecture
 from vla_rl.platforms import ALOHA, LIBERO, Observation
+from vla_rl.sampling import Sampling
 from vla_rl.utils import images
 
 ATTENTIONS = ["bidirectional", "causal"]
@@ -26,11 +27,11 @@ def full_precision_convolutions(monkeypatch):
 
 def load(folder, expected, platform, attention, device, **settings):
     """The policy of a golden file, with its observations."""
-    pictures = golden("images.npz")["images"][expected["image_index"]]
+    frames = golden("images.npz")["images"][expected["image_index"]]
     key = str(expected["unnorm_key"])
-    policy = load_policy(folder, platform, key, pictures.shape[1], attention=attention, device=device, **settings)
+    policy = load_policy(folder, platform, key, frames.shape[1], attention=attention, device=device, **settings)
     proprio = expected.get("proprio", [None, None])
-    return policy, list(map(Observation, pictures, proprio, map(str, expected["instructions"])))
+    return policy, list(map(Observation, frames, proprio, map(str, expected["instructions"])))
 
 
 def close(actual, expected, tolerance):
@@ -69,7 +70,7 @@ def test_token_head(tmp_path, name, attention, device):
         close(policy.to_env(actions)[clear], expected[f"env_actions_{attention}"][clear], 1e-6)
 
     records = list(map(Record, observations, expected["given_tokens"].reshape(actions.shape)))
-    logprobs, entropy = policy.evaluate(records, temperature=1.6)
+    logprobs, entropy, _ = policy.evaluate(records, Sampling(temperature=1.6))
     close(logprobs.flatten(1), expected[f"logprobs_{attention}"], 2e-3)
     close(entropy.flatten(1), expected[f"entropy_{attention}"], 2e-3)
 
@@ -111,7 +112,9 @@ def test_autoregressive_openvla(tmp_path, device):
     actions = [policy.predict(o.images, o.instruction, preprocess=False) for o in observations]
     close(np.stack(actions), expected["actions_causal"][:, None], 1e-6)
 
-    logprobs, entropy = policy.evaluate(list(map(Record, observations, expected["given_tokens"][:, None])), 1.6)
+    logprobs, entropy, _ = policy.evaluate(
+        list(map(Record, observations, expected["given_tokens"][:, None])), Sampling(temperature=1.6)
+    )
     close(logprobs[:, 0], expected["logprobs_causal"], 2e-3)
     close(entropy[:, 0], expected["entropy_causal"], 2e-3)
 

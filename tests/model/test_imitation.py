@@ -5,7 +5,7 @@ from ranks_worker import on_ranks
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def results(tmp_path_factory):
     cases = {
         "plain": {},
         "continued": {"earlier noise": 7},
@@ -16,7 +16,21 @@ def found(tmp_path_factory):
         "built in": {"built in": True},
     }
     two = {name: {"settings": {}} | case for name, case in cases.items()}
-    return on_ranks("imitation_worker.py", tmp_path_factory.mktemp("imitation") / "ranks", "cpu", two, {}).two
+    one = {"plain": {"settings": {"train.micro_batch_chunks": 3}}}
+    return on_ranks("imitation_worker.py", tmp_path_factory.mktemp("imitation") / "ranks", "cpu", two, one)
+
+
+@pytest.fixture
+def found(results):
+    return results.two
+
+
+def test_an_examples_generator_follows_from_the_seed_the_step_and_its_place_in_the_batch(results):
+    def noise(result):
+        return [number for of_rank in result["noise"] for number in of_rank]
+
+    assert noise(results.one["plain"]) == noise(results.two["plain"]) == noise(results.two["continued"])
+    assert len({number for name in ("plain", "later", "reseeded") for number in noise(results.two[name])}) == 3 * 8
 
 
 def test_the_schedule_leaves_beta1_alone_unless_asked(found):

@@ -1,4 +1,4 @@
-"""The memory levers and LoRA's checkpoints, on real FSDP ranks. One set of processes runs every case."""
+"""The memory options and LoRA's checkpoints, on real FSDP ranks. One set of processes runs every case."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from helpers import PLUGINS, SHIPPED, devices, published_checkpoint
 from vla_rl import InputError, load_policy
+from vla_rl.checkpoints.lora import Adapter
 from vla_rl.checkpoints.opening import open_checkpoint, reopen_checkpoint
 from vla_rl.cli import main
 from vla_rl.config import plugins
@@ -22,12 +23,13 @@ from vla_rl.jobs import TRAIN
 from vla_rl.machine.hardware import Hardware
 from vla_rl.platforms import Observation
 from vla_rl.preflight.plan import plan_job
+from vla_rl.sampling import Sampling
 from vla_rl.storage.manifest import Manifest, write_manifest
 
 OUTSIDE = f"{PLUGINS / 'linear_policy.py'}:LinearCheckpoint"
 PLAIN = {"model.path": str(SHIPPED), "train.lr": 1e-4, "train.micro_batch_chunks": 2}
 LORA = PLAIN | {"model.lora_rank": 4, "model.lora_alpha": 8, "train.lr": 1e-3}
-LEVERS = {
+OPTIONS = {
     "recomputed": {"memory.activation_checkpointing": True},
     "optimizer on host": {"memory.offload": "optimizer"},
     "all on host": {"memory.offload": "all"},
@@ -37,13 +39,15 @@ LEVERS = {
     "stage 3, all on host": {"memory.zero_stage": 3, "memory.offload": "all", "memory.shard_group": 1},
     "spilled": {"memory.trajectory_gib": 4e-6},
 }
-TOGETHER = {key: value for name, lever in LEVERS.items() if "all on host" not in name for key, value in lever.items()}
+TOGETHER = {
+    key: value for name, option in OPTIONS.items() if "all on host" not in name for key, value in option.items()
+}
 
 
 @pytest.fixture(scope="module", params=devices())
 def runs(request, tmp_path_factory):
-    """`two` and `one` hold each case's findings, on that many ranks. With a single GPU, both are on one."""
-    folder, device = tmp_path_factory.mktemp("levers"), request.param
+    """`two` and `one` hold each case's results, on that many ranks. With a single GPU, both are on one."""
+    folder, device = tmp_path_factory.mktemp("options"), request.param
     (folder / "outside base").mkdir()
     torch.manual_seed(0)
     network = sys.modules[plugins.load("model kind", OUTSIDE).__module__].network()
@@ -57,11 +61,11 @@ def runs(request, tmp_path_factory):
         "lora": {"settings": LORA},
         "resumed": {"settings": resumed | {"memory.offload": "all"}, "steps": [1], "resume": True},
     }
-    levers = {name: {"settings": PLAIN | lever} for name, lever in LEVERS.items()}
+    options = {name: {"settings": PLAIN | option} for name, option in OPTIONS.items()}
     on_two = {
         "halfway": {"settings": LORA, "steps": [0], "save": folder / "halfway"},
         **both,
-        **levers,
+        **options,
         "lora together": {"settings": LORA | TOGETHER, "save": folder / "lora"},
     }
     new_head = {"model.adapt": True, "model.head": "l1", "model.platform": "tabletop"}
@@ -72,7 +76,7 @@ def runs(request, tmp_path_factory):
         "outside": {"settings": LORA | outside | {"train.lr": 0.1}, "save": folder / "outside"},
     }
     if request.config.getoption("--long"):  # otherwise one rank tries them only together
-        on_one |= levers
+        on_one |= options
     results = on_ranks("memory_options_worker.py", folder / "ranks", device, on_two, on_one)
     return SimpleNamespace(**vars(results), folder=folder)
 
@@ -86,13 +90,13 @@ def assert_same_training(found, expected):
 
 def logprobs_of(policy, found):
     with torch.no_grad():
-        return policy.evaluate(found["records"], 1.0)[0]
+        return policy.evaluate(found["records"], Sampling()).logprobs
 
 
 @pytest.mark.parametrize("ranks", ["two", pytest.param("one", marks=pytest.mark.long)])
-@pytest.mark.parametrize("lever", [*LEVERS, "probed"])
-def test_a_lever_changes_no_result(runs, lever, ranks):
-    assert_same_training(getattr(runs, ranks)[lever], runs.one["plain"])
+@pytest.mark.parametrize("option", [*OPTIONS, "probed"])
+def test_an_option_changes_no_result(runs, option, ranks):
+    assert_same_training(getattr(runs, ranks)[option], runs.one["plain"])
     assert (runs.one["plain"]["logprobs"] - logprobs_of(load_policy(SHIPPED), runs.one["plain"])).abs().max() > 0.02
 
 
@@ -101,7 +105,7 @@ def test_acting_on_gathered_weights_gives_the_log_probs_of_a_sharded_pass(runs):
         np.testing.assert_allclose(found["acted"], found["logprobs"], atol=1e-4)
 
 
-def test_the_levers_do_act(runs):
+def test_the_options_take_effect(runs):
     assert runs.two["recomputed"]["layer passes"] == 2 * runs.two["plain"]["layer passes"] > 0
     assert runs.two["spilled"]["spilled"] > runs.two["plain"]["spilled"] == 0
     assert runs.one["probed"]["probed"] == runs.two["probed"]["probed"] == [4, 1]
@@ -134,11 +138,11 @@ def test_kept_features_give_the_gradient_that_the_frames_give(tmp_path, variant,
     size, rng = policy.platform.image_size, np.random.default_rng(0)
     frames = rng.integers(256, size=(len(policy.cameras), size, size, 3), dtype=np.uint8)
     seen = [Observation(frames, np.zeros(policy.platform.proprio_size), text) for text in ("pick", "pick up the block")]
-    records = [decision.record for decision in policy.act(seen, [rng, rng])]
+    records = [decision.record for decision in policy.decide(seen, [rng, rng], Sampling())]
     assert all(record.features.untyped_storage().nbytes() == record.features.nbytes for record in records)
     trained = [weight for weight in policy.module.parameters() if weight.requires_grad]
     from_features, from_frames = (
-        torch.autograd.grad(policy.evaluate(batch, 1.0)[0].sum(), trained)
+        torch.autograd.grad(policy.evaluate(batch, Sampling()).logprobs.sum(), trained)
         for batch in (records, [record._replace(features=None) for record in records])
     )
     torch.testing.assert_close(from_features, from_frames, atol=1e-4, rtol=1e-3)
@@ -179,7 +183,7 @@ def test_the_checkpoint_and_both_exports_give_the_trainers_logprobs(runs, tmp_pa
         policy = load_policy(folder, kind=kind)
         torch.testing.assert_close(logprobs_of(policy, found), found["logprobs"], atol=1e-4, rtol=0)
         is_merged = folder.name == "merged"
-        assert (policy.adapter is None) == is_merged == bool(list(folder.glob("model*.safetensors")))
+        assert (not Adapter(policy).layers) == is_merged == bool(list(folder.glob("model*.safetensors")))
         assert json.loads((folder / "vla_rl.json").read_text())["format_version"] == (1 if is_merged else 2)
     assert not any(file.is_dir() for file in tmp_path.glob("*/*"))
 
@@ -225,7 +229,7 @@ def test_a_moved_or_changed_base_is_named_and_can_be_pointed_at(runs, adapter, t
         load_policy(adapter, base_path=moved)
 
 
-def test_going_on_from_an_adapter_has_loras_learning_rates_unless_others_are_given(adapter):
+def test_continuing_from_an_adapter_has_loras_learning_rates_unless_others_are_given(adapter):
     settings = {"env.suite": "tabletop", "model.path": str(adapter), "sft.lr": 3e-6}
     config = plan_job(config_from(settings), TRAIN, Hardware(2, 0)).config
     assert (config.train.lr, config.sft.lr) == (1e-4, 3e-6)
@@ -257,9 +261,9 @@ def test_a_bad_adapter_or_setting_is_named(adapter, tmp_path, capsys):
     assert not out.exists()
 
 
-def test_an_adapter_needs_a_lasting_base_and_kl_needs_a_new_adapter(adapter, tmp_path, refusal):
-    passing = shutil.copytree(SHIPPED, tmp_path / "passing")
-    (passing / "resume").mkdir()
-    write_manifest(passing, Manifest(step=1, scheduled=False, progress={}, files={}))
-    assert "goes when its run continues" in refusal("train", "tabletop", f"model.path={passing}", "model.lora_rank=4")
+def test_an_adapter_needs_a_permanent_base_and_kl_needs_a_new_adapter(adapter, tmp_path, refusal):
+    temporary = shutil.copytree(SHIPPED, tmp_path / "temporary")
+    (temporary / "resume").mkdir()
+    write_manifest(temporary, Manifest(step=1, scheduled=False, progress={}, files={}))
+    assert "goes when its run continues" in refusal("train", "tabletop", f"model.path={temporary}", "model.lora_rank=4")
     assert "without its adapter" in refusal("train", "tabletop", f"model.path={adapter}", "algorithm.kl_coef=0.1")

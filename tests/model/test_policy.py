@@ -15,6 +15,7 @@ from vla_rl.models.openvla_oft.decoder import read_states
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.models.openvla_oft.sampling import gumbel_noise
 from vla_rl.platforms import Observation
+from vla_rl.sampling import Sampling
 
 pytestmark = pytest.mark.parametrize("device", devices())
 INSTRUCTIONS = ["pick up the red block", "stack", "put the blue block on the green block"]
@@ -37,7 +38,7 @@ def logits(policy, seen):
 
 
 @pytest.mark.parametrize("attention", ["bidirectional", "causal"])
-def test_padding_and_batch_mates_change_nothing(attention, device):
+def test_padding_and_other_rows_change_nothing(attention, device):
     policy = load_policy(SHIPPED, attention=attention, device=device)
     seen = observations(policy)
     alone = torch.cat([logits(policy, [one]) for one in seen])
@@ -108,17 +109,17 @@ def test_equal_observations_share_a_pass_and_get_what_they_would_alone(settings,
     first, other, _ = observations(policy)
     nearly = [first._replace(**{field: getattr(other, field)}) for field in Observation._fields]
     seen = [first, copy.deepcopy(first), *nearly, copy.deepcopy(nearly[0])]
-    together = policy.act(seen, generators(6))
+    together = policy.decide(seen, generators(6), Sampling())
     records = [decision.record for decision in together]
-    shared = policy.evaluate(records, 1.0)[0]
-    policy.evaluate(records[:1] * 3, 1.0)  # as the probe of the micro-batch's size does
+    shared = policy.evaluate(records, Sampling())[0]
+    policy.evaluate(records[:1] * 3, Sampling())  # as the search for the largest micro-batch does
     assert sizes == [4, 4, 3]
 
     for one, rng, found in zip(seen, generators(6), together, strict=True):
-        [alone] = policy.act([one], [rng])
+        [alone] = policy.decide([one], [rng], Sampling())
         np.testing.assert_allclose(found.actions, alone.actions, atol=1e-4)
         torch.testing.assert_close(found.record.features, alone.record.features, atol=1e-3, rtol=0)
-    apart = torch.cat([policy.evaluate([record], 1.0)[0] for record in records])
+    apart = torch.cat([policy.evaluate([record], Sampling())[0] for record in records])
     torch.testing.assert_close(shared, apart, atol=2e-3, rtol=0)
     weight = policy.module.projector["fc1"].weight
     [found], [expected] = (torch.autograd.grad(logprobs.sum(), weight) for logprobs in (shared, apart))
@@ -128,8 +129,8 @@ def test_equal_observations_share_a_pass_and_get_what_they_would_alone(settings,
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bf16", 0.3)])
 def test_evaluate_gives_the_log_probs_of_sampling(precision, tolerance, device):
     policy = load_policy(SHIPPED, device=device, precision=precision)
-    decisions = policy.act(observations(policy), [np.random.default_rng(i) for i in range(3)], temperature=1.6)
-    logprobs, entropy = policy.evaluate([decision.record for decision in decisions], temperature=1.6)
+    decisions = policy.decide(observations(policy), generators(3), Sampling(temperature=1.6))
+    logprobs, entropy, _ = policy.evaluate([decision.record for decision in decisions], Sampling(temperature=1.6))
     np.testing.assert_allclose(logprobs.detach().cpu(), [d.logprobs for d in decisions], atol=tolerance)
     assert logprobs.dtype == torch.float32 and logprobs.shape == entropy.shape == (3, 4, 4)
     assert policy.module.language_model.model.rotary_emb.inv_freq.dtype == torch.float32
@@ -138,9 +139,9 @@ def test_evaluate_gives_the_log_probs_of_sampling(precision, tolerance, device):
 def test_a_sample_depends_on_its_own_generator_alone(device):
     policy = load_policy(SHIPPED, device=device)
     seen = observations(policy)
-    together = policy.act(seen, [np.random.default_rng(i) for i in range(3)])
+    together = policy.decide(seen, generators(3), Sampling())
     torch.manual_seed(123)
-    [alone], [reseeded] = (policy.act(seen[2:], [np.random.default_rng(seed)]) for seed in (2, 3))
+    [alone], [reseeded] = (policy.decide(seen[2:], [np.random.default_rng(seed)], Sampling()) for seed in (2, 3))
     assert np.array_equal(together[2].actions, alone.actions)
     assert not np.array_equal(alone.actions, reseeded.actions)
 
@@ -149,10 +150,10 @@ def test_samples_follow_the_tempered_distribution_over_all_bins(device):
     policy = load_policy(SHIPPED, device=device)
     seen = observations(policy)[:1]
     expected = (logits(policy, seen)[0] / 8).softmax(-1).mean(0).cpu().numpy()
-    decisions = policy.act([seen[0]._replace() for _ in range(1000)], generators(1000), temperature=8)
+    decisions = policy.decide([seen[0]._replace() for _ in range(1000)], generators(1000), Sampling(temperature=8))
     bins = np.array([d.record.tokens for d in decisions]) - policy.module.config.action_token_ids.start
-    drawn = np.bincount(bins.ravel(), minlength=256) / bins.size
-    assert np.abs(drawn.cumsum() - expected.cumsum()).max() < 0.015
+    frequencies = np.bincount(bins.ravel(), minlength=256) / bins.size
+    assert np.abs(frequencies.cumsum() - expected.cumsum()).max() < 0.015
     assert len(np.unique(bins[:, 0, 0])) > 50  # Hugging Face's default would keep the top 50
 
 

@@ -13,8 +13,9 @@ from vla_rl import load_policy
 from vla_rl.episode import Chunk, Trajectory
 from vla_rl.models.openvla_oft.policy import Record
 from vla_rl.platforms import Observation
+from vla_rl.sampling import Sampling
 
-TEMPERATURE = 1.6
+SAMPLING = Sampling(temperature=1.6)
 HORIZON = 32
 ATTENTIONS = ["bidirectional", "causal"]
 VARIANTS = [
@@ -22,21 +23,23 @@ VARIANTS = [
     {"loss_average": "token", "kl_coef": 0.7, "kl_estimator": "k2", "entropy_coef": 0.3},
     {"loss_average": "constant", "kl_coef": 0.7, "kl_estimator": "k3", "entropy_coef": 0.3},
     {"loss": f"{ROOT}/examples/custom_algorithm.py:chunk_ratio_loss", "entropy_coef": 0.3},
+    {"ratio": "action", "kl_coef": 0.7, "kl_estimator": "k3"},
+    {"ratio": "chunk", "entropy_coef": 0.3},
 ]
 
 
 def sample_episodes(policy, seed, noise):
     """Episodes of uneven lengths and prompts, as (trajectory, advantage). `noise` pushes some ratios past the clip."""
     rng = np.random.default_rng(seed)
-    episodes, starts = [], {}
+    episodes, first_observations = [], {}
     for steps in (3, 16, 9, 1, 22):
         chunks = []
         for start in range(0, steps, 4):
-            pictures = rng.integers(256, size=(1, 32, 32, 3), dtype=np.uint8)
-            seen = Observation(pictures, rng.uniform(0, 0.03, 4), "pick up the red block" + " and stack" * (steps % 3))
+            frames = rng.integers(256, size=(1, 32, 32, 3), dtype=np.uint8)
+            seen = Observation(frames, rng.uniform(0, 0.03, 4), "pick up the red block" + " and stack" * (steps % 3))
             if start == 0:  # as in a group, those with one prompt start alike
-                seen = copy.deepcopy(starts.setdefault(seen.instruction, seen))
-            [decision] = policy.act([seen], [rng], TEMPERATURE)
+                seen = copy.deepcopy(first_observations.setdefault(seen.instruction, seen))
+            [decision] = policy.decide([seen], [rng], SAMPLING)
             old = decision.logprobs + rng.normal(0, noise, (4, 4)).astype(np.float32)
             chunks.append(Chunk(decision.record, old, 0.0, min(4, steps - start)))
         episodes.append((Trajectory(None, chunks), rng.normal()))
@@ -47,14 +50,18 @@ def plain_backward(policy, episodes, reference=None, **variant):
     """The textbook form: one episode at a time, its tokens end to end."""
     losses = []
     for trajectory, advantage in episodes:
-        records, played = [chunk.record for chunk in trajectory.chunks], slice(trajectory.steps * 4)
-        new, entropy = (values.flatten()[played] for values in policy.evaluate(records, TEMPERATURE))
-        moved = new - torch.tensor(np.stack([chunk.logprobs for chunk in trajectory.chunks])).flatten()[played]
+        records, executed = [chunk.record for chunk in trajectory.chunks], slice(trajectory.steps * 4)
+        new, entropy = (values.flatten()[executed] for values in policy.evaluate(records, SAMPLING)[:2])
+        moved = new - torch.tensor(np.stack([chunk.logprobs for chunk in trajectory.chunks])).flatten()[executed]
         if "loss" in variant:
             moved = torch.cat([chunk.mean().expand(len(chunk)) for chunk in moved.split(16)])
+        if size := {"action": 4, "chunk": 16}.get(variant.get("ratio")):
+            moved = torch.cat([numbers.sum().expand(len(numbers)) for numbers in moved.split(size)])
+        if variant.get("per_chunk"):
+            advantage = advantage * (-0.5) ** (torch.arange(len(moved)) // 16)
         loss = torch.max(-advantage * moved.exp(), -advantage * moved.exp().clamp(0.8, 1.28))
         if "kl_coef" in variant:
-            gap = new - reference.evaluate(records, TEMPERATURE)[0].detach().flatten()[played]
+            gap = new - reference.evaluate(records, SAMPLING)[0].detach().flatten()[executed]
             estimates = {"k1": gap, "k2": gap**2 / 2, "k3": (-gap).exp() + gap - 1}
             loss = loss + variant["kl_coef"] * estimates[variant["kl_estimator"]]
         losses.append(loss - variant.get("entropy_coef", 0) * entropy)
@@ -91,11 +98,11 @@ def relative_error(actual, expected):
 
 
 def golden_episode(i, attention):
-    expected, pictures = golden("libero_update.npz"), golden("images.npz")["images"]
+    expected, frames = golden("libero_update.npz"), golden("images.npz")["images"]
     old, tokens = expected[f"old_logprobs_{attention}"][i].reshape(4, 8, 7), expected["tokens"][i].reshape(4, 8, 7)
     chunks = []
     for query, start in enumerate(range(0, expected["finish_step"][i], 8)):
-        seen = Observation(pictures[expected["image_index"][i, query]][None], None, str(expected["instructions"][i]))
+        seen = Observation(frames[expected["image_index"][i, query]][None], None, str(expected["instructions"][i]))
         chunks.append(Chunk(Record(seen, tokens[query]), old[query], 0.0, min(8, expected["finish_step"][i] - start)))
     return Trajectory(None, chunks), expected["advantages"][i]
 
@@ -131,7 +138,7 @@ def ranks(request, tmp_path_factory):
     save_policy(reference, folder / "first")
     (folder / "own.py").write_text("def loss(logprobs, advantages): return logprobs / (advantages - 7)")
     for i, variant in enumerate(VARIANTS):
-        size, rows = [(64, on_one_rank), (3, spread), (64, spread), (5, spread)][i]
+        size, rows = [(64, on_one_rank), (3, spread), (64, spread), (5, spread), (4, spread), (2, on_one_rank)][i]
         settings = {f"algorithm.{key}": value for key, value in variant.items()}
         cases["variant", i] = case([rows], settings | {"train.micro_batch_chunks": size}, first=str(folder / "first"))
     warming, short = twice | {"train.lr": 4e-4, "train.warmup_steps": 8}, on_policy[0][::3]
@@ -140,7 +147,8 @@ def ranks(request, tmp_path_factory):
         "bf16, with KL": case([short], bf16 | {"algorithm.kl_coef": 0.1}),
         "bf16, two passes": case([short], bf16 | twice, step=True),
         "bf16, given twice": case([short, short], bf16, step=True),
-        "spoilt": case([spread[::3]], spoil=True),
+        "per chunk": case([spread], {"train.micro_batch_chunks": 3}, per_chunk=True),
+        "nan": case([spread[::3]], inject_nan=True),
         "bad loss": case([[(0, (episodes[0][0], 7.0))]], {"algorithm.loss": f"{folder}/own.py:loss"}, refused=True),
     }
     if GOLDENS.is_dir():
@@ -156,11 +164,11 @@ def ranks(request, tmp_path_factory):
 def assert_plain_gradient(ranks, results, **variant):
     loss = plain_backward(ranks.policy, ranks.episodes, ranks.reference, **variant)
     expected = {name: weight.grad for name, weight in ranks.policy.module.named_parameters() if weight.requires_grad}
-    for measures, gradient in results:
+    for metrics, gradient in results:
         assert gradient.keys() == expected.keys()
         assert relative_error(gradient, expected) < 1e-5
-        assert measures["loss"] == pytest.approx(loss, abs=1e-5)
-        assert 0.02 < measures["clip_fraction"] < 0.5
+        assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
+        assert 0.02 < metrics["clip_fraction"] < 0.5
 
 
 @pytest.mark.parametrize("world", ["one", "two"])
@@ -176,18 +184,18 @@ def test_any_ranks_and_micro_batch_give_one_processs_gradient_and_weights(ranks,
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
 
 
-def test_so_does_a_rank_without_episodes(ranks):
+def test_the_plain_gradient_with_a_rank_without_episodes(ranks):
     assert_plain_gradient(ranks, [ranks.two["layout", "on one rank", size] for size in (1, 3, 64)])
 
 
-def test_so_does_each_zero_stage_with_chunks_shared_evenly(ranks):
+def test_the_plain_gradient_with_each_zero_stage_with_chunks_shared_evenly(ranks):
     assert_plain_gradient(ranks, [ranks.two["stage", stage] for stage in (1, 2, 3)])
     if ranks.world == 2:  # 15 chunks; only where every pass is a collective does the rank with 7 add a filler
         counts = [sorted(map(len, ranks.two["stage", stage][0]["passes"])) for stage in (1, 2, 3)]
         assert counts == [[7, 8], [8, 8], [8, 8]]
 
 
-def test_so_does_a_minibatch_with_fewer_chunks_than_ranks(ranks):
+def test_the_plain_gradient_with_a_minibatch_with_fewer_chunks_than_ranks(ranks):
     plain_backward(ranks.policy, ranks.episodes[:1])
     expected = {name: weight.grad for name, weight in ranks.policy.module.named_parameters() if weight.requires_grad}
     for stage in (1, 2, 3):
@@ -195,7 +203,7 @@ def test_so_does_a_minibatch_with_fewer_chunks_than_ranks(ranks):
 
 
 @pytest.mark.parametrize("world", ["one", "two"])
-def test_so_does_a_rank_that_runs_out_of_memory_and_halves_its_micro_batch(ranks, world):
+def test_the_plain_gradient_with_a_rank_that_runs_out_of_memory_and_halves_its_micro_batch(ranks, world):
     result = getattr(ranks, world)["out of memory"]
     assert_plain_gradient(ranks, [result])
     short_of_memory, *others = result[0]["passes"]
@@ -203,7 +211,7 @@ def test_so_does_a_rank_that_runs_out_of_memory_and_halves_its_micro_batch(ranks
     assert all(min(passes) >= 3 for passes in others)
 
 
-def test_so_do_shard_groups_of_several_ranks(ranks, tmp_path):
+def test_the_plain_gradient_with_shard_groups_of_several_ranks(ranks, tmp_path):
     if (device := ranks.device) == "cuda" and torch.cuda.device_count() < 4:
         pytest.skip("it takes four GPUs")
     settings = {"model.path": str(SHIPPED), "train.micro_batch_chunks": 2, "env.max_steps": HORIZON}
@@ -219,12 +227,12 @@ def test_so_do_shard_groups_of_several_ranks(ranks, tmp_path):
 
 def test_in_bf16_the_rollouts_logprobs_spare_a_pass(ranks):
     spared, recomputed = (ranks.two[name][0] for name in ("bf16, no extra pass", "bf16"))
-    assert [sum(map(sum, measures["passes"])) for measures in (spared, recomputed)] == [30, 45]
+    assert [sum(map(sum, metrics["passes"])) for metrics in (spared, recomputed)] == [30, 45]
     assert spared["grad_norm"] == pytest.approx(recomputed["grad_norm"], rel=0.05)
     assert spared["approx_kl"] != 0
 
 
-def test_so_does_each_term_and_average_of_the_loss(ranks):
+def test_the_plain_gradient_with_each_term_and_average_of_the_loss(ranks):
     for i, variant in enumerate(VARIANTS):
         assert_plain_gradient(ranks, [ranks.two["variant", i]], **variant)
     by_token, by_constant = (ranks.two["variant", i][0] for i in (1, 2))
@@ -234,13 +242,17 @@ def test_so_does_each_term_and_average_of_the_loss(ranks):
     assert by_token["loss"] == pytest.approx(terms, abs=1e-5)
 
 
-def test_passes_and_warm_up(ranks):
-    measures, weights = ranks.two["warming"]
-    assert measures["lr"] == 1e-4
+def test_the_plain_gradient_with_an_advantage_for_each_chunk(ranks):
+    assert_plain_gradient(ranks, [ranks.two["per chunk"]], per_chunk=True)
+
+
+def test_ppo_epochs_and_warm_up(ranks):
+    metrics, weights = ranks.two["warming"]
+    assert metrics["lr"] == 1e-4
     assert_same_move(weights, plain_steps([ranks.episodes[:2], ranks.episodes[2:4]] * 2))
 
 
-def test_in_bf16_the_kl_starts_at_zero(ranks):
+def test_in_bf16_the_kl_first_observations_at_zero(ranks):
     assert ranks.two["bf16, with KL"][0]["reference_kl"] < 1e-7
 
 
@@ -252,7 +264,7 @@ def test_in_bf16_old_logprobs_stay_those_from_before_the_first_pass(ranks):
 
 
 def test_a_nan_advantage_moves_nothing_on_any_rank_and_five_in_a_row_raise(ranks):
-    for *survived, (error, moved) in ranks.two["spoilt"]:
+    for *survived, (error, moved) in ranks.two["nan"]:
         assert survived == [(1, False), (0, True), (4, False)]
         assert "not finite in 5 optimiser steps in a row" in error and not moved
 
@@ -264,13 +276,13 @@ def test_a_custom_loss_that_turns_infinite_is_named_on_every_rank(ranks):
 def test_the_update_of_the_original_code(ranks):
     expected = golden("libero_update.npz")
     for attention in ATTENTIONS:
-        measures, gradients = ranks.two[attention]
+        metrics, gradients = ranks.two[attention]
         for ours, theirs in (("loss", "loss"), ("clip_fraction", "clipfrac"), ("approx_kl", "ppo_kl")):
-            assert measures[ours] == pytest.approx(expected[f"{theirs}_{attention}"], abs=1e-4)
+            assert metrics[ours] == pytest.approx(expected[f"{theirs}_{attention}"], abs=1e-4)
         norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm()
         # Relative, because the reference's own rounding puts its norm of 123 at 3e-4 from the float64 value.
         assert norm.item() == pytest.approx(expected[f"grad_norm_{attention}"], rel=2e-5)
-        names = [key.split(".", 1)[1] for key in expected if key.startswith(f"grad_{attention}.")]
+        names = [key.split(".", 1)[1] for key in expected if key.first_observationswith(f"grad_{attention}.")]
         assert len(names) == 5
         for name in names:
             assert relative_error(gradients, {name: torch.tensor(expected[f"grad_{attention}.{name}"])}) < 1e-3
@@ -278,7 +290,7 @@ def test_the_update_of_the_original_code(ranks):
         policy = load_policy(ranks.folder / "published", attention=attention, device=ranks.device)
         for i in range(2):
             trajectory, _ = golden_episode(i, attention)
-            logprobs = policy.evaluate([chunk.record for chunk in trajectory.chunks], TEMPERATURE)[0]
+            logprobs = policy.evaluate([chunk.record for chunk in trajectory.chunks], SAMPLING)[0]
             counted = slice(trajectory.steps * 7)
             actual = logprobs.detach().cpu().flatten()[counted]
             np.testing.assert_allclose(actual, expected[f"logprobs_{attention}"][i, counted], atol=2e-3)

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.policy import Decision, Policy
+from vla_rl.policy import Decision, Evaluation, Policy
 
 
 def network():
@@ -14,31 +14,24 @@ def network():
 
 
 class LinearPolicy(Policy):
-    @torch.no_grad()
-    def act(self, observations, rngs=None, temperature=1.0):
+    def act(self, observations, rngs, sampling):
         means = self._means([seen.proprio for seen in observations]).cpu().numpy()
-        samples = means + (np.stack([rng.normal(size=(4, 4)) for rng in rngs]) if rngs else 0)
+        samples = means + np.stack([sampling.noise(rng, (4, 4)) for rng in rngs])
         return [
-            Decision(sample, (seen.proprio, sample), -0.5 * (sample - mean) ** 2)
+            Decision(sample, (seen.proprio, sample), -0.5 * (sample - mean) ** 2, value=float(mean.sum()))
             for seen, sample, mean in zip(observations, samples, means, strict=True)
         ]
 
-    def evaluate(self, records, temperature):
+    def evaluate(self, records, sampling):
         states, samples = zip(*records, strict=True)
-        logprobs = -0.5 * (torch.tensor(np.stack(samples), device=self.device).float() - self._means(states)) ** 2
-        return logprobs, torch.zeros_like(logprobs)
+        logprobs = -0.5 * (self.tensor(samples) - self._means(states)) ** 2
+        return Evaluation(logprobs, torch.zeros_like(logprobs))
 
-    def imitation_loss(self, observations, actions, smoothing):
+    def imitation_loss(self, observations, actions, rngs, smoothing):
         raise NotImplementedError
 
-    def fsdp_units(self):
-        return []
-
-    def save_small_files(self, folder):
-        pass
-
     def _means(self, states):
-        return self.module(torch.tensor(np.stack(states), device=self.device).float()[:, None]).view(-1, 4, 4)
+        return self.module(self.tensor(states)[:, None]).view(-1, 4, 4)
 
 
 class LinearCheckpoint(Checkpoint):

@@ -22,14 +22,18 @@ class Troubled(OFTCheckpoint):
             update.optimizer.register_step_post_hook(lambda *_: progress.update({"weights changed": True}))
             return run(update, minibatches, steps_done)
 
-        def troubled(records, temperature):
+        def troubled(records, sampling):
             if fault == "memory" and progress["step"] == 2 and len(records) > int(details[0]):
                 raise torch.OutOfMemoryError("CUDA out of memory")
             if fault == "slow" and (progress["step"] == 2 or details[1] == "True"):
                 time.sleep(0.07)
             if fault == "slow" and progress["step"] == 2 and str(progress["weights changed"]) == details[1]:
                 Path(details[0]).touch()
-            return evaluate(records, temperature * (2 if fault == "temperature" else 1))
+            if fault == "temperature":
+                sampling = sampling._replace(temperature=2 * sampling.temperature)
+            return evaluate(records, sampling)
 
-        policy.evaluate, Update.run = troubled, note_progress
+        policy.evaluate = troubled
+        if fault in ("memory", "slow"):
+            Update.run = note_progress
         return policy

@@ -1,1 +1,1 @@
-"""Advantages, the group filter, the loss and the schedule: pure functions. `custom` brings in a user's own."""
+"""GRPO and its parts: groups, dynamic sampling, advantages and losses. `custom` loads a user's own functions."""

@@ -18,7 +18,7 @@ from vla_rl.errors import InputError, unknown
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A function is given those that it names. So more may be added, and none may be renamed.
+# A function receives only the arguments that it names. So arguments may be added, but never renamed.
 ARGUMENTS = {
     "reward": ("success", "reward", "steps", "max_steps", "task", "trial"),
     "advantage": ("rewards", "successes", "steps", "max_steps", "task", "trial"),
@@ -27,7 +27,7 @@ ARGUMENTS = {
 
 
 class Custom:
-    """The function behind `algorithm.ROLE=file.py:name`. Whatever is wrong with it is an error that names it."""
+    """The function behind `algorithm.ROLE=file.py:name`. Each error that it causes names it."""
 
     def __init__(self, role: str, name: str) -> None:
         self._role, self._name = role, name
@@ -79,7 +79,7 @@ class Custom:
         try:
             return self._function(**{name: arguments[name] for name in self._wanted})
         except Exception as error:
-            if "OutOfMemory" in type(error).__name__:  # the batch's fault, which has its own advice
+            if "OutOfMemory" in type(error).__name__:  # the update handles this by halving its micro-batch
                 raise
             raise self.error(f"raised {self._locate(error)}.") from None
 

@@ -10,16 +10,17 @@ from vla_rl.config.algorithm import AlgorithmSettings
 from vla_rl.episode import Outcome
 
 Lengths = dict[int, list[int]]  # of each task's latest episodes, with 0 for a failure
-_REMEMBERED, _FIRST = 64, 32  # episodes
-_FEWEST = 4  # successes
+_HISTORY = 64  # episodes per task
+_FIRST_EPISODES = 32  # of a task, after which algorithm.first_cutoff no longer applies
+_MIN_SUCCESSES = 4  # from which their median length is used
 
 
-def remembered(lengths: Lengths, outcomes: Iterable[Outcome]) -> Lengths:
-    """After a step with these outcomes."""
+def updated_lengths(lengths: Lengths, outcomes: Iterable[Outcome]) -> Lengths:
+    """The lengths after a training step with these outcomes."""
     new = dict(lengths)
-    for outcome in sorted(outcomes, key=lambda outcome: outcome.spec.id):  # and not as they finished
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.spec.id):  # not in the order that they finished
         task = outcome.spec.task
-        new[task] = [*new.get(task, []), outcome.steps * outcome.success][-_REMEMBERED:]
+        new[task] = [*new.get(task, []), outcome.steps * outcome.success][-_HISTORY:]
     return new
 
 
@@ -32,6 +33,6 @@ def cut_off(groups: Iterator[Group], lengths: Lengths, algorithm: AlgorithmSetti
 def _cutoff(latest: list[int], algorithm: AlgorithmSettings) -> int | None:
     if algorithm.cutoff is None:
         return None
-    if len(successes := [steps for steps in latest if steps]) >= _FEWEST:
+    if len(successes := [steps for steps in latest if steps]) >= _MIN_SUCCESSES:
         return math.ceil(algorithm.cutoff * median(successes))
-    return algorithm.first_cutoff if len(latest) < _FIRST else None
+    return algorithm.first_cutoff if len(latest) < _FIRST_EPISODES else None

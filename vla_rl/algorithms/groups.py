@@ -1,4 +1,4 @@
-"""Which groups a step plays, and which of them make its batch."""
+"""Which groups a training step rolls out, and which of them make its batch (dynamic sampling)."""
 
 import itertools
 from collections import defaultdict
@@ -16,21 +16,21 @@ Group = list[EpisodeSpec]
 
 
 def sample_groups(tasks: Sequence[int], scenes: int, size: int, seed: int) -> Iterator[Group]:
-    """Every training scene once an epoch, in a new order each epoch, for ever."""
+    """Every training scene once per epoch, in a new order each epoch, without end."""
     numbers = itertools.count()
     for epoch in itertools.count():
-        for drawn in np.random.default_rng([seed, epoch]).permutation(len(tasks) * scenes):
-            trial, task = divmod(int(drawn), len(tasks))
+        for scene in np.random.default_rng([seed, epoch]).permutation(len(tasks) * scenes):
+            trial, task = divmod(int(scene), len(tasks))
             first = next(numbers) * size
             # The final 1 keeps these seeds apart from the epochs'.
             yield [EpisodeSpec(i, "train", tasks[task], trial, (seed, i, 1)) for i in range(first, first + size)]
 
 
 class Batch:
-    """One step's groups.
+    """One training step's groups.
 
-    A group starts only in place of a dropped one. So every group that is played is judged, and the batch is the
-    sampler's first groups that pass, whichever finished first. Keeping the quickest would favour short episodes.
+    An extra group starts only in place of a dropped one. So the batch is the sampler's first groups that pass the
+    filter, in whatever order they finish. Keeping the first to finish would favour short episodes.
     """
 
     def __init__(self, sampler: Iterator[Group], config: Config) -> None:
@@ -43,8 +43,8 @@ class Batch:
         self.has_signal = False  # some advantage is not zero
         self.kept: list[list[Outcome]] = []
         self.dropped: list[list[Outcome]] = []
-        self.skipped: list[Outcome] = []  # one for each group whose scene cannot be played
-        self.faulted: list[Outcome] = []  # one for each group with an episode that was given up
+        self.skipped: list[Outcome] = []  # one for each group whose scene cannot be run
+        self.faulted: list[Outcome] = []  # one for each group with an episode that was abandoned after simulator faults
 
     def first_episodes(self) -> list[EpisodeSpec]:
         return [spec for group in itertools.islice(self._sampler, self._wanted) for spec in group]
@@ -59,7 +59,7 @@ class Batch:
             self.faulted.append(faulted[0])
         elif skipped := [episode for episode in group if episode.skipped]:
             self.skipped.append(skipped[0])
-        elif self._judge(group):
+        elif self._score(group):
             self.kept.append(group)
             return Reaction()
         else:
@@ -79,7 +79,7 @@ class Batch:
         for outcome in self.skipped:
             yield f"Skipped task {outcome.spec.task}, training trial {outcome.spec.trial}: {outcome.skipped}"
         for outcome in self.faulted:
-            yield f"Gave up a group after {self._attempts} faults. The last: {outcome.fault}"
+            yield f"Abandoned a group after {self._attempts} simulator faults. The last: {outcome.fault}"
 
     def metrics(self) -> dict[str, float]:
         outcomes = self.outcomes
@@ -97,7 +97,7 @@ class Batch:
         }
 
     @property
-    def drawn(self) -> int:
+    def num_sampled(self) -> int:
         return len(self.kept) + len(self.dropped) + len(self.skipped) + len(self.faulted)
 
     @property
@@ -110,7 +110,7 @@ class Batch:
         advantages = sorted(self._advantages.items())
         return [dict(advantages[start : start + episodes]) for start in range(0, len(advantages), episodes)]
 
-    def _judge(self, group: list[Outcome]) -> bool:
+    def _score(self, group: list[Outcome]) -> bool:
         """Scores a group, and says whether the filter keeps it."""
         ids, rewards = [outcome.spec.id for outcome in group], self._scorer.rewards(group)
         self.rewards.update(zip(ids, rewards, strict=True))
@@ -118,5 +118,5 @@ class Batch:
             return False
         advantages = self._scorer.advantages(group, rewards)
         self._advantages.update(zip(ids, advantages.tolist(), strict=True))
-        self.has_signal |= self._scorer.teaches(rewards, advantages)
+        self.has_signal |= self._scorer.has_signal(rewards, advantages)
         return True

@@ -1,11 +1,11 @@
-"""GRPO as the driver runs it: which groups each step rolls out, and when nothing is left to learn."""
+"""GRPO as the driver runs it: which groups each training step rolls out, and when nothing is left to learn."""
 
 import itertools
 from typing import Any
 
 from pydantic import BaseModel
 
-from vla_rl.algorithms.cutoff import Lengths, cut_off, remembered
+from vla_rl.algorithms.cutoff import Lengths, cut_off, updated_lengths
 from vla_rl.algorithms.groups import Batch, sample_groups
 from vla_rl.algorithms.stalling import Stall
 from vla_rl.config.schema import Config
@@ -15,7 +15,7 @@ from vla_rl.utils import console
 
 
 class State(BaseModel):
-    """What GRPO carries from one step to the next. It is saved with each checkpoint."""
+    """What GRPO carries from one training step to the next. It is saved with each checkpoint."""
 
     groups: int = 0  # sampled so far, which is the sampler's whole state
     stall: Stall = Stall()
@@ -28,9 +28,9 @@ class GRPO:
     def __init__(self, config: Config, suite: Suite, saved: dict[str, Any], has_steps_left: bool) -> None:
         self._config, self.state = config, State.model_validate(saved)
         scenes, tasks = training_count(config, suite), suite.select_tasks(config.train.tasks)
-        self._most_groups = config.train.epochs and config.train.epochs * len(tasks) * scenes
+        self._max_groups = config.train.epochs and config.train.epochs * len(tasks) * scenes
         groups = sample_groups(tasks, scenes, config.algorithm.group_size, config.seed)
-        self._groups = itertools.islice(groups, self.state.groups, self._most_groups)
+        self._groups = itertools.islice(groups, self.state.groups, self._max_groups)
         if self._has_stalled and has_steps_left and not (self.state.stall.is_solved or self._is_out_of_scenes):
             self.state.stall = Stall()  # the user has been told, and may have fixed the cause
 
@@ -38,12 +38,12 @@ class GRPO:
         return Batch(cut_off(self._groups, self.state.lengths, self._config.algorithm), self._config)
 
     def record(self, batch: Batch) -> None:
-        """Once the step that used `batch` is over."""
+        """Call it after the training step that used `batch`."""
         state = self.state
         self.state = State(
-            groups=state.groups + batch.drawn,
+            groups=state.groups + batch.num_sampled,
             stall=state.stall.after(batch),
-            lengths=remembered(state.lengths, batch.outcomes),
+            lengths=updated_lengths(state.lengths, batch.outcomes),
         )
 
     @property
@@ -67,4 +67,4 @@ class GRPO:
 
     @property
     def _is_out_of_scenes(self) -> bool:
-        return bool(self._most_groups and self.state.groups >= self._most_groups)
+        return bool(self._max_groups and self.state.groups >= self._max_groups)

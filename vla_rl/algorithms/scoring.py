@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from vla_rl.algorithms.advantages import (
-    deviation,
     grpo_advantages,
     passes_filter,
     rewards_differ,
     rloo_advantages,
+    standard_deviation,
     successes_first,
 )
 from vla_rl.algorithms.custom import Custom
@@ -19,7 +19,7 @@ from vla_rl.config.schema import Config
 from vla_rl.episode import EpisodeSpec, Outcome
 from vla_rl.suite import Suite
 
-_ROUNDING = 1e-9  # what is left of equal rewards less their mean
+_ROUNDING = 1e-9  # the rounding error when equal rewards have their mean subtracted
 
 
 class Scorer:
@@ -55,9 +55,9 @@ class Scorer:
             steps=np.array([outcome.steps for outcome in group]),
             **self._scene(group[0]),
         )
-        return advantages / deviation(rewards) if divide else advantages
+        return advantages / standard_deviation(rewards) if divide else advantages
 
-    def teaches(self, rewards: list[float], advantages: np.ndarray) -> bool:
+    def has_signal(self, rewards: list[float], advantages: np.ndarray) -> bool:
         return rewards_differ(rewards) if self._advantage is None else bool(np.abs(advantages).max() > _ROUNDING)
 
     def _scene(self, outcome: Outcome) -> dict[str, int | None]:
@@ -65,7 +65,7 @@ class Scorer:
 
 
 def try_custom_functions(config: Config, suite: Suite) -> None:
-    """On made-up groups of the kinds that the filter keeps, before any worker starts."""
+    """Calls them on synthetic groups of the kinds that the filter keeps, before any worker starts."""
     algorithm, size, horizon = config.algorithm, config.algorithm.group_size, suite.max_steps
     scorer = Scorer(algorithm, horizon)
     spec = EpisodeSpec(0, "train", suite.select_tasks(config.train.tasks)[0], 0)

@@ -1,15 +1,15 @@
-"""Steps that make no update, and why."""
+"""Training steps that make no update, and why."""
 
 from pydantic import BaseModel
 
 from vla_rl.algorithms.groups import Batch
 from vla_rl.config.schema import Config
 
-_SOLVED = 0.95  # a success rate from which a run without updates has converged, and has not gone wrong
+_SOLVED = 0.95  # above this success rate, a run without updates has converged and has not failed
 
 
 class Stall(BaseModel):
-    """The latest steps in a row that made no update."""
+    """The latest consecutive training steps that made no update."""
 
     steps: int = 0
     episodes: int = 0
@@ -37,7 +37,7 @@ class Stall(BaseModel):
             return f"{self.successes} of {self.episodes} episodes succeeded in {steps}: nothing is left to learn."
         if not self.episodes:
             return (
-                f"No group could be played in {steps}. The warnings above say why, and faults.jsonl has each fault "
+                f"No group could be run in {steps}. The warnings above say why, and faults.jsonl has each fault "
                 "of the simulator."
             )
         if self.successes:
@@ -60,7 +60,7 @@ def why_no_update(batch: Batch) -> str:
     for outcome in batch.outcomes:
         by_task.setdefault(outcome.spec.task, set()).add(outcome.success)
     if not by_task:
-        return "no group could be played."
+        return "no group could be run."
     if any(len({outcome.success for outcome in group}) > 1 for group in batch.kept):
         return "every advantage is 0, though successes differ. Check the reward and the advantage."
     if batch.dropped_signal:

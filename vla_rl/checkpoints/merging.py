@@ -3,16 +3,13 @@
 import shutil
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from vla_rl.checkpoints.lora import Adapter
 from vla_rl.checkpoints.merged_lora import merge, read_updates, without, write_updates
-from vla_rl.checkpoints.shards import split_into_files, write_index
+from vla_rl.checkpoints.shards import size_of, write_weights
 from vla_rl.errors import MachineError
 from vla_rl.policy import DTYPES, Policy
-from vla_rl.sizes import FILE_BYTES
 
 
 def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
@@ -26,17 +23,12 @@ def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
     for name, parameter in policy.module.named_parameters():
         if ".lora_" not in name:
             parameter.data = parameter.new_empty(0)  # so that a weight is unmapped once it is written
-    split = split_into_files(weights, "model", lambda weight: weight.numel() * dtype.itemsize, FILE_BYTES)
-    if (needed := split.metadata["total_size"]) > (free := shutil.disk_usage(folder).free):
+    needed = sum(size_of(weight, dtype) for weight in weights.values())
+    if needed > (free := shutil.disk_usage(folder).free):
         raise MachineError(f"Merging needs {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free.")
 
-    def merged(name: str) -> Tensor:
-        weight, layer = weights.pop(name), name.removesuffix(".weight")
-        if layer in updates:
-            weight = merge(without(weight, earlier.get(layer, [])), updates[layer], dtype)
-        kept_type = dtype if weight.is_floating_point() else weight.dtype
-        return weight.to(kept_type, copy=True, memory_format=torch.contiguous_format)
+    def merged(name: str, weight: Tensor) -> Tensor:
+        layer = name.removesuffix(".weight")
+        return merge(without(weight, earlier.get(layer, [])), updates[layer], dtype) if layer in updates else weight
 
-    for file, names in split.filename_to_tensors.items():
-        save_file({name: merged(name) for name in names}, folder / file, {"format": "pt"})
-    write_index(split, folder, "model")
+    write_weights(weights, folder, dtype, merged)

@@ -1,4 +1,4 @@
-"""Moves chunks between the ranks, so that each has the same share of a minibatch."""
+"""Moves chunks between the ranks, so that each has an equal part of a minibatch."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -33,22 +33,22 @@ def balance(rows: Sequence[Row], device: torch.device, portable: Callable[[Row],
     if not moves.any():
         return list(rows)
     ends = len(rows) - moves[rank].sum() + moves[rank].cumsum()
-    parcels = [
+    messages = [
         pickle.dumps([portable(row) for row in rows[end - count : end]]) if count else b""
         for end, count in zip(ends, moves[rank], strict=True)
     ]
-    sent = [len(parcel) for parcel in parcels]
+    sent = [len(message) for message in messages]
     received = _exchange(np.array(sent), device)
-    content = _exchange(np.frombuffer(bytearray().join(parcels), np.uint8), device, sent, received.tolist())
+    content = _exchange(np.frombuffer(bytearray().join(messages), np.uint8), device, sent, received.tolist())
     # Safe to unpickle: it comes from this job's own ranks.
-    arrived = [pickle.loads(parcel.data) for parcel in np.split(content, received.cumsum()) if len(parcel)]
-    return [*rows[: len(rows) - moves[rank].sum()], *(row for parcel in arrived for row in parcel)]
+    arrived = [pickle.loads(message.data) for message in np.split(content, received.cumsum()) if len(message)]
+    return [*rows[: len(rows) - moves[rank].sum()], *(row for message in arrived for row in message)]
 
 
 def _exchange(
     values: np.ndarray, device: torch.device, sent: list[int] | None = None, received: list[int] | None = None
 ) -> np.ndarray:
-    """Sends a stretch of `values` to each rank. By default that is one number."""
+    """Sends a slice of `values` to each rank. By default that is one number."""
     outgoing = to_device(values, device)
     incoming = outgoing.new_empty(len(values) if received is None else sum(received))
     dist.all_to_all_single(incoming, outgoing, received, sent)

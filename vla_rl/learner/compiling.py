@@ -16,10 +16,10 @@ from vla_rl.sampling import Sampling
 from vla_rl.utils import activity
 
 _BATCHES = (3, 1)  # torch compiles one graph for all sizes from 2 up, and one for 1
-_MOST_GRAPHS = 64
+_MAX_GRAPHS = 64
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # relative L2 error of one block
 _TIMED_PASSES = 5
-# On a GPU this fusion ties a norm's backward graph to batches below or above a size, and the warm-up's are small.
+# On a GPU this fusion needs another backward graph for large batches, and the warm-up has only small ones.
 _INDUCTOR: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
@@ -89,10 +89,12 @@ class CompiledBlocks:
     def _record(self, size: int, learns: bool) -> Iterator[_Call]:
         """The calls of an eager pass over noise, when acting and when learning."""
         rng, blanks = np.random.default_rng(0), [self._policy.blank_observation("pick " * i) for i in range(size)]
-        seen = [blank._replace(images=rng.integers(256, size=blank.images.shape, dtype=np.uint8)) for blank in blanks]
+        observations = [
+            blank._replace(images=rng.integers(256, size=blank.images.shape, dtype=np.uint8)) for blank in blanks
+        ]
         self.enabled, self._recorded = False, {}
         try:
-            records = [decision.record for decision in self._policy.decide(seen, sampling=Sampling())]
+            records = [decision.record for decision in self._policy.decide(observations, sampling=Sampling())]
             if learns:
                 with keeping_no_activations():
                     self._policy.evaluate(records, Sampling())
@@ -133,7 +135,7 @@ class CompiledBlocks:
         return None
 
     def _time(self, call: _Call, compiled: bool) -> float:
-        """The quickest of a few passes."""
+        """The fastest of a few passes."""
         seconds = []
         for _ in range(_TIMED_PASSES):
             began = time.perf_counter()
@@ -149,7 +151,7 @@ def keeping_no_activations() -> Any:
 
 def _compiler_settings() -> Any:
     """Under FSDP a block's own numbers, such as its head size, would be symbolic, and break torch's cache of graphs."""
-    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_int=True, specialize_float=True)
+    return torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS, specialize_int=True, specialize_float=True)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

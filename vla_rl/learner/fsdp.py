@@ -20,24 +20,24 @@ COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can 
 
 
 class Shards:
-    """Between `gather` and `reshard` FSDP is out of the way, and a rank's passes need no other rank."""
+    """Between `gather` and `reshard`, FSDP's hooks are off, and a rank's passes need no other rank."""
 
-    def __init__(
-        self, policy: Policy, device: torch.device, stored_as: Callable[[nn.Module], torch.dtype], **options: Any
-    ) -> None:
+    def __init__(self, policy: Policy, stored_as: Callable[[nn.Module], torch.dtype], **options: Any) -> None:
         """`options` are those of `fully_shard`."""
+        self.policy, self.device = policy, policy.device
         self._units: list[Any] = [*policy.fsdp_units(), policy.module]
-        self._gathered = False  # and FSDP's hooks are off
+        self._gathered = False
         placed: set[nn.Module] = set()
         for unit in self._units:  # one at a time, so that no rank holds the whole model
             for module in unit.modules():
                 if module not in placed:
-                    cast([module], device, stored_as(module))
+                    cast([module], self.device, stored_as(module))
             placed.update(unit.modules())
             self._shard(unit, options)
             activity.beat()
-        # FSDP sets itself up in its first pass, which every rank must make.
-        [self.first_decision] = policy.decide([policy.blank_observation()], sampling=Sampling())
+        # FSDP sets itself up in its first pass, which every rank must make. The decision is kept for a rank that
+        # must join a collective pass and has no chunk left.
+        [self.filler] = policy.decide([policy.blank_observation()], sampling=Sampling())
         self.reshard()
 
     def gather(self) -> None:
@@ -52,12 +52,6 @@ class Shards:
             unit.reshard()
         self._gathered = False
 
-    def hand_over_to_fsdp(self, keep_gathered: bool) -> None:
-        """From here on FSDP gathers and reduces within each pass."""
-        if self._gathered and not keep_gathered:
-            self.reshard()
-        self._gathered = False
-
     def _shard(self, unit: nn.Module, options: dict[str, Any]) -> None:
         """torch has no switch for FSDP's hooks, so each is wrapped in one."""
         tables = (unit._forward_pre_hooks, unit._forward_hooks)
@@ -67,7 +61,7 @@ class Shards:
             if len(added := set(hooks) - others) != 1:
                 raise RunError(
                     f"FSDP in torch {torch.__version__} does not hook into a module as vla-rl expects. "
-                    "Install one of the versions in docs/gpu.md."
+                    "Install one of the versions in docs/install.md."
                 )
             [key] = added
             hooks[key] = functools.partial(self._unless_gathered, hooks[key])
@@ -77,7 +71,7 @@ class Shards:
 
 
 def make_mesh(device: torch.device, group: int) -> DeviceMesh:
-    """Neighbouring ranks make a shard group, so that its traffic can stay within a node."""
+    """Neighbouring ranks form a shard group, so that its traffic can stay within a node."""
     if (world := dist.get_world_size()) == group:
         assert dist.group.WORLD
         return DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("shard",))

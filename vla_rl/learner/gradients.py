@@ -16,9 +16,9 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 class WholeGradients:
-    """FSDP can also put off its reduction, but only until a last pass that all ranks make together.
+    """FSDP can also delay its reduction, but only until a last pass that all ranks make together.
 
-    Here no pass is a collective. So ranks need not keep in step, and one that runs out of memory can start again alone.
+    Here no pass is a collective. So ranks do not wait for each other, and one that runs out of memory can retry alone.
     """
 
     def __init__(self, parameters: Sequence[Any], mesh: DeviceMesh, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Supervised steps on one rank's share of a batch. Every rank must have as many examples."""
+"""Supervised optimiser steps on one rank's part of a batch. Every rank must have the same number of examples."""
 
 import functools
 import warnings

@@ -1,4 +1,4 @@
-"""`train.micro_batch_chunks=auto`: the largest power of two whose pass fits every rank."""
+"""`train.micro_batch_chunks=auto`: the largest power of two whose pass fits in every rank's memory."""
 
 import contextlib
 import re
@@ -12,36 +12,36 @@ from vla_rl.machine.host import Machine
 from vla_rl.sampling import Sampling
 from vla_rl.utils import activity
 
-MOST_CHUNKS = 256
-_USABLE = 0.85  # of free memory; the rest is for fragments
+MAX_CHUNKS = 256
+_USABLE = 0.85  # of free memory; the rest allows for fragmentation
 _LONG_INSTRUCTION = "pick up the red block and " * 8
 
 
-def probe_micro_batch(sharded: ShardedPolicy, reserved: int, most: int = MOST_CHUNKS) -> int:
-    """A collective, which changes no weight. `reserved` is the bytes of this rank's device that others will take.
+def probe_micro_batch(sharded: ShardedPolicy, reserved: int, max_chunks: int = MAX_CHUNKS) -> int:
+    """A collective, which changes no weight. `reserved` is the bytes of this rank's device that is kept for other uses.
 
-    A rank that runs out of memory would leave the rest in a collective. So a size is tried only if twice the memory
-    of half that size fits, which is more than it can take.
+    A rank that runs out of memory would leave the others stuck in a collective. So the size is doubled only if twice
+    the current peak fits, which is more than the doubled size can need.
     """
     meter = _CudaMeter() if sharded.device.type == "cuda" else _HostMeter()
     sharded.gather()
     policy = sharded.policy
     [decision] = policy.decide([policy.blank_observation(_LONG_INSTRUCTION)], sampling=Sampling())
-    alone = sharded.zero_stage == 1
+    is_local = sharded.zero_stage == 1
 
     def run(size: int) -> None:
-        if not alone:
+        if not is_local:
             sharded.before_collective_pass(is_last=True)
         logprobs, entropy, _ = policy.evaluate([decision.record] * size, Sampling())
         (logprobs.sum() + entropy.sum()).backward()
         activity.beat()
 
-    with sharded.summing_alone() if alone else contextlib.nullcontext():
+    with sharded.accumulating_locally() if is_local else contextlib.nullcontext():
         run(1)  # its gradients stay, as they do between the micro-batches of a step
-        room, size = _USABLE * (meter.start() - reserved), 1
-        while 2 * size <= most:
+        free, size = _USABLE * (meter.start() - reserved), 1
+        while 2 * size <= max_chunks:
             run(size)
-            if not sharded.reduce([2 * meter.peak() <= room], dist.ReduceOp.MIN)[0]:
+            if not sharded.reduce([2 * meter.peak() <= free], dist.ReduceOp.MIN)[0]:
                 break
             size *= 2
     sharded.reshard()
@@ -63,7 +63,7 @@ class _CudaMeter:
 
 
 class _HostMeter:
-    """The process's peak since it began, so an earlier one makes the micro-batch smaller than it could be."""
+    """Reads the peak since the process began, so an earlier peak makes the micro-batch smaller than it could be."""
 
     def start(self) -> int:
         self._before = _status("VmRSS")

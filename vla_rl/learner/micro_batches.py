@@ -12,10 +12,10 @@ from vla_rl.errors import RunError
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.utils import activity
 
-# For some of this rank's rows: their part of the loss, which adds up over all rows of all ranks, and of the metrics.
+# Given some of this rank's rows, returns their part of the loss and of the metrics. The parts of all ranks add up.
 Loss = Callable[[slice], tuple[Tensor, Tensor]]
 T = TypeVar("T")
-_NOT_ONE_CHUNK = (
+_NO_MEMORY_FOR_ONE_CHUNK = (
     "The update ran out of memory with a single chunk. Set memory.activation_checkpointing=true or "
     "memory.zero_stage=3, or lower rollout.envs_per_rank."
 )
@@ -27,7 +27,7 @@ def split_evenly(rows: int, parts: int) -> list[slice]:
 
 
 def finish(work: Generator[Any, None, T]) -> T:
-    """Runs a generator to its end, and gives what it returns."""
+    """Runs a generator to its end, and returns its result."""
     try:
         while True:
             next(work)
@@ -42,21 +42,21 @@ class MicroBatches:
 
     def split(self, rows: int) -> list[slice]:
         """A collective. Every rank gets the same number of parts, so some may be empty."""
-        most, negated_size = self._sharded.reduce([rows, -self.size], dist.ReduceOp.MAX)
+        max_rows, negated_size = self._sharded.reduce([rows, -self.size], dist.ReduceOp.MAX)
         self.size = -int(negated_size)
-        return split_evenly(rows, -(-int(most) // self.size))
+        return split_evenly(rows, -(-int(max_rows) // self.size))
 
     def backward(self, parts: Sequence[slice], loss: Loss) -> Generator[None, None, Any]:
         """Leaves the gradient of all ranks on the parameters. Yields after each part, and returns this rank's metrics.
 
         At ZeRO stages 2 and 3 every pass is a collective, so `loss` must run the model for an empty part too.
         """
-        return (self._alone if self._sharded.zero_stage == 1 else self._in_step)(parts, loss)
+        return (self._local_passes if self._sharded.zero_stage == 1 else self._collective_passes)(parts, loss)
 
-    def _alone(self, parts: Sequence[slice], loss: Loss) -> Generator[None, None, Any]:
+    def _local_passes(self, parts: Sequence[slice], loss: Loss) -> Generator[None, None, Any]:
         metrics: Any = 0
         done = 0
-        with self._sharded.summing_alone() as gradients:
+        with self._sharded.accumulating_locally() as gradients:
             for part in parts:
                 while done < part.stop:
                     rows = slice(done, min(done + self.size, part.stop))
@@ -64,7 +64,7 @@ class MicroBatches:
                         metrics, done = metrics + self._pass(loss, rows), rows.stop
                     except torch.OutOfMemoryError as error:
                         if rows.stop - done == 1:
-                            raise RunError(f"{_NOT_ONE_CHUNK} {str(error)[:300]}") from None
+                            raise RunError(f"{_NO_MEMORY_FOR_ONE_CHUNK} {str(error)[:300]}") from None
                         # The failed pass may have added to some of the gradients, so all of them start again.
                         self.size, metrics, done = (rows.stop - done + 1) // 2, 0, 0
                         gradients.clear()
@@ -72,7 +72,7 @@ class MicroBatches:
         gradients.reduce()
         return metrics
 
-    def _in_step(self, parts: Sequence[slice], loss: Loss) -> Generator[None, None, Any]:
+    def _collective_passes(self, parts: Sequence[slice], loss: Loss) -> Generator[None, None, Any]:
         metrics: Any = 0
         for number, part in enumerate(parts, 1):
             self._sharded.before_collective_pass(is_last=number == len(parts))

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_BATCH_NUMBERS = 1 << 28  # of whole parameters, whose moments visit the device together
+_BATCH_NUMBERS = 1 << 28  # of whole parameters, whose Adam moments are moved to the device together
 _M_MMAP_THRESHOLD = -3
 
 
 def step_from_host(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) -> None:
-    """`optimizer.step()` for moments that live in host memory. It skips what has no gradient, so it goes in parts."""
+    """`optimizer.step()` for Adam moments in host memory. Only a few parameters have their gradient at a time."""
     waiting = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
     optimizer.zero_grad()
     while waiting:

@@ -1,4 +1,4 @@
-"""A policy under FSDP2. One rank takes the same path as many, and the model does not know of it."""
+"""A policy under FSDP2. One rank runs the same code as many, and the model need not know that it is sharded."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.utils.checkpoint import checkpoint
 
 from vla_rl.checkpoints.adapter import STEM
@@ -27,22 +27,22 @@ from vla_rl.runs.retention import CheckpointBytes
 from vla_rl.sizes import FILE_BYTES
 from vla_rl.storage.manifest import RESUME, Written
 
-_MOST_SKIPS = 5  # optimiser steps in a row
-_MOST_GROWTH, _SMALL_RMS = 3, 0.02  # of the weights in one optimiser step; smaller ones may be new, and grow faster
+_MAX_SKIPS = 5  # optimiser steps in a row
+_MAX_GROWTH, _SMALL_RMS = 3, 0.02  # of the weights' RMS per optimiser step; smaller weights may be new, and grow faster
 _LARGE_MODEL = 10_000_000  # parameters
 
 
-class ShardedPolicy:
+class ShardedPolicy(Shards):
     """Every method is a collective. Between `gather` and `reshard`, a rank can run the model on its own."""
 
     def __init__(
         self, policy: Policy, device: torch.device, precision: str, memory: MemorySettings | None = None
     ) -> None:
-        self.policy, self.device, self._memory = policy, device, memory or MemorySettings()
+        self._memory = memory = memory or MemorySettings()
         policy.compute_device, policy.compute_dtype = device, DTYPES[precision]
         if device.type == "cpu" and is_large(policy):
             return_freed_memory()
-        if self._memory.freeze_vision:
+        if memory.freeze_vision:
             policy.freeze_vision()
         self.adapter = None
         if policy.checkpoint.settings.lora_rank:
@@ -50,49 +50,34 @@ class ShardedPolicy:
 
             self.adapter = loaded if (loaded := Adapter(policy)).layers else Adapter.new(policy)
             unmerge_for(policy, policy.dtype)
-        self.zero_stage = self._memory.zero_stage or 1
-        self._root: Any = policy.module
-        self._group = self._memory.shard_group or dist.get_world_size()
+        if memory.activation_checkpointing:
+            for unit in policy.fsdp_units():
+                unit.forward = functools.partial(_recomputed, unit.forward)  # a wrapper would rename the weights
+        self.zero_stage, self._group = memory.zero_stage or 1, memory.shard_group or dist.get_world_size()
         self.mesh = make_mesh(device, self._group)
-        self._shards = self._shard(policy.dtype)
+        self._root: Any = policy.module
+        # LoRA's base stays out of FSDP, whose gathering would copy it even on one rank.
+        base = set(self._root.parameters()) - set(self.adapter.weights().values()) if self.adapter else set()
+        super().__init__(
+            policy,
+            # Weights stay float32: at RL's learning rates, most updates are too small to change a bf16 number.
+            stored_as=lambda module: torch.float32 if base.isdisjoint(module.parameters(False)) else policy.dtype,
+            mesh=self.mesh,
+            mp_policy=MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(device.type == "cuda") if memory.offload == "all" else OffloadPolicy(),
+            ignored_params=base,
+            reshard_after_forward=False if self.zero_stage == 2 else None,
+        )
         self.parameters = self._trained()
-        self.filler = self._shards.first_decision  # for a rank that must join a pass, and has no chunk left
         self._skips = 0
         self._rms: float | None = None  # of the trained weights, after the latest optimiser step
 
-    def _shard(self, dtype: torch.dtype) -> Shards:
-        # LoRA's base stays out of FSDP, whose gathering would copy it even on one rank.
-        base = set(self._root.parameters()) - set(self.adapter.weights().values()) if self.adapter else set()
-        options: dict[str, Any] = {
-            "mesh": self.mesh,
-            # Weights stay float32: at RL's learning rates, most steps are too small to change a bf16 number.
-            "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-            "ignored_params": base,
-            "reshard_after_forward": False if self.zero_stage == 2 else None,
-        }
-        if self._memory.offload == "all":
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
-        if self._memory.activation_checkpointing:
-            for unit in self.policy.fsdp_units():
-                unit.forward = functools.partial(_recomputed, unit.forward)  # a wrapper would rename the weights
-
-        def stored_as(module: nn.Module) -> torch.dtype:
-            return torch.float32 if base.isdisjoint(module.parameters(recurse=False)) else dtype
-
-        return Shards(self.policy, self.device, stored_as, **options)
-
     def _trained(self) -> list[nn.Parameter]:
-        """Sharded or gathered, as they are just now."""
+        """Sharded or gathered, whichever they are at present."""
         return [parameter for parameter in self._root.parameters() if parameter.requires_grad]
 
-    def gather(self) -> None:
-        self._shards.gather()
-
-    def reshard(self) -> None:
-        self._shards.reshard()
-
     @contextlib.contextmanager
-    def summing_alone(self) -> Iterator[WholeGradients]:
+    def accumulating_locally(self) -> Iterator[WholeGradients]:
         """For the backward passes of ZeRO stage 1, on gathered weights."""
         gradients = WholeGradients(self.parameters, self.mesh, self.device)
         self.gather()
@@ -102,7 +87,9 @@ class ShardedPolicy:
 
     def before_collective_pass(self, is_last: bool) -> None:
         """At ZeRO stages 2 and 3. Only the last pass of an optimiser step reduces between the shard groups."""
-        self._shards.hand_over_to_fsdp(keep_gathered=self.zero_stage == 2)
+        if self._gathered and self.zero_stage != 2:
+            self.reshard()
+        self._gathered = False  # from here on, FSDP gathers and reduces within each pass
         self._root.set_reshard_after_backward(self.zero_stage != 2)
         self._root.set_requires_all_reduce(is_last)
 
@@ -118,15 +105,15 @@ class ShardedPolicy:
             self._apply(optimizer)
         optimizer.zero_grad()
         self._skips = 0 if finite else self._skips + 1
-        if self._skips == _MOST_SKIPS:
+        if self._skips == _MAX_SKIPS:
             raise RunError(
-                f"The loss or the gradient was not finite in {_MOST_SKIPS} optimiser steps in a row (loss {loss}, norm "
+                f"The loss or the gradient was not finite in {_MAX_SKIPS} optimiser steps in a row (loss {loss}, norm "
                 f"{value}). None of them was applied. Lower the learning rate, or set precision=float32."
             )
         return value if finite else None
 
     def _apply(self, optimizer: torch.optim.Optimizer) -> None:
-        """Raises if the weights blow up, so that they are never saved."""
+        """Raises if the weights diverge, so that they are never saved."""
         before = self._weight_rms() if self._rms is None else self._rms
         if self._memory.offload == "optimizer":
             step_from_host(optimizer, self.parameters)
@@ -134,7 +121,7 @@ class ShardedPolicy:
             optimizer.step()
         self.policy.version += 1
         self._rms = self._weight_rms()
-        if not self._rms <= _MOST_GROWTH * max(before, _SMALL_RMS):
+        if not self._rms <= _MAX_GROWTH * max(before, _SMALL_RMS):
             raise RunError(
                 f"Training diverged: one optimiser step took the weights' root mean square from {before:.3g} to "
                 f"{self._rms:.3g}. They were not saved. Lower the learning rate, which was "
@@ -147,11 +134,11 @@ class ShardedPolicy:
         return self._norm([weight.to_local() for weight in weights]) / math.sqrt(sum(w.numel() for w in weights))
 
     @torch.no_grad()
-    def _clip(self, most: float) -> float:
+    def _clip(self, max_norm: float) -> float:
         gradients: list[Any] = [parameter.grad for parameter in self.parameters]
         shards = [gradient.to_local() for gradient in gradients if gradient is not None]
-        if (norm := self._norm(shards)) > most:
-            torch._foreach_mul_(shards, most / (norm + 1e-6))
+        if (norm := self._norm(shards)) > max_norm:
+            torch._foreach_mul_(shards, max_norm / (norm + 1e-6))
         return norm
 
     def _norm(self, shards: list[Tensor]) -> float:
@@ -176,8 +163,8 @@ class ShardedPolicy:
         stem, file_bytes = (STEM, sum(self.checkpoint_bytes())) if self.adapter else ("model", FILE_BYTES)
         weights = write_shards(self._weights(), folder, stem, file_bytes)
         moments = optimizer_tensors(optimizer, self._root)
-        share = min(sum(map(size_of, moments.values())) // dist.get_world_size() + 1, FILE_BYTES)
-        state = write_shards(moments, folder / RESUME, "optimizer", share)
+        per_rank = min(sum(map(size_of, moments.values())) // dist.get_world_size() + 1, FILE_BYTES)
+        state = write_shards(moments, folder / RESUME, "optimizer", per_rank)
         try:
             if dist.get_rank() == 0:
                 self.policy.save_config_files(folder)
@@ -192,7 +179,7 @@ class ShardedPolicy:
 
 
 def is_large(policy: Policy) -> bool:
-    """What tunes a large model costs a small one more than it gains."""
+    """Optimisations for a large model would slow a small one down."""
     return sum(weight.numel() for weight in policy.module.parameters()) > _LARGE_MODEL
 
 

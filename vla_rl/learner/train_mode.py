@@ -21,7 +21,7 @@ class TrainMode:
 
     @contextlib.contextmanager
     def during(self, seed: int, step: int) -> Iterator[None]:
-        """A collective. The noise follows from the seed, the step and the rank, so a continued run repeats it."""
+        """A collective. The noise follows from the seed, the step and the rank, so a resumed run repeats it."""
         if not self._policy.has_train_mode:
             yield
             return
@@ -35,7 +35,7 @@ class TrainMode:
                 yield
             finally:
                 self._policy.module.eval()
-        # All ranks must act alike, and one of them saves. A batch that overflowed leaves no trace.
+        # Averaged, since all ranks must act alike and only one of them saves. Values that overflowed are discarded.
         for values, old in zip(self._running_statistics(), before, strict=True):
             dist.all_reduce(values)
             values.copy_(torch.where(values.isfinite().all(), values / dist.get_world_size(), old))

@@ -1,4 +1,4 @@
-"""GRPO's update, on one rank. The gradient is one process's, for any number of ranks and any micro-batch size."""
+"""The policy-gradient update on one rank. Any number of ranks and micro-batch size give one process's gradient."""
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.algorithms import losses
+from vla_rl.algorithms.advantages import Estimator, broadcast
 from vla_rl.algorithms.custom import Custom
 from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.checkpoint import Checkpoint
@@ -29,41 +30,48 @@ from vla_rl.sampling import Sampling
 from vla_rl.utils import activity
 from vla_rl.utils.copies import to_device
 
-Minibatch = Sequence[tuple[Trajectory, float]]  # this rank's episodes, with their advantages
-_LEARNING_COST = 3  # of a forward and a backward pass, in forward passes
-_LARGEST_GAP = {"float32": 0.05, "bf16": 0.5}  # nats per token
+Minibatch = Sequence[tuple[Trajectory, float]]  # this rank's episodes, each with its advantage within its group
+_LEARNING_COST = 3  # a forward and a backward pass together cost this many forward passes
+_MAX_GAP = {"float32": 0.05, "bf16": 0.5}  # nats per token
 
 
 class Row(NamedTuple):
     chunk: Chunk
     advantage: float
-    step_weight: float  # the share in the loss of each of its actions
+    target_return: float
+    step_weight: float  # the weight in the loss of each of its actions
 
     def portable(self) -> "Row":
         return self._replace(chunk=self.chunk._replace(record=recall([self.chunk.record])[0]))
 
 
 @dataclass
-class Share:
-    """This rank's rows of a minibatch. After them comes one of zero weight, which stands in for an empty part."""
+class LocalBatch:
+    """This rank's rows of a minibatch. The last is a filler of zero weight, for a micro-batch that is empty."""
 
-    parts: list[slice]  # one for each pass; every rank has as many
+    parts: list[slice]  # the micro-batches; every rank has the same number
     records: list[object]
     advantages: Tensor
+    returns: Tensor
     steps: Tensor
     step_weights: Tensor
     sampled_logprobs: Tensor
     old_logprobs: Tensor
     reference_logprobs: Tensor
-    old_is_pending: bool = False  # its next pass gives the old log-probabilities, as no weight has moved yet
+    old_is_pending: bool = False  # its next pass gives the old log-probabilities, since no weight has changed yet
 
 
 class Update:
     def __init__(
-        self, sharded: ShardedPolicy, config: ResolvedConfig, first: Checkpoint, on_policy: bool = False
+        self,
+        sharded: ShardedPolicy,
+        config: ResolvedConfig,
+        first: Checkpoint,
+        on_policy: bool = False,
+        estimator: Estimator = broadcast,
     ) -> None:
         """`first` is the checkpoint that the run began from. `on_policy` checks that the weights sampled each batch."""
-        self._sharded, self._config, self._on_policy = sharded, config, on_policy
+        self._sharded, self._config, self._on_policy, self._estimator = sharded, config, on_policy, estimator
         self._sampling = Sampling(False, config.rollout.temperature, config.rollout.noise_correlation)
         train, (beta1, beta2) = config.train, config.train.betas
         self.optimizer = torch.optim.AdamW(
@@ -74,7 +82,7 @@ class Update:
         if self._custom_loss:
             platform = first.platform
             losses.try_custom_loss(self._custom_loss, config.algorithm, platform.chunk_length, platform.action_size)
-        self._reference = Reference(sharded, config, first) if config.algorithm.kl_coef else None
+        self._reference = Reference(sharded, first, config.seed) if config.algorithm.kl_coef else None
 
     def __call__(self, minibatches: Sequence[Minibatch], steps_done: int = 0) -> dict[str, float]:
         return finish(self.run(minibatches, steps_done))
@@ -82,55 +90,56 @@ class Update:
     def run(
         self, minibatches: Sequence[Minibatch], steps_done: int
     ) -> Generator[UpdateProgress, None, dict[str, float]]:
-        """One optimiser step for each minibatch, in each pass over the batch. `steps_done` counts training steps.
+        """One optimiser step for each minibatch, in each PPO epoch. `steps_done` counts training steps.
 
-        It yields after each micro-batch, as often on every rank. So the ranks can all pause there, or give up.
+        It yields after each micro-batch, equally often on every rank. So the ranks can all pause or stop there.
         """
         lr = warmed_up(self._config.train.lr, steps_done, self._config.train.warmup_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        shares = [self.share(minibatch) for minibatch in minibatches]
-        schedule, done, steps = shares * self._config.algorithm.passes, 0, []
-        forward_only = self._to_recompute(shares) + (shares if self._reference else [])
+        batches = [self.distribute(minibatch) for minibatch in minibatches]
+        schedule, done, steps = batches * self._config.algorithm.passes, 0, []
+        forward_only = self._to_recompute(batches) + (batches if self._reference else [])
         total = _count_parts(forward_only) + _LEARNING_COST * _count_parts(schedule)
-        for _ in self.prepare(shares):
+        for _ in self.prepare(batches):
             yield UpdateProgress((done := done + 1) / total, weights_changed=False)
-        for number, share in enumerate(schedule):
-            passes = self.accumulate(share)
-            for _ in share.parts:
+        for number, batch in enumerate(schedule):
+            passes = self.accumulate(batch)
+            for _ in batch.parts:
                 next(passes)
                 yield UpdateProgress((done := done + _LEARNING_COST) / total, weights_changed=number > 0)
-            measures = finish(passes)
+            metrics = finish(passes)
             if number == 0 and self._on_policy:
-                self._check_gap(measures["logprob_mismatch"])
-            norm = self._sharded.step(self.optimizer, measures["loss"], self._config.train.max_grad_norm)
+                self._check_gap(metrics["logprob_mismatch"])
+            norm = self._sharded.step(self.optimizer, metrics["loss"], self._config.train.max_grad_norm)
             if norm is not None:
-                steps.append(measures | {"grad_norm": norm})
+                steps.append(metrics | {"grad_norm": norm})
         means = {name: fmean(step[name] for step in steps) for name in steps[0]} if steps else {}
         if steps:
-            means["logprob_mismatch"] = steps[0]["logprob_mismatch"]  # later, the weights have moved too
+            means["logprob_mismatch"] = steps[0]["logprob_mismatch"]  # later ones include the weights' change
         return means | {"lr": lr, "skipped": len(schedule) - len(steps)}
 
-    def share(self, minibatch: Minibatch) -> Share:
-        """Weighs each action among those of all ranks, and gives every rank as many chunks."""
+    def distribute(self, minibatch: Minibatch) -> LocalBatch:
+        """Weighs each action among those of all ranks, and gives every rank the same number of chunks."""
         episodes, steps = self._sharded.reduce([len(minibatch), sum(trajectory.steps for trajectory, _ in minibatch)])
         average, horizon = self._config.algorithm.loss_average, self._config.env.max_steps
-        episode_rows = [
-            [Row(chunk, advantage, weight) for chunk in trajectory.chunks]
-            for trajectory, advantage in minibatch
-            for weight in [losses.action_weight(average, trajectory.steps, episodes, steps, horizon)]
-        ]
-        # A group's first observations are equal, and a policy can share their pass if they are in the same one.
+        episode_rows = []
+        for trajectory, advantage in minibatch:
+            weight = losses.action_weight(average, trajectory.steps, episodes, steps, horizon)
+            columns = zip(trajectory.chunks, *self._estimator(trajectory, advantage), strict=True)
+            episode_rows.append([Row(chunk, own, target, weight) for chunk, own, target in columns])
+        # A group's first observations are equal, so in one micro-batch a policy can compute them once.
         rows = [row for own in episode_rows for row in own[:1]] + [row for own in episode_rows for row in own[1:]]
         rows = balance(rows, self._sharded.device, Row.portable)
         # The filler has real data, since zero times NaN is not zero.
-        filler = Row(Chunk(self._sharded.filler.record, self._sharded.filler.logprobs, 0.0, 1), 0.0, 0.0)
-        chunks, advantages, weights = zip(*rows, filler, strict=True)
+        filler = Row(Chunk(self._sharded.filler.record, self._sharded.filler.logprobs, 0.0, 1), 0.0, 0.0, 0.0)
+        chunks, advantages, returns, weights = zip(*rows, filler, strict=True)
         sampled = self._tensor([chunk.logprobs for chunk in chunks])
-        return Share(
+        return LocalBatch(
             parts=self.micro_batches.split(len(rows)),
             records=[chunk.record for chunk in chunks],
             advantages=self._tensor(advantages),
+            returns=self._tensor(returns),
             steps=self._tensor([chunk.steps for chunk in chunks]),
             step_weights=self._tensor(weights),
             sampled_logprobs=sampled,
@@ -138,64 +147,66 @@ class Update:
             reference_logprobs=sampled.clone(),
         )
 
-    def prepare(self, shares: Sequence[Share]) -> Iterator[None]:
+    def prepare(self, batches: Sequence[LocalBatch]) -> Iterator[None]:
         """The passes without gradients, whose results hold for the whole update. Yields after each."""
-        shares[0].old_is_pending = self._config.precision != "float32"
-        if recomputed := self._to_recompute(shares):
+        batches[0].old_is_pending = self._config.precision != "float32"
+        if recomputed := self._to_recompute(batches):
             self._sharded.gather()
-            for share in recomputed:
-                yield from self._fill(share.old_logprobs, share, self._sharded.policy, keeping_no_activations)
+            for batch in recomputed:
+                yield from self._fill(batch.old_logprobs, batch, self._sharded.policy, keeping_no_activations)
         if self._reference:
             with self._reference.gathered() as reference:
-                for share in shares:
-                    yield from self._fill(share.reference_logprobs, share, reference, torch.no_grad)
+                for batch in batches:
+                    yield from self._fill(batch.reference_logprobs, batch, reference, torch.no_grad)
 
-    def accumulate(self, share: Share) -> Generator[None, None, dict[str, float]]:
-        """Leaves the minibatch's gradient on the parameters. Yields after each part, and returns the metrics."""
-        filler = slice(len(share.records) - 1, None)
+    def accumulate(self, batch: LocalBatch) -> Generator[None, None, dict[str, float]]:
+        """Accumulates the minibatch's gradient. Yields after each micro-batch, and returns the metrics."""
+        filler = slice(len(batch.records) - 1, None)
 
         def sums(rows: slice, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
-            terms, steps, weights = self._terms(share, rows, logprobs, entropy), share.steps, share.step_weights
+            terms, steps, weights = self._terms(batch, rows, logprobs, entropy), batch.steps, batch.step_weights
             return {name: losses.weighted_sum(term, steps[rows], weights[rows]) for name, term in terms.items()}
 
         def loss(rows: slice) -> tuple[Tensor, Tensor]:
             rows = rows if rows.stop > rows.start else filler
-            found = sums(rows, *self._sharded.policy.evaluate(recall(share.records[rows]), self._sampling)[:2])
+            evaluation = self._sharded.policy.evaluate(recall(batch.records[rows]), self._sampling)
+            found = sums(rows, evaluation.logprobs, evaluation.entropy)
             return found["loss"], torch.stack([value.detach() for value in found.values()])
 
         # A rank without rows may make no pass, and still has to report each metric.
-        stand_in = share.sampled_logprobs[filler].clone().requires_grad_()
-        zeros = sums(filler, stand_in, -stand_in)
-        own = yield from self.micro_batches.backward(share.parts, loss)
+        dummy = batch.sampled_logprobs[filler].clone().requires_grad_()
+        zeros = sums(filler, dummy, -dummy)
+        own = yield from self.micro_batches.backward(batch.parts, loss)
         totals = torch.stack(list(zeros.values())).detach() + own
-        share.old_is_pending = False
-        measures = dict(zip(zeros, self._sharded.reduce(totals), strict=True))
-        if self._custom_loss and math.isfinite(measures["approx_kl"]) and not math.isfinite(measures["policy_loss"]):
+        batch.old_is_pending = False
+        metrics = dict(zip(zeros, self._sharded.reduce(totals), strict=True))
+        if self._custom_loss and math.isfinite(metrics["approx_kl"]) and not math.isfinite(metrics["policy_loss"]):
             raise losses.not_finite(self._custom_loss)
         # Weights that do not add up to 1 belong in the loss, and not in a mean such as the entropy.
-        weight = measures.pop("weight", 1.0)
-        return {name: value if name.endswith("loss") else value / weight for name, value in measures.items()}
+        weight = metrics.pop("weight", 1.0)
+        return {name: value if name.endswith("loss") else value / weight for name, value in metrics.items()}
 
     def _check_gap(self, gap: float) -> None:
         """The weights are still the rollout's, so any gap beyond rounding makes the gradient wrong."""
         config = self._config
-        most = config.train.max_logprob_gap or _LARGEST_GAP[config.precision]
-        if math.isfinite(gap) and gap > most:
+        limit = config.train.max_logprob_gap or _MAX_GAP[config.precision]
+        if math.isfinite(gap) and gap > limit:
             raise RunError(
                 f"At equal weights, the log-probabilities of the rollout and the update differ by {gap:.3g} nats per "
-                f"token, and at most {most:g} is allowed. The update was not applied. The policy's `act` and "
+                f"token, and at most {limit:g} is allowed. The update was not applied. The policy's `act` and "
                 "`evaluate` must agree: look for dropout or other noise, batch statistics, and a temperature that "
                 "only one of them applies. Rounding causes it at a very low rollout.temperature or model.action_std; "
                 "then raise those, set precision=float32, or raise train.max_logprob_gap."
             )
 
-    def _terms(self, share: Share, rows: slice, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
-        """Each token's loss, and what else is measured."""
+    def _terms(self, batch: LocalBatch, rows: slice, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
+        """Each token's loss and metrics."""
         algorithm = self._config.algorithm
-        if share.old_is_pending:
-            share.old_logprobs[rows] = logprobs.detach()
-        old, advantages, steps = share.old_logprobs[rows], share.advantages[rows], share.steps[rows]
-        loss, clipped = losses.clipped_loss(logprobs, old, advantages, algorithm.clip_low, algorithm.clip_high)
+        if batch.old_is_pending:
+            batch.old_logprobs[rows] = logprobs.detach()
+        old, advantages, steps = batch.old_logprobs[rows], batch.advantages[rows], batch.steps[rows]
+        log_ratio = losses.log_ratios(logprobs, old, steps, algorithm.ratio)
+        loss, clipped = losses.clipped_loss(log_ratio, advantages, algorithm.clip_low, algorithm.clip_high)
         if self._custom_loss:
             loss = losses.custom_loss(self._custom_loss, logprobs, old, entropy, advantages, steps, algorithm)
         terms = {
@@ -203,10 +214,10 @@ class Update:
             "clip_fraction": clipped,
             "approx_kl": old - logprobs.detach(),
             "entropy": entropy.detach(),
-            "logprob_mismatch": (share.sampled_logprobs[rows] - logprobs.detach()).abs(),
+            "logprob_mismatch": (batch.sampled_logprobs[rows] - logprobs.detach()).abs(),
         }
         if self._reference:
-            terms["reference_kl"] = losses.kl_estimate(logprobs, share.reference_logprobs[rows], algorithm.kl_estimator)
+            terms["reference_kl"] = losses.kl_estimate(logprobs, batch.reference_logprobs[rows], algorithm.kl_estimator)
             loss = loss + algorithm.kl_coef * terms["reference_kl"]
         if algorithm.entropy_coef:
             loss = loss - algorithm.entropy_coef * entropy
@@ -214,15 +225,15 @@ class Update:
             terms["weight"] = torch.ones_like(old)
         return {"loss": loss} | terms
 
-    def _to_recompute(self, shares: Sequence[Share]) -> list[Share]:
+    def _to_recompute(self, batches: Sequence[LocalBatch]) -> list[LocalBatch]:
         """In float32 the rollout's log-probabilities are exact, and the first minibatch never needs a pass for them."""
         wanted = self._config.algorithm.old_logprobs == "recompute" and self._config.precision != "float32"
-        return list(shares[1:]) if wanted else []
+        return list(batches[1:]) if wanted else []
 
-    def _fill(self, logprobs: Tensor, share: Share, policy: Policy, mode: Callable[[], Any]) -> Iterator[None]:
-        for rows in share.parts:
+    def _fill(self, logprobs: Tensor, batch: LocalBatch, policy: Policy, mode: Callable[[], Any]) -> Iterator[None]:
+        for rows in batch.parts:
             activity.beat()
-            if records := recall(share.records[rows]):
+            if records := recall(batch.records[rows]):
                 with mode():
                     logprobs[rows] = policy.evaluate(records, self._sampling).logprobs.detach()
             yield
@@ -231,5 +242,5 @@ class Update:
         return to_device(np.array(values, np.float32), self._sharded.device)
 
 
-def _count_parts(shares: Sequence[Share]) -> int:
-    return sum(len(share.parts) for share in shares)
+def _count_parts(batches: Sequence[LocalBatch]) -> int:
+    return sum(len(batch.parts) for batch in batches)

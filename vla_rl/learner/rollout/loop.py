@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _REPORT_SECONDS = 0.5
 _POLL_SECONDS = 0.002  # for replies, while the GPU computes
-_REPORTS_A_SECOND = 200  # from all ranks; the driver can take about five times as many
+_REPORTS_PER_SECOND = 200  # from all ranks; the driver can handle about five times as many
 
 
 @dataclass
@@ -53,13 +53,13 @@ class RolloutLoop:
         self._policy, self._pool, self._config = policy, pool, config
         self._sampling = Sampling(False, config.rollout.temperature, config.rollout.noise_correlation)
         self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
-        self._playing: dict[int, _Episode] = {}  # by slot
+        self._running: dict[int, _Episode] = {}  # by slot
         self._computing: deque[_Batch] = deque()  # on the GPU: one that runs, and at most one that is queued
         self._loaded: dict[int, int] = {}  # the task of each slot's simulator
         self._faults: Counter[int] = Counter()  # by episode id
-        self._suspects: list[EpisodeSpec] = []  # played last, where another fault takes no sound episode along
-        self._lengths: dict[int, float] = {}  # a running mean of each task's actions an episode
-        self._patience = max(_REPORT_SECONDS, config.ranks / _REPORTS_A_SECOND)
+        self._retries: list[EpisodeSpec] = []  # retried last, so that a second crash does not end healthy episodes
+        self._lengths: dict[int, float] = {}  # a running mean of each task's episode length
+        self._report_interval = max(_REPORT_SECONDS, config.ranks / _REPORTS_PER_SECOND)
         self._inference_seconds = 0.0
         self._records = RecordStore(config.memory.trajectory_gib)
         self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
@@ -71,7 +71,7 @@ class RolloutLoop:
 
     def follow(self, request: RolloutRequest) -> RolloutResponse:
         for episode in request.forget:
-            self.trajectories.pop(episode, None)  # one that was given up has none
+            self.trajectories.pop(episode, None)  # an abandoned episode has none
             self._records.forget(episode)
         self._enqueue(request.start)
         if request.give_back and (spare := self._give_back(request.give_back)):
@@ -79,16 +79,16 @@ class RolloutLoop:
         return RolloutResponse(*self.advance([]), [])
 
     def advance(self, specs: Iterable[EpisodeSpec]) -> tuple[list[Outcome], list[Failure]]:
-        """Queues `specs`, and plays until there is news for the driver. Envs keep working between calls."""
+        """Queues `specs`, and runs episodes until there is something to report. Envs keep working between calls."""
         self._enqueue(specs)
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._report_interval
         outcomes: list[Outcome] = []
         faults: dict[int, Failure] = {}
         self._dispatch()
         while self.is_busy and time.monotonic() < deadline and (self._queues or not outcomes) and not faults:
             replies, faults = self._pool.receive(timeout=_POLL_SECONDS if self._computing else _REPORT_SECONDS)
-            outcomes += [outcome for actor, fault in faults.items() for outcome in self._replay(actor, fault)]
-            outcomes += [outcome for slot, reply in replies.items() if (outcome := self._absorb(slot, reply))]
+            outcomes += [outcome for actor, fault in faults.items() for outcome in self._requeue(actor, fault)]
+            outcomes += [outcome for slot, reply in replies.items() if (outcome := self._record_reply(slot, reply))]
             self._decide(
                 {slot: reply.observation for slot, reply in replies.items() if reply.observation and not reply.done}
             )
@@ -109,11 +109,11 @@ class RolloutLoop:
         for spec in specs:
             self._queues[spec.task].append(spec)
 
-    def _give_back(self, most: int) -> list[EpisodeSpec]:
-        """From the task that would finish last. One that has had a fault stays where its attempts are counted."""
+    def _give_back(self, count: int) -> list[EpisodeSpec]:
+        """Queued episodes of the task that would finish last. One that had a fault stays where its attempts count."""
         self._dispatch()
         spare: list[EpisodeSpec] = []
-        while self._queues and len(spare) < most:
+        while self._queues and len(spare) < count:
             task = max(self._queues, key=self._backlog)
             if self._faults[self._queues[task][-1].id]:
                 break
@@ -127,12 +127,12 @@ class RolloutLoop:
         return spec
 
     def _backlog(self, task: int) -> float:
-        """The task's queued actions for each simulator, if one more took it on. So long episodes start early."""
+        """The task's queued actions per simulator, if it had one more simulator. So long episodes start early."""
         length = self._lengths.get(task, self._config.env.max_steps)
         return len(self._queues[task]) * length / (1 + list(self._loaded.values()).count(task))
 
-    def _absorb(self, slot: int, reply: Reply) -> Outcome | None:
-        episode = self._playing[slot]
+    def _record_reply(self, slot: int, reply: Reply) -> Outcome | None:
+        episode = self._running[slot]
         trajectory, learnt_from = episode.trajectory, episode.trajectory.spec.is_learnt_from
         if (decision := episode.decision) is not None:
             record = self._records.keep(trajectory.spec.id, decision.record) if learnt_from else None
@@ -140,7 +140,7 @@ class RolloutLoop:
             trajectory.chunks.append(chunk)
         if not reply.done:
             return None
-        del self._playing[slot]
+        del self._running[slot]
         trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
         trajectory.success, trajectory.skipped = reply.success, reply.skipped
         task, steps = trajectory.spec.task, trajectory.steps
@@ -150,9 +150,9 @@ class RolloutLoop:
             self.trajectories[trajectory.spec.id] = trajectory
         return trajectory.outcome()
 
-    def _replay(self, actor: int, fault: Failure) -> list[Outcome]:
-        """Puts a lost actor's episodes back in the queue. Returns those that are given up instead."""
-        lost = [self._playing.pop(slot).trajectory.spec for slot in self._pool.slots[actor] if slot in self._playing]
+    def _requeue(self, actor: int, fault: Failure) -> list[Outcome]:
+        """Puts a lost actor's episodes back in the queue. Returns the outcomes of those that are abandoned instead."""
+        lost = [self._running.pop(slot).trajectory.spec for slot in self._pool.slots[actor] if slot in self._running]
         for slot in self._pool.slots[actor]:
             self._loaded.pop(slot, None)
         for spec in reversed(lost):
@@ -168,7 +168,7 @@ class RolloutLoop:
             self._queues[blamed.task] = deque(rest)
         self._faults[blamed.id] += 1
         if self._faults[blamed.id] < self._config.faults.attempts:
-            self._suspects += scene
+            self._retries += scene
             return []
         return [Outcome(spec, False, 0.0, 0, fault=fault.headline) for spec in scene]
 
@@ -179,7 +179,7 @@ class RolloutLoop:
         began = time.perf_counter()
         # A row's last bits depend on the shape of its batch, on any hardware. Alone, it always gets the same ones.
         for slots in [[slot] for slot in observations] if self._config.deterministic else [list(observations)]:
-            episodes = [self._playing[slot] for slot in slots]
+            episodes = [self._running[slot] for slot in slots]
             sampling = episodes[0].trajectory.spec.sampling(self._sampling)  # the same throughout a rollout
             batch, rngs = [observations[slot] for slot in slots], [episode.rng for episode in episodes]
             self._computing.append(_Batch(slots, self._policy.decide(batch, rngs, sampling), self._policy.version))
@@ -195,7 +195,7 @@ class RolloutLoop:
     def _take_batch(self) -> None:
         slots, decisions, version = self._computing.popleft()
         for slot, decision in zip(slots, decisions, strict=True):
-            self._playing[slot].decision, self._playing[slot].policy_version = decision, version
+            self._running[slot].decision, self._running[slot].policy_version = decision, version
 
     def _idle_actors(self) -> dict[int, Sequence[int]]:
         """With their slots. Those that wait for the model are not idle."""
@@ -204,32 +204,32 @@ class RolloutLoop:
         return {actor: slots[actor] for actor in self._pool.idle_actors() if undecided.isdisjoint(slots[actor])}
 
     def _dispatch(self) -> None:
-        if not (self._queues or self._playing):
-            self._enqueue(self._suspects)
-            self._suspects.clear()
+        if not (self._queues or self._running):
+            self._enqueue(self._retries)
+            self._retries.clear()
         idle = self._idle_actors()
         # Slot by slot across the actors, so that a few episodes spread over all of them.
-        starts = self._start_episodes(sorted(s for slots in idle.values() for s in slots if s not in self._playing))
+        started = self._start_episodes(sorted(s for slots in idle.values() for s in slots if s not in self._running))
         for actor, slots in idle.items():
-            episodes = {slot: self._playing[slot] for slot in slots if slot in self._playing}
+            episodes = {slot: self._running[slot] for slot in slots if slot in self._running}
             commands: dict[int, Command] = {
-                slot: starts[slot] if episode.decision is None else episode.decision.actions
+                slot: started[slot] if episode.decision is None else episode.decision.actions
                 for slot, episode in episodes.items()
             }
             if commands:
                 self._pool.send(actor, commands)
 
     def _start_episodes(self, free_slots: list[int]) -> dict[int, EpisodeSpec]:
-        starts = {}
+        started = {}
         # Loading a task takes seconds, so simulators that already have a wanted task choose first.
         for slot in sorted(free_slots, key=lambda slot: self._loaded.get(slot) not in self._queues):
             if not self._queues:
                 break
             if self._loaded.get(slot) not in self._queues:
                 self._loaded[slot] = max(self._queues, key=self._backlog)
-            spec = starts[slot] = self._take(self._loaded[slot])
-            self._playing[slot] = _Episode(Trajectory(spec), spec.generator())
-        return starts
+            spec = started[slot] = self._take(self._loaded[slot])
+            self._running[slot] = _Episode(Trajectory(spec), spec.generator())
+        return started
 
 
 def _is_about(fault: Failure, spec: EpisodeSpec) -> bool:

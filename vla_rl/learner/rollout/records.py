@@ -14,7 +14,7 @@ from vla_rl.utils.limits import GIB
 
 @dataclass(frozen=True)
 class Spilled:
-    """Stands for a record until its store is cleared."""
+    """Stands in for a record on disk, until its store is cleared."""
 
     file: IO[bytes]
     offset: int
@@ -67,6 +67,6 @@ class RecordStore:
         except OSError as error:
             raise RunError(
                 f"Episodes past memory.trajectory_gib cannot be written in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a larger disk, or raise the key."
+                "Set TMPDIR to a larger disk, or raise memory.trajectory_gib."
             ) from None
         return Spilled(self._file, offset, len(content))
