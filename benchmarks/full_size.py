@@ -31,21 +31,21 @@ def write(folder: Path) -> None:
     with torch.device("meta"):
         shapes = OpenVLAOFT(config).bfloat16().state_dict()
     split = split_torch_state_dict_into_shards(shapes, max_shard_size="5GB")
-    # Drawing 7.5 billion numbers would take minutes, so each tensor is a random stretch of one pool.
+    # Sampling 7.5 billion numbers would take minutes, so each tensor is a random slice of one pool.
     pool = (0.02 * torch.randn(2 * max(tensor.numel() for tensor in shapes.values()))).bfloat16()
 
-    def draw(like: torch.Tensor) -> torch.Tensor:
+    def random_like(like: torch.Tensor) -> torch.Tensor:
         start = int(torch.randint(len(pool) // 2, ()))
         return pool[start : start + like.numel()].view(like.shape).clone()
 
     for file, names in split.filename_to_tensors.items():
-        save_file({name: draw(shapes[name]) for name in names}, folder / file)
-    small_files = {
+        save_file({name: random_like(shapes[name]) for name in names}, folder / file)
+    config_files = {
         "config.json": {"model_type": "openvla", "timm_model_ids": config.timm_model_ids},
         "model.safetensors.index.json": {"weight_map": split.tensor_to_filename},
         "dataset_statistics.json": {"random": {"action": {"q01": [-1] * 7, "q99": [1] * 7}}},
     }
-    for name, content in small_files.items():
+    for name, content in config_files.items():
         (folder / name).write_text(json.dumps(content))
     shutil.copy(SHIPPED / "tokenizer.json", folder)
     size = sum(tensor.nbytes for tensor in shapes.values())

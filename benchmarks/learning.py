@@ -1,10 +1,10 @@
-"""Simulator steps and seconds until a tabletop policy reaches 90%: python -m benchmarks.learning START METHOD ...
+"""Simulator steps and seconds until a tabletop policy reaches 90%: python -m benchmarks.learning POLICY METHOD ...
 
 A METHOD is `plain` or `ours`, and any settings, as in "plain train.lr=1e-4". Each is run with every seed.
 
 Training is the product's own, from the sampler to FSDP, but in this process and on one thread, without Ray. So a run
 repeats exactly on one kind of CPU, and costs no start-up. Success is greedy, on the 200 validation scenes, and is
-looked at whenever the steps have grown by a twentieth. Validation counts towards neither the steps nor the seconds.
+measured whenever the simulator steps have grown by 5%. Validation counts towards neither the steps nor the seconds.
 """
 
 import argparse
@@ -30,13 +30,17 @@ from vla_rl.episode import EpisodeSpec
 from vla_rl.learner import rank
 from vla_rl.learner.rollout import loop
 
-STARTS = {"shipped": ["tabletop"], "weak": ["tabletop", "env.camera_offset=0.0195"], "stack": ["tabletop_stack"]}
+INITIAL_POLICIES = {
+    "shipped": ["tabletop"],
+    "weak": ["tabletop", "env.camera_offset=0.0195"],
+    "stack": ["tabletop_stack"],
+}
 GOAL = 0.9
 _BLOCK = 40  # validation episodes
 
 
 def failures(ranks: Ranks, specs: list[EpisodeSpec], most: float = math.inf) -> set[int]:
-    """The ids of the episodes that fail. Stops playing once there are more than `most`."""
+    """The ids of the episodes that fail. Stops once there are more than `most`."""
     outcomes, failed = [], set()
     for start in range(0, len(specs), _BLOCK):
         ranks.roll_out(specs[start : start + _BLOCK], outcomes.append)
@@ -47,8 +51,8 @@ def failures(ranks: Ranks, specs: list[EpisodeSpec], most: float = math.inf) -> 
 
 
 def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
-    """Goes on until the goal or `most` steps, and in any case for `final_at` steps, where it is scored in full."""
-    (recipe, *changes), (kind, *settings) = STARTS[start], method.split()
+    """Trains until the goal or `most` simulator steps, and in any case for `final_at` steps, where it is scored in full."""
+    (recipe, *changes), (kind, *settings) = INITIAL_POLICIES[start], method.split()
     result = {"steps": math.inf, "seconds": math.inf, "final": None}
 
     class Measured(TrainJob):
@@ -57,18 +61,16 @@ def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
             scenes = [(task, trial) for trial in range(self.config.eval.trials) for task in tasks]
             specs = [EpisodeSpec(i, "validation", *scene) for i, scene in enumerate(scenes)]
             algorithm, updater = GRPO(self.config, self.suite, {}, has_steps_left=True), Updater(self, Saver(self))
-            done, steps, seconds, looked_at, allowed = 0, 0, 0.0, 0, round((1 - GOAL) * len(specs))
+            done, steps, seconds, validated_at, allowed = 0, 0, 0.0, 0, round((1 - GOAL) * len(specs))
             while steps < (most if result["steps"] == math.inf else final_at):
                 began, before, batch = time.process_time(), steps, algorithm.next_batch()
                 self.roll_out(batch)
                 self.update(batch, updater, done)
                 algorithm.record(batch)
                 done, steps, seconds = done + 1, steps + batch.steps, seconds + time.process_time() - began
-                if result["steps"] == math.inf and steps >= 1.05 * looked_at:
-                    looked_at, failed = steps, failures(self.ranks, specs, allowed)
-                    specs = sorted(
-                        specs, key=lambda spec: spec.id not in failed
-                    )  # so that the next look can stop sooner
+                if result["steps"] == math.inf and steps >= 1.05 * validated_at:
+                    validated_at, failed = steps, failures(self.ranks, specs, allowed)
+                    specs.sort(key=lambda spec: spec.id not in failed)  # so that the next validation stops sooner
                     if len(failed) <= allowed:
                         result.update(steps=steps, seconds=round(seconds, 1))
                 if before < final_at <= steps:
@@ -96,11 +98,13 @@ def summary(runs: list[dict]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("start", choices=STARTS)
+    parser.add_argument(
+        "start", choices=INITIAL_POLICIES, metavar="POLICY", help=f"the initial one: {', '.join(INITIAL_POLICIES)}"
+    )
     parser.add_argument("methods", nargs="*", default=["plain", "ours"], metavar="METHOD")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    parser.add_argument("--most", type=int, default=200_000, help="steps after which a run is given up")
-    parser.add_argument("--final-at", type=int, default=0, help="steps at which every run is scored")
+    parser.add_argument("--most", type=int, default=200_000, help="simulator steps after which a run stops")
+    parser.add_argument("--final-at", type=int, default=0, help="simulator steps at which every run is scored")
     parser.add_argument("--log", type=Path, default=os.devnull, help="a file that gets a line of JSON for each run")
     arguments = parser.parse_args()
     with Path(arguments.log).open("a") as log:

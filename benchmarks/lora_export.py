@@ -9,9 +9,9 @@ import torch
 
 import vla_rl
 from vla_rl.checkpoint import MERGED_LORA
+from vla_rl.checkpoints.lora import Adapter
 from vla_rl.checkpoints.merged_lora import product
 from vla_rl.cli import main
-from vla_rl.platforms import Observation
 from vla_rl.storage.manifest import HASHES
 
 
@@ -19,15 +19,15 @@ def greedy_actions(path: Path | str) -> np.ndarray:
     policy, rng = vla_rl.load_policy(path, precision="bf16"), np.random.default_rng(0)
     like = policy.blank_observation("pick up the red block")
     frames = rng.integers(256, size=(256, *like.images.shape), dtype=np.uint8)
-    return np.stack([d.actions for d in policy.act([Observation(f, like.proprio, like.instruction) for f in frames])])
+    return np.stack(policy.predict_batch([like._replace(images=frame) for frame in frames]))
 
 
 def measure(run: str, export: Path) -> None:
-    policy = vla_rl.load_policy(run)
-    assert policy.adapter, f"{run} was not trained with LoRA."
+    adapter = Adapter(vla_rl.load_policy(run))
+    assert adapter.layers, f"{run} was not trained with LoRA."
     updates, rounded = [], []
-    for name, layer in policy.adapter.layers.items():
-        weight, update = layer.base_layer.weight.bfloat16().float(), product([policy.adapter.factors(name)])
+    for name, layer in adapter.layers.items():
+        weight, update = layer.base_layer.weight.bfloat16().float(), product([adapter.factors(name)])
         updates.append(update.flatten())
         rounded.append(((weight + update).bfloat16().float() - weight).flatten())
     exact, kept = torch.cat(updates), torch.cat(rounded)

@@ -1,6 +1,6 @@
 """Compares `vla-rl plan` with the peak resident memory of real ranks on the CPU. Fails if they differ by over 15%.
 
-A rank acts, updates twice and saves. Its peak is counted from its size after a step of a tiny model, which stands for
+A rank acts, updates twice and saves. Its peak is counted from its size after a step of a tiny model, which represents
 the plan's fixed part: Python and torch. With --loading, this measures the ranks' own memory as they load instead.
 """
 
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import peft  # noqa: F401  (once, and not in each rank)
 import torch
-from shaped import SHIPPED, on_ranks, open_job, play, status, write_checkpoint
+from shaped import SHIPPED, on_ranks, open_job, roll_out, status, write_checkpoint
 
 from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings
@@ -27,11 +27,12 @@ from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.update import Update
 from vla_rl.preflight.memory import episode_bytes, tensors_of
 from vla_rl.preflight.tensors import total
+from vla_rl.sampling import Sampling
 
 CPU, MAX_STEPS = torch.device("cpu"), 128
 JOB = "device=cpu precision=float32 ranks=1 rollout.envs_per_rank=2 train.micro_batch_chunks=2 train.groups=2"
 JOB += " memory.zero_stage=3"
-LEVERS = [
+OPTIONS = [
     "",
     "model.lora_rank=16 memory.zero_stage=1",
     "memory.freeze_vision=true",
@@ -49,7 +50,7 @@ LEVERS = [
 def warm_up() -> None:
     """Brings in the libraries' code and caches."""
     sharded = ShardedPolicy(open_checkpoint(ModelSettings(path=str(SHIPPED))).load(), CPU, "float32")
-    sharded.evaluate([sharded.filler.record], 1.0)[0].sum().backward()
+    sharded.policy.evaluate([sharded.filler.record], Sampling()).logprobs.sum().backward()
     sharded.step(torch.optim.AdamW(sharded.parameters, fused=True), 0.0, 1.0)
     del sharded
     gc.collect()
@@ -63,10 +64,10 @@ def peak_of_a_step(config, checkpoint, scratch: Path, rank: int) -> int:
     Path("/proc/self/clear_refs").write_text("5")  # so far the peak has the mapped file, which the kernel can drop
     update, store = Update(sharded, config, checkpoint), RecordStore(config.memory.trajectory_gib)
     sharded.gather()
-    update([play(sharded.policy, 1, 1)])  # Adam's state comes with the first step
+    update([roll_out(sharded.policy, 1, 1)])  # Adam's state comes with the first step
     sharded.gather()
-    episodes = play(sharded.policy, 2, config.train.micro_batch_chunks)
-    # Copies stand for the rest of the batch, which would take long to play and to learn from.
+    episodes = roll_out(sharded.policy, 2, config.train.micro_batch_chunks)
+    # Copies stand for the rest of the batch, which would take long to roll out and to learn from.
     record = pickle.dumps(episodes[0][0].chunks[0].record)
     count = config.train.groups * config.algorithm.group_size * MAX_STEPS // 8 // config.ranks
     episodes_kept = [store.keep(0, pickle.loads(record)) for _ in range(count - 2 * config.train.micro_batch_chunks)]
@@ -101,13 +102,15 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as scratch_name:
             folder, scratch = Path(name), Path(scratch_name)
             write_checkpoint(folder, shape)
-            for lever in ["ranks=1", "ranks=2", "ranks=4"] if arguments.loading else LEVERS:
-                config, checkpoint = open_job(folder, "libero_spatial", f"{JOB} {lever}".split())
+            for option in ["ranks=1", "ranks=2", "ranks=4"] if arguments.loading else OPTIONS:
+                config, checkpoint = open_job(folder, "libero_spatial", f"{JOB} {option}".split())
                 tensors = tensors_of(config, TRAIN, checkpoint)
-                case = f"{shape} ({tensors.parameters / 1e6:.0f}M) {lever or 'no lever'}"
+                case = f"{shape} ({tensors.parameters / 1e6:.0f}M) {option or 'no option'}"
                 if arguments.loading:
                     peaks = on_ranks(functools.partial(peak_of_loading, config, checkpoint), config.ranks, scratch)
-                    print(f"{case}: {max(peaks) >> 20} MiB a rank; float32 weights {4 * tensors.parameters >> 20} MiB")
+                    print(
+                        f"{case}: {max(peaks) >> 20} MiB per rank; float32 weights {4 * tensors.parameters >> 20} MiB"
+                    )
                     continue
                 planned = max(map(total, tensors.on_host().values()))
                 planned += episode_bytes(config, TRAIN, MAX_STEPS, checkpoint)[0]

@@ -18,6 +18,7 @@ from vla_rl.episode import Chunk, Trajectory
 from vla_rl.models.openvla_oft.configuration import OpenVLAOFTConfig
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.platforms import Observation
+from vla_rl.sampling import Sampling
 
 SHIPPED = Path(__file__).parent.parent / "envs" / "tabletop" / "checkpoint"
 GIB = 1 << 30
@@ -25,7 +26,7 @@ _SETTINGS = {"kind": "openvla_oft", "attention": "bidirectional", "stop_token": 
 
 
 def _scaled(hidden: int, layers: int, vision: int, depth: int) -> dict:
-    """OpenVLA's proportions, with 64 patches an image."""
+    """OpenVLA's proportions, with 64 patches per image."""
     llama = {"hidden_size": hidden, "intermediate_size": hidden * 43 // 16, "num_hidden_layers": layers}
     tower = {"embed_dim": vision, "depth": depth, "num_heads": vision // 32, "patch_size": 28}
     return {
@@ -45,7 +46,7 @@ SHAPES = {
     "medium": _scaled(512, 8, 160, 6),
     "large": _scaled(640, 10, 192, 8),
     "7b": {},
-    # The 7B's blocks, but a quarter as many of each kind. So one card of 80 GB can train all the weights.
+    # The 7B's blocks, but a quarter as many of each kind. So one GPU of 80 GB can train all the weights.
     "7b-quarter": {"text_config": {"num_hidden_layers": 8}, "timm_model_kwargs": [{"depth": 7}, {"depth": 7}]},
     # Just enough of them to compile every graph that the 7B needs.
     "7b-blocks": {"text_config": {"num_hidden_layers": 3}, "timm_model_kwargs": [{"depth": 3}, {"depth": 3}]},
@@ -53,7 +54,7 @@ SHAPES = {
 
 
 def write_checkpoint(folder: Path, shape: str, sparse: bool = False) -> None:
-    """In bf16, with one stretch of random numbers over and over. A sparse file has zeros, and takes no room."""
+    """In bf16, with one block of random numbers repeated. A sparse file has zeros, and takes no disk space."""
     config = OpenVLAOFTConfig(**SHAPES[shape])
     with torch.device("meta"):
         tensors = OpenVLAOFT(config).bfloat16().state_dict()
@@ -69,12 +70,12 @@ def write_checkpoint(folder: Path, shape: str, sparse: bool = False) -> None:
         for _ in range(0, 0 if sparse else size, len(noise)):
             file.write(noise)
         file.truncate(8 + len(header) + size)
-    small_files = {
+    config_files = {
         "vla_rl.json": {"format_version": 1, **_SETTINGS},
         "config.json": {"model_type": "openvla", "timm_model_ids": config.timm_model_ids, **SHAPES[shape]},
         "dataset_statistics.json": {"libero_spatial": {"action": {"q01": [-1] * 7, "q99": [1] * 7}}},
     }
-    for name, content in small_files.items():
+    for name, content in config_files.items():
         (folder / name).write_text(json.dumps(content))
     shutil.copy(SHIPPED / "tokenizer.json", folder)
 
@@ -86,19 +87,19 @@ def open_job(folder: Path, recipe: str, settings: list[str]):
     return changed(config, {f"model.{key}": value for key, value in checkpoint.settings}), checkpoint
 
 
-def play(policy, envs: int, chunks: int, keep=lambda episode, record: record) -> list[tuple[Trajectory, float]]:
-    """One episode an env, on noise, with prompts as long as LIBERO's longest."""
+def roll_out(policy, envs: int, chunks: int, keep=lambda episode, record: record) -> list[tuple[Trajectory, float]]:
+    """One episode per env, on noise, with prompts as long as LIBERO's longest."""
     rng, episodes = np.random.default_rng(0), [Trajectory(None) for _ in range(envs)]
     words = " ".join(["red"] * (32 - len(policy.processor.prompt_ids(""))))
     for _ in range(chunks):
         seen = [Observation(rng.integers(256, size=(1, 224, 224, 3), dtype=np.uint8), None, words) for _ in episodes]
-        for i, decision in enumerate(policy.act(seen, [rng] * envs, 1.6)):
+        for i, decision in enumerate(policy.decide(seen, [rng] * envs, Sampling(temperature=1.6))):
             episodes[i].chunks.append(Chunk(keep(i, decision.record), decision.logprobs, 0.0, 8))
     return [(episode, rng.normal()) for episode in episodes]
 
 
 def on_ranks(work, world: int, scratch: Path, backend: str = "gloo") -> list:
-    """`work(rank)` in forks of this process, which saves each the seconds of importing. Returns their results."""
+    """`work(rank)` in forks of this process, which saves each the time of importing. Returns their results."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     sys.stdout.flush()
     children = []

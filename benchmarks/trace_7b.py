@@ -1,7 +1,7 @@
-"""Traces a training step of each 7B recipe with fake tensors and a fake process group. Fails unless it fits its card.
+"""Traces a training step of each 7B recipe with fake tensors and a fake process group. Fails unless it fits its GPU.
 
 The real model, sharding and update run, on tensors that have sizes and no data. They are all on one fake device, so
-the trace counts what a recipe offloads too. The plan's figure for that is taken off, and its allowances for CUDA and
+the trace counts what a recipe offloads too. The plan's figure for that is subtracted, and its allowances for CUDA and
 for LIBERO's simulators are added.
 """
 
@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
-from shaped import GIB, open_job, play, write_checkpoint
+from shaped import GIB, open_job, roll_out, write_checkpoint
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
@@ -71,7 +71,7 @@ class Meter(TorchDispatchMode):
 
 
 class AnyValues(TorchFunctionMode):
-    """Answers where the code looks at data. No size depends on the answers."""
+    """Returns dummy values where the code reads a tensor's data. No size depends on them."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         match getattr(func, "__name__", ""):
@@ -98,7 +98,7 @@ def fake_rank(config, checkpoint, meter):
     propagate = ShardingPropagator._propagate_tensor_meta_non_cached
     policy, fake = checkpoint.load(), FakeTensorMode(allow_non_fake_inputs=True)
     if config.model.lora_rank:
-        policy.adapter = Adapter.new(policy)  # peft cannot do this among fake tensors
+        Adapter.new(policy)  # peft cannot do this among fake tensors
     for module in policy.module.modules():
         for name, weight in module.named_parameters(recurse=False):
             with fake:
@@ -122,13 +122,13 @@ def fake_rank(config, checkpoint, meter):
 
 
 def open_recipe(folder: Path, recipe: str, nodes: int = 1, settings: Sequence[str] = ()):
-    """On nodes with the recipe's cards, with the sharding that the ranks would choose there."""
-    gpus, card, chunks = RECIPES[recipe]
+    """On nodes with the recipe's GPUs, with the sharding that the ranks would choose there."""
+    gpus, gpu_gib, chunks = RECIPES[recipe]
     job = f"device=cuda precision=bf16 ranks={nodes * gpus} rollout.envs_per_rank=8".split()
     config, checkpoint = open_job(folder, f"libero_spatial+{recipe}", [*job, *settings])
 
     def fits(candidate) -> bool:
-        return estimate(candidate, TRAIN, open_suite(config.env), checkpoint).gpu_peak <= card * GIB
+        return estimate(candidate, TRAIN, open_suite(config.env), checkpoint).gpu_peak <= gpu_gib * GIB
 
     return with_changes(config, choose_sharding(config, gpus, fits) | {"train.micro_batch_chunks": chunks}), checkpoint
 
@@ -155,7 +155,7 @@ def trace(config, checkpoint) -> dict[str, int]:
 
 def _gathered(sharded, envs: int) -> list:
     sharded.gather()
-    return play(sharded.policy, envs, 1)
+    return roll_out(sharded.policy, envs, 1)
 
 
 def main() -> None:
@@ -166,22 +166,22 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), arguments.shape, sparse=True)
         for recipe in arguments.recipes:
-            card, (config, checkpoint) = RECIPES[recipe][1], open_recipe(Path(folder), recipe)
+            gpu_gib, (config, checkpoint) = RECIPES[recipe][1], open_recipe(Path(folder), recipe)
             planned = tensors_of(with_changes(config, {"memory.offload": "none"}), TRAIN, checkpoint).on_device()
-            kept = tensors_of(config, TRAIN, checkpoint).on_device()
-            others = estimate(config, TRAIN, open_suite(config.env), checkpoint).gpu
+            needs = estimate(config, TRAIN, open_suite(config.env), checkpoint).gpu
             for phase, traced in trace(config, checkpoint).items():
-                offloaded = total(planned[phase]) - total(kept[phase])
-                needed = traced - offloaded + others[phase]["simulators"] + others[phase]["CUDA and fragments"]
-                over += [recipe] * (needed > card * GIB)
+                beside_tensors = needs[phase]["simulators"] + needs[phase]["CUDA and fragments"]
+                offloaded = total(planned[phase]) - (total(needs[phase]) - beside_tensors)
+                needed = traced - offloaded + beside_tensors
+                over += [recipe] * (needed > gpu_gib * GIB)
                 print(
                     f"{recipe} at ZeRO stage {config.memory.zero_stage}, {phase}: "
                     f"traced {traced / GIB:.2f} GiB, planned {total(planned[phase]) / GIB:.2f}; "
-                    f"{offloaded / GIB:.2f} offloaded; with CUDA and simulators {needed / GIB:.1f} of {card}",
+                    f"{offloaded / GIB:.2f} offloaded; with CUDA and simulators {needed / GIB:.1f} of {gpu_gib}",
                     flush=True,
                 )
     if over:
-        sys.exit(f"Past the card: {', '.join(over)}")
+        sys.exit(f"Too large for the GPU: {', '.join(over)}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from shaped import SHIPPED, on_ranks, open_job, play, write_checkpoint
+from shaped import SHIPPED, on_ranks, open_job, roll_out, write_checkpoint
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -67,7 +67,7 @@ def on_fake_ranks(folder: Path, recipe: str, nodes: int, settings: list[str]) ->
     config, traffic = with_changes(config, {"train.micro_batch_chunks": 1}), Traffic(RECIPES[recipe][0])
     with fake_rank(config, checkpoint, traffic) as (sharded, update):
         sharded.gather()
-        episodes = play(sharded.policy, 1, 1)
+        episodes = roll_out(sharded.policy, 1, 1)
         return sharded.zero_stage, [of_a_step(traffic, sharded, update, episodes * count) for count in SPLITS]
 
 
@@ -78,7 +78,7 @@ def on_a_real_rank(config, checkpoint, rank: int) -> list[int]:
     sharded.gather()
     rng, blank = np.random.default_rng(rank), sharded.policy.blank_observation("pick up the red block")
     seen = [blank._replace(images=rng.integers(256, size=blank.images.shape, dtype=np.uint8)) for _ in range(20)]
-    chunks = [Chunk(d.record, d.logprobs, 0.0, 4) for d in sharded.policy.act(seen[: 12 + 8 * rank])]
+    chunks = [Chunk(d.record, d.logprobs, 0.0, 4) for d in sharded.policy.decide(seen[: 12 + 8 * rank])]
     updates = [Update(sharded, with_changes(config, {"train.micro_batch_chunks": n}), checkpoint) for n in (16, 1)]
     with Traffic(2) as traffic:
         return [of_a_step(traffic, sharded, update, [(Trajectory(None, chunks), 1.0)]).total() for update in updates]

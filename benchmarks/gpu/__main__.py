@@ -1,4 +1,4 @@
-"""Checks and measures vla-rl on one GPU, in at most 9 minutes. docs/gpu.md describes the stages and gpu.json."""
+"""Checks and measures vla-rl on one GPU, in at most 9 minutes. docs/gpu.md describes the stages."""
 
 import argparse
 import math

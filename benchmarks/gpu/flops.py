@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from vla_rl.checkpoints.lora import Adapter
 from vla_rl.models.openvla_oft.modeling import OpenVLAOFT
 from vla_rl.platforms import Observation
 
@@ -24,9 +25,9 @@ def model_flops(policy: Any, observation: Observation) -> dict[str, int]:
     """
     with torch.device("meta"):
         model = OpenVLAOFT(policy.module.config)
-    if policy.adapter:
+    if adapted := Adapter(policy).layers:
         model.requires_grad_(False)
-        for name in policy.adapter.layers:  # gradients still flow back to each of them
+        for name in adapted:  # gradients still flow back to each of them
             model.get_submodule(name).register_forward_hook(lambda _layer, _inputs, output: output.requires_grad_())
     inputs = policy.processor([observation], torch.device("meta"))
     with FlopCounterMode(display=False) as counter:

@@ -12,8 +12,8 @@ from benchmarks.gpu.stage import Context, read_metrics, require
 from vla_rl.runs.folder import RunFolder
 from vla_rl.utils.limits import GIB
 
-_CARD_GIB = 24
-_USABLE = int(23.5 * GIB)  # the driver keeps the rest of such a card
+_GPU_GIB = 24
+_USABLE = int(23.5 * GIB)  # the driver keeps the rest of such a GPU
 _ADVANTAGE = f"{Path(__file__).with_name('advantage.py')}:alternating"
 # 2 groups of 8 episodes, of 4 chunks each. The job chooses its envs and its micro-batch, as it would for a user.
 _SHORT_STEPS = ["train.groups=2", "env.max_steps=32"]
@@ -59,4 +59,4 @@ def run(context: Context) -> None:
     require(not rows[-1]["faults/simulator"], "A simulator crashed or hung, and was restarted.")
     require(0 < moved == len(matrices), f"The adapter moved in only {moved} of its {len(matrices)} layers.")
     require(scored["checkpoint"]["sha256"] == trained["checkpoint"]["sha256"], "`eval` scored other weights.")
-    require(not on_gpu or (peak.gib or 0) <= _CARD_GIB, f"The job took {peak.gib} GiB, which is over {_CARD_GIB}.")
+    require(not on_gpu or (peak.gib or 0) <= _GPU_GIB, f"The job took {peak.gib} GiB, which is over {_GPU_GIB}.")

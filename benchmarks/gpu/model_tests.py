@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from benchmarks.gpu.stage import ROOT, Context, require
 
-_GROUPS = [["goldens", "policy", "exploring"], ["kinds"], ["update"], ["levers"]]
+_GROUPS = [["goldens", "policy", "exploring"], ["kinds"], ["update"], ["memory_options"]]
 _SMALL_GROUPS = [["goldens", "exploring"]]
 
 

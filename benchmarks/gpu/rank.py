@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from benchmarks.gpu.flops import model_flops, peak_tflops
 from benchmarks.gpu.stage import Context, Skipped, require
-from benchmarks.shaped import open_job, play
+from benchmarks.shaped import open_job, roll_out
 from vla_rl.jobs import TRAIN
 from vla_rl.learner.compiling import CompiledBlocks
 from vla_rl.learner.sharding import ShardedPolicy
@@ -21,6 +21,7 @@ from vla_rl.machine.host import Machine
 from vla_rl.preflight.fitting import with_changes
 from vla_rl.preflight.memory import CUDA_BYTES, tensors_of
 from vla_rl.preflight.tensors import total
+from vla_rl.sampling import Sampling
 from vla_rl.utils.limits import GIB
 
 _BATCH, _SMALL_BATCH = 16, 2  # observations when acting, and chunks in a micro-batch
@@ -38,7 +39,7 @@ class BareRank:
         settings = [f"device={options.device}", "precision=bf16", "ranks=1"]
         settings += [f"rollout.envs_per_rank={batch}", f"train.micro_batch_chunks={batch}"]
         config, checkpoint = open_job(context.checkpoint(shape), f"libero_spatial+{recipe}", settings)
-        self._temperature = config.rollout.temperature
+        self._sampling = Sampling(temperature=config.rollout.temperature)
 
         device = _open_device(context)
         free = free_memory(device, deterministic=False)
@@ -54,7 +55,7 @@ class BareRank:
         self._sharded = ShardedPolicy(policy, device, "bf16", config.memory)
         self._update = Update(self._sharded, config, checkpoint)
         self._sharded.gather()
-        self._episodes = play(policy, batch, batches)
+        self._episodes = roll_out(policy, batch, batches)
         self._batches = [[ep.chunks[i].record.observation for ep, _ in self._episodes] for i in range(batches)]
         self._flops = model_flops(policy, self._batches[0][0])
         self._peak_tflops = options.peak_tflops or (peak_tflops(torch.cuda.get_device_name()) if self._on_gpu else None)
@@ -82,7 +83,7 @@ class BareRank:
         rng = np.random.default_rng(0)
         pending: Any = ()
         for batch in self._batches:
-            previous, pending = pending, self._sharded.policy.act(batch, [rng] * len(batch), self._temperature)
+            previous, pending = pending, self._sharded.policy.decide(batch, [rng] * len(batch), self._sampling)
             list(previous)
         list(pending)
 
@@ -99,11 +100,11 @@ class BareRank:
         if self._on_gpu:
             torch.cuda.synchronize()
         chunks = sum(map(len, self._batches))
-        rate = chunks / (time.perf_counter() - began)
-        tflops = rate * self._flops[phase] / 1e12
+        per_second = chunks / (time.perf_counter() - began)
+        tflops = per_second * self._flops[phase] / 1e12
         return {
             "chunks": chunks,
-            "chunks_per_second": rate,
+            "chunks_per_second": per_second,
             "tflop_per_chunk": self._flops[phase] / 1e12,
             "tflops": tflops,
             "flops_utilisation": self._peak_tflops and tflops / self._peak_tflops,

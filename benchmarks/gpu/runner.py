@@ -18,7 +18,7 @@ import psutil
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.stage import ROOT, Context, Options
 
-_CLEANUP_SECONDS = 10  # kept from the last stage, to end its processes and delete the temporary files
+_CLEANUP_SECONDS = 10  # reserved after the last stage, to end its processes and delete the temporary files
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 _TIMED_OUT = {"status": "timed out", "reason": "Allow more time with --minutes, or run this stage alone."}
 

@@ -4,9 +4,7 @@ import argparse
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from benchmarks.speed.picture import draw
 from benchmarks.speed.rows import measure, table
 
 PARTS = ("libero_rollout", "libero_simulator", "update", "robotwin", "tabletop", "scaling")
@@ -16,18 +14,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", metavar="PART", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--picture", type=Path, help="a PNG file to draw the rows into")
     arguments = parser.parse_args()
     rows = []
     for part in arguments.parts:
-        # A process each: Mesa, SAPIEN and Triton do not get on with one another.
+        # One process per part: Mesa, SAPIEN and Triton conflict when they are loaded together.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             found = process.submit(measure, part, arguments.repeats).result()
-        print(table(found), file=sys.stderr, flush=True)  # the whole takes many minutes
+        print(table(found), file=sys.stderr, flush=True)  # all parts together take many minutes
         rows += found
     print(table(rows))
-    if arguments.picture:
-        draw(rows, arguments.picture)
 
 
 if __name__ == "__main__":

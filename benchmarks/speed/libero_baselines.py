@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.speed.libero_golden import STILL, GoldenEnv, goldens, observation, sighting
+from benchmarks.speed.libero_golden import STILL, GoldenEnv, checksummed, goldens, observation
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero.assets import find_assets
 from vla_rl.envs.libero.upstream import import_libero
@@ -35,12 +35,12 @@ class Frames(enum.Enum):
 class Stock:
     """It compiles its model again at every reset."""
 
-    def __init__(self, task: int, drawn: bool) -> None:
+    def __init__(self, task: int, rendered: bool) -> None:
         self.golden = golden = goldens()[task]
-        if not drawn:
-            _leave_drawing_out()
+        if not rendered:
+            _leave_rendering_out()
         self._build(golden["suite"], golden["task_name"])
-        self._start = benchmark.initial_states(golden["suite"], golden["task_name"])[golden["init_state_index"]]
+        self._initial_state = benchmark.initial_states(golden["suite"], golden["task_name"])[golden["init_state_index"]]
 
     def _build(self, suite: str, name: str) -> None:
         stock, file = import_libero(find_assets()).OffScreenRenderEnv, str(benchmark.bddl_file(suite, name))
@@ -51,7 +51,7 @@ class Stock:
         self._forget_resets()
         self.env.seed(self.golden["env_seed"])
         self.env.reset()
-        self.env.set_init_state(self._start)
+        self.env.set_init_state(self._initial_state)
         for _ in range(benchmark.SETTLE_STEPS - 1):
             self.step(_IDLE, render=frames is not Frames.FEWEST)
         return self.step(_IDLE)[:2]
@@ -78,7 +78,7 @@ class LeRobot(Stock):
         sys.modules["lerobot.processor"] = SimpleNamespace(RobotObservation=dict)
         spec = importlib.util.spec_from_file_location("lerobot_libero", lerobot_file())
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        # In place of a config file of LIBERO's, and of unpickling the starts.
+        # In place of a config file of LIBERO's, and of unpickling the initial states.
         module.get_libero_path = lambda _: benchmark.bddl_file(suite, name).parents[1]
         module.get_task_init_states = lambda *_: benchmark.initial_states(suite, name)
         self._wrapper = module.LiberoEnv(get_benchmark_dict()[suite](), self.golden["task_id"], suite)
@@ -109,7 +109,7 @@ def lerobot_file() -> Path | None:
     return found and Path(found.origin).parent / "envs" / "libero.py"
 
 
-def _leave_drawing_out() -> None:
+def _leave_rendering_out() -> None:
     """No GL context and no upload either. A renderer's one effect on the physics is a forward pass as it is made."""
 
     def no_renderer(sim, **_):
@@ -120,9 +120,9 @@ def _leave_drawing_out() -> None:
     sys.modules["robosuite.environments.base"].MjRenderContextOffscreen = no_renderer
 
 
-def _serve(pipe: Connection, kind: type[Stock], task: int, drawn: bool, notes: Path) -> None:
+def _serve(pipe: Connection, kind: type[Stock], task: int, rendered: bool, checksum_file: Path) -> None:
     """Answers `Frames` with a new episode, and a chunk by running it. Images are prepared here, and so in parallel."""
-    simulator = kind(task, drawn)
+    simulator = kind(task, rendered)
     length = len(simulator.golden["actions"])
     pipe.send("built")
     while True:
@@ -136,7 +136,7 @@ def _serve(pipe: Connection, kind: type[Stock], task: int, drawn: bool, notes: P
                 qpos, frame, success = simulator.step(action, render=frames is Frames.ALL or count == len(chunk))
             steps += len(chunk)
             done = success or steps == length
-        pipe.send((observation(sighting(notes, task, steps, qpos, frame[::-1, ::-1])), done))
+        pipe.send((observation(checksummed(checksum_file, task, steps, qpos, frame[::-1, ::-1])), done))
 
 
 @contextlib.contextmanager
@@ -164,57 +164,57 @@ def _lock_step(policy, pipes: Sequence[Connection], frames: Frames) -> None:
     for pipe in pipes:
         pipe.send(frames)
     replies = [pipe.recv() for pipe in pipes]
-    while playing := [i for i, (_, done) in enumerate(replies) if not done]:
-        decisions = policy.act([seen for seen, _ in replies])
-        for i in playing:
+    while running := [i for i, (_, done) in enumerate(replies) if not done]:
+        decisions = policy.decide([seen for seen, _ in replies])
+        for i in running:
             pipes[i].send(decisions[i].actions)
-        for i in playing:
+        for i in running:
             replies[i] = pipes[i].recv()
 
 
-def new_processes(policy, tasks: Sequence[int], drawn: bool, notes: Path) -> float:
+def new_processes(policy, tasks: Sequence[int], rendered: bool, checksum_file: Path) -> float:
     """A, as SimpleVLA-RL. Seconds for one episode of each task."""
 
-    def play() -> None:
-        with _forks(_serve, [(Stock, task, drawn, notes) for task in tasks]) as pipes:
+    def run() -> None:
+        with _forks(_serve, [(Stock, task, rendered, checksum_file) for task in tasks]) as pipes:
             _lock_step(policy, pipes, Frames.ALL)
 
-    return timed(play)
+    return timed(run)
 
 
 @contextlib.contextmanager
 def kept_processes(
-    policy, tasks: Sequence[int], drawn: bool, notes: Path, kind: type[Stock] = Stock
+    policy, tasks: Sequence[int], rendered: bool, checksum_file: Path, kind: type[Stock] = Stock
 ) -> Iterator[Callable[[Frames], float]]:
     """B, as RLinf. Builds the simulators, and gives a function that times one episode of each."""
-    with _forks(_serve, [(kind, task, drawn, notes) for task in tasks]) as pipes:
+    with _forks(_serve, [(kind, task, rendered, checksum_file) for task in tasks]) as pipes:
         yield lambda frames: timed(lambda: _lock_step(policy, pipes, frames))
 
 
 @contextlib.contextmanager
-def bare_loops(policy, tasks: Sequence[int], notes: Path) -> Iterator[Callable[[], float]]:
-    """Each core plays every episode with a model of its own, so nothing waits, and there is no tail."""
+def bare_loops(policy, tasks: Sequence[int], checksum_file: Path) -> Iterator[Callable[[], float]]:
+    """Each core runs every episode with a model of its own, so nothing waits, and there is no tail."""
 
     def loop(pipe: Connection) -> None:
-        envs = [GoldenEnv(task, notes) for task in tasks]
+        envs = [GoldenEnv(task, checksum_file) for task in tasks]
 
-        def play(chunks: int = sys.maxsize) -> None:
+        def run(chunks: int = sys.maxsize) -> None:
             for env in envs:
-                seen, _ = env.reset(options={"drawn": True})
+                seen, _ = env.reset(options={"rendered": True})
                 for _ in range(chunks):
-                    [decision] = policy.act([observation(seen)])
+                    [decision] = policy.decide([observation(seen)])
                     seen, _, terminated, truncated, _ = env.step_chunk(LIBERO.to_env(decision.actions))
                     if terminated or truncated:
                         break
 
-        play(chunks=1)
+        run(chunks=1)
         pipe.send("warm")
         while pipe.recv():
-            pipe.send(timed(play))
+            pipe.send(timed(run))
 
     def seconds() -> float:
         for pipe in pipes:
-            pipe.send("play")
+            pipe.send("run")
         return 1 / sum(1 / pipe.recv() for pipe in pipes)
 
     with _forks(loop, [()] * cores()) as pipes:
@@ -225,8 +225,8 @@ def warm_up(policy) -> None:
     """Imports LIBERO and has numba compile its controller here, so that no fork pays for either."""
     import_libero(find_assets())
     with mock.patch.object(sys.modules["robosuite.environments.base"], "MjRenderContextOffscreen"):
-        _, frame = Stock(0, drawn=False).reset()
-    policy.act([observation({"images": {"agentview": frame}, "proprio": np.zeros(8)})])
+        _, frame = Stock(0, rendered=False).reset()
+    policy.decide([observation({"images": {"agentview": frame}, "proprio": np.zeros(8)})])
 
 
 def cores() -> int:

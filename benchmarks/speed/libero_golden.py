@@ -18,8 +18,8 @@ from vla_rl.platforms import LIBERO, Observation
 from vla_rl.suite import Scene
 
 CHUNK = 8
-DRAWN, UNDRAWN = 0, 1  # an episode's trial
-STILL = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)  # in place of an undrawn frame
+RENDERED, UNRENDERED = 0, 1  # an episode's trial
+STILL = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)  # in place of an unrendered frame
 
 
 @functools.cache
@@ -29,9 +29,9 @@ def goldens() -> list[dict[str, Any]]:
     return sorted(episodes, key=lambda episode: len(episode["actions"]))
 
 
-def sighting(notes: Path, task: int, steps: int, qpos: np.ndarray, frame: np.ndarray) -> dict[str, Any]:
-    """Notes checksums of the state and the frame. The proprio tells the policy where in which episode it is."""
-    with notes.open("a") as file:
+def checksummed(checksum_file: Path, task: int, steps: int, qpos: np.ndarray, frame: np.ndarray) -> dict[str, Any]:
+    """Writes checksums of the state and the frame. The proprio tells the policy where in which episode it is."""
+    with checksum_file.open("a") as file:
         print(task, steps, zlib.crc32(qpos.tobytes()), zlib.crc32(frame.tobytes()), file=file)
     return {"images": {"agentview": frame}, "proprio": np.array([task, steps, 0, 0, 0, 0, 0, 0], np.float64)}
 
@@ -45,37 +45,37 @@ def observation(seen: dict[str, Any]) -> Observation:
 class GoldenEnv(gymnasium.Env):
     """The product's env. It ends with the recording."""
 
-    def __init__(self, task: int, notes: Path) -> None:
-        self._task, self._golden, self._notes, self._envs = task, goldens()[task], notes, {}
+    def __init__(self, task: int, checksum_file: Path) -> None:
+        self._task, self._golden, self._notes, self._envs = task, goldens()[task], checksum_file, {}
 
     def reset(self, *, seed=None, options=None):
         from vla_rl.envs.libero.env import LiberoEnv
 
-        golden, self._drawn, self._steps = self._golden, options["drawn"], 0
-        if self._drawn not in self._envs:
-            settings = {"cameras": ["agentview"] * self._drawn, "max_steps": len(golden["actions"])}
-            self._envs[self._drawn] = LiberoEnv(golden["suite"], golden["task_id"], **settings)
-        self._env = self._envs[self._drawn]
+        golden, self._rendered, self._steps = self._golden, options["rendered"], 0
+        if self._rendered not in self._envs:
+            settings = {"cameras": ["agentview"] * self._rendered, "max_steps": len(golden["actions"])}
+            self._envs[self._rendered] = LiberoEnv(golden["suite"], golden["task_id"], **settings)
+        self._env = self._envs[self._rendered]
         self.data = self._env.data
         seen, _ = self._env.reset(seed=golden["env_seed"], options={"trial": golden["init_state_index"]})
-        return self._noted(seen), {}
+        return self._checksummed(seen), {}
 
     def step_chunk(self, actions):
         seen, *rest = self._env.step_chunk(actions)
         self._steps += rest[-1]["steps"]
-        return self._noted(seen), *rest
+        return self._checksummed(seen), *rest
 
     def close(self) -> None:
         for env in self._envs.values():
             env.close()
 
-    def _noted(self, seen: dict[str, Any]) -> dict[str, Any]:
-        frame = seen["images"]["agentview"] if self._drawn else STILL
-        return sighting(self._notes, self._task, self._steps, self.data.qpos, frame)
+    def _checksummed(self, seen: dict[str, Any]) -> dict[str, Any]:
+        frame = seen["images"]["agentview"] if self._rendered else STILL
+        return checksummed(self._notes, self._task, self._steps, self.data.qpos, frame)
 
 
 class GoldenSettings(LiberoSettings):
-    notes: str = ""
+    checksum_file: str = ""
     """The file of checksums."""
 
 
@@ -89,10 +89,10 @@ class GoldenSuite(LiberoSuite):
         self.default_max_steps = benchmark.HORIZONS[self.name]
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
-        return GoldenEnv(task, Path(self.settings.notes))
+        return GoldenEnv(task, Path(self.settings.checksum_file))
 
     def scene(self, split, task: int, trial: int) -> Scene:
-        return Scene(0, {"drawn": trial == DRAWN})
+        return Scene(0, {"rendered": trial == RENDERED})
 
 
 class GoldenCheckpoint(OFTCheckpoint):

@@ -1,10 +1,10 @@
 """LIBERO evaluation through Ray, against the peers' procedures: python -m benchmarks.speed.libero_rollout [--full]
 
-Every side plays recorded episodes of mixed lengths, one simulator each, on the same cores. A tiny model reads one
+Every side runs recorded episodes of mixed lengths, one simulator each, on the same cores. A tiny model reads one
 camera in chunks of 8, and the recorded actions replace its own. Every side must reach the same state and the same
 frame after every chunk.
 
-Inside a timing: resets, settling, physics, drawing, image preparation, the model, messages, and the wait for the
+Inside a timing: resets, settling, physics, rendering, image preparation, the model, messages, and the wait for the
 longest episode. For A also forking and building its simulators, which it does for every episode.
 Outside: imports, numba's compilation, loading the model, starting Ray, and the first build of a kept simulator.
 
@@ -32,9 +32,10 @@ from benchmarks.shaped import write_checkpoint
 from benchmarks.speed import libero_baselines as baselines
 from benchmarks.speed import libero_golden
 from benchmarks.speed.libero_baselines import Frames
-from benchmarks.speed.libero_golden import CHUNK, DRAWN, UNDRAWN, goldens
+from benchmarks.speed.libero_golden import CHUNK, RENDERED, UNRENDERED, goldens
 from benchmarks.speed.rows import Row, table
 from vla_rl.checkpoints.opening import open_checkpoint
+from vla_rl.checkpoints.placing import place
 from vla_rl.config.recipe import config_from
 from vla_rl.driver.evaluate import EvalJob
 from vla_rl.driver.job import Job
@@ -44,27 +45,27 @@ from vla_rl.envs.libero.benchmark import SETTLE_STEPS
 from vla_rl.episode import EpisodeSpec
 
 TASKS = (0, 2, 3, 4)  # of 73, 80, 121 and 142 actions
-# What the projection assumes: a 7B pass of 5 TFLOP at 45% of an A800, a frame drawn on the GPU, and the node's cores.
+# What the projection assumes: a 7B pass of 5 TFLOP at 45% of an A800, a frame rendered on the GPU, and the node's cores.
 GPUS, CORES, PASS_SECONDS, FRAME_SECONDS = 8, 96, 0.035, 0.002
 B, B_FEWEST, B_ALL = "B", "B if it also skipped frames while a scene settles", "B without frame skipping"
 
 
 class Checksums:
-    """Holds every side to the states and frames of the first that played."""
+    """Checks that every side has the same states and frames as the first."""
 
     def __init__(self, file: Path) -> None:
         self.file, self._expected = file, {}
 
-    def check(self, side: str, drawn: bool) -> None:
+    def check(self, side: str, rendered: bool) -> None:
         found = set(self.file.read_text().splitlines())
         self.file.unlink()
-        expected = self._expected.setdefault(drawn, found)
+        expected = self._expected.setdefault(rendered, found)
         assert found == expected, f"{side} differs in these (task, step, state, frame): {sorted(found ^ expected)[:6]}"
 
 
-def through_ray(job: Job, tasks: Sequence[int], drawn: bool) -> tuple[float, ...]:
+def through_ray(job: Job, tasks: Sequence[int], rendered: bool) -> tuple[float, ...]:
     """Seconds: in all, in a simulator on average, and in the model."""
-    specs = [EpisodeSpec(i, "validation", task, DRAWN if drawn else UNDRAWN) for i, task in enumerate(tasks)]
+    specs = [EpisodeSpec(i, "validation", task, RENDERED if rendered else UNRENDERED) for i, task in enumerate(tasks)]
     outcomes, busy = [], []
     seconds = baselines.timed(lambda: busy.extend(job.ranks.roll_out(specs, outcomes.append)))
     for outcome in outcomes:
@@ -73,7 +74,7 @@ def through_ray(job: Job, tasks: Sequence[int], drawn: bool) -> tuple[float, ...
 
 
 def projection(tasks: Sequence[int], ours: float, theirs: float) -> tuple[float, float]:
-    """Episodes a second for us and for B, from the core-seconds of an episode without drawing.
+    """Episodes per second for us and for B, from the core-seconds of an episode without rendering.
 
     Our simulators work while the model does. In lock step they take turns, and the model runs until the longest ends.
     """
@@ -93,72 +94,76 @@ def measure(repeats: int, tasks: Sequence[int] = TASKS, full: bool = False) -> l
         folder, checksums = Path(name), Checksums(Path(name) / "checksums")
         (folder / "model").mkdir()
         write_checkpoint(folder / "model", "tiny")
-        plugin, notes = libero_golden.__file__, checksums.file
+        plugin, checksum_file = libero_golden.__file__, checksums.file
         config = config_from(
-            {"env.suite": f"{plugin}:GoldenSuite", "env.notes": str(notes), "output_dir": str(folder / "run")}
+            {
+                "env.suite": f"{plugin}:GoldenSuite",
+                "env.checksum_file": str(checksum_file),
+                "output_dir": str(folder / "run"),
+            }
             | {"model.kind": f"{plugin}:GoldenCheckpoint", "model.path": str(folder / "model")}
             | {"model.platform": "libero", "model.unnorm_key": "libero_spatial"}
             | {"device": "cpu", "ranks": 1, "rollout.envs_per_rank": len(tasks), "faults.env_growth_gib": 8}
         )
         policy = open_checkpoint(config.model).load()
-        policy.place("cpu", "float32")
+        place(policy, "cpu", "float32")
         baselines.warm_up(policy)
 
         seconds: dict[tuple[str, bool], list[float]] = defaultdict(list)
         parts: dict[bool, list[tuple[float, ...]]] = {True: [], False: []}
 
-        def note(side: str, drawn: bool, taken: float) -> None:
-            seconds[side, drawn].append(taken)
-            checksums.check(side, drawn)
+        def note(side: str, rendered: bool, taken: float) -> None:
+            seconds[side, rendered].append(taken)
+            checksums.check(side, rendered)
 
         slow_repeats = range(repeats if full else 1)
-        for drawn, _ in itertools.product((True, False), slow_repeats):
-            note("A", drawn, baselines.new_processes(policy, tasks, drawn, notes))
+        for rendered, _ in itertools.product((True, False), slow_repeats):
+            note("A", rendered, baselines.new_processes(policy, tasks, rendered, checksum_file))
         if baselines.lerobot_file():
-            with baselines.kept_processes(policy, tasks, True, notes, baselines.LeRobot) as lerobot:
+            with baselines.kept_processes(policy, tasks, True, checksum_file, baselines.LeRobot) as lerobot:
                 for _ in slow_repeats:
                     note("LeRobot's env", True, lerobot(Frames.ALL))
-        with baselines.kept_processes(policy, tasks, False, notes) as stock:
+        with baselines.kept_processes(policy, tasks, False, checksum_file) as stock:
             for _ in range(repeats):
                 note(B, False, stock(Frames.CHUNK_ENDS))
 
         def take_turns(job: Job) -> None:
-            def ours(drawn: bool) -> tuple[float, ...]:
-                taken = through_ray(job, tasks, drawn)
-                checksums.check("Ray", drawn)
+            def ours(rendered: bool) -> tuple[float, ...]:
+                taken = through_ray(job, tasks, rendered)
+                checksums.check("Ray", rendered)
                 return taken
 
-            ours(drawn=False)  # builds the simulators
-            parts[False] = [ours(drawn=False) for _ in range(repeats)]
-            ours(drawn=True)
+            ours(rendered=False)  # builds the simulators
+            parts[False] = [ours(rendered=False) for _ in range(repeats)]
+            ours(rendered=True)
             for _ in range(repeats):
                 note(B, True, stock(Frames.CHUNK_ENDS))
-                parts[True].append(ours(drawn=True))
+                parts[True].append(ours(rendered=True))
                 note("bare loops", True, bare_loops())
 
         # Nothing may fork once Ray has started, so these wait for their turns.
-        with baselines.kept_processes(policy, tasks, True, notes) as stock:
+        with baselines.kept_processes(policy, tasks, True, checksum_file) as stock:
             for _ in slow_repeats:
                 note(B_FEWEST, True, stock(Frames.FEWEST))
                 if full:
                     note(B_ALL, True, stock(Frames.ALL))
-            with baselines.bare_loops(policy, tasks, notes) as bare_loops:
-                notes.unlink()  # of their warm-up
+            with baselines.bare_loops(policy, tasks, checksum_file) as bare_loops:
+                checksum_file.unlink()  # of their warm-up
                 run_job(config, type("TakingTurns", (EvalJob,), {"run": take_turns}))
     return rows(tasks, seconds, parts)
 
 
 def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], parts: dict) -> list[Row]:
-    ours = {drawn: np.array([repeat[0] for repeat in repeats]) for drawn, repeats in parts.items()}
+    ours = {rendered: np.array([repeat[0] for repeat in repeats]) for rendered, repeats in parts.items()}
 
-    def against(side: str, drawn: bool) -> Row:
-        theirs = np.resize(seconds[side, drawn], len(ours[drawn]))  # one slow run serves every repeat of ours
-        rates = " against ".join(f"{len(tasks) / median(times):.3g}" for times in (ours[drawn], theirs))
+    def against(side: str, rendered: bool) -> Row:
+        theirs = np.resize(seconds[side, rendered], len(ours[rendered]))  # one slow run serves every repeat of ours
+        rates = " against ".join(f"{len(tasks) / median(times):.3g}" for times in (ours[rendered], theirs))
         return Row(
-            f"LIBERO evaluation through Ray{'' if drawn else ' with rendering left out'}, against {side}",
-            (theirs / ours[drawn]).tolist(),
-            at_least={True: 5.5, False: 2.5}[drawn] if side == B else None,
-            detail=f"{rates} episodes a second" + ", which ran once" * (len(seconds[side, drawn]) == 1),
+            f"LIBERO evaluation through Ray{'' if rendered else ' with rendering left out'}, against {side}",
+            (theirs / ours[rendered]).tolist(),
+            at_least={True: 5.5, False: 2.5}[rendered] if side == B else None,
+            detail=f"{rates} episodes per second" + ", which ran once" * (len(seconds[side, rendered]) == 1),
         )
 
     bare, (whole, simulator, model) = seconds["bare loops", True], np.median(parts[True], axis=0)
@@ -178,11 +183,11 @@ def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], par
     on_gpus = Row(
         f"A projection, not a measurement: LIBERO evaluation on {GPUS} GPUs, against B",
         [fast / slow for fast, slow in projected],
-        detail="{:.1f} against {:.1f} episodes a second".format(*np.median(projected, axis=0))
-        + f", assuming {CORES} cores, {PASS_SECONDS * 1e3:g} ms a 7B pass and {FRAME_SECONDS * 1e3:g} ms a frame",
+        detail="{:.1f} against {:.1f} episodes per second".format(*np.median(projected, axis=0))
+        + f", assuming {CORES} cores, {PASS_SECONDS * 1e3:g} ms per 7B pass and {FRAME_SECONDS * 1e3:g} ms per frame",
     )
     order = itertools.product((True, False), (B, B_FEWEST, B_ALL, "A", "LeRobot's env"))
-    return [*(against(side, drawn) for drawn, side in order if (side, drawn) in seconds), efficiency, on_gpus]
+    return [*(against(side, rendered) for rendered, side in order if (side, rendered) in seconds), efficiency, on_gpus]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from statistics import median
 @dataclass(frozen=True)
 class Row:
     measure: str
-    values: Sequence[float]  # one a repeat; a ratio is of two things that were timed side by side in that repeat
+    values: Sequence[float]  # one per repeat; a ratio is of two things that were timed side by side in that repeat
     unit: str = "times"
     at_least: float | None = None
     at_most: float | None = None
@@ -37,7 +37,7 @@ def measure(part: str, repeats: int) -> list[Row]:
 
 
 def table(rows: Sequence[Row]) -> str:
-    lines = ["| Measure | Median | Range | Target | Behind it |", "|---|---|---|---|---|"]
+    lines = ["| Measure | Median | Range | Target | Absolute figures |", "|---|---|---|---|---|"]
     for row in rows:
         spread = f"{min(row.values):.3g} to {max(row.values):.3g}" if len(row.values) > 1 else "one run"
         target = row.target + (", **missed**" if row.met is False else "")

@@ -1,7 +1,7 @@
-"""How busy 8, 64 and 512 GPUs would be in a training step. A simulation: the product's scheduling, with made-up delays.
+"""How busy 8, 64 and 512 GPUs would be in a training step. A simulation: the product's scheduling, with assumed delays.
 
-The real sampler, filter, dealer, streams and balancing run on clocks of their own. Only the simulators, the model and
-Ray are stood in for, by the delays below.
+The real sampler, filter, scheduler, rollout loops and balancing run on simulated clocks. Only the simulators, the
+model and Ray are replaced, by the delays below.
 """
 
 import heapq
@@ -19,18 +19,22 @@ from vla_rl.driver.scheduler import Scheduler
 from vla_rl.env_actor.actor import Reply
 from vla_rl.episode import EpisodeSpec, Reaction
 from vla_rl.learner.balancing import plan_moves
-from vla_rl.learner.rollout import loop as stream
+from vla_rl.learner.rollout import loop
 
-# Seconds. A call is the host's work, and an observation the GPU's, for 7B on an H100. LIBERO is drawn on the GPU.
+# Seconds. A call is the host's work, and an observation the GPU's, for 7B on an H100. LIBERO renders on the GPU.
 CALL, OBSERVATION = 0.025, 0.012
 CHUNK, RESET, TASK_SWITCH = 0.06, 0.15, 1.0
 RAY_CALL = 0.001  # of the driver's time
-ENVS, GROUPS_A_RANK, MINIBATCH_A_RANK = 16, 8, 16  # the 8 x 80 GB recipe with 16 cores a GPU, grown with the ranks
+ENVS, GROUPS_PER_RANK, MINIBATCH_PER_RANK = (
+    16,
+    8,
+    16,
+)  # the 8 x 80 GB recipe with 16 cores per GPU, scaled with the ranks
 TASKS, HORIZON = 10, 65  # chunks
 
 
-def fate(spec: EpisodeSpec) -> tuple[int, bool]:
-    """An episode's chunks and success. Scenes differ in their chance, so that a third of the groups is dropped."""
+def simulated_outcome(spec: EpisodeSpec) -> tuple[int, bool]:
+    """An episode's chunks and success. Scenes differ in their success rate, so that a third of the groups is dropped."""
     chance = np.random.default_rng([spec.task, spec.trial]).beta(1, 0.6)
     luck, length = np.random.default_rng(spec.sample_seed).random(2)
     return (int(15 + 2 * spec.task + 10 * length), True) if luck < chance else (HORIZON, False)
@@ -47,11 +51,13 @@ class FakeBatch:
 
     def __iter__(self) -> Iterator:
         self._rank.now = max(self._rank.now, self._due)
-        return iter([SimpleNamespace(actions=None, record=None, logprobs=None)] * self._count)
+        return iter([SimpleNamespace(actions=None, record=None, logprobs=None, value=None)] * self._count)
 
 
 class FakeRank:
-    """The clock, the pool and the policy of one stream."""
+    """The clock, the pool and the policy of one rollout loop."""
+
+    version = 0
 
     def __init__(self, envs: int, overlaps: bool) -> None:
         self.now = self.inferring = self._gpu_is_free = 0.0
@@ -67,10 +73,10 @@ class FakeRank:
     def idle_actors(self) -> list[int]:
         return [slot for slot in range(len(self.slots)) if slot not in self.waiting]
 
-    def send(self, slot: int, orders: dict) -> None:
-        if isinstance(spec := orders[slot], EpisodeSpec):
+    def send(self, slot: int, commands: dict) -> None:
+        if isinstance(spec := commands[slot], EpisodeSpec):
             switch = slot in self._episodes and self._episodes[slot][0] != spec.task
-            self._episodes[slot] = [spec.task, *fate(spec)]
+            self._episodes[slot] = [spec.task, *simulated_outcome(spec)]
             self.waiting[slot] = (self.now + RESET + TASK_SWITCH * switch, Reply("seen"))
             return
         episode = self._episodes[slot]
@@ -86,28 +92,28 @@ class FakeRank:
         self.now = max(self.now, min([self.now + timeout, *(due for due, _ in self.waiting.values())]))
         return {slot: self.waiting.pop(slot)[1] for slot, (due, _) in list(self.waiting.items()) if due <= self.now}, {}
 
-    def act(self, observations: list, *_: object) -> Iterable:
+    def decide(self, observations: list, *_: object) -> Iterable:
         self.now, seconds = self.now + CALL, OBSERVATION * len(observations)
         self._gpu_is_free, self.inferring = max(self._gpu_is_free, self.now) + seconds, self.inferring + seconds
         batch = FakeBatch(self, len(observations), self._gpu_is_free)
         return batch if self._overlaps else list(batch)
 
 
-def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: bool, overlaps: bool = True):
+def roll_out(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: bool, overlaps: bool = True):
     """As `Ranks.roll_out`."""
     count, envs = config.ranks, config.rollout.envs_per_rank
     ranks = [FakeRank(envs, overlaps) for _ in range(count)]
-    streams = [stream.RolloutLoop(rank, rank, config) for rank in ranks]
+    loops = [loop.RolloutLoop(rank, rank, config) for rank in ranks]
     scheduler = Scheduler(count, envs, rebalance)
     scheduler.follow(Reaction(specs))
     now, calls, idle, answers = 0.0, 0, set(range(count)), []
-    with mock.patch.object(stream, "time"):
+    with mock.patch.object(loop, "time"):
         while any(scheduler.unfinished):
             for number in [number for number in idle if scheduler.unfinished[number]]:
                 idle.remove(number)
                 now, calls = now + RAY_CALL, calls + 1
-                stream.time, ranks[number].now = ranks[number], now
-                response = streams[number].follow(scheduler.request(number))
+                loop.time, ranks[number].now = ranks[number], now
+                response = loops[number].follow(scheduler.request(number))
                 heapq.heappush(answers, (ranks[number].now, number, response))
             answered, number, response = heapq.heappop(answers)
             now = max(now, answered)
@@ -116,28 +122,28 @@ def play(config: Config, specs: list[EpisodeSpec], react: Callable, rebalance: b
             for outcome in response.outcomes:
                 scheduler.follow(react(outcome))
     busy = sum(rank.inferring for rank in ranks) / count / now
-    return SimpleNamespace(seconds=now, busy=busy, driver=calls * RAY_CALL / now, streams=streams)
+    return SimpleNamespace(seconds=now, busy=busy, driver=calls * RAY_CALL / now, loops=loops)
 
 
 def configure(count: int, *settings: str) -> Config:
-    sizes = [f"ranks={count}", f"train.groups={GROUPS_A_RANK * count}", f"env.max_steps={8 * HORIZON}"]
+    sizes = [f"ranks={count}", f"train.groups={GROUPS_PER_RANK * count}", f"env.max_steps={8 * HORIZON}"]
     return load_config("tabletop_plain", [*sizes, "train.top_up=3", f"rollout.envs_per_rank={ENVS}", *settings])
 
 
 def training_step(count: int, seed: int, *settings: str, overlaps: bool = True) -> SimpleNamespace:
     config = configure(count, *settings)
     batch = Batch(sample_groups(range(TASKS), 1000, 8, seed), config)
-    step = play(config, batch.first_episodes(), batch.add, rebalance=False, overlaps=overlaps)
+    step = roll_out(config, batch.first_episodes(), batch.add, rebalance=False, overlaps=overlaps)
     # Each optimiser step lasts as long as the rank with the most chunks takes.
-    held = {i: (rank, len(t.chunks)) for rank, one in enumerate(step.streams) for i, t in one.trajectories.items()}
-    real = longest = longest_as_played = 0
-    for minibatch in batch.minibatches(MINIBATCH_A_RANK * count):
+    held = {i: (rank, len(t.chunks)) for rank, one in enumerate(step.loops) for i, t in one.trajectories.items()}
+    real = longest = longest_unbalanced = 0
+    for minibatch in batch.minibatches(MINIBATCH_PER_RANK * count):
         owners, lengths = zip(*map(held.get, minibatch), strict=True)
         chunks = np.bincount(owners, lengths, count).astype(int)
         moves = plan_moves(chunks)
-        real, longest_as_played = real + chunks.sum(), longest_as_played + chunks.max()
+        real, longest_unbalanced = real + chunks.sum(), longest_unbalanced + chunks.max()
         longest += (chunks - moves.sum(1) + moves.sum(0)).max()
-    step.update, step.unbalanced, step.streams = real / count / longest, real / count / longest_as_played, None
+    step.update, step.unbalanced, step.loops = real / count / longest, real / count / longest_unbalanced, None
     return step
 
 
@@ -146,7 +152,7 @@ def evaluation_seconds(count: int, seed: int, rebalance: bool) -> float:
     specs = [
         EpisodeSpec(i, "validation", *divmod(i, trials), (seed, i), eval_temperature=1) for i in range(10 * trials)
     ]
-    return play(configure(count), specs, lambda _: Reaction(), rebalance).seconds
+    return roll_out(configure(count), specs, lambda _: Reaction(), rebalance).seconds
 
 
 def measure(repeats: int) -> list[Row]:

@@ -1,4 +1,4 @@
-"""What Ray and FSDP cost, on the suite that is lightest: training, start-up, and ten times the work."""
+"""What Ray and FSDP cost, on the lightest suite: training, start-up, and ten times the work."""
 
 import json
 import multiprocessing
@@ -23,7 +23,7 @@ LIBRARIES = "import timm, torch; from transformers import LlamaForCausalLM"
 EPISODES, ENVS = 256, 64  # each episode is one chunk, so that what it costs to manage them shows
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_subprocess(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
@@ -33,7 +33,7 @@ def command(*words: object) -> None:
 
 
 def trained_through_ray(seed: int) -> float:
-    """Actions a second."""
+    """Actions per second."""
     with tempfile.TemporaryDirectory() as out:
         settings = [f"train.steps={STEPS}", "eval.at_start=false", "eval.every=0", "eval.trials=1", f"seed={seed}"]
         command("-m", "vla_rl", "train", "tabletop_plain", *settings, f"output_dir={out}")
@@ -42,7 +42,7 @@ def trained_through_ray(seed: int) -> float:
 
 
 def trained_in_a_plain_loop(seed: int) -> float:
-    """The same recipe, model and simulators in one process with a thread a core: all live episodes make one batch."""
+    """The same recipe, model and simulators in one process with one thread per core: all live episodes make one batch."""
     import torch
 
     from vla_rl import load_policy
@@ -50,6 +50,7 @@ def trained_in_a_plain_loop(seed: int) -> float:
     from vla_rl.algorithms.losses import clipped_loss
     from vla_rl.episode import Outcome
     from vla_rl.platforms import Observation
+    from vla_rl.sampling import Sampling
     from vla_rl.suite import open_suite
 
     config = load_config("tabletop_plain")
@@ -66,10 +67,11 @@ def trained_in_a_plain_loop(seed: int) -> float:
             for spec in waiting:
                 env = free[spec.task].pop() if free[spec.task] else suite.make_env(spec.task, ["wrist"])
                 seen, info = suite.scene("train", spec.task, spec.trial).reset(env)
-                live[spec.id], chunks[spec.id] = [spec, env, np.random.default_rng(spec.sample_seed), info, seen], []
+                live[spec.id], chunks[spec.id] = [spec, env, spec.generator(), info, seen], []
             waiting, episodes = [], list(live.values())
             inputs = [Observation(s["images"]["wrist"][None], s["proprio"], i["instruction"]) for *_, i, s in episodes]
-            for episode, decision in zip(episodes, policy.act(inputs, [e[2] for e in episodes]), strict=True):
+            rngs = [episode[2] for episode in episodes]
+            for episode, decision in zip(episodes, policy.decide(inputs, rngs, Sampling()), strict=True):
                 spec, env = episode[:2]
                 episode[-1], reward, success, timeout, info = env.step_chunk(decision.actions)
                 chunks[spec.id].append((decision, info["steps"]))
@@ -79,13 +81,13 @@ def trained_in_a_plain_loop(seed: int) -> float:
                     waiting += batch.add(Outcome(spec, success, reward, 0)).start
         for minibatch in batch.minibatches(config.train.minibatch_episodes):
             rows = [
-                (decision.record, decision.logprobs, gain, (np.arange(4) < steps) / sum(n for _, n in chunks[i]))
-                for i, gain in minibatch.items()
+                (decision.record, decision.logprobs, advantage, (np.arange(4) < steps) / sum(n for _, n in chunks[i]))
+                for i, advantage in minibatch.items()
                 for decision, steps in chunks[i]
             ]
             records, *columns = zip(*rows, strict=True)
-            old, gains, weights = (torch.tensor(np.array(column), dtype=torch.float32) for column in columns)
-            loss, _ = clipped_loss(policy.evaluate(records, 1.0)[0], old, gains, 0.2, 0.28)
+            old, advantages, weights = (torch.tensor(np.array(column), dtype=torch.float32) for column in columns)
+            loss, _ = clipped_loss(policy.evaluate(records, Sampling()).logprobs - old, advantages, 0.2, 0.28)
             ((loss.mean(-1) * weights).sum() / len(minibatch)).backward()
             torch.nn.utils.clip_grad_norm_(policy.module.parameters(), 1.0)
             optimizer.step()
@@ -102,7 +104,7 @@ def seconds_to_import() -> float:
 
 
 def seconds_to_first_action() -> float:
-    """Until the first episode, of one action, has been written down."""
+    """Until the first episode, of one action, has been logged."""
     with tempfile.TemporaryDirectory() as out:
         settings = ["eval.trials=1", "env.max_steps=1", f"output_dir={out}"]
         began, words = time.time(), [sys.executable, "-m", "vla_rl", "eval", "--val-only", "tabletop", *settings]
@@ -114,7 +116,7 @@ def seconds_to_first_action() -> float:
 
 
 def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
-    """In one job, after a warm-up: the milliseconds an episode, and the driver's peak MiB so far, for each size."""
+    """In one job, after a warm-up: the milliseconds per episode, and the driver's peak MiB so far, for each size."""
 
     from vla_rl.driver.evaluate import EvalJob, validate
     from vla_rl.driver.results import Weights
@@ -138,15 +140,18 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
     return found[1:]
 
 
-def ratio(name: str, tops: Any, bottoms: Any, unit: str, **target: float) -> Row:
-    detail = f"{median(tops):.3g} against {median(bottoms):.3g} {unit}"
-    return Row(name, [a / b for a, b in zip(tops, bottoms, strict=True)], detail=detail, **target)
+def ratio(name: str, numerators: Any, denominators: Any, unit: str, **target: float) -> Row:
+    detail = f"{median(numerators):.3g} against {median(denominators):.3g} {unit}"
+    return Row(name, [a / b for a, b in zip(numerators, denominators, strict=True)], detail=detail, **target)
 
 
 def training(repeats: int) -> list[Row]:
-    pairs = [(trained_through_ray(seed) / 1000, apart(trained_in_a_plain_loop, seed) / 1000) for seed in range(repeats)]
+    pairs = [
+        (trained_through_ray(seed) / 1000, in_subprocess(trained_in_a_plain_loop, seed) / 1000)
+        for seed in range(repeats)
+    ]
     name = "Tabletop training through Ray, against a plain loop"
-    return [ratio(name, *zip(*pairs, strict=True), "thousand actions a second", at_least=1)]
+    return [ratio(name, *zip(*pairs, strict=True), "thousand actions per second", at_least=1)]
 
 
 def start_up(repeats: int) -> list[Row]:
@@ -156,13 +161,13 @@ def start_up(repeats: int) -> list[Row]:
 
 
 def growth(repeats: int) -> list[Row]:
-    few_and_many = apart(evaluations, ENVS, [EPISODES] * repeats + [10 * EPISODES] * repeats)
+    few_and_many = in_subprocess(evaluations, ENVS, [EPISODES] * repeats + [10 * EPISODES] * repeats)
     few, many = few_and_many[:repeats], few_and_many[repeats:]
-    wide = apart(evaluations, 10 * ENVS, [10 * EPISODES] * repeats)
+    wide = in_subprocess(evaluations, 10 * ENVS, [10 * EPISODES] * repeats)
     return [
         ratio(f"Ten times the {what}: {measure}", [a[i] for a in more], [b[i] for b in base], unit, at_most=1.2)
         for what, more, base in (("episodes", many, few), ("envs", wide, many))
-        for i, (measure, unit) in enumerate((("time an episode", "ms"), ("the driver's peak memory", "MiB")))
+        for i, (measure, unit) in enumerate((("time per episode", "ms"), ("the driver's peak memory", "MiB")))
     ]
 
 

@@ -27,7 +27,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks.shaped import open_job, play, write_checkpoint
+from benchmarks.shaped import open_job, roll_out, write_checkpoint
 from benchmarks.speed.rows import Row
 from vla_rl.episode import Trajectory
 from vla_rl.learner.emulation import Float32Products, cpu_has_bf16
@@ -57,7 +57,7 @@ def plain_forward(model, input_ids, attention_mask, pixel_values, whole_vocabula
 
 
 class Peer:
-    """The loss is the mean over episodes of the mean over each one's played tokens, as ours is by default."""
+    """The loss is the mean over episodes of the mean over each one's executed tokens, as ours is by default."""
 
     def __init__(self, sharded: ShardedPolicy, config, episodes) -> None:
         self._sharded, self._config, policy = sharded, config, sharded.policy
@@ -113,7 +113,7 @@ def keep_freed_memory() -> None:
 
 def sample_episodes(sharded: ShardedPolicy, steps: tuple[int, ...]) -> list[tuple[Trajectory, float]]:
     sharded.gather()
-    episodes = play(sharded.policy, len(steps), steps[0] // CHUNK)
+    episodes = roll_out(sharded.policy, len(steps), steps[0] // CHUNK)
     for (trajectory, _), length in zip(episodes, steps, strict=True):
         starts = range(0, length, CHUNK)
         trajectory.chunks = [trajectory.chunks[i // CHUNK]._replace(steps=min(CHUNK, length - i)) for i in starts]
@@ -122,7 +122,7 @@ def sample_episodes(sharded: ShardedPolicy, steps: tuple[int, ...]) -> list[tupl
 
 def time_sides(folder: Path, precision: str, repeats: int, steps: tuple[int, ...]) -> dict[str, np.ndarray]:
     """Each side's seconds in each repeat."""
-    # The rate is too small to move a weight, so that every step has the same gradient. So is the clipping too wide.
+    # The learning rate is too small to change a weight, so every step has the same gradient. It is never clipped.
     settings = [f"env.max_steps={steps[0]}", f"precision={precision}", "train.lr=1e-30", "train.max_grad_norm=1e9"]
     config, checkpoint = open_job(folder, "libero_spatial", [*settings, f"train.micro_batch_chunks={MICRO_BATCH}"])
     ours, theirs = (ShardedPolicy(checkpoint.load(), torch.device("cpu"), precision) for _ in range(2))

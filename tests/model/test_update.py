@@ -282,7 +282,7 @@ def test_the_update_of_the_original_code(ranks):
         norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm()
         # Relative, because the reference's own rounding puts its norm of 123 at 3e-4 from the float64 value.
         assert norm.item() == pytest.approx(expected[f"grad_norm_{attention}"], rel=2e-5)
-        names = [key.split(".", 1)[1] for key in expected if key.first_observationswith(f"grad_{attention}.")]
+        names = [key.split(".", 1)[1] for key in expected if key.startswith(f"grad_{attention}.")]
         assert len(names) == 5
         for name in names:
             assert relative_error(gradients, {name: torch.tensor(expected[f"grad_{attention}.{name}"])}) < 1e-3
