@@ -11,13 +11,14 @@ import psutil
 from vla_rl.config.recipe import load_config
 from vla_rl.jobs import KINDS
 from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.memory import MemoryEstimator
 from vla_rl.preflight.plan import plan_job
-from vla_rl.preflight.resources import Needs
+from vla_rl.preflight.resources import Requirements
 from vla_rl.suite import open_suite
 
 name, recipe, *overrides = sys.argv[1:]
 plan = plan_job(load_config(recipe, overrides), KINDS[name], Hardware.of_this_machine())
-needs = Needs.of(plan.config, plan.kind, open_suite(plan.config.env), plan.checkpoint)
+needs = Requirements.of(plan.config, MemoryEstimator(plan.kind, open_suite(plan.config.env), plan.checkpoint))
 memory = threads = files = 0
 samples: list[int] = []
 with tempfile.TemporaryDirectory() as folder:

@@ -51,7 +51,7 @@ def failures(ranks: Ranks, specs: list[EpisodeSpec], most: float = math.inf) -> 
 
 
 def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
-    """Trains until the goal or `most` simulator steps, and in any case for `final_at` steps, where it is scored in full."""
+    """Trains until the goal or `most` simulator steps, and at least for `final_at`, where it is scored in full."""
     (recipe, *changes), (kind, *settings) = INITIAL_POLICIES[start], method.split()
     result = {"steps": math.inf, "seconds": math.inf, "final": None}
 

@@ -25,13 +25,14 @@ from vla_rl.jobs import TRAIN
 from vla_rl.learner.rollout.records import RecordStore
 from vla_rl.learner.sharding import ShardedPolicy
 from vla_rl.learner.update import Update
-from vla_rl.preflight.memory import episode_bytes, tensors_of
+from vla_rl.preflight.memory import MemoryEstimator, tensors_of
 from vla_rl.preflight.tensors import total
 from vla_rl.sampling import Sampling
+from vla_rl.suite import open_suite
 
 CPU, MAX_STEPS = torch.device("cpu"), 128
 JOB = "device=cpu precision=float32 ranks=1 rollout.envs_per_rank=2 train.micro_batch_chunks=2 train.groups=2"
-JOB += " memory.zero_stage=3"
+JOB += f" memory.zero_stage=3 env.max_steps={MAX_STEPS}"
 OPTIONS = [
     "",
     "model.lora_rank=16 memory.zero_stage=1",
@@ -113,7 +114,7 @@ def main() -> None:
                     )
                     continue
                 planned = max(map(total, tensors.on_host().values()))
-                planned += episode_bytes(config, TRAIN, MAX_STEPS, checkpoint)[0]
+                planned += MemoryEstimator(TRAIN, open_suite(config.env), checkpoint).episode_bytes(config)[0]
                 work = functools.partial(peak_of_a_step, config, checkpoint, scratch)
                 measured = max(on_ranks(work, config.ranks, scratch))
                 worst = max(worst, abs(error := planned / measured - 1))

@@ -32,7 +32,7 @@ from vla_rl.learner import sharding
 from vla_rl.learner.fsdp import make_mesh
 from vla_rl.learner.update import Update
 from vla_rl.preflight.fitting import choose_sharding, with_changes
-from vla_rl.preflight.memory import estimate, tensors_of
+from vla_rl.preflight.memory import MemoryEstimator, tensors_of
 from vla_rl.preflight.tensors import total
 from vla_rl.suite import open_suite
 
@@ -128,7 +128,7 @@ def open_recipe(folder: Path, recipe: str, nodes: int = 1, settings: Sequence[st
     config, checkpoint = open_job(folder, f"libero_spatial+{recipe}", [*job, *settings])
 
     def fits(candidate) -> bool:
-        return estimate(candidate, TRAIN, open_suite(config.env), checkpoint).gpu_peak <= gpu_gib * GIB
+        return MemoryEstimator(TRAIN, open_suite(config.env), checkpoint).estimate(candidate).gpu_peak <= gpu_gib * GIB
 
     return with_changes(config, choose_sharding(config, gpus, fits) | {"train.micro_batch_chunks": chunks}), checkpoint
 
@@ -168,7 +168,7 @@ def main() -> None:
         for recipe in arguments.recipes:
             gpu_gib, (config, checkpoint) = RECIPES[recipe][1], open_recipe(Path(folder), recipe)
             planned = tensors_of(with_changes(config, {"memory.offload": "none"}), TRAIN, checkpoint).on_device()
-            needs = estimate(config, TRAIN, open_suite(config.env), checkpoint).gpu
+            needs = MemoryEstimator(TRAIN, open_suite(config.env), checkpoint).estimate(config).gpu
             for phase, traced in trace(config, checkpoint).items():
                 beside_tensors = needs[phase]["simulators"] + needs[phase]["CUDA and fragments"]
                 offloaded = total(planned[phase]) - (total(needs[phase]) - beside_tensors)

@@ -45,7 +45,7 @@ from vla_rl.envs.libero.benchmark import SETTLE_STEPS
 from vla_rl.episode import EpisodeSpec
 
 TASKS = (0, 2, 3, 4)  # of 73, 80, 121 and 142 actions
-# What the projection assumes: a 7B pass of 5 TFLOP at 45% of an A800, a frame rendered on the GPU, and the node's cores.
+# What the projection assumes: a 7B pass of 5 TFLOP at 45% of an A800, rendering on the GPU, and the node's cores.
 GPUS, CORES, PASS_SECONDS, FRAME_SECONDS = 8, 96, 0.035, 0.002
 B, B_FEWEST, B_ALL = "B", "B if it also skipped frames while a scene settles", "B without frame skipping"
 

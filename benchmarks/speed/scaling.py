@@ -29,7 +29,7 @@ ENVS, GROUPS_PER_RANK, MINIBATCH_PER_RANK = (
     16,
     8,
     16,
-)  # the 8 x 80 GB recipe with 16 cores per GPU, scaled with the ranks
+)  # the 8x80gb recipe with 16 cores per GPU, for any ranks
 TASKS, HORIZON = 10, 65  # chunks
 
 

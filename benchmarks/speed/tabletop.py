@@ -42,7 +42,7 @@ def trained_through_ray(seed: int) -> float:
 
 
 def trained_in_a_plain_loop(seed: int) -> float:
-    """The same recipe, model and simulators in one process with one thread per core: all live episodes make one batch."""
+    """The same recipe, model and simulators in one process, with one thread per core and one batch of all envs."""
     import torch
 
     from vla_rl import load_policy
@@ -119,8 +119,8 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
     """In one job, after a warm-up: the milliseconds per episode, and the driver's peak MiB so far, for each size."""
 
     from vla_rl.driver.evaluate import EvalJob, validate
-    from vla_rl.driver.results import Weights
     from vla_rl.driver.supervisor import run_job
+    from vla_rl.reports.results import Weights
 
     found = []
 
@@ -130,7 +130,7 @@ def evaluations(envs: int, sizes: list[int]) -> list[tuple[float, float]]:
                 update={"eval": job.config.eval.model_copy(update={"trials": size // 4})}
             )
             began = time.perf_counter()
-            validate(job, Weights(step), {"step": step}, every=0, last=False)
+            validate(job, Weights(step=step), {"step": step}, every=0, last=False)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             found.append((1000 * (time.perf_counter() - began) / size, peak))
 

@@ -9,8 +9,8 @@ from helpers import golden
 from vla_rl.algorithms.advantages import broadcast, grpo_advantages, passes_filter, rloo_advantages
 from vla_rl.algorithms.losses import clipped_loss, kl_estimate, log_ratios, weighted_sum
 from vla_rl.algorithms.schedules import warmed_up
-from vla_rl.driver.results import wilson_interval
 from vla_rl.episode import Chunk, Trajectory
+from vla_rl.utils.statistics import wilson_interval
 
 
 def by_group(rewards, groups):
