@@ -5,31 +5,62 @@ Importing this package registers the Gymnasium envs, and loads neither torch nor
 
 from __future__ import annotations
 
+import importlib
 import os
 import pkgutil
+import re
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from vla_rl.config.model import ModelSettings
+from vla_rl.checkpoint import Checkpoint
+from vla_rl.config.model import ModelSettings, read_model_settings
 from vla_rl.config.schema import EnvSettings
-from vla_rl.config.validation import validate
-from vla_rl.errors import InputError, UnplayableScene
-from vla_rl.platforms import RobotPlatform
+from vla_rl.errors import InputError, MissingSettings, UnplayableScene
+from vla_rl.normalization import Normalizer
+from vla_rl.platforms import Observation, RobotPlatform
+from vla_rl.preprocessing import Preprocessor
+from vla_rl.sampling import Sampling
+from vla_rl.sizes import Sizes
 from vla_rl.suite import Scene, Suite
 
 if TYPE_CHECKING:
-    from vla_rl.policy import Policy
+    from vla_rl.policy import Decision, Evaluation, Policy
 
 # In a checkout, this folder hides an installed copy, and lacks its `envs` and `models`.
 __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
-__all__ = ["EnvSettings", "InputError", "RobotPlatform", "Scene", "Suite", "UnplayableScene", "load_policy"]
+__all__ = [
+    "Checkpoint",
+    "Decision",
+    "EnvSettings",
+    "Evaluation",
+    "InputError",
+    "ModelSettings",
+    "Normalizer",
+    "Observation",
+    "Policy",
+    "Preprocessor",
+    "RobotPlatform",
+    "Sampling",
+    "Scene",
+    "Sizes",
+    "Suite",
+    "UnplayableScene",
+    "load_policy",
+]
 
 gymnasium.register("vla_rl/Libero-v0", entry_point="vla_rl.envs.libero.env:LiberoEnv")
 gymnasium.register("vla_rl/RoboTwin-v0", entry_point="vla_rl.envs.robotwin.env:RoboTwinEnv")
 gymnasium.register("vla_rl/Tabletop-v0", entry_point="vla_rl.envs.tabletop.env:TabletopEnv")
+
+
+def __getattr__(name: str) -> Any:
+    """The names that need torch are imported on first use."""
+    if name in ("Decision", "Evaluation", "Policy"):
+        return getattr(importlib.import_module("vla_rl.policy"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def load_policy(
@@ -40,44 +71,33 @@ def load_policy(
     kind: str | None = None,
     attention: str | None = None,
     *,
-    preset: str | None = None,
-    use_proprio: bool | None = None,
-    head: str | None = None,
-    stop_token: bool | None = None,
-    adapt: bool = False,
-    fallback_path: str | os.PathLike[str] | None = None,
-    base_path: str | os.PathLike[str] | None = None,
     device: str = "cpu",
     precision: str = "float32",
+    **settings: Any,
 ) -> Policy:
     """Loads a checkpoint folder, a run folder or a Hub id, ready for `predict`.
 
+    `settings` are any other `model.*` keys, such as `preset`, `use_proprio`, `base_path` or a kind's own.
     An argument left out comes from the checkpoint's record, from its files, or from `preset`, which a known Hub id
     chooses itself. If one that changes the actions is still unknown, the error says what to add.
     """
     from vla_rl.checkpoints.opening import open_checkpoint
-    from vla_rl.checkpoints.resolving import MissingSettings
+    from vla_rl.checkpoints.placing import place
 
-    given = {
-        "path": os.fspath(path),
-        "preset": preset,
-        "platform": platform and os.fspath(platform),
-        "unnorm_key": unnorm_key,
-        "num_images": num_images,
-        "kind": kind,
-        "attention": attention,
-        "use_proprio": use_proprio,
-        "head": head,
-        "stop_token": stop_token,
-        "adapt": adapt,
-        "fallback_path": fallback_path,
-        "base_path": base_path and os.fspath(base_path),
-    }
+    named = {"path": path, "platform": platform, "unnorm_key": unnorm_key, "num_images": num_images, "kind": kind}
+    given = settings | named | {"attention": attention}
+    values = {f"model.{key}": os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items()}
     try:
-        checkpoint = open_checkpoint(validate(ModelSettings, given))
+        checkpoint = open_checkpoint(read_model_settings({key: v for key, v in values.items() if v is not None}))
     except MissingSettings as error:
-        raise error.in_python() from None
+        raise InputError(re.sub(r"(?<= )model\.(\w+)=([\w.]*\w)(?=( model\.)?)", _as_argument, str(error))) from None
     print(checkpoint.describe(), file=sys.stderr)
     policy = checkpoint.load_for_acting()
-    policy.place(device, precision)
+    place(policy, device, precision)
     return policy
+
+
+def _as_argument(key: re.Match[str]) -> str:
+    """`model.key=value` in an error, as it is written in a call of `load_policy`."""
+    value = {"true": "True", "false": "False"}.get(key[2], key[2] if key[2].isdecimal() else f'"{key[2]}"')
+    return f"{key[1]}={value}{',' * bool(key[3])}"

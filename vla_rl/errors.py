@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A setting, file or installation is wrong. The message names the cause and the fix."""
 
 
+class MissingSettings(InputError):
+    """A checkpoint does not say how it was trained. The message names the model.* keys to add."""
+
+
 class MachineError(InputError):
     """The settings may be right, but this machine lacks something. A dry run only warns about it."""
 

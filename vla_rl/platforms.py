@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 class Observation(NamedTuple):
     """One input to a policy."""
 
-    images: np.ndarray  # uint8 [cameras, size, size, 3], after the platform's image steps
+    images: np.ndarray  # uint8 [cameras, size, size, 3], after the checkpoint's preprocessing
     proprio: np.ndarray | None  # in the simulator's units
     instruction: str
 
@@ -39,13 +39,13 @@ class RobotPlatform(Settings):
     cameras: Annotated[CommaList[str], Field(min_length=1, max_length=limits.CAMERAS)]
     """Keys of an observation's images. A policy with n images reads the first n."""
     image_size: Annotated[int, Field(ge=2, le=limits.IMAGE_SIZE)] = 224
-    """Side of the square picture that the model reads, in pixels."""
+    """Side of the square image that the model reads, in pixels."""
     image_steps: CommaList[Literal["bicubic_256", "jpeg", "lanczos", "center_crop"]] = Field(
         default=[], max_length=limits.IMAGE_STEPS
     )
-    """What is done to a frame, in order, from: bicubic_256, jpeg, lanczos, center_crop. A bicubic resize ends it."""
-    bounds: Literal["quantiles", "min_max"] = "quantiles"
-    """Which of a checkpoint's statistics map to -1 and 1: quantiles (q01, q99) or min_max."""
+    """Image transforms in order, from: bicubic_256, jpeg, lanczos, center_crop. A bicubic resize follows them."""
+    bounds: Literal["quantiles", "min_max", "mean_std"] = "quantiles"
+    """Normalisation: quantiles (q01, q99) or min_max map a range to -1 and 1; mean_std standardises, unclipped."""
     action_low: CommaList[float] | None = None
     """With action_high, the range of each action dimension. model.adapt takes it in place of statistics."""
     action_high: CommaList[float] | None = None
@@ -57,9 +57,9 @@ class RobotPlatform(Settings):
     gripper_dims: CommaList[NonNegativeInt] = Field(default=[])
     """Action dimensions, from 0, where the policy says 1 for open and 0 for closed. Others reach the env unchanged."""
     gripper_open: float = 1.0
-    """What the simulator wants for an open gripper."""
+    """The simulator's action for an open gripper."""
     gripper_closed: float = 0.0
-    """What the simulator wants for a closed gripper."""
+    """The simulator's action for a closed gripper."""
     gripper_binary: bool = False
     """Send only those two values, whichever is nearer, and nothing in between."""
 
@@ -174,3 +174,4 @@ BRIDGE = RobotPlatform(
     cameras=["image_0"],
     image_steps=["jpeg", "lanczos", "center_crop"],
 )
+BUILT_IN = (LIBERO, ALOHA, ALOHA_12, ALOHA_8, ALOHA_6, BRIDGE)

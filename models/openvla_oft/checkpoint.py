@@ -1,4 +1,4 @@
-"""Reads the small files of a checkpoint in the published layout, and checks it against the robot."""
+"""Reads the config files of a checkpoint in the published layout, and checks it against the robot."""
 
 from __future__ import annotations
 
@@ -8,29 +8,28 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenizers import Tokenizer
 
-from vla_rl.checkpoint import NO_STATE, Checkpoint
-from vla_rl.checkpoints.locating import Location
-from vla_rl.checkpoints.resolving import Dataset, Evidence
+from vla_rl.checkpoint import STATISTICS, USE_FALLBACK, Checkpoint, Inferred, Known
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
-from vla_rl.platforms import RobotPlatform
 from vla_rl.sizes import Sizes
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes
+from vla_rl.storage.location import Location
 from vla_rl.utils.importing import hidden, without_collecting
 from vla_rl.utils.limits import JSON_BYTES, read_limited
 
-from .files import STATISTICS, Files
-from .normalization import Bounds, choose_statistics, statistics_of
+from . import inference
+from .files import HEAD_FILES, Files, is_openvla
+from .presets import PRESETS, family_of
 from .schemas import Architecture, Llama, Preprocessor
+from .settings import OpenVLASettings
 from .sizes import sizes_of
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 _PREPROCESSOR = "preprocessor_config.json"
-_FALLBACK = "Copy it from the checkpoint that this one was trained from, or name that folder as model.fallback_path."
 _OPENVLA_PIXELS = [  # DINOv2's, rounded to bf16, and SigLIP's
     {"mean": [0.484375, 0.455078125, 0.40625], "std": [0.228515625, 0.2236328125, 0.224609375]},
     {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]},
@@ -40,26 +39,41 @@ _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_
 
 
 class OFTCheckpoint(Checkpoint):
-    autoregressive = False
+    settings: OpenVLASettings
+    settings_type = OpenVLASettings
+    file_patterns = HEAD_FILES
+    needs_folder = True
+    preset_protocols: ClassVar[dict[str, str]] = {name: preset.protocol for name, preset in PRESETS.items()}
     correlates_noise = True
+    autoregressive = False
+    # Settings that change its actions, and so are never left to a default.
     required: ClassVar[tuple[str, ...]] = ("kind", "attention", "stop_token", "num_images")
+    # A platform's keys that this kind's published checkpoints have on every robot.
+    platform_as_published: ClassVar[dict[str, Any]] = {}
 
-    def __init__(
-        self,
-        folder: Path,
-        settings: ModelSettings,
-        platform: RobotPlatform,
-        new_statistics: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(folder, settings, platform, new_statistics)
-        self.files = Files(self.location, settings, under_adapter=self.is_under_adapter)
+    @classmethod
+    def recognizes(cls, location: Location) -> bool:
+        """Both kinds have the same files, so this one answers for both, and `infer` tells them apart."""
+        return not cls.autoregressive and is_openvla(location.folder)
+
+    @classmethod
+    def preset_of(cls, settings: ModelSettings, recorded: str | None = None) -> str | None:
+        return family_of(settings, recorded)
+
+    @classmethod
+    def infer(cls, known: Known) -> Inferred:
+        return inference.infer(known)
+
+    def read_files(self) -> None:
+        settings, platform = self.settings, self.platform
+        self.files = Files(self.location, settings, under_adapter=bool(self.adapter_folder))
         if self.files.adapter:
             self.saved_hashes.append(SavedHashes(self.files.base.folder))
         self.config = self.files.config
         Architecture.check(self.config, self.files.config_file)
         self.image_config = self._read_preprocessor()
         if not self.file("tokenizer.json").is_file():
-            raise InputError(f"{folder} has no tokenizer.json. {_FALLBACK}")
+            raise InputError(f"{self.folder} has no tokenizer.json. {USE_FALLBACK}")
         self._tokenizer_files = {
             name: self._read(name) for name in ("tokenizer.json", *_TOKENIZER_EXTRAS) if self.file(name).exists()
         }
@@ -71,8 +85,6 @@ class OFTCheckpoint(Checkpoint):
                 f"{platform.name!r} platform has image_size={platform.image_size}. Change it, or model.path."
             )
 
-        key, self.statistics = self._read_statistics()
-        self.action_bounds = Bounds.read(self.statistics, key, "action", platform)
         has_projector = self.files.has("proprio_projector")
         use_proprio = (
             has_projector and platform.proprio_size > 0 if settings.use_proprio is None else settings.use_proprio
@@ -82,33 +94,17 @@ class OFTCheckpoint(Checkpoint):
                 f"model.use_proprio=true, but {settings.path} has no proprio projector for {platform.name!r}. "
                 "Set it to false."
             )
-        if use_proprio and self.new_statistics and "proprio" not in self.new_statistics:
-            raise InputError(NO_STATE)
-        self.proprio_bounds = Bounds.read(self.statistics, key, "proprio", platform) if use_proprio else None
-        self.settings = settings.model_copy(update={"unnorm_key": key, "use_proprio": use_proprio} | self._decoding())
+        self.read_statistics(use_proprio)
+        decoding = self._decoding()
+        if decoding["head"] == "tokens" and platform.bounds == "mean_std":
+            raise InputError(
+                f"The {platform.name!r} platform has bounds=mean_std, and OpenVLA's action tokens cover only -1 to 1. "
+                "Use quantiles or min_max, or model.head=l1."
+            )
+        self.settings = self.settings.model_copy(update=decoding)
 
-    @classmethod
-    def read_evidence(cls, location: Location, settings: ModelSettings, download: bool) -> Evidence:
-        """Only OpenVLA-OFT has these parts. Its official code, which appends STOP, saves L1 and FiLM in side files."""
-        files = Files(location, settings, download)
-        shown: dict[str, Any] = {}
-        if files.has("proprio_projector") or files.has("action_head") or files.has_film():
-            shown |= {"kind": "openvla_oft"}
-        if files.side_file("action_head") or files.side_file("vision_backbone"):
-            shown |= {"stop_token": True}
-        if files.has("action_head"):
-            shown |= {"head": "l1"}
-        return Evidence(shown, files.base.path if files.adapter else None, files.has_unused_adapter)
-
-    @classmethod
-    def read_dataset(cls, location: Location, settings: ModelSettings) -> Dataset | None:
-        files = Files(location, settings)
-        file = files.small_file(STATISTICS) or (settings.fallback_path or location.folder) / STATISTICS
-        key, statistics = _saved_statistics(file, files.config, settings.unnorm_key)
-        match statistics[key]:
-            case {"action": {"q01": list(low)} | {"min": list(low)}}:
-                return Dataset(key, len(low))
-        raise InputError(f"The statistics {key!r} have no list q01 or min under 'action'. Use the checkpoint's own.")
+    def saved_statistics(self) -> dict[str, Any]:
+        return self.files.statistics(self.file(STATISTICS))
 
     def load(self, random_weights: bool = False) -> Policy:
         with without_collecting(), hidden("wandb"):  # timm would spend most of a second on it
@@ -131,7 +127,7 @@ class OFTCheckpoint(Checkpoint):
     def file(self, name: str) -> Path:
         if self.files.adapter and name == "config.json":
             return self.files.config_file
-        return (self.files.adapter and self.files.small_file(name)) or super().file(name)
+        return (self.files.adapter and self.files.config_path(name)) or super().file(name)
 
     def export(self, folder: Path, precision: str | None) -> None:
         from .publishing import publish
@@ -148,7 +144,7 @@ class OFTCheckpoint(Checkpoint):
         return self.files.shards()
 
     def optional_parts(self) -> dict[str, bool]:
-        """Whether each is in use. They are in the shards or in side files."""
+        """Whether each is in use. They are in the shards or in .pt files of their own."""
         return {"proprio_projector": bool(self.settings.use_proprio), "action_head": self.settings.head == "l1"}
 
     def weight_files(self) -> list[str]:
@@ -158,11 +154,10 @@ class OFTCheckpoint(Checkpoint):
     def fetch_and_check_files(self) -> None:
         self.files.fetch_and_check(self.weight_files())
 
-    def small_files(self) -> dict[str, bytes]:
-        """What a saved checkpoint needs beside its weights."""
-        files = {"config.json": self._read("config.json"), **self._tokenizer_files}
-        in_use = {_PREPROCESSOR: self.image_config, STATISTICS: self.statistics}
-        return files | {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in in_use.items()}
+    def config_files(self) -> dict[str, bytes]:
+        image_config = (json.dumps(self.image_config, indent=2) + "\n").encode()
+        own = {"config.json": self._read("config.json"), **self._tokenizer_files, _PREPROCESSOR: image_config}
+        return own | super().config_files()
 
     def _read(self, name: str) -> bytes:
         try:
@@ -194,13 +189,6 @@ class OFTCheckpoint(Checkpoint):
         Preprocessor.check(content, self.file(_PREPROCESSOR))
         return content
 
-    def _read_statistics(self) -> tuple[str, dict[str, Any]]:
-        if self.new_statistics:
-            return str(self.settings.unnorm_key), {str(self.settings.unnorm_key): self.new_statistics}
-        if self.settings.adapt and self.platform.action_low is not None and not self.is_under_adapter:
-            return self.platform.name, {self.platform.name: statistics_of(self.platform)}
-        return _saved_statistics(self.file(STATISTICS), self.config, self.settings.unnorm_key)
-
     def _decoding(self) -> dict[str, Any]:
         """The settings of the sequence and its head, filled in."""
         given, trained = self.settings, "l1" if self.files.has("action_head") else "tokens"
@@ -219,12 +207,6 @@ class OFTCheckpoint(Checkpoint):
             "head": head,
             "action_std": (given.action_std or _ACTION_STD) if head == "l1" else None,
         }
-
-
-def _saved_statistics(file: Path, config: dict[str, Any], wanted: str | None) -> tuple[str, dict[str, Any]]:
-    statistics = read_json(file) if file.exists() else config.get("norm_stats") or {}
-    hint = "" if file.exists() else f" It has no {STATISTICS}, which a fine-tuned checkpoint needs. {_FALLBACK}"
-    return choose_statistics(statistics, wanted, hint), statistics
 
 
 class OpenVLACheckpoint(OFTCheckpoint):

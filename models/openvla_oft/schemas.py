@@ -1,4 +1,4 @@
-"""What a checkpoint's JSON files may hold. The limits are far above any real model, and far below a hang."""
+"""What a checkpoint's JSON files may hold. The limits allow any real model, and keep a bad file from causing a hang."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,7 +14,7 @@ Tokens = Annotated[int, Field(ge=0, le=1 << 20)]
 Pixels = Annotated[int, Field(ge=2, le=2048)]
 Positive = Annotated[float, Field(gt=0)]
 _PAIR, _RGB = Field(min_length=2, max_length=2), Field(min_length=3, max_length=3)
-_MAX_PATCHES_A_SIDE = 128
+_MAX_PATCHES_PER_SIDE = 128
 
 
 class Schema(BaseModel):
@@ -28,7 +28,7 @@ class Schema(BaseModel):
             problem = error.errors()[0]
             place = f"{'.'.join(map(str, problem['loc']))}={problem['input']!r:.60}: " if problem["loc"] else ""
             raise InputError(
-                f"In {file}: {place}{problem['msg'].removeprefix('Value error, ')}. Mend it, or download it again."
+                f"In {file}: {place}{problem['msg'].removeprefix('Value error, ')}. Fix it, or download it again."
             ) from None
 
 
@@ -102,8 +102,8 @@ class Architecture(Schema):
             raise ValueError("n_action_bins and pad_to_multiple_of do not fit in vocab_size")
         if self.image_sizes[0] != self.image_sizes[1]:
             raise ValueError("the two image_sizes must be equal")
-        if not all(1 <= self.image_sizes[0] // t.patch_size <= _MAX_PATCHES_A_SIDE for t in self.timm_model_kwargs):
-            raise ValueError(f"an image must be from 1 to {_MAX_PATCHES_A_SIDE} times patch_size wide")
+        if not all(1 <= self.image_sizes[0] // t.patch_size <= _MAX_PATCHES_PER_SIDE for t in self.timm_model_kwargs):
+            raise ValueError(f"an image must be from 1 to {_MAX_PATCHES_PER_SIDE} times patch_size wide")
         return self
 
 

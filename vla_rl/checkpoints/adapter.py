@@ -6,15 +6,12 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
-
 from vla_rl.checkpoint import MERGED_LORA, Checkpoint
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.preprocessing import Preprocessor
 from vla_rl.storage import readers
 from vla_rl.storage.record import Base
-from vla_rl.utils.limits import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from vla_rl.policy import Policy
@@ -32,6 +29,9 @@ class AdapterCheckpoint(Checkpoint):
         super().__init__(folder, settings.model_copy(update=filled), base.platform, base.new_statistics)
         self._base, self._trained_on = base, trained_on
 
+    def read_files(self) -> None:
+        """The base has read them."""
+
     @property
     def base(self) -> Checkpoint:
         return self._base
@@ -40,9 +40,13 @@ class AdapterCheckpoint(Checkpoint):
     def preprocessor(self) -> Preprocessor:
         return self._base.preprocessor
 
+    @property
+    def executed_actions(self) -> int:
+        return self._base.executed_actions
+
     def as_base(self, sha256: str) -> Base:
-        """A run that goes on from an adapter saves adapters of the same base."""
-        return self._trained_on.model_copy(update=self._base.whereabouts())
+        """A run that continues from an adapter saves adapters of the same base."""
+        return self._trained_on.model_copy(update=self._base.path_and_revision())
 
     def weight_files(self) -> list[str]:
         return [WEIGHTS]
@@ -55,14 +59,6 @@ class AdapterCheckpoint(Checkpoint):
 
     def fetch_and_check_files(self) -> None:
         super().fetch_and_check_files()
-        file = self.folder / WEIGHTS
-        refuse_lfs_pointer(file)
-        try:
-            with safe_open(file, framework="numpy"):  # checks every offset and shape
-                pass
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"{file} is damaged ({error}). Download or copy it again.") from None
-
         self._base.fetch_weights()
         names = self._trained_on.files
         self._base.location.fetch(names)
@@ -97,7 +93,7 @@ class AdapterCheckpoint(Checkpoint):
         shutil.rmtree(merged)
 
     def copy_adapter(self, folder: Path) -> None:
-        """With the small files, and without what only resuming needs."""
+        """With the config files, and without what only resuming needs."""
         for file in self.folder.iterdir():
             if file.is_file():
                 shutil.copyfile(file, folder / file.name)

@@ -1,9 +1,8 @@
 """From `model.path` to a checkpoint's folder: on disk, in a run, or in the Hub's cache."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, MachineError
@@ -11,44 +10,23 @@ from vla_rl.runs import folder as run_folder
 from vla_rl.runs.folder import RunFolder
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes
+from vla_rl.storage.location import Location, snapshot
 from vla_rl.storage.manifest import HASHES
 from vla_rl.storage.record import PLATFORM
-from vla_rl.utils.network import from_hub
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# The shards come once these have been checked.
-_SMALL_FILES = ["*.json", PLATFORM, HASHES, "*_checkpoint.pt", "*--checkpoint.pt", "action_head*", "proprio_projector*"]
 _RLINF_PARTS = ("dcp_checkpoint", "model_state_dict", "local_shard_checkpoint", "*.distcp", "full_weights.pt")
 
 
-@dataclass(frozen=True)
-class Location:
-    folder: Path
-    path: str  # the name under which to record it: the folder, or a Hub id
-    hold: readers.Hold | None = None
+def locate(path: str, download: bool, revision: str | None = None, patterns: Sequence[str] = ()) -> Location:
+    """From the Hub it fetches the files that show the kind, and those that match `patterns`. Weights come later.
 
-    @property
-    def is_on_hub(self) -> bool:
-        return self.path != str(self.folder)
-
-    def fetch(self, names: list[str]) -> None:
-        if self.is_on_hub:
-            _from_hub(self.path, names, revision=self.folder.name)  # a snapshot's folder is named after its commit
-        if missing := [name for name in names if not (self.folder / name).is_file()]:
-            if missing == ["model.safetensors"] and any(self.folder.glob("pytorch_model*.bin*")):
-                raise InputError(
-                    f"{self.path} has its weights as pytorch_model*.bin, which is pickled and is not read. Convert "
-                    "them: load the model with its own code, and call save_pretrained(DEST, safe_serialization=True)."
-                )
-            raise InputError(f"The checkpoint {self.folder} lacks {', '.join(missing)}. Download or copy it again.")
-
-
-def locate(path: str, download: bool, revision: str | None = None) -> Location:
-    """Its small files are checked against their saved hashes."""
-    named = expand_home(path)
-    location = _on_disk(named) if named.is_dir() else _on_hub(path, download, revision)
+    Config files are checked against their saved hashes.
+    """
+    named, patterns = expand_home(path), ["*.json", PLATFORM, HASHES, *patterns]
+    location = _on_disk(named) if named.is_dir() else _on_hub(path, download, revision, patterns)
     with readers.reading(location.folder):
-        SavedHashes(location.folder).check_small_files(whole=location.folder.parent.name != "snapshots")
+        SavedHashes(location.folder).check_config_files(whole=location.folder.parent.name != "snapshots")
     return location
 
 
@@ -70,7 +48,7 @@ def _on_disk(named: Path) -> Location:
     return Location(folder, str(folder), held)
 
 
-def _on_hub(path: str, download: bool, revision: str | None) -> Location:
+def _on_hub(path: str, download: bool, revision: str | None, patterns: list[str]) -> Location:
     named, repo = expand_home(path), path.rstrip("/")
     if named.exists():
         raise InputError(f"model.path={path} is a file. Name the folder that holds config.json.")
@@ -82,7 +60,7 @@ def _on_hub(path: str, download: bool, revision: str | None) -> Location:
     # A mistyped run must not fetch a stranger's model. Any other folder may just share its name with a Hub owner.
     among_runs = named.parent.is_dir() and (named.parent.name == "runs" or any(named.parent.glob("*/run.json")))
     try:
-        return Location(_from_hub(repo, _SMALL_FILES, download=download and not among_runs, revision=revision), repo)
+        return Location(snapshot(repo, patterns, download=download and not among_runs, revision=revision), repo)
     except MachineError:
         if among_runs:
             raise absent from None
@@ -97,17 +75,6 @@ def _not_in_run(named: Path) -> InputError:
     else:
         cause = f"has no checkpoint {named.name}: it was pruned (train.keep_checkpoints), or has not been saved"
     return MachineError(f"The run in {run} {cause}. Its checkpoints are: {kept}. The run's folder means the latest.")
-
-
-def _from_hub(repo: str, patterns: list[str], **options: Any) -> Path:
-    try:
-        return from_hub(repo, patterns, **options)
-    except ConnectionError as error:
-        raise MachineError(
-            f"model.path={repo} does not exist as a folder here, and the Hugging Face Hub did not give it: {error}\n"
-            "Check the name. If this machine is offline, run `vla-rl download` with the same arguments on one that "
-            "shares its home folder or HF_HOME."
-        ) from None
 
 
 def _refuse_trainer_folder(folder: Path) -> None:

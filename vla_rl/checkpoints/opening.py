@@ -1,20 +1,19 @@
 """Opens a checkpoint of any kind without torch, so that bad input fails before any worker starts."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vla_rl.checkpoint import Checkpoint, _UnderAdapter
+from vla_rl.checkpoint import Checkpoint
 from vla_rl.checkpoints.adapter import AdapterCheckpoint
 from vla_rl.checkpoints.locating import locate
-from vla_rl.checkpoints.resolving import check_kind, resolve
-from vla_rl.config import plugins
-from vla_rl.config.model import ModelSettings
+from vla_rl.checkpoints.resolving import find_kind, resolve
+from vla_rl.config.model import ModelSettings, kind_class, settings_of_kind
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes
+from vla_rl.storage.location import NO_FOLDER, Location
 from vla_rl.storage.record import Record
 
 
@@ -27,26 +26,29 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Raises `MissingSettings` if neither `given` nor the checkpoint says how it was trained.
 
-    `robot` is the suite's platform. `statistics_for` gives the name and the content of new statistics.
-    With `from_scratch` the weights will be discarded, so it does not matter how they were trained.
+    `robot` is the suite's platform. `statistics_for` gives the name and the content of new statistics, which a model
+    with no path needs. With `from_scratch` the weights will be discarded, so it does not matter how they were trained.
     """
-    if given.path is None:
+    named = given.kind and kind_class(given.kind)
+    if given.path is None and not (named and statistics_for and not named.needs_folder):
         raise InputError("No checkpoint is named. Give a folder or a Hub id as the path.")
-    check_kind(given.kind)
-    location = locate(given.path, download)
+    location = Location(NO_FOLDER, str(NO_FOLDER)) if given.path is None else locate(given.path, download)
     if given.fallback_path:
-        SavedHashes(given.fallback_path).check_small_files(whole=False)
+        SavedHashes(given.fallback_path).check_config_files(whole=False)
     with readers.reading(location.folder):
-        settings, platform, preset = resolve(given, location, robot, download, from_scratch)
+        kind = find_kind(given, location)
+        if location.is_on_hub and (patterns := kind_class(kind).file_patterns):
+            locate(location.path, download, location.folder.name, patterns)
+        settings, inferred = resolve(given, kind, location, robot, download, from_scratch)
         statistics = None
         if statistics_for:
-            name, statistics = statistics_for(platform)
-            # A recipe's key has to find them again when it trains on from here.
+            name, statistics = statistics_for(inferred.platform)
+            # A recipe's model.unnorm_key has to find them when a later run starts from this one.
             settings = settings.model_copy(update={"unnorm_key": given.unnorm_key or name})
-        checkpoint = _build(location.folder, settings, platform, download, statistics)
+        checkpoint = _build(location.folder, settings, inferred.platform, download, statistics)
+    checkpoint.preset, checkpoint.hold = inferred.preset, location.hold
     if checkpoint.base is not checkpoint and not checkpoint.base.settings.adapt:
-        preset = preset or checkpoint.base.preset  # early adapters did not record it
-    checkpoint.preset, checkpoint.hold = preset, location.hold
+        checkpoint.preset = inferred.preset or checkpoint.base.preset  # early adapters did not record it
     return checkpoint
 
 
@@ -57,11 +59,11 @@ def reopen_checkpoint(
     first: Checkpoint | None = None,
     statistics: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """In a worker: the very files and settings that the driver checked, with no call to the Hub.
+    """In a worker: exactly the files and settings that the driver checked, with no call to the Hub.
 
     `first` is where the run that saved it began. If it is an adapter, that tells where its base is now.
     """
-    if not folder.is_dir():
+    if not folder.exists():
         if folder.parent.is_dir() and readers.is_in_a_run(folder):
             raise readers.deleted(folder)
         raise InputError(
@@ -69,28 +71,22 @@ def reopen_checkpoint(
         )
     places = {"path": str(folder)} | ({"base_path": str(first.base.folder)} if first else {})
     with readers.reading(folder):
-        return _build(folder, settings.model_copy(update=places), platform, False, statistics)
+        return _build(folder, settings_of_kind(str(settings.kind), dict(settings) | places), platform, False, statistics)
 
 
 def _build(
-    folder: Path,
-    settings: ModelSettings,
-    platform: RobotPlatform,
-    download: bool,
-    statistics: dict[str, Any] | None = None,
+    folder: Path, settings: ModelSettings, platform: RobotPlatform, download: bool, statistics: dict[str, Any] | None
 ) -> Checkpoint:
-    kind, trained_on = plugins.load("model kind", settings.kind), Record.read(folder).base
-    if statistics:
-        kind = functools.partial(kind, new_statistics=statistics)
+    kind, trained_on = kind_class(str(settings.kind)), Record.read(folder).base
     if trained_on is None:
-        return kind(folder, settings, platform)
+        return kind(folder, settings, platform, statistics)
     wanted, revision = (settings.base_path, None) if settings.base_path else (trained_on.path, trained_on.revision)
     try:
-        location = locate(wanted, download, revision)
+        location = locate(wanted, download, revision, kind.file_patterns)
         if Record.read(location.folder).base:
             raise InputError("It is an adapter too.")
-        own = dict(settings) | {"path": location.path, "adapt": trained_on.adapt, "adapter": folder}
-        base = kind(location.folder, _UnderAdapter(**own), platform)
+        of_base = settings.model_copy(update={"path": location.path, "adapt": trained_on.adapt})
+        base = kind(location.folder, of_base, platform, statistics, adapter_folder=folder)
     except InputError as error:
         raise type(error)(
             f"{settings.path} is a LoRA adapter, and its base cannot be opened at {wanted}. If those weights (sha256 "

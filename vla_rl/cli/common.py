@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from vla_rl import simplevla
-from vla_rl.config.recipe import config_from, load_config, parse_overrides, to_yaml
+from vla_rl.config.recipe import checked_config, load_config, parse_overrides, to_yaml
 from vla_rl.config.schema import Config
 from vla_rl.jobs import JobKind
 from vla_rl.machine.hardware import Hardware
@@ -27,7 +27,7 @@ def read_config(arguments: Namespace) -> Config:
         console.warn(note)
     if translation.val_only:
         arguments.command, arguments.job, arguments.val_only = "eval", "eval", True
-    return config_from(translation.values)
+    return checked_config(translation.values)
 
 
 def _parse_line(words: list[str]) -> dict[str, str | None]:

@@ -1,17 +1,13 @@
-"""Write a checkpoint as a self-contained folder that the original OpenVLA-OFT code loads."""
+"""Write a checkpoint as a self-contained folder that the model's original code loads."""
 
 from argparse import ArgumentParser, Namespace
 
 from vla_rl.checkpoints.export import check_destination, export
 from vla_rl.checkpoints.opening import open_checkpoint
-from vla_rl.config.model import ModelSettings
+from vla_rl.config.model import ModelSettings, read_model_settings
 from vla_rl.config.recipe import parse_overrides
-from vla_rl.config.validation import Settings, expand_home, validate
+from vla_rl.config.validation import expand_home
 from vla_rl.utils import console
-
-
-class _Keys(Settings):
-    model: ModelSettings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,8 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     destination = expand_home(arguments.destination).resolve()
     check_destination(destination)
-    keys = validate(_Keys, parse_overrides(arguments.overrides) | {"model.path": arguments.source}, "docs/model.md")
-    checkpoint = open_checkpoint(keys.model)
+    settings = read_model_settings(parse_overrides(arguments.overrides) | {"model.path": arguments.source})
+    checkpoint = open_checkpoint(settings)
     console.say(checkpoint.describe())
     checkpoint.fetch_weights()
     export(checkpoint, destination, arguments.precision, arguments.adapter)

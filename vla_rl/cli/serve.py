@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vla_rl.checkpoints.opening import open_checkpoint
-from vla_rl.config.model import ModelSettings
+from vla_rl.config.model import ModelSettings, read_model_settings
 from vla_rl.config.recipe import parse_overrides
-from vla_rl.config.validation import Settings, expand_home, validate
+from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, require_extra
 from vla_rl.serving import access
 from vla_rl.utils import console, limits
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
 
 _MAX_BATCH = 16
 _STOP_SECONDS = 9.5
-
-
-class _Keys(Settings):
-    model: ModelSettings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -126,7 +122,7 @@ def _model_settings(arguments: Namespace) -> ModelSettings:
     for key in given:
         if (name := key.replace("-", "_")) in vars(arguments).keys() - {"command", "source", "overrides"}:
             raise InputError(f"{key} is an option of this command. Write it as --{name.replace('_', '-')}.")
-    model = validate(_Keys, given | {"model.path": arguments.source}, "docs/model.md").model
+    model = read_model_settings(given | {"model.path": arguments.source})
     if model.adapt:
         raise InputError("model.adapt=true would serve untrained weights. Fine-tune with `vla-rl sft` first.")
     return model

@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import importlib.util
-import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +11,7 @@ from pydantic import AfterValidator
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, unknown
+from vla_rl.utils.importing import import_file
 from vla_rl.utils.limits import refuse_lfs_pointer
 
 Kind = Literal["suite", "model kind", "platform"]
@@ -22,6 +21,11 @@ _CONTRACTS = {"suite": ("Suite", "docs/new-robot.md"), "model kind": ("Checkpoin
 
 def names(kind: Kind) -> list[str]:
     return sorted(entry_points(group=_GROUPS[kind]).names)
+
+
+def built_in_first(kind: Kind) -> list[str]:
+    entries = entry_points(group=_GROUPS[kind])
+    return sorted(entries.names, key=lambda name: (not entries[name].module.startswith("vla_rl."), name))
 
 
 def in_file(name: str) -> bool:
@@ -78,9 +82,4 @@ def _import_file(file: Path) -> ModuleType:
     if not file.is_file():
         raise InputError(f"The plugin file {file} does not exist. Give it as path/to/file.py:name.")
     refuse_lfs_pointer(file)
-    name = f"_vla_rl_plugin_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return import_file(f"_vla_rl_plugin_{hashlib.sha256(bytes(file)).hexdigest()[:12]}", file)

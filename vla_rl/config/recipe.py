@@ -1,4 +1,4 @@
-"""Recipes and overrides in, a `Config` out; and back to a recipe."""
+"""Builds a `Config` from a recipe and overrides, and writes one as a recipe."""
 
 import difflib
 import functools
@@ -12,8 +12,9 @@ from pydantic import create_model
 
 from vla_rl.config import plugins
 from vla_rl.config.files import UNSET, read_json, read_keys
-from vla_rl.config.schema import Config, EnvSettings, ResolvedConfig
-from vla_rl.config.validation import Settings, expand_home, keys, validate
+from vla_rl.config.model import check_own_keys, kind_class, validate_typed, validate_untyped
+from vla_rl.config.schema import Config, ResolvedConfig
+from vla_rl.config.validation import Settings, expand_home, keys
 from vla_rl.errors import InputError, unknown
 from vla_rl.utils import limits
 
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 HARDWARE = ("1x24gb", "8x32gb", "8x80gb")  # each goes on top of another recipe, as RECIPE+NAME
 _SECTIONS = {key.partition(".")[0] for key, _ in keys(Config) if "." in key}
-_LORA_RATES = {"train": 1e-4, "sft": 5e-4}  # RLinf's for GRPO, and OpenVLA's for fine-tuning
+_LORA_LEARNING_RATES = {"train": 1e-4, "sft": 5e-4}  # RLinf's for GRPO, and OpenVLA's for fine-tuning
 
 
 def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
@@ -41,9 +42,16 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     typed |= overridden
     if typed.get("model.path"):
         built_in.pop("sft.from_scratch", None)  # only the user can discard weights that they named
-    config = config_from(built_in | typed)
+    elif "model.path" in built_in and _starts_without_folder(typed.get("model.kind"), built_in):
+        built_in = {key: value for key, value in built_in.items() if key not in ("model.path", "model.unnorm_key")}
+    config = checked_config(built_in | typed)
     config._typed = frozenset(typed)
     return config
+
+
+def _starts_without_folder(kind: Any, recipe: dict[str, Any]) -> bool:
+    """Whether the user names another kind than that of the recipe's checkpoint, and one that needs no files."""
+    return isinstance(kind, str) and kind != recipe.get("model.kind") and not kind_class(kind).needs_folder
 
 
 def _without_training_protocol(of_files: dict[str, Any], suite: Any) -> dict[str, Any]:
@@ -60,10 +68,10 @@ def typed_keys(config: Config) -> set[str]:
     return given_keys(config) if config._typed is None else set(config._typed)
 
 
-def lora_rates(config: Config) -> dict[str, float]:
+def lora_learning_rates(config: Config) -> dict[str, float]:
     """LoRA's defaults for the learning rates that were not given. After `changed`, every key counts as given."""
-    unset = [section for section in _LORA_RATES if "lr" not in getattr(config, section).model_fields_set]
-    return {f"{section}.lr": _LORA_RATES[section] for section in unset}
+    unset = [section for section in _LORA_LEARNING_RATES if "lr" not in getattr(config, section).model_fields_set]
+    return {f"{section}.lr": _LORA_LEARNING_RATES[section] for section in unset}
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:
@@ -78,24 +86,32 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:
     return values
 
 
+def checked_config(values: dict[str, Any]) -> Config:
+    """From a user's dotted keys. If some are a model kind's own, that kind is imported to check them."""
+    return config_from(check_own_keys(_config_type(Config, values), values))
+
+
 def config_from(values: dict[str, Any]) -> Config:
-    """Builds a config from dotted keys. The suite decides which keys `env` has."""
-    return validate(_config_type(_env_type(values), resolved=False), values)
+    """From dotted keys. It imports no model kind, so env actors and loaders can call it."""
+    return validate_untyped(_config_type(Config, values), values)
 
 
 def resolved_from(values: dict[str, Any]) -> ResolvedConfig:
-    return validate(_config_type(_env_type(values), resolved=True), values)
+    """Its `model` section has the class of the model's kind."""
+    config_type, kind = _config_type(ResolvedConfig, values), values.get("model.kind")
+    return validate_typed(config_type, values, kind) if kind else validate_untyped(config_type, values)
 
 
-def _env_type(values: dict[str, Any]) -> type[EnvSettings]:
+def _config_type(base: type[Config], values: dict[str, Any]) -> type[Config]:
+    """The suite decides which keys `env` has."""
     if not isinstance(values.get("env.suite"), str):
         raise InputError(f"The recipe names no suite. Set env.suite to one of: {', '.join(plugins.names('suite'))}.")
-    return plugins.load_class("suite", values["env.suite"]).settings_type
+    return _with_env(base, plugins.load_class("suite", values["env.suite"]).settings_type)
 
 
 @functools.cache
-def _config_type(env: Any, resolved: bool) -> Any:
-    return create_model("Config", __base__=ResolvedConfig if resolved else Config, env=env)
+def _with_env(base: Any, env: Any) -> Any:
+    return create_model("Config", __base__=base, env=env)
 
 
 def dotted(config: Config) -> dict[str, Any]:

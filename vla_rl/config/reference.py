@@ -2,25 +2,25 @@
 
 import textwrap
 from collections.abc import Iterator
-from typing import Any
 
 from vla_rl.config import plugins
-from vla_rl.config.schema import Config, EnvSettings
+from vla_rl.config.schema import Config
 from vla_rl.config.validation import keys
+from vla_rl.utils.text import spell
+
+_ADDED_BY: dict[str, plugins.Kind] = {"model.": "model kind", "env.": "suite"}
 
 
 def rows() -> Iterator[tuple[str, str, str]]:
-    """Key, default and meaning. Keys that installed suites add follow the other `env` keys."""
+    """Key, default and meaning. The keys that installed plugins add follow the others of their section."""
     fields = list(keys(Config))
-    suites = dict.fromkeys(plugins.load_class("suite", name).settings_type for name in plugins.names("suite"))
-    added = [(f"env.{k}", field) for suite in suites for k, field in keys(suite) if k not in EnvSettings.model_fields]
-    after_env = max(i for i, (key, _) in enumerate(fields) if key.startswith("env.")) + 1
-    for key, field in fields[:after_env] + added + fields[after_env:]:
-        yield key, "" if field.is_required() else _spell(field.default), field.description or ""
-
-
-def _spell(value: Any) -> str:
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    for section, kind in _ADDED_BY.items():
+        types = dict.fromkeys(plugins.load_class(kind, name).settings_type for name in plugins.names(kind))
+        added = [(key, field) for type_ in types for key, field in keys(type_, section) if key not in dict(fields)]
+        end = max(i for i, (key, _) in enumerate(fields) if key.startswith(section)) + 1
+        fields[end:end] = added
+    for key, field in fields:
+        yield key, "" if field.is_required() else spell(field.default, ""), field.description or ""
 
 
 def help_text() -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vla_rl.algorithms.scoring import try_custom_functions
-from vla_rl.checkpoints.resolving import check_kind
+from vla_rl.config.model import kind_class
 from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.jobs import JobKind
@@ -16,7 +16,8 @@ from vla_rl.utils.checks import Finding
 
 
 def check_model_kind(config: Config) -> None:
-    check_kind(config.model.kind)
+    if config.model.kind:
+        kind_class(config.model.kind)
 
 
 def check_output_dir(config: Config, kind: JobKind) -> None:

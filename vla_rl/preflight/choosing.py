@@ -2,23 +2,25 @@
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from vla_rl import real_robot
 from vla_rl.checkpoint import NO_STATE, Checkpoint
 from vla_rl.checkpoints.locating import locate
 from vla_rl.checkpoints.opening import open_checkpoint
-from vla_rl.config.model import ModelSettings
+from vla_rl.config.model import ModelSettings, kind_class
 from vla_rl.config.recipe import config_from, dotted, given_keys, typed_keys
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DatasetStatistics, compute_in_subprocess
 from vla_rl.errors import InputError, MachineError
 from vla_rl.jobs import JobKind
+from vla_rl.normalization import statistics_of
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform, read_platform
 from vla_rl.preflight import scale
 from vla_rl.real_robot import NO_SIMULATOR, RealRobot
 from vla_rl.storage.manifest import read_manifest
-from vla_rl.storage.record import PLATFORM
+from vla_rl.storage.record import PLATFORM, Record
 from vla_rl.suite import Suite, open_suite, suite_type
 from vla_rl.utils import console
 
@@ -36,8 +38,7 @@ def config_for_sft(config: Config) -> Config:
     typed = typed_keys(config)
     given = given_keys(config) - ({"model.unnorm_key"} - typed)  # a recipe's names the suite's data
     values = {key: value for key, value in dotted(config).items() if key in given and not key.startswith(_OF_A_SUITE)}
-    if config.model.path is None and kind.default_checkpoint:
-        values["model.path"] = str(kind.default_checkpoint)
+    values["model.path"] = _path_for(config.model, kind.default_checkpoint)
     unsimulated = config_from(values | {"env.suite": real_robot.NAME})
     unsimulated._typed = frozenset(typed & values.keys())
     return unsimulated
@@ -62,6 +63,11 @@ def open_start(config: Config, kind: JobKind, suite: Suite, download: bool) -> S
         checkpoint, dataset = open_policy_and_demos(config, suite, download)
     else:
         checkpoint, dataset = open_policy_for(config, suite, download, kind.from_scratch(config)), None
+    if checkpoint.is_new and not kind.learns_from_demos:
+        raise InputError(
+            f"model.kind={config.model.kind} has no checkpoint yet, and `vla-rl {kind.name}` needs trained weights. "
+            "Train them with `vla-rl sft`, and name that run's folder as model.path."
+        )
     if kind.learns and checkpoint.settings.lora_rank:
         _check_lora_base(checkpoint, kind.uses_reference(config))
     return Start(checkpoint.platform, checkpoint.settings, checkpoint, dataset)
@@ -110,19 +116,22 @@ def platform_for_sft(config: Config, suite: Suite) -> RobotPlatform:
 
 def open_policy_for(config: Config, suite: Suite, download: bool = True, from_scratch: bool = False) -> Checkpoint:
     choose_platform(config, suite)
-    return open_checkpoint(_model_for(config, suite), suite.platform, download, from_scratch=from_scratch)
+    model = _model_for(config, suite)
+    return open_checkpoint(model, suite.platform, download, None if model.path else _stand_in, from_scratch)
 
 
 def open_policy_before_sft(config: Config, suite: Suite, download: bool = True) -> Checkpoint:
     """For its sizes and files alone: the statistics stand in for those of demonstrations that are not read."""
     if config.demos.path is None:
         return open_policy_for(config, suite, download)
+    return _open_for_sft(config, suite, download, None if config.sft.statistics == "checkpoint" else _stand_in)
 
-    def stand_in(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
-        sizes = {"action": platform.action_size, "proprio": platform.proprio_size}
-        return "demos", {part: dict.fromkeys(("min", "max", "q01", "q99"), [0] * size) for part, size in sizes.items()}
 
-    return _open_for_sft(config, suite, download, None if config.sft.statistics == "checkpoint" else stand_in)
+def _stand_in(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
+    """Statistics for as long as no demonstrations have been read: the platform's ranges, or else -1 to 1."""
+    sizes, ends = {"action": platform.action_size, "proprio": platform.proprio_size}, {"low": -1.0, "high": 1.0}
+    unit = {f"{part}_{end}": [value] * size for part, size in sizes.items() for end, value in ends.items()}
+    return platform.name, statistics_of(platform.model_copy(update=unit)) | statistics_of(platform)
 
 
 def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple[Checkpoint, DatasetStatistics]:
@@ -155,7 +164,9 @@ def _open_for_sft(
 ) -> Checkpoint:
     platform = platform_for_sft(config, suite)
     robot = platform if isinstance(suite, RealRobot) else suite.platform
-    return open_checkpoint(_model_for(config, suite), robot, download, statistics_for, config.sft.from_scratch)
+    model = _model_for(config, suite)
+    statistics_for = statistics_for or (None if model.path else _stand_in)
+    return open_checkpoint(model, robot, download, statistics_for, config.sft.from_scratch)
 
 
 def _named_robot(config: Config, saved_too: bool) -> RobotPlatform | None:
@@ -170,7 +181,15 @@ def _named_robot(config: Config, saved_too: bool) -> RobotPlatform | None:
 
 
 def _model_for(config: Config, suite: Suite) -> ModelSettings:
-    path = config.model.path or suite.default_checkpoint
-    if path is None:
+    path, kind = _path_for(config.model, suite.default_checkpoint), config.model.kind
+    if path is None and (kind is None or kind_class(kind).needs_folder):
         raise MachineError(f"{config.env.suite} has no default checkpoint. Set model.path to a folder or a Hub id.")
-    return config.model.model_copy(update={"path": str(path)})
+    return config.model.model_copy(update={"path": path})
+
+
+def _path_for(model: ModelSettings, default: Path | None) -> str | None:
+    """A kind that can start without a folder does not take a suite's default checkpoint of another kind."""
+    if model.path or default is None:
+        return model.path
+    is_other = model.kind and model.kind != Record.read(Path(default)).settings.get("kind")
+    return None if is_other and not kind_class(str(model.kind)).needs_folder else str(default)

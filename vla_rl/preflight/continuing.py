@@ -10,6 +10,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import InputError
 from vla_rl.jobs import JobKind
 from vla_rl.machine.hardware import Hardware
+from vla_rl.preflight.expert_statistics import with_expert_statistics
 from vla_rl.preflight.plan import Plan, plan_job
 from vla_rl.runs.changes import SMALL_FILES, describe_run, describe_small_files
 from vla_rl.runs.claim import RunRecord, same_command
@@ -54,12 +55,14 @@ def as_continued(config: Config, kind: JobKind) -> Config:
 
 def _say_what_is_kept(config: Config, earlier: EarlierRun) -> None:
     now = dotted(config)
-    if kept := [f"{key}={spell(value)}" for key, value in earlier.inherited.items() if now[key] not in (None, value)]:
+    if kept := [f"{key}={spell(value)}" for key, value in earlier.inherited.items() if now.get(key) not in (None, value)]:
         console.say(f"An earlier release began this run, and it keeps that release's {' '.join(kept)}")
 
 
 def _plan(config: Config, kind: JobKind, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
     plan = plan_job(config, kind, hardware)
+    if plan.checkpoint and plan.checkpoint.is_new and kind.uses_expert(config):
+        plan = replace(plan, checkpoint=with_expert_statistics(plan.checkpoint, plan.config))
     if checkpoint := plan.checkpoint:
         console.say(checkpoint.describe())
         checkpoint.fetch_weights()
@@ -80,7 +83,7 @@ def _plan_without_start(
     own = {"model.path": str(latest), "model.adapt": False, "model.fallback_path": None, "model.base_path": None}
     plan, record = _plan(with_given(config, own | {"output_dir": earlier.folder.path}), kind, hardware, found.command)
     # Planning derived these from the checkpoint, and a run's own gives some of them in another form.
-    derived = {key for key in dotted(config) if key.startswith("model.") or key == "sft.statistics"} - given
+    derived = {key for key in dotted(plan.config) if key.startswith("model.") or key == "sft.statistics"} - given
     as_begun = {key: found.settings[key] for key in own.keys() | derived if key in found.settings}
     settings = record.settings | as_begun | {SMALL_FILES: found.settings.get(SMALL_FILES)}
     record = record.model_copy(update={"start_sha256": found.start_sha256, "settings": settings})

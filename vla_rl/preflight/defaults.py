@@ -4,7 +4,7 @@ from typing import Any
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
-from vla_rl.config.recipe import changed, lora_rates
+from vla_rl.config.recipe import changed, lora_learning_rates
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DatasetStatistics
 from vla_rl.jobs import JobKind
@@ -20,8 +20,10 @@ def with_defaults(given: Config, kind: JobKind, suite: Suite, start: Start | Non
     if start and not checkpoint:
         given = given.model_copy(update={"model": start.model})  # a recipe's checkpoint has no say
     config = changed(given, {f"model.{key}": value for key, value in start.model}) if start else given
+    if checkpoint and checkpoint.is_new:
+        config = changed(config, {"sft.from_scratch": True})
     if config.model.lora_rank:  # perhaps only because the checkpoint is an adapter
-        config = changed(config, lora_rates(given))
+        config = changed(config, lora_learning_rates(given))
     config = changed(config, _choose_env(given, kind, suite, checkpoint, dataset))
     if kind.scores and not kind.learns and checkpoint and config.train.tasks is None:
         trained = checkpoint.trained_with().get(TRAINED_TASKS)

@@ -6,11 +6,12 @@ import numpy as np
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config import plugins
-from vla_rl.config.files import read_json
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DatasetStatistics
+from vla_rl.errors import InputError
+from vla_rl.normalization import Normalizer
 from vla_rl.platforms import RobotPlatform, find_platform, read_platform
-from vla_rl.storage.record import PLATFORM, Record
+from vla_rl.storage.record import PLATFORM
 
 _PARTS = {"action": "action", "proprio": "state"}  # as statistics call them, and as messages do
 _USUAL_SHARE = 0.05  # of steps outside the range. Quantiles leave 2% of their own data outside
@@ -59,9 +60,9 @@ def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, 
     mode, wanted = config.sft.statistics, config.model.unnorm_key
     if mode == "checkpoint":
         return keep_scale(start, dataset)
-    if mode == "demos" or config.sft.from_scratch:
+    if mode == "demos" or config.sft.from_scratch or start.is_new:
         return _from_demos(dataset, "sft.statistics=demos" if mode == "demos" else "the weights are new")
-    if _has_same_robot(start, is_simulated) and not _stored_statistics(start):  # a plugin, with files of its own
+    if _has_same_robot(start, is_simulated) and not start.base.saved_statistics():  # a plugin, with files of its own
         return Scale("", None, ["The policy keeps its action scale."], [])
     if own := _own_statistics(start, wanted, is_simulated):
         # Under model.adapt a platform's own ranges would replace them, unless they are passed as new ones.
@@ -73,7 +74,7 @@ def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, 
 def keep_scale(checkpoint: Checkpoint, dataset: DatasetStatistics) -> Scale:
     """The statistics that it was opened with, whatever they clip."""
     key = str(checkpoint.settings.unnorm_key)
-    own = Own(key, getattr(checkpoint.base, "statistics", {}).get(key, {}), is_found=True)
+    own = Own(key, checkpoint.base.statistics.get(key, {}), is_found=True)
     return _keep(own, checkpoint, dataset, strictly=True)
 
 
@@ -115,19 +116,10 @@ def _has_same_robot(checkpoint: Checkpoint, is_simulated: bool) -> bool | None:
     return saved.cameras[0] == now.cameras[0] and all(getattr(saved, key) == getattr(now, key) for key in keys)
 
 
-def _stored_statistics(checkpoint: Checkpoint) -> dict[str, Any]:
-    """By data set. A base model has those of its pretraining in its config."""
-    if (file := checkpoint.base.file("dataset_statistics.json")).exists():
-        return read_json(file)
-    config = checkpoint.base.file("config.json")
-    listed = read_json(config).get("norm_stats") if config.exists() else None
-    return listed if isinstance(listed, dict) else {}
-
-
 def _own_statistics(checkpoint: Checkpoint, wanted: str | None, is_simulated: bool) -> Own | None:
     """`wanted` is the run's model.unnorm_key. Of a base model's many data sets, only one that is named counts."""
     platform, same_robot = checkpoint.platform, _has_same_robot(checkpoint, is_simulated)
-    stored, recorded = _stored_statistics(checkpoint), Record.read(checkpoint.folder).settings.get("unnorm_key")
+    stored, recorded = checkpoint.base.saved_statistics(), checkpoint.record.settings.get("unnorm_key")
     named = [key for key in (wanted, f"{wanted}_no_noops") if wanted and key in stored][:1]
     keys = named or ([recorded] if recorded in stored else list(stored))
     if same_robot is False or len(keys) != 1:
@@ -147,17 +139,15 @@ def _is_for(key: str, platform: RobotPlatform, is_simulated: bool) -> bool:
 
 
 def _range_of(statistics: Any, part: str, platform: RobotPlatform) -> tuple[np.ndarray, np.ndarray] | None:
-    """The values that are scaled to -1 and 1. None if these statistics have none of the platform's size."""
-    size = platform.action_size if part == "action" else platform.proprio_size
-    names = ("q01", "q99") if platform.bounds == "quantiles" else ("min", "max")
+    """The range outside which values are clipped. None if these statistics have none of the platform's size."""
     try:
-        low, high = (np.array(statistics[part][name], float) for name in names)
-        scaled = np.array(statistics[part].get("mask", [True] * size), bool)
-    except (KeyError, TypeError, ValueError):
+        normalizer = Normalizer.read({"": statistics}, "", part, platform)
+    except InputError:
         return None
-    if not low.shape == high.shape == scaled.shape == (size,):
-        return None
-    return np.where(scaled, low, -1), np.where(scaled, high, 1)
+    ones = np.ones_like(normalizer.scale)
+    if not normalizer.is_range:
+        return -np.inf * ones, np.inf * ones
+    return normalizer.unnormalize(-ones), normalizer.unnormalize(ones)
 
 
 def _measure_outside(statistics: Any, part: str, dataset: DatasetStatistics, platform: RobotPlatform) -> Outside | None:

@@ -35,7 +35,7 @@ def _of_settings(plan: Plan, suite: Suite) -> Iterator[str]:
 
 def _of_checkpoint(plan: Plan, suite: Suite, checkpoint: Checkpoint) -> Iterator[str]:
     config, now = plan.config, dotted(plan.config)
-    if plan.kind.learns_from_rollouts and config.rollout.noise_correlation and not checkpoint.correlates_noise:
+    if plan.kind.learns_from_rollouts and config.rollout.noise_correlation and not checkpoint.base.correlates_noise:
         yield f"rollout.noise_correlation has no effect on models of kind {config.model.kind!r}."
     horizon = suite.protocols().get(checkpoint.protocol or "", {}).get("env.max_steps")
     if horizon not in (None, suite.max_steps):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.checkpoints.presets import protocol_of
+from vla_rl.config.model import ModelSettings, installed_kinds, kind_class
 from vla_rl.config.recipe import changed, dotted, given_keys
 from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
@@ -54,6 +54,15 @@ def choose_protocol(
     given = given_keys(config)
     chosen = suite.choose_settings({key: value for key, value in suggested.items() if key not in given})
     return chosen | {"eval.protocol": name, "env.max_steps": open_suite(changed(config, chosen).env).max_steps}
+
+
+def protocol_of(model: ModelSettings) -> str | None:
+    """That of a checkpoint that is not on this machine, as far as its name and the user's keys show."""
+    if model.path or model.model_extra:
+        for kind in [kind_class(model.kind)] if model.kind else (kind for _, kind in installed_kinds()):
+            if preset := kind.preset_of(model):
+                return kind.preset_protocols.get(preset)
+    return None
 
 
 def known_robot(config: Config, suite: Suite, checkpoint: Checkpoint | None, demos_robot: str | None) -> dict[str, Any]:

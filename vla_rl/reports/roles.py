@@ -1,14 +1,15 @@
 """The roles of a stored run's keys, and the values of those that its release lacked."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vla_rl.config import plugins
+from vla_rl.config.model import ModelSettings
 from vla_rl.config.roles import Role, declared_roles, role_of
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import defaults
 from vla_rl.runs.earlier import FORMERLY
-from vla_rl.suite import Suite, suite_type
+from vla_rl.suite import Suite
 
 _OF_A_POLICY = ("model", "acting")
 _OF_A_METHOD = (*_OF_A_POLICY, "learning", "length")
@@ -20,6 +21,10 @@ class Schema(NamedTuple):
 
     def role(self, key: str) -> Role:
         return role_of(key, self.roles)
+
+    def with_model(self, model: type[ModelSettings]) -> "Schema":
+        usual = {f"model.{key}": FORMERLY.get(f"model.{key}", value) for key, value in defaults(model).items()}
+        return Schema(self.roles | declared_roles(model, "model."), self.unless_recorded | usual)
 
     def affects_score(self, key: str, settings: dict[str, Any]) -> bool:
         return self.role(key).effect == "scoring" and self.role(key).is_read("eval", settings)
@@ -35,16 +40,27 @@ class Schema(NamedTuple):
         return role.effect in _OF_A_METHOD or (role.effect == "scoring" and key.startswith("env."))
 
     def method_of(self, command: str, settings: dict[str, Any]) -> dict[str, Any]:
-        whole = self.unless_recorded | settings
-        return {key: value for key, value in whole.items() if self.affects_method(key, command, whole)}
+        schema = self.with_model(model_type_of(settings.get("model.kind")))
+        whole = schema.unless_recorded | settings
+        return {key: value for key, value in whole.items() if schema.affects_method(key, command, whole)}
+
+
+def model_type_of(kind: object) -> type[ModelSettings]:
+    """If that kind is not installed, each of its own keys counts as part of the model."""
+    found = _installed("model kind", kind)
+    return found.settings_type if found else ModelSettings
 
 
 def installed_suite(name: object) -> type[Suite] | None:
+    return _installed("suite", name)
+
+
+def _installed(kind: Literal["suite", "model kind"], name: object) -> Any:
     """A file that a run folder names is never imported."""
     if not isinstance(name, str) or plugins.in_file(name):
         return None
     try:
-        return suite_type(name)
+        return plugins.load_class(kind, name)
     except Exception:  # it is not installed here, or its own imports fail
         return None
 

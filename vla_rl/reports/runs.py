@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from vla_rl.config.files import read_record, read_yaml
-from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
 from vla_rl.reports.charts import is_number
 from vla_rl.reports.earlier import complete_protocol
 from vla_rl.reports.results import Results, Training, read_results
-from vla_rl.reports.roles import schema_of
+from vla_rl.reports.roles import model_type_of, schema_of
 from vla_rl.runs import claim, retention
 from vla_rl.runs import folder as run_folder
 from vla_rl.runs.folder import CONFIG, FAULTS, INCOMPLETE, METRICS, RECORD, REPORT, RESULTS
@@ -196,7 +195,7 @@ def _describe_by_results(run: Run, results: Results) -> None:
         run.changes = results.training.changes
         return
     run.command = TRAINED if results.trained_from else "eval"
-    of_the_model = ModelSettings.model_fields.keys() - {"platform"}  # results spell that out, and settings name it
+    of_the_model = model_type_of(protocol.get("kind")).recorded_keys()
     run.settings = {key: value for key, value in run.settings.items() if key == "train.tasks"}
     run.settings |= {f"model.{key}": value for key, value in protocol.items() if key in of_the_model}
     run.settings |= {"model.path": start.path, "precision": protocol.get("precision")}

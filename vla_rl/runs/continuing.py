@@ -37,7 +37,9 @@ class EarlierRun:
     @property
     def inherited(self) -> dict[str, Any]:
         """The defaults of the release that began it, for the keys that the user has not set."""
-        unset = dotted(self._config).keys() - typed_keys(self._config)
+        # A model kind's own keys are in the config only if they are set.
+        known = {*dotted(self._config), *(key for key in self.former_defaults if key.startswith("model."))}
+        unset = known - typed_keys(self._config)
         return {key: value for key, value in self.former_defaults.items() if key in unset}
 
     def own_weights(self) -> Path | None:

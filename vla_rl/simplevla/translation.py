@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.checkpoints.locating import locate
-from vla_rl.checkpoints.presets import PRESETS, preset_of_path
+from vla_rl.models.openvla_oft.presets import PRESETS, preset_of_path
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
 from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, LIBERO, RobotPlatform, default_platform

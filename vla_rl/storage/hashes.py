@@ -32,7 +32,7 @@ class SavedHashes:
             raise InputError(f"{self._source} should list files of its own folder. Download or copy it again.")
         self.files = {folder / name: found for name, found in listed.items() if not name.startswith(f"{RESUME}/")}
 
-    def check_small_files(self, whole: bool = True) -> None:
+    def check_config_files(self, whole: bool = True) -> None:
         """Weights only have to be there. A folder that is not `whole` is a download, which is completed later."""
         # Without its record, a checkpoint counts as one that other code saved, and its settings are asked for.
         optional = () if (self._folder / RECORD).exists() else (RECORD, PLATFORM)
@@ -64,7 +64,7 @@ class SavedHashes:
 
 
 def hash_weights(files: Iterable[Path], saved: Collection[SavedHashes]) -> str:
-    """The hash of the files end to end. The same read checks each file that has a saved hash."""
+    """The hash of the concatenated files. The same read checks each file that has a saved hash."""
     total = hashlib.sha256()
     with ThreadPoolExecutor(1) as second_core:
         for file in files:

@@ -1,4 +1,4 @@
-"""vla_rl.json and platform.yaml: what a checkpoint that vla-rl saved says of itself, and no published file does."""
+"""vla_rl.json and platform.yaml: how a checkpoint that vla-rl saved was trained. Published ones have neither."""
 
 import json
 from dataclasses import dataclass, field
@@ -14,15 +14,15 @@ from vla_rl.errors import InputError, unknown_version
 
 RECORD, PLATFORM = "vla_rl.json", "platform.yaml"
 RUN_RECORD = "run.json"  # marks a run's folder
-RECORDED = ("kind", "attention", "unnorm_key", "num_images", "use_proprio", "head", "stop_token", "action_std")
 LORA = ("lora_rank", "lora_alpha")
+_NO_SETTINGS = ("format_version", "preset", "trained_with", "base")
 _VERSION = 1
-_ADAPTER_VERSION = 2  # of a LoRA checkpoint, which releases that know only the first refuse
+_ADAPTER_VERSION = 2  # written for a LoRA checkpoint, so that releases without LoRA refuse it
 _HORIZONS = "published_horizons"  # in `trained_with`: how earlier releases marked SimpleVLA-RL's family
 
 
 class Base(BaseModel):
-    """What a LoRA checkpoint records of the weights under it."""
+    """What a LoRA checkpoint records of its base weights."""
 
     path: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4000)]
     revision: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None = None  # the commit, if the path is a Hub id
@@ -33,7 +33,7 @@ class Base(BaseModel):
 
 @dataclass(frozen=True)
 class Record:
-    settings: dict[str, Any] = field(default_factory=dict)  # of RECORDED and LORA
+    settings: dict[str, Any] = field(default_factory=dict)  # the kind's own are checked once the kind is known
     preset: str | None = None  # of the published checkpoint that this one descends from
     trained_with: dict[str, Any] = field(default_factory=dict)  # the suite's settings, as dotted keys
     base: Base | None = None  # if the folder holds an adapter
@@ -47,18 +47,18 @@ class Record:
         content = read_json(file)
         if content.get("format_version") not in (_VERSION, _ADAPTER_VERSION):
             raise unknown_version(file)
-        if "attention" in content:
-            content.setdefault("stop_token", content.get("kind") != "openvla")  # the first release had no such key
+        own = {key: value for key, value in content.items() if key not in (*ModelSettings.model_fields, *_NO_SETTINGS)}
         try:
-            stated = validate(ModelSettings, {key: content.get(key) for key in (*RECORDED, *LORA, "preset")})
+            common = validate(ModelSettings, {key: content.get(key) for key in (*ModelSettings.recorded_keys(), *LORA)})
         except InputError as error:
             raise InputError(f"In {file}: {error}") from None
+        settings = own | common.model_dump(include=common.model_fields_set)
         trained_with = content["trained_with"] if isinstance(content.get("trained_with"), dict) else {}
         return cls(
-            stated.model_dump(include={*RECORDED, *LORA}, exclude_none=True),
-            "simplevla" if trained_with.pop(_HORIZONS, None) else stated.preset,
+            {key: value for key, value in settings.items() if value is not None},
+            "simplevla" if trained_with.pop(_HORIZONS, None) else content.get("preset") and str(content["preset"]),
             trained_with,
-            _read_base(content, file) if content["format_version"] == _ADAPTER_VERSION else None,
+            _read_base(content, file) if content.get("base") or content.get("lora_rank") else None,
         )
 
     def write(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Presets: what is known of each published family of checkpoints, and is in none of their files."""
+"""Presets: the settings of each published family of checkpoints, which none of their files record."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from typing import Any
 from vla_rl.config.model import ModelSettings
 from vla_rl.platforms import ALOHA, BRIDGE, LIBERO, RobotPlatform
 
-SIMPLEVLA_HORIZON = 512  # on every LIBERO suite, where OpenVLA-OFT's scores have from 220 to 520
+from .settings import OpenVLASettings
+
 ROBOTS = {platform.name: platform for platform in (LIBERO, ALOHA, BRIDGE)}
 
 
@@ -69,7 +70,7 @@ def preset_of_path(path: str | None) -> str | None:
     return next((name for name, preset in PRESETS.items() if re.fullmatch(preset.hub_ids, hub_id, re.I)), None)
 
 
-def has_adapter_on_top(settings: ModelSettings, path: str) -> bool:
+def has_adapter_on_top(settings: OpenVLASettings, path: str) -> bool:
     """RLinf applies the lora_adapter/ of its *-Lora repositories to the weights beside it."""
     return settings.preset != "none" and bool(re.fullmatch(r"RLinf/RLinf-OpenVLAOFT-.*-Lora", _hub_id(path), re.I))
 
@@ -82,13 +83,8 @@ def _hub_id(path: str | None) -> str:
 
 def family_of(settings: ModelSettings, recorded: str | None = None) -> str | None:
     """The preset that the user names, else the one in the checkpoint's record, else that of its Hub id."""
-    return next((name for name in (settings.preset, recorded, preset_of_path(settings.path)) if name in PRESETS), None)
-
-
-def protocol_of(settings: ModelSettings) -> str | None:
-    """The evaluation protocol of a checkpoint that is not on this machine, as far as its settings and name tell."""
-    name = family_of(settings)
-    return PRESETS[name].protocol if name else None
+    named = getattr(settings, "preset", None)  # the settings are untyped while the checkpoint is not here
+    return next((name for name in (named, recorded, preset_of_path(settings.path)) if name in PRESETS), None)
 
 
 def robot_of(platform: RobotPlatform | None) -> str | None:
