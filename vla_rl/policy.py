@@ -55,7 +55,7 @@ class Policy(ABC):
         self.platform = checkpoint.platform
         self.cameras = self.platform.cameras[: checkpoint.settings.num_images]
         # Read now, since the folder may be deleted before the policy is saved.
-        self._config_files = getattr(checkpoint, "small_files", dict)()  # kinds: checkpoint.config_files()
+        self._config_files = checkpoint.config_files()
 
     @abstractmethod
     def act(self, observations: Sequence[Observation], rngs: Generators, sampling: Sampling) -> Sequence[Decision]:
@@ -127,13 +127,13 @@ class Policy(ABC):
         return to_device(np.array(values), self.device).to(dtype or self.dtype)
 
     def normalize(self, actions: np.ndarray) -> np.ndarray:
-        return self.checkpoint.action_bounds.normalize(actions)  # kinds: action_normalizer
+        return self.checkpoint.action_normalizer.normalize(actions)
 
     def unnormalize(self, actions: np.ndarray) -> np.ndarray:
-        return self.checkpoint.action_bounds.unnormalize(actions)  # kinds: action_normalizer
+        return self.checkpoint.action_normalizer.unnormalize(actions)
 
     def normalize_proprio(self, proprio: np.ndarray) -> np.ndarray:
-        if (normalizer := self.checkpoint.proprio_bounds) is None:  # kinds: proprio_normalizer
+        if (normalizer := self.checkpoint.proprio_normalizer) is None:
             raise InputError("The policy reads the robot's state, but has no statistics for it. Set model.use_proprio.")
         return normalizer.normalize(proprio)
 

@@ -12,6 +12,7 @@ from vla_rl.checkpoint import STATISTICS, USE_FALLBACK, Checkpoint, Inferred, Kn
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError
+from vla_rl.platforms import RobotPlatform
 from vla_rl.sizes import Sizes
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes
@@ -21,7 +22,7 @@ from vla_rl.utils.limits import JSON_BYTES, read_limited
 
 from . import inference
 from .files import HEAD_FILES, Files, is_openvla
-from .presets import PRESETS, family_of
+from .presets import PRESETS, family_of, preset_of_path
 from .schemas import Architecture, Llama, Preprocessor
 from .settings import OpenVLASettings
 from .sizes import sizes_of
@@ -59,6 +60,11 @@ class OFTCheckpoint(Checkpoint):
     @classmethod
     def preset_of(cls, settings: ModelSettings, recorded: str | None = None) -> str | None:
         return family_of(settings, recorded)
+
+    @classmethod
+    def published_settings(cls, path: str, platform: RobotPlatform) -> dict[str, Any]:
+        """Those of a Hub id's family, for translating SimpleVLA-RL's command lines."""
+        return PRESETS[family].settings_on(platform) if (family := preset_of_path(path)) else {}
 
     @classmethod
     def infer(cls, known: Known) -> Inferred:

@@ -77,7 +77,7 @@ def _wrap_film_towers(weights: Weights) -> Weights:
 
 
 def _write_config_files(checkpoint: OFTCheckpoint, folder: Path, dtype: torch.dtype) -> None:
-    for name, content in checkpoint.small_files().items():
+    for name, content in checkpoint.config_files().items():
         (folder / name).write_bytes(content)
     size, pixels = checkpoint.platform.image_size, checkpoint.image_config["tvf_normalize_params"]
     # Keys that the original code needs, and that some checkpoints, such as SimpleVLA-RL's, lack.

@@ -173,7 +173,7 @@ def test_an_adapter_keeps_its_statistics_on_a_platform_with_ranges_of_its_own(tm
     statistics = {part: {"min": [-0.1] * 4, "max": [0.1] * 4} for part in ("action", "proprio")}
     trained = open_checkpoint(given, statistics_for=lambda _: ("demos", statistics))
     (saved := tmp_path / "saved").mkdir()
-    for name, content in trained.small_files().items():
+    for name, content in trained.config_files().items():
         (saved / name).write_bytes(content)
     trained.write_record(saved, base=trained.as_base(trained.sha256()))
     assert open_checkpoint(ModelSettings(path=str(saved))).base.statistics == {"demos": statistics}

@@ -290,7 +290,7 @@ def test_what_is_known_of_the_weights_comes_before_what_a_line_implies(tmp_path)
     config, _ = translated(f"~model.path={tmp_path}")
     assert (config["model.attention"], config["model.stop_token"]) == ("causal", False)
     assert translated("~model.path=RLinf/RLinf-OpenVLAOFT-GRPO-LIBERO-long")[0]["model.stop_token"] is False
-    assert translated("~model.path=sft model.preset=rlinf")[0]["model.stop_token"] is None
+    assert "model.stop_token" not in translated("~model.path=sft model.preset=rlinf")[0]
 
 
 def test_a_line_is_enough_for_a_checkpoint_without_a_record(dry_run, tiny_foreign):

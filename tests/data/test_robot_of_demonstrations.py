@@ -48,4 +48,4 @@ def test_it_is_that_of_the_demonstrations_and_never_a_default(plan):
 def test_a_conflict_or_an_unknown_distance_is_refused(robot, settings, cause):
     config = load_config("robotwin2_lift_pot", settings)
     with pytest.raises(InputError, match=cause):
-        open_suite(config.env).robot_of_policy(config.model.preset, {}, robot)
+        open_suite(config.env).robot_of_policy(config.model.model_extra.get("preset"), {}, robot)

@@ -11,11 +11,13 @@ import yaml
 from helpers import SHIPPED, add_record, published_checkpoint, random_checkpoint
 from vla_rl import InputError, load_policy
 from vla_rl.checkpoints.opening import open_checkpoint
-from vla_rl.checkpoints.presets import PRESETS, protocol_of
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import load_config
+from vla_rl.models.openvla_oft.presets import PRESETS
+from vla_rl.models.openvla_oft.settings import OpenVLASettings
 from vla_rl.platforms import ALOHA, LIBERO
+from vla_rl.protocols.naming import protocol_of
 
 STATED = {"kind": "openvla_oft", "attention": "causal", "stop_token": False, "num_images": 2}
 TRAINING_STEPS = ["jpeg", "lanczos", "center_crop"]
@@ -191,7 +193,7 @@ def test_a_protocol_is_not_passed_on_to_another_robot(tmp_path):
 
 
 def test_the_key_accepts_every_preset():
-    assert all(ModelSettings(preset=name).preset == name for name in PRESETS)
+    assert all(OpenVLASettings(preset=name).preset == name for name in PRESETS)
 
 
 def test_the_four_settings_are_enough_under_any_hub_id(cached, tmp_path):

@@ -58,7 +58,7 @@ def save_adapter(base, folder, spread=1e-3):
     for name in filter(lambda name: ".lora_B." in name, weights):
         weights[name].normal_(std=spread, generator=generator)
     folder.mkdir()
-    policy.save_small_files(folder)
+    policy.save_config_files(folder)
     save_file(weights, folder / "adapter_model.safetensors")
     checkpoint.write_record(folder, base=checkpoint.as_base(checkpoint.sha256()))
     return seal(folder)

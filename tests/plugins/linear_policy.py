@@ -35,8 +35,8 @@ class LinearPolicy(Policy):
 
 
 class LinearCheckpoint(Checkpoint):
-    def weight_files(self):
-        return ["model.safetensors"]
+    def read_files(self):
+        """It has no statistics."""
 
     def load(self, random_weights=False):
         module = network().eval()

@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from vla_rl.algorithms.groups import Batch
 from vla_rl.config.schema import Config
+from vla_rl.utils.text import spell_settings
 
 _SOLVED = 0.95  # above this success rate, a run without updates has converged and has not failed
 
@@ -43,12 +44,11 @@ class Stall(BaseModel):
         if self.successes:
             return f"No update was made in {steps}: {self.cause} To wait longer, raise train.patience."
         model = config.model
+        recorded = {f"model.{key}": value for key, value in model if key in model.recorded_keys() and value is not None}
         return (
             f"No episode succeeded in {steps}, so there is nothing to learn from. Likely causes:\n"
             f"  - {model.path} was not fine-tuned on this suite, or its token head was never trained.\n"
-            f"  - It was trained with other settings than model.attention={model.attention}, "
-            f"model.unnorm_key={model.unnorm_key}, model.num_images={model.num_images} and "
-            f"model.use_proprio={model.use_proprio}.\n"
+            f"  - It was trained with other settings than {spell_settings(recorded)}.\n"
             f"  - env.max_steps={config.env.max_steps} is too short for the task.\n"
             f"  - rollout.temperature={config.rollout.temperature} or train.lr={config.train.lr} is too high.\n"
             "Watch the policy with `vla-rl eval --val-only RECIPE eval.videos=1`, or raise train.patience."

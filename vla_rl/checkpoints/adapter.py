@@ -74,7 +74,7 @@ class AdapterCheckpoint(Checkpoint):
 
         policy = self._base.load()
         with readers.reading(self.folder):
-            policy.adapter = Adapter.read(policy, self.folder / WEIGHTS)
+            Adapter.read(policy, self.folder / WEIGHTS)
         return policy
 
     def export(self, folder: Path, precision: str | None) -> None:

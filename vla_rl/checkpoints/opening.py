@@ -71,7 +71,9 @@ def reopen_checkpoint(
         )
     places = {"path": str(folder)} | ({"base_path": str(first.base.folder)} if first else {})
     with readers.reading(folder):
-        return _build(folder, settings_of_kind(str(settings.kind), dict(settings) | places), platform, False, statistics)
+        return _build(
+            folder, settings_of_kind(str(settings.kind), dict(settings) | places), platform, False, statistics
+        )
 
 
 def _build(

@@ -39,7 +39,9 @@ def resolve(
     values = _recorded(given, kind, record, location) | given.model_dump(include=set(stated))
     saved = read_platform(file) if (file := location.folder / PLATFORM).exists() else None
     binding = None if given.adapt else saved
-    known = Known(location, given, record, values, _stated_platform(given, binding), saved, robot, download, from_scratch)
+    known = Known(
+        location, given, record, values, _stated_platform(given, binding), saved, robot, download, from_scratch
+    )
     inferred = kind_class(kind).infer(known)
     lora = _lora_settings(given, record, inferred.adapter_base, path)
     settings = settings_of_kind(kind, {"kind": kind, "num_images": 1} | inferred.values | lora)

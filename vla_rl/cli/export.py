@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from vla_rl.checkpoints.export import check_destination, export
 from vla_rl.checkpoints.opening import open_checkpoint
-from vla_rl.config.model import ModelSettings, read_model_settings
+from vla_rl.config.model import read_model_settings
 from vla_rl.config.recipe import parse_overrides
 from vla_rl.config.validation import expand_home
 from vla_rl.utils import console

@@ -80,9 +80,9 @@ def settings_of_kind(kind: str, values: Mapping[str, Any]) -> Any:
 
 def validate_untyped(parent: type[Settings], values: Mapping[str, Any]) -> Any:
     """Builds settings with a `model` section, and imports no kind."""
-    own = {key.removeprefix("model."): values[key] for key in _not_in(parent, values) if key.startswith("model.")}
-    built: Any = validate(parent, {key: value for key, value in values.items() if key.removeprefix("model.") not in own})
-    own = {name: value for name, value in own.items() if value is not None}
+    unknown = [key for key in _not_in(parent, values) if key.startswith("model.")]
+    built: Any = validate(parent, {key: value for key, value in values.items() if key not in unknown})
+    own = {key.removeprefix("model."): values[key] for key in unknown if values[key] is not None}
     return built.model_copy(update={"model": built.model.model_copy(update=own)}) if own else built
 
 
@@ -90,9 +90,9 @@ def validate_typed(parent: type[Settings], values: Mapping[str, Any], kind: str)
     """Builds settings whose `model` section has this kind's class. Another kind's keys may only be null."""
     typed, values = _with_model(parent, kind_class(kind).settings_type), dict(values)
     for key in _not_in(typed, values):
-        if owners := [name for name, other in installed_kinds() if _has_keys(other.settings_type, [key])]:
-            if values.pop(key) is not None:
-                raise InputError(f"{key} is for models of kind {' or '.join(owners)}, and not {kind}. Leave it out.")
+        owners = [name for name, other in installed_kinds() if _has_keys(other.settings_type, [key])]
+        if owners and values.pop(key) is not None:
+            raise InputError(f"{key} is for models of kind {' or '.join(owners)}, and not {kind}. Leave it out.")
     return validate(typed, values)
 
 
@@ -109,7 +109,7 @@ def check_own_keys(parent: type[Settings], values: Mapping[str, Any]) -> dict[st
         return converted(validate_typed(parent, values, kind))
     refusals, every_key = [], dict[str, Any]()
     for name, other in installed_kinds():
-        every_key |= {key: (Any, None) for key in other.settings_type.model_fields}
+        every_key |= dict.fromkeys(other.settings_type.model_fields, (Any, None))
         try:
             if _has_keys(other.settings_type, own):
                 return converted(validate_typed(parent, values, name))

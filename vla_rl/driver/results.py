@@ -10,6 +10,7 @@ from vla_rl.episode import Outcome
 from vla_rl.errors import RunError
 from vla_rl.protocols.naming import describe_protocol
 from vla_rl.reports.results import FORMAT_VERSION, PACKAGES, Origin, Results, Scores, SuccessRate, Task, Weights
+from vla_rl.reports.roles import SHORT_KEYS
 
 
 def build_results(job: PolicyJob, weights: Weights, outcomes: Sequence[Outcome]) -> Results:
@@ -30,7 +31,7 @@ def build_results(job: PolicyJob, weights: Weights, outcomes: Sequence[Outcome])
             **({"success_at_end": True} if suite.success_at_end else {}),
             "decoding": "sampled" if config.eval.temperature else "greedy",
             **({"temperature": config.eval.temperature} if config.eval.temperature else {}),
-            **job.checkpoint.recorded_settings(),
+            **{k if k in SHORT_KEYS else f"model.{k}": v for k, v in job.checkpoint.recorded_settings().items()},
             "platform": job.checkpoint.platform.model_dump(),
             "device": config.device,
             "precision": config.precision,

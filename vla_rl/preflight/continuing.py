@@ -55,7 +55,9 @@ def as_continued(config: Config, kind: JobKind) -> Config:
 
 def _say_what_is_kept(config: Config, earlier: EarlierRun) -> None:
     now = dotted(config)
-    if kept := [f"{key}={spell(value)}" for key, value in earlier.inherited.items() if now.get(key) not in (None, value)]:
+    if kept := [
+        f"{key}={spell(value)}" for key, value in earlier.inherited.items() if now.get(key) not in (None, value)
+    ]:
         console.say(f"An earlier release began this run, and it keeps that release's {' '.join(kept)}")
 
 

@@ -5,20 +5,26 @@ The job records its demonstrations only after the model is built, so a sample of
 
 import contextlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import config_from, dotted
 from vla_rl.config.schema import Config
-from vla_rl.demonstrations.statistics import DEADLINE, statistics_of_rows
+from vla_rl.demonstrations.statistics import DEADLINE, summarize
 from vla_rl.errors import InputError, UnplayableScene
 from vla_rl.platforms import RobotPlatform
-from vla_rl.suite import open_suite
+from vla_rl.suite import Suite, open_suite
 from vla_rl.utils.checks import Check, Finding
 
 _ACTIONS = 2000  # in the sample, shared between the tasks. Each task gives at least one whole episode
+
+
+class _Episode(NamedTuple):
+    actions: np.ndarray
+    proprio: np.ndarray | None
 
 
 def with_expert_statistics(new: Checkpoint, config: Config) -> Checkpoint:
@@ -33,23 +39,28 @@ def with_expert_statistics(new: Checkpoint, config: Config) -> Checkpoint:
 
 def measure(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
     config, platform = config_from(settings), RobotPlatform(**robot)
-    suite, actions, states = open_suite(config.env), [], []
+    suite, episodes, steps = open_suite(config.env), [], 0
     tasks = suite.select_tasks(config.train.tasks)
-    for done, task in enumerate(tasks, 1):
+    for number, task in enumerate(tasks, 1):
         with suite.make_env(task, platform.cameras[:1]) as env:
             for trial in range(max(config.sft.episodes // len(tasks), 1)):
                 with contextlib.suppress(UnplayableScene):
-                    observation, _ = suite.demonstration_scene(task, trial).reset(env)
-                    expert = suite.expert(env, np.random.default_rng([task, trial]))
-                    for _ in range(suite.max_steps):
-                        label, action = expert()
-                        actions.append(np.array(label))
-                        states += [np.array(observation["proprio"])] if platform.proprio_size else []
-                        observation, _, terminated, truncated, info = env.step(platform.to_env(action))
-                        if suite.ends_episode(terminated, truncated, info):
-                            break
-                    if len(actions) >= _ACTIONS * done / len(tasks):
+                    episodes.append(_demonstrate(suite, env, task, trial, platform))
+                    if (steps := steps + len(episodes[-1].actions)) >= _ACTIONS * number / len(tasks):
                         break
-    if not actions:
+    if not episodes:
         raise InputError(f"The expert of {config.env.suite} could not run any of its scenes.")
-    return Finding("ok", json.dumps(statistics_of_rows(np.array(actions), np.array(states), platform)))
+    return Finding("ok", json.dumps(summarize(episodes, range(len(episodes)), steps, platform)[0]))
+
+
+def _demonstrate(suite: Suite, env: gymnasium.Env, task: int, trial: int, platform: RobotPlatform) -> _Episode:
+    observation, _ = suite.demonstration_scene(task, trial).reset(env)
+    expert, labels, states = suite.expert(env, np.random.default_rng([task, trial])), [], []
+    for _ in range(suite.max_steps):
+        label, action = expert()
+        labels.append(np.array(label))
+        states.append(np.array(observation.get("proprio")))
+        observation, _, terminated, truncated, info = env.step(platform.to_env(action))
+        if suite.ends_episode(terminated, truncated, info):
+            break
+    return _Episode(np.array(labels), np.array(states) if platform.proprio_size else None)

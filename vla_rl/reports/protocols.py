@@ -7,7 +7,7 @@ from typing import Any
 from vla_rl.protocols.naming import CONTENT, CUSTOM, DEFAULT
 from vla_rl.reports.earlier import UNRECORDED
 from vla_rl.reports.results import PACKAGES, Results
-from vla_rl.reports.roles import schema_of
+from vla_rl.reports.roles import SHORT_KEYS, schema_of
 from vla_rl.storage.digests import PREFIX
 from vla_rl.utils.text import spell_briefly
 
@@ -118,7 +118,7 @@ def _is_of_the_policy(key: str) -> bool:
     roles = schema_of(None).roles
     named = [name for name in (key, f"model.{key}", f"eval.{key}") if name in roles]
     if not named:
-        return key in _OF_THE_POLICY
+        return key in (*_OF_THE_POLICY, *SHORT_KEYS) or key.startswith("model.")
     return roles[named[0]].effect in ("model", "acting", "rounding") or key == "device"
 
 

@@ -11,6 +11,8 @@ from vla_rl.config.validation import defaults
 from vla_rl.runs.earlier import FORMERLY
 from vla_rl.suite import Suite
 
+# A result's protocol has these model.* keys without the prefix. Others keep it, so no reader needs the kind's code.
+SHORT_KEYS = ("kind", "attention", "head", "stop_token", "action_std", "unnorm_key", "num_images", "use_proprio")
 _OF_A_POLICY = ("model", "acting")
 _OF_A_METHOD = (*_OF_A_POLICY, "learning", "length")
 
@@ -40,15 +42,17 @@ class Schema(NamedTuple):
         return role.effect in _OF_A_METHOD or (role.effect == "scoring" and key.startswith("env."))
 
     def method_of(self, command: str, settings: dict[str, Any]) -> dict[str, Any]:
-        schema = self.with_model(model_type_of(settings.get("model.kind")))
+        """If the model's kind is not installed, each of its own keys counts as part of the model."""
+        kind = _installed("model kind", settings.get("model.kind"))
+        schema = self.with_model(kind.settings_type) if kind else self
         whole = schema.unless_recorded | settings
         return {key: value for key, value in whole.items() if schema.affects_method(key, command, whole)}
 
 
-def model_type_of(kind: object) -> type[ModelSettings]:
-    """If that kind is not installed, each of its own keys counts as part of the model."""
-    found = _installed("model kind", kind)
-    return found.settings_type if found else ModelSettings
+def model_keys_of(protocol: dict[str, Any]) -> dict[str, Any]:
+    """The model.* settings in a result's protocol."""
+    short = {f"model.{key}": value for key, value in protocol.items() if key in SHORT_KEYS}
+    return short | {key: value for key, value in protocol.items() if key.startswith("model.")}
 
 
 def installed_suite(name: object) -> type[Suite] | None:

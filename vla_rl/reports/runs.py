@@ -13,7 +13,7 @@ from vla_rl.errors import InputError
 from vla_rl.reports.charts import is_number
 from vla_rl.reports.earlier import complete_protocol
 from vla_rl.reports.results import Results, Training, read_results
-from vla_rl.reports.roles import model_type_of, schema_of
+from vla_rl.reports.roles import model_keys_of, schema_of
 from vla_rl.runs import claim, retention
 from vla_rl.runs import folder as run_folder
 from vla_rl.runs.folder import CONFIG, FAULTS, INCOMPLETE, METRICS, RECORD, REPORT, RESULTS
@@ -195,9 +195,8 @@ def _describe_by_results(run: Run, results: Results) -> None:
         run.changes = results.training.changes
         return
     run.command = TRAINED if results.trained_from else "eval"
-    of_the_model = model_type_of(protocol.get("kind")).recorded_keys()
     run.settings = {key: value for key, value in run.settings.items() if key == "train.tasks"}
-    run.settings |= {f"model.{key}": value for key, value in protocol.items() if key in of_the_model}
+    run.settings |= model_keys_of(protocol)
     run.settings |= {"model.path": start.path, "precision": protocol.get("precision")}
     run.settings["eval.temperature"] = protocol.get("temperature")
 

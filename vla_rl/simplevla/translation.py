@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.checkpoints.locating import locate
-from vla_rl.models.openvla_oft.presets import PRESETS, preset_of_path
+from vla_rl.config.model import kind_class
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
 from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, LIBERO, RobotPlatform, default_platform
@@ -156,7 +156,7 @@ def _known_of(path: str, platform: RobotPlatform) -> dict[str, Any]:
     """The settings in a checkpoint's record, or those of its Hub id's family."""
     if path and os.path.isdir(expand_home(path)):  # noqa: PTH112, as pathlib raises on a name that is too long
         return Record.read(locate(path, download=False).folder).settings
-    return PRESETS[family].settings_on(platform) if (family := preset_of_path(path)) else {}
+    return kind_class("openvla_oft").published_settings(path, platform)
 
 
 def _precision(theirs: Line, training: bool, notes: list[str]) -> dict[str, Any]:
