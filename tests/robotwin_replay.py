@@ -11,7 +11,7 @@ from vla_rl.runtime.cluster import private_ray
 MODES = ("per_action", "spline")
 
 
-class Reactor:
+class Replayer:
     def replay(self, golden, mode):
         from vla_rl.envs.robotwin.env import RoboTwinEnv
 
@@ -38,7 +38,7 @@ if __name__ == "__main__":
     with private_ray(cpus=1, gpus=0):
         import ray
 
-        actor = ray.remote(Reactor).remote()
+        actor = ray.remote(Replayer).remote()
         goldens = [json.loads(Path(file).read_text()) for file in sys.argv[1:]]
         reports = [ray.get([actor.replay.remote(g, mode) for mode in MODES]) for g in goldens]
     print(json.dumps(reports))
