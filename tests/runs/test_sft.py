@@ -41,5 +41,5 @@ def test_sft_stopped_on_two_ranks_resumes_on_one_and_ends_like_an_uninterrupted_
     in_process(*JOB, f"output_dir={reference}")
     expected = weights(reference / "checkpoints" / "step_000130")
     error = np.linalg.norm(weights(final) - expected) / np.linalg.norm(expected - at_stop)
-    assert error < 0.01
+    assert error < 1e-3
     assert first["sft/loss"] == pytest.approx(read_metrics(reference)[0]["sft/loss"], rel=1e-3)
