@@ -95,7 +95,7 @@ def save_policy(policy, folder):
     from huggingface_hub import save_torch_state_dict
 
     folder.mkdir(exist_ok=True)
-    policy.save_small_files(folder)
+    policy.save_config_files(folder)
     save_torch_state_dict(policy.module.state_dict(), folder)
 
 
