@@ -128,6 +128,7 @@ def test_a_bad_scene_is_dropped_a_leak_is_replaced_and_the_run_is_saved_when_the
 
 SLOW_SAVE = """
 import os, signal, sys, time
+from vla_rl.errors import Stopped
 from vla_rl.runtime.stopping import StopRequest
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
@@ -138,7 +139,7 @@ try:
             os.kill(os.getpid(), signal.Signals[name])
             print("continued")
         time.sleep(30)
-except KeyboardInterrupt:
+except Stopped:
     print(stop.signal.name, stop.forced)
 """
 
