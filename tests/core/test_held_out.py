@@ -50,9 +50,9 @@ def test_tasks_that_were_not_trained_on_are_scored_apart_and_have_no_training_sc
         for specs in [_specs(job, [split], None)]
     )
     scores = score(job, scored, training)
-    assert [task["task"] for task in scores["training_scenes"]["tasks"]] == [0, 1]
-    assert [scores[part]["success_rate"] for part in ("trained_tasks", "unseen_tasks")] == [1, 0]
-    assert scores["mean_success_rate"] == 0.75
+    assert [task.task for task in scores.training_scenes.tasks] == [0, 1]
+    assert [scores.trained_tasks.success_rate, scores.unseen_tasks.success_rate] == [1, 0]
+    assert scores.mean_success_rate == 0.75
 
 
 def validated(step, rate, **more):

@@ -64,6 +64,11 @@ def config_of(tmp_path):
     return lambda name: load_config(f"{tmp_path}/mine.py:{name}")
 
 
+def actor_for(config):
+    platform = open_suite(config.env).platform
+    return EnvActor(dotted(config), platform, platform.preprocessor)
+
+
 def roll_out(actor, task):
     reply, steps = actor.serve({0: EpisodeSpec(0, "validation", task, 0)})[0][0], 0
     while not reply.done:
@@ -78,21 +83,15 @@ def roll_out(actor, task):
 )
 def test_the_first_success_counts_unless_the_suite_asks_for_the_last_step(config_of, name, outcomes):
     suite = open_suite((config := config_of(name)).env)
-    assert [
-        roll_out(EnvActor(dotted(config), suite.platform, suite.platform.preprocessor), task) for task in (0, 1)
-    ] == outcomes
+    assert [roll_out(actor_for(config), task) for task in (0, 1)] == outcomes
     failed = [[check for check, problem in TaskCheck(suite, suite.platform, task).run() if problem] for task in (0, 1)]
     assert failed == [[] if success else ["expert"] for success, _ in outcomes]
 
 
 def test_whole_chunks_are_executed_once_the_env_has_terminated_at_a_success(config_of):
-    config = config_of("Ends")
-    actor = EnvActor(dotted(config), open_suite(config.env).platform, open_suite(config.env).platform.preprocessor)
+    actor, mixed = actor_for(config_of("Ends")), actor_for(config_of("Mixed"))
     assert roll_out(actor, 0) == roll_out(actor, 0) == (True, 6)
     assert actor._slots[0].env.chunks == 2
-    mixed = EnvActor(
-        dotted(config_of("Mixed")), open_suite(config.env).platform, open_suite(config.env).platform.preprocessor
-    )
     assert [roll_out(mixed, task) for task in (0, 1, 0)] == [(True, 6)] * 3
 
 

@@ -1,7 +1,6 @@
 """Summarise demonstrations as `vla-rl sft` would read them, and save a contact sheet of sample frames."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
 from pathlib import Path
 
 from vla_rl.config.demos import DemoSettings
@@ -39,7 +38,7 @@ def run(arguments: Namespace) -> None:
     source = open_source(settings)
     sheet = _sheet_file(arguments.sheet or f"./{source.name}-sheet.png", settings)
     data = Converted(source, settings, platform)
-    summary = Summary(data, _with_progress(len(data)))
+    summary = Summary(data)
     console.say("\n".join(summary.lines()))
     image = summary.sheet()
     try:
@@ -60,10 +59,3 @@ def _sheet_file(name: str, settings: DemoSettings) -> Path:
     if settings.path in file.parents:
         raise InputError(f"The contact sheet {file} would be inside the data set. Name another file with --sheet.")
     return file
-
-
-def _with_progress(episodes: int) -> Iterator[int]:
-    with console.progress("Reading", episodes, "episode", brief=True) as bar:
-        for index in range(episodes):
-            yield index
-            bar.update()

@@ -171,7 +171,7 @@ class LeRobot(Source):
         with reading(file := self._folder / "meta/tasks.parquet"):
             names = self._tables.names(file)
             text = "task" if "task" in names else "__index_level_0__"  # pandas' name for an index without one
-            tasks = self._tables.whole(file, ["task_index", text]).to_pydict()
+            tasks = self._tables.read(file, ["task_index", text]).to_pydict()
             instructions = dict(zip(tasks["task_index"], tasks[text], strict=True))
 
         parts: dict[str, list[np.ndarray]] = {"episode_index": [], "length": []}

@@ -37,9 +37,6 @@ class Tables:
     def names(self, file: Path) -> list[str]:
         return self._open(file).names
 
-    def whole(self, file: Path, columns: Sequence[str]) -> pa.Table:
-        return self._with(file, columns).read(columns, use_threads=False)
-
     def numbers(self, file: Path, start: int, stop: int, columns: tuple[str, ...]) -> list[np.ndarray]:
         """For each column, these rows as [rows, size]."""
         starts = self._open(file).starts
@@ -49,7 +46,7 @@ class Tables:
         key = (file, groups, columns)
         matrices = self._kept.pop(key, None)
         if matrices is None:
-            table = self._group(file, groups, columns)
+            table = self.read(file, columns, groups)
             matrices = [_matrix(table[column], column) for column in columns]
             self._kept_bytes += _size(matrices)
             while self._kept_bytes > _KEPT_BYTES and len(self._kept) > 1:
@@ -62,18 +59,17 @@ class Tables:
         starts = self._open(file).starts
         cells = {}
         for group, inside in itertools.groupby(sorted(rows), lambda row: bisect.bisect(starts, row) - 1):
-            values = self._group(file, [group], [column])[column]
+            values = self.read(file, [column], [group])[column]
             cells.update({row: values[row - starts[group]].as_py() for row in inside})
         return [cells[row] for row in rows]
 
-    def _group(self, file: Path, groups: Sequence[int], columns: Sequence[str]) -> pa.Table:
-        return self._with(file, columns).read_row_groups(list(groups), list(columns), use_threads=False)
-
-    def _with(self, file: Path, columns: Sequence[str]) -> pq.ParquetFile:
+    def read(self, file: Path, columns: Sequence[str], groups: Sequence[int] | None = None) -> pa.Table:
+        """These row groups, or else all."""
         opened = self._open(file)
         if missing := [column for column in columns if column not in opened.names]:
             raise LayoutError(f"it has no column {', '.join(missing)}")
-        return opened.parquet
+        groups = range(len(opened.starts) - 1) if groups is None else groups
+        return opened.parquet.read_row_groups(list(groups), list(columns), use_threads=False)
 
 
 def _size(matrices: list[np.ndarray]) -> int:

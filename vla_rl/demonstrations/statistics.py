@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vla_rl.config.recipe import config_from, dotted
+from vla_rl.config.demos import DemoSettings
 from vla_rl.config.schema import Config, SftSettings
 from vla_rl.demonstrations import formats
 from vla_rl.demonstrations.base import Demonstrations
@@ -48,17 +48,17 @@ def compute_in_subprocess(config: Config, platform: RobotPlatform) -> DatasetSta
     """For `demos.path`. The driver thus never loads TensorFlow, and survives a crash in a decoder."""
     formats.check(config.demos)
     fix = f"`vla-rl data {config.demos.path}` shows what it holds."
-    arguments = (dotted(config), platform.model_dump())
+    arguments = tuple(part.model_dump(mode="json") for part in (config.demos, config.sft, platform))
     finding = Check("demonstrations", f"{__name__}:_compute_for_parent", fix, arguments, deadline=DEADLINE).run()
     if finding.status != "ok":
         raise InputError(str(finding))
     return DatasetStatistics(*json.loads(finding.detail))
 
 
-def _compute_for_parent(settings: dict[str, Any], robot: dict[str, Any]) -> Finding:
-    config, platform = config_from(settings), RobotPlatform(**robot)
-    data = formats.open_demonstrations(config.demos, platform)
-    return Finding("ok", json.dumps(compute_statistics(data, config.sft, platform)._replace(robot=data.source.robot)))
+def _compute_for_parent(demos: dict[str, Any], sft: dict[str, Any], robot: dict[str, Any]) -> Finding:
+    data = formats.open_demonstrations(DemoSettings(**demos), platform := RobotPlatform(**robot))
+    statistics = compute_statistics(data, SftSettings(**sft), platform)
+    return Finding("ok", json.dumps(statistics._replace(robot=data.source.robot)))
 
 
 def compute_statistics(data: Demonstrations, sft: SftSettings, platform: RobotPlatform) -> DatasetStatistics:
@@ -83,11 +83,9 @@ def compute_statistics(data: Demonstrations, sft: SftSettings, platform: RobotPl
             f"Its {len(tasks)} episodes have {count} different tasks or instructions. sft.demos_per_task "
             "applies to each of them, and a task's first episode is never held out."
         )
-    parts = [[(index, starts[index]) for index in part] for part in (training, held_out)]
+    parts = [(index, starts[index]) for index in training], [(index, starts[index]) for index in held_out]
     sha256, warnings = digest.hexdigest(), left_out.notes()
-    return DatasetStatistics(
-        data.name, notes, data.cameras, count, parts[0], parts[1], statistics, sha256, percentiles, warnings
-    )
+    return DatasetStatistics(data.name, notes, data.cameras, count, *parts, statistics, sha256, percentiles, warnings)
 
 
 def choose_episodes(tasks: dict[int, str], per_task: int | None, fraction: float) -> tuple[list[int], list[int]]:

@@ -1,13 +1,14 @@
 """The output of `vla-rl data`: a text summary, and a contact sheet (a grid of sample frames)."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from vla_rl.demonstrations.base import Episode
 from vla_rl.demonstrations.conventions import Converted
 from vla_rl.demonstrations.left_out import LeftOut
+from vla_rl.utils import console
 
 _LISTED_TASKS = 12
 _SHEET_ROWS, _SHEET_STEPS = 8, 6  # a row is one camera of one episode
@@ -18,7 +19,7 @@ _INK, _FAINT = "#1b1f24", "#5c6670"
 class Summary:
     """Reads the actions, states and last frames of every episode, so it finds any that would stop training."""
 
-    def __init__(self, data: Converted, indices: Iterable[int]) -> None:
+    def __init__(self, data: Converted) -> None:
         self._data = data
         self._lengths: dict[int, int] = {}  # of the episodes that have steps
         self._tasks: dict[str, list[int]] = {}
@@ -26,24 +27,25 @@ class Summary:
         self._ranges: dict[str, np.ndarray] = {}
         self._open_steps, self._open_starts = 0, 0
         self._left_out = LeftOut(data)
-        self._instructions: dict[str, str] = {}  # one per task
-        for index in indices:
-            episode = data[index]
-            if self._left_out.count(episode):
-                continue
-            for camera in data.cameras:
-                self._sizes.setdefault(camera, episode.frames(camera, [len(episode.actions) - 1])[0].shape)
-            self._lengths[index] = len(episode.actions)
-            self._tasks.setdefault(episode.task, []).append(index)
-            self._instructions.setdefault(episode.task, episode.instructions[0])
-            for part, values in (("action", episode.actions), ("state", episode.proprio)):
-                if values is not None:
-                    rows = np.vstack([values, self._ranges.get(part, values)])
-                    self._ranges[part] = np.stack([rows.min(axis=0), rows.max(axis=0)])
-            opened = episode.actions[:, data.gripper_dims] > 0.5
-            self._open_steps += int(opened.sum())
-            self._open_starts += bool(opened[0].all())
+        with console.progress("Reading", len(data), "episode", brief=True) as bar:
+            for index in range(len(data)):
+                if not self._left_out.count(episode := data[index]):
+                    self._add(index, episode)
+                bar.update()
         self._left_out.check_some_are_kept()
+
+    def _add(self, index: int, episode: Episode) -> None:
+        for camera in self._data.cameras:
+            self._sizes.setdefault(camera, episode.frames(camera, [len(episode.actions) - 1])[0].shape)
+        self._lengths[index] = len(episode.actions)
+        self._tasks.setdefault(episode.task, []).append(index)
+        for part, values in (("action", episode.actions), ("state", episode.proprio)):
+            if values is not None:
+                rows = np.vstack([values, self._ranges.get(part, values)])
+                self._ranges[part] = np.stack([rows.min(axis=0), rows.max(axis=0)])
+        opened = episode.actions[:, self._data.gripper_dims] > 0.5
+        self._open_steps += int(opened.sum())
+        self._open_starts += bool(opened[0].all())
 
     def lines(self) -> Iterator[str]:
         data, lengths = self._data, list(self._lengths.values())
@@ -65,12 +67,11 @@ class Summary:
         yield from (f"{name:<10}{fact}" for name, fact in facts.items())
 
         yield f"\nTasks ({len(self._tasks):,}), with their episodes"
-        counts = Counter({task: len(indices) for task, indices in self._tasks.items()})
-        for task, count in counts.most_common(_LISTED_TASKS):
-            instruction = self._instructions[task]
-            yield f"{count:>8,}  {_plain(task)}" + f': "{_plain(instruction)}"' * (instruction != task)
-        if len(counts) > _LISTED_TASKS:
-            yield f"{'':>8}  and {len(counts) - _LISTED_TASKS:,} more"
+        for task, indices in sorted(self._tasks.items(), key=lambda item: -len(item[1]))[:_LISTED_TASKS]:
+            instruction = data[indices[0]].instructions[0]
+            yield f"{len(indices):>8,}  {_plain(task)}" + f': "{_plain(instruction)}"' * (instruction != task)
+        if len(self._tasks) > _LISTED_TASKS:
+            yield f"{'':>8}  and {len(self._tasks) - _LISTED_TASKS:,} more"
 
         yield f"\n{'Ranges':<12}{'min':>10}{'max':>10}"
         for part, bounds in self._ranges.items():
