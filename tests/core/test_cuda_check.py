@@ -24,9 +24,9 @@ sys.exit(code)
 
 @pytest.fixture
 def machine(tmp_path):
-    def environment(driver, cards, cuda, works=False, mask="0,1"):
+    def environment(driver, gpus, cuda, works=False, mask="0,1"):
         def listing(row):
-            return "; ".join(f"echo '{row.format(n, *card)}'" for n, card in enumerate(cards))
+            return "; ".join(f"echo '{row.format(n, *gpu)}'" for n, gpu in enumerate(gpus))
 
         (tmp_path / "nvidia-smi").write_text(f"""#!/bin/sh
             case $1 in
@@ -59,11 +59,11 @@ def machine(tmp_path):
     ],
 )
 def test_the_best_build(driver, capabilities, build):
-    assert best_build([Gpu(capability, driver, "a card", "GPU-a") for capability in capabilities]) == build
+    assert best_build([Gpu(capability, driver, "a GPU", "GPU-a") for capability in capabilities]) == build
 
 
 @pytest.mark.parametrize(
-    ("driver", "card", "cuda", "cause", "fix"),
+    ("driver", "gpu", "cuda", "cause", "fix"),
     [
         (535, H100, "13.0", "needs NVIDIA driver 580 or newer, and this machine has 535", f"{FIX} cu126"),
         (570, RTX_5090, "12.6", "has no kernels for the RTX 5090", f"{FIX} cu128"),
@@ -71,8 +71,8 @@ def test_the_best_build(driver, capabilities, build):
         (515, H100, "12.6", "needs NVIDIA driver 525", "Update the NVIDIA driver"),
     ],
 )
-def test_a_job_is_refused_before_its_download(machine, tmp_path, driver, card, cuda, cause, fix):
-    said = python(TRAIN, env=machine(driver, [card], cuda), cwd=tmp_path, code=2).stderr
+def test_a_job_is_refused_before_its_download(machine, tmp_path, driver, gpu, cuda, cause, fix):
+    said = python(TRAIN, env=machine(driver, [gpu], cuda), cwd=tmp_path, code=2).stderr
     assert cause in said and fix in said and "CUDA says no" in said
     assert not (tmp_path / "runs").exists()
 
@@ -80,11 +80,11 @@ def test_a_job_is_refused_before_its_download(machine, tmp_path, driver, card, c
 @pytest.mark.parametrize(
     "set_up",
     [
-        {"driver": 535, "cards": [H100], "cuda": "12.8"},
-        {"driver": 535, "cards": [H100], "cuda": "13.0", "works": True},
-        {"driver": 580, "cards": [V100, H100], "cuda": "13.0", "mask": "1,0"},
+        {"driver": 535, "gpus": [H100], "cuda": "12.8"},
+        {"driver": 535, "gpus": [H100], "cuda": "13.0", "works": True},
+        {"driver": 580, "gpus": [V100, H100], "cuda": "13.0", "mask": "1,0"},
     ],
-    ids=["minor version compatibility", "forward compatibility", "a card that no rank gets"],
+    ids=["minor version compatibility", "forward compatibility", "a GPU that no rank gets"],
 )
 def test_a_set_up_that_works_is_not_refused(machine, tmp_path, set_up):
     assert "reached the download" in python(TRAIN, env=machine(**set_up), cwd=tmp_path, code=1).stderr

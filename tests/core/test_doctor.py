@@ -70,10 +70,10 @@ def test_without_a_recipe_every_backend_is_tried_and_may_be_absent(libero, monke
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_a_crash_is_a_named_failure_with_its_fix_and_no_secret(monkeypatch, capsys, flags):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
-    monkeypatch.setattr(doctor, "choose_checks", lambda _: [Check("egl", "faulty_probes:crash", "Mend the driver.")])
+    monkeypatch.setattr(doctor, "choose_checks", lambda _: [Check("egl", "faulty_probes:crash", "Fix the driver.")])
     assert main(["doctor", *flags]) == 1
     shown, error = capsys.readouterr()
-    assert "died of signal 11" in shown and "in crash" in shown and "Mend the driver." in shown
+    assert "died of signal 11" in shown and "in crash" in shown and "Fix the driver." in shown
     assert "fetching https://***@proxy with ***" in shown and "1 of 1 checks failed: egl" in error
     assert json.loads(shown)["passed"] is False if flags else "FAILED  egl" in shown
 
@@ -82,8 +82,8 @@ def test_a_hang_is_ended_with_all_that_it_started(tmp_path, monkeypatch):
     pid_file, wait = tmp_path / "pid", subprocess.Popen.wait
     # The deadline counts from the hang, however slowly the child starts.
     monkeypatch.setattr(subprocess.Popen, "wait", lambda *given: eventually(pid_file.exists) or wait(*given))
-    finding = Check("vulkan", "faulty_probes:hang", "Mend it.", (str(pid_file), True), deadline=0.1).run()
-    assert finding[:3] == ("failed", "The vulkan check hung, and was ended after 0.1 s.", "Mend it.")
+    finding = Check("vulkan", "faulty_probes:hang", "Fix it.", (str(pid_file), True), deadline=0.1).run()
+    assert finding[:3] == ("failed", "The vulkan check hung, and was ended after 0.1 s.", "Fix it.")
     eventually(lambda: has_ended(pid_file))
 
 

@@ -74,8 +74,8 @@ def test_nesting_is_taken_up_to_its_limit(tmp_path, read):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (DOUBLINGS, "aliases written out, is past the limit of 262,144 bytes"),
-        (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 100}]", "aliases written out"),
+        (DOUBLINGS, "aliases expanded, is past the limit of 262,144 bytes"),
+        (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 100}]", "aliases expanded"),
         ("a: &a [*a]", "limit of 32 levels"),
         ("a: &a {<<: *a}", "limit of 32 levels"),
         ("[a, b]: 1", "line 1: a key should be a plain name"),
@@ -148,7 +148,7 @@ def test_a_write_is_on_the_disk_before_it_is_renamed_and_a_failed_one_leaves_not
 
 
 def test_the_docs_state_every_limit():
-    page = (ROOT / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
     for name, most in vars(limits).items():
         if name.isupper() and isinstance(most, int) and name not in ("KIB", "MIB", "GIB"):
             spellings = (f"{most:,}", f"{most / limits.KIB:g} KiB", f"{most / limits.MIB:g} MiB")

@@ -1,4 +1,4 @@
-"""Probes and a suite that go wrong as driver libraries do."""
+"""Checks and a suite that go wrong as driver libraries do."""
 
 import ctypes
 import os
@@ -27,7 +27,7 @@ def hang(pid_file, with_a_child=False):
 
 def complain():
     os.write(2, b"[svulkan2] [error] OIDN Error: invalid handle\n")
-    return Finding("ok", "Drew a frame.")
+    return Finding("ok", "Rendered a frame.")
 
 
 class Hanging(TabletopSuite):

@@ -42,7 +42,7 @@ def test_episodes_that_one_side_did_not_play_are_listed_and_in_neither_rate(make
 
 
 @pytest.mark.parametrize(
-    ("played", "edits", "reason"),
+    ("signs", "edits", "reason"),
     [
         ("10", {"protocol": {"suite": "libero_10"}}, "suite: tabletop against libero_10"),
         ("101", {}, "trials: 2 against 3"),
@@ -56,9 +56,9 @@ def test_episodes_that_one_side_did_not_play_are_listed_and_in_neither_rate(make
         ("10", {"versions": {"mujoco": "9.9"}}, "mujoco version"),
     ],
 )
-def test_other_protocols_are_refused_with_the_reason(make_run, refusal, played, edits, reason):
+def test_other_protocols_are_refused_with_the_reason(make_run, refusal, signs, edits, reason):
     make_run("a", "10", protocol=ROBOTWIN)
-    make_run("b", played, **edits | {"protocol": ROBOTWIN | edits.get("protocol", {})})
+    make_run("b", signs, **edits | {"protocol": ROBOTWIN | edits.get("protocol", {})})
     assert reason in refusal("compare", "a", "b")
 
 
@@ -102,7 +102,7 @@ def test_what_is_no_evaluation_is_refused(make_run, refusal):
     assert "no results yet" in refusal("compare", "a", "runs/begun")
     assert "such as runs/begun" in refusal("compare", "a", "runs")
     assert "does not exist" in refusal("compare", "a", "typo")
-    assert "No episode was played in both" in refusal("compare", "a", "b")
+    assert "No episode was scored in both" in refusal("compare", "a", "b")
 
 
 def test_compare_takes_two_runs(make_run, refusal):

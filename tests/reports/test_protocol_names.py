@@ -38,8 +38,8 @@ class Mine(Suite):
 @pytest.fixture
 def libero_run(make_run):
     need(importlib.util.find_spec("libero"), "the libero extra is not installed")
-    return lambda name, *settings, played=OPENVLA, recipe="libero_10", command="eval", **options: make_run(
-        name, played, "device=cuda", *settings, recipe=recipe, command=command, **options
+    return lambda name, *settings, signs=OPENVLA, recipe="libero_10", command="eval", **options: make_run(
+        name, signs, "device=cuda", *settings, recipe=recipe, command=command, **options
     )
 
 
@@ -74,7 +74,7 @@ def test_a_published_protocol_is_named_and_a_mean_over_several_says_so(libero_ru
 
 
 @pytest.mark.parametrize(
-    ("setting", "played", "label"),
+    ("setting", "signs", "label"),
     [
         ("seed=0", OPENVLA, "openvla"),
         ("env.max_steps=512", OPENVLA, "simplevla"),
@@ -86,9 +86,9 @@ def test_a_published_protocol_is_named_and_a_mean_over_several_says_so(libero_ru
     ids=range(6),
 )
 def test_an_earlier_result_is_named_as_a_new_one_is_and_compares_with_it(
-    libero_run, as_earlier, command, table, setting, played, label
+    libero_run, as_earlier, command, table, setting, signs, label
 ):
-    new, old = libero_run("new", setting, played=played), as_earlier(libero_run("old", setting, played=played))
+    new, old = libero_run("new", setting, signs=signs), as_earlier(libero_run("old", setting, signs=signs))
     shutil.copy(old / "results.json", "loose.json")
     for run in (new, old, "loose.json"):
         [row] = table("--each", run)

@@ -100,7 +100,7 @@ def test_a_run_that_failed_as_it_wrote(make_run):
         file.write('{"step": 4, "rollout/succ')
     (run / "failure.txt").write_text("Rank 0 was killed")
     for step in range(25):
-        fault = Failure("env actor 1", "hang", f"hung for {step} s", "playing", log="its last line")
+        fault = Failure("env actor 1", "hang", f"hung for {step} s", "running", log="its last line")
         RunFolder(run).faults.append({"step": step, "replaced": "simulator", **fault.as_row()})
     before = fingerprint(run)
     shown = words(run)

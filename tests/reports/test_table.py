@@ -18,9 +18,9 @@ def test_seeds_are_averaged_and_methods_named_by_the_settings_that_differ(make_r
     for suite, groups in (("libero_goal", 8), ("libero_10", 16)):
         on = {"protocol": {"suite": suite}, "start": f"sft-{suite.replace('_', '-')}"}
         runs.append(make_run(f"{suite}/base", "1000", command="eval", **on))
-        for seed, played in enumerate(("1100", "1110", "1111")):
+        for seed, signs in enumerate(("1100", "1110", "1111")):
             settings = (f"seed={seed}", f"train.groups={groups}", f"train.save_every={seed}")
-            runs.append(make_run(f"{suite}/grpo{seed}", played, *settings, **on))
+            runs.append(make_run(f"{suite}/grpo{seed}", signs, *settings, **on))
     runs.append(make_run("rloo", "1110", "train.groups=16", "algorithm.advantage=rloo", **on))
     shown = command("table", *runs)
     assert shown.splitlines()[:5] == [
@@ -95,7 +95,7 @@ def test_runs_without_a_final_score_are_named_and_fail_the_command(make_run, com
     make_run("holed", "1u", "train.lr=1")
     shown = command("table", "whole", "going", "holed", code=1)
     assert "| 50.0 [9.5, 90.5] |" in shown and "| train train.lr=1.0 | failed |" in shown
-    assert "going has not finished" in shown and "holed could not play 1 validation episode." in shown
+    assert "going has not finished" in shown and "holed could not complete 1 validation episode." in shown
     shown = command("table", "whole", "going/results.json")
     assert "(n=2)" in shown and "going/results.json: The run has not finished. These are its results at step 2" in shown
 

@@ -85,7 +85,7 @@ def run(arguments: Namespace) -> None:
     if kind.learns:
         console.say(_disk(job, kind, needs.tensors))
     if (sizes := checkpoint.sizes(4)) and sizes.flops and (arguments.tflops or (gpu_memory and job.device == "cuda")):
-        flops = flops_by_phase(job, kind, suite, checkpoint.platform, sizes)
+        flops = flops_by_phase(job, kind, suite, checkpoint, sizes)
         console.say(_time(job, kind, flops, arguments.tflops, gpu_memory or 0))
 
     limits = [("each GPU", needs.gpu_peak, gpu_memory), ("a host", needs.host_peak, host)]

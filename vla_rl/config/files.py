@@ -157,10 +157,6 @@ def _value(node: yaml.Node) -> Any:
     raise InputError(f"{mark.name}, line {mark.line + 1}: expected a value or a list of values. Check the indentation.")
 
 
-def sha256_of(*files: Path) -> str:
-    """Of their concatenated contents."""
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            hashlib.file_digest(stream, lambda: digest)
-    return digest.hexdigest()
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -125,7 +125,7 @@ def _roll_out(job: PolicyJob, step: int, specs: Sequence[EpisodeSpec], brief: bo
         else:
             rest.append(spec)
     if outcomes:
-        console.say(f"{len(outcomes)} of the {len(specs)} episodes have been played before.")
+        console.say(f"{len(outcomes)} of the {len(specs)} episodes have already been run.")
     with console.progress("evaluating", len(specs), "episode", len(outcomes), brief) as bar:
 
         def record(outcome: Outcome) -> None:
@@ -154,7 +154,7 @@ def _metrics(prefix: str, scores: Scores) -> dict[str, float]:
 def _explain_incomplete(job: PolicyJob, unplayed: Sequence[Outcome], total: int) -> str:
     lines = [f"  {outcome.fault}" for outcome in unplayed[:10]] + ["  ..."] * (len(unplayed) > 10)
     return (
-        f"The evaluation is incomplete: {len(unplayed)} of {total} episodes could not be played in "
+        f"The evaluation is incomplete: {len(unplayed)} of {total} episodes could not be completed in "
         f"{job.config.faults.attempts} attempts, and are not scored. faults.jsonl has each attempt; the last were:\n"
         + "\n".join(lines)
     )

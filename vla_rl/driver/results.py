@@ -19,7 +19,7 @@ def build_results(job: PolicyJob, weights: Weights, outcomes: Sequence[Outcome])
     unplayed = sum(outcome.fault is not None for outcome in outcomes)
     results = Results(
         format_version=FORMAT_VERSION,
-        warnings=job.warnings + ([f"Incomplete: {unplayed} episodes could not be played."] if unplayed else []),
+        warnings=job.warnings + ([f"Incomplete: {unplayed} episodes could not be completed."] if unplayed else []),
         **{name: getattr(scores, name) for name in scores.model_fields_set},
         faults=job.count_faults(),
         protocol={
@@ -65,7 +65,7 @@ def _scores(outcomes: Sequence[Outcome], names: Sequence[str]) -> Scores:
     outcomes = sorted(outcomes, key=lambda outcome: outcome.spec.id)
     first, scored = outcomes[0], [o for o in outcomes if o.is_scored]
     if not scored:
-        raise RunError(f"None of the {first.spec.split} scenes can be played: {first.skipped or first.fault}")
+        raise RunError(f"None of the {first.spec.split} scenes can be run: {first.skipped or first.fault}")
     tasks = sorted({outcome.spec.task for outcome in scored})
     return Scores.of(
         [o.success for o in scored],

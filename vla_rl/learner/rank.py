@@ -13,7 +13,6 @@ from vla_rl.learner.interface import PolicyCalls, RankSetup, Started, StartingWe
 from vla_rl.learner.rollout.loop import RolloutLoop
 from vla_rl.learner.rollout.worker import RolloutWorker
 from vla_rl.learner.sharding import is_large
-from vla_rl.learner.tuning import should_compile
 from vla_rl.policy import Policy
 from vla_rl.preflight.fitting import Changes
 from vla_rl.utils import activity
@@ -45,7 +44,9 @@ class Rank(RolloutWorker, PolicyCalls):
         policy, origin = self._load(weights)
         if device.type == "cpu" and config.precision == "bf16" and is_large(policy) and not cpu_has_bf16():
             self._cleanup.enter_context(Float32Products())
-        blocks = CompiledBlocks(policy) if should_compile(config, self._kind, policy) else None
+        # `auto` skips jobs that are too short to gain, and deterministic ones, since it decides by timing.
+        may_gain = device.type == "cuda" and self._kind.learns and is_large(policy) and not config.deterministic
+        blocks = CompiledBlocks(policy) if (may_gain if config.compile == "auto" else config.compile) else None
         if blocks:
             self._use_threads(self._cores if device.type == "cpu" else self._cores // 2)
         chosen = self._place(policy, origin, weights, store, ranks_per_node)

@@ -1,4 +1,4 @@
-"""The settings that the ranks choose for themselves, since only they can see their devices."""
+"""The ranks choose their sharding themselves, since only they can see their devices."""
 
 import torch
 import torch.distributed as dist
@@ -6,19 +6,10 @@ import torch.distributed as dist
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.jobs import JobKind
-from vla_rl.learner.sharding import is_large
 from vla_rl.machine.host import Machine
-from vla_rl.policy import Policy
 from vla_rl.preflight.fitting import Changes, MemoryBudget, choose_sharding
 from vla_rl.preflight.memory import CUDA_BYTES, MemoryEstimator
 from vla_rl.suite import open_suite
-
-
-def should_compile(config: ResolvedConfig, kind: JobKind, policy: Policy) -> bool:
-    """`auto` skips jobs that are too short to gain, and deterministic ones, since it decides by timing."""
-    if config.compile != "auto":
-        return bool(config.compile)
-    return config.device == "cuda" and kind.learns and is_large(policy) and not config.deterministic
 
 
 def free_memory(device: torch.device, deterministic: bool) -> int:

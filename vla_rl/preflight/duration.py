@@ -2,9 +2,9 @@
 
 import math
 
+from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.jobs import JobKind
-from vla_rl.platforms import RobotPlatform
 from vla_rl.sizes import Sizes
 from vla_rl.suite import Suite
 
@@ -19,10 +19,10 @@ def typical_gpu(gib: float) -> tuple[str, int]:
 
 
 def flops_by_phase(
-    config: ResolvedConfig, kind: JobKind, suite: Suite, platform: RobotPlatform, sizes: Sizes
+    config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint, sizes: Sizes
 ) -> dict[str, float]:
     """Over all ranks: of one training step with its share of the validations, or of a whole `eval`."""
-    episode = math.ceil(MEAN_LENGTH * suite.max_steps / platform.chunk_length)
+    episode = math.ceil(MEAN_LENGTH * suite.max_steps / checkpoint.executed_actions)
     trials = len(suite.select_tasks(config.eval.tasks)) * suite.fit_trials(config.eval.trials)
     evaluation = trials * episode * sizes.flops
     if not kind.learns:

@@ -88,13 +88,13 @@ class MemoryEstimator:
         """The trajectories that a rank holds at once, in memory and on disk, if no episode ends early."""
         if (checkpoint := self.checkpoint) is None or not self.kind.learns:
             return 0, 0
-        platform, budget = checkpoint.platform, config.memory.trajectory_gib
-        record = (checkpoint.settings.num_images or 1) * platform.image_size**2 * 3 + _CHUNK_OVERHEAD
+        budget = config.memory.trajectory_gib
+        record = (checkpoint.settings.num_images or 1) * checkpoint.platform.image_size**2 * 3 + _CHUNK_OVERHEAD
         if self.kind.learns_from_demos:
             return _SFT_BATCHES * config.sft.batch_chunks * record // config.ranks, 0
         record += _sizes(config.precision, checkpoint).features if config.memory.freeze_vision else 0
         episodes = config.train.groups * config.algorithm.group_size
-        size = episodes * math.ceil(self.suite.max_steps / platform.chunk_length) * record // config.ranks
+        size = episodes * math.ceil(self.suite.max_steps / checkpoint.executed_actions) * record // config.ranks
         kept = size if budget is None else min(size, int(budget * GIB))
         rolled_out = size * (1 + config.train.top_up * config.algorithm.filter)  # a dropped group stays in the file
         return kept, int(rolled_out) - kept if kept < size else 0

@@ -1,4 +1,4 @@
-"""Line charts, as positions in percent of the plot. The page draws them in SVG at any width."""
+"""Line charts, as positions in percent of the plot. The page renders them in SVG at any width."""
 
 import math
 from collections.abc import Sequence

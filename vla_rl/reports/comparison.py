@@ -30,7 +30,7 @@ def compare(run_a: Run, run_b: Run) -> dict[str, Any]:
     in_a, in_b = ({(e.task, e.trial): e.success for e in results.episodes} for results in (a, b))
     pairs = {scene: (in_a[scene], in_b[scene]) for scene in sorted(in_a.keys() & in_b.keys())}
     if not pairs:
-        raise InputError(f"No episode was played in both {run_a.name} and {run_b.name}. Finish their evaluations.")
+        raise InputError(f"No episode was scored in both {run_a.name} and {run_b.name}. Finish their evaluations.")
     by_task = defaultdict(list)
     for (task, _), pair in pairs.items():
         by_task[task].append(pair)
@@ -124,7 +124,9 @@ def format_comparison(comparison: dict[str, Any]) -> str:
     lines += _flips("Gained (A failed, B succeeded)", comparison["gained"])
     lines += _flips("Lost (A succeeded, B failed)", comparison["lost"])
     if unpaired:
-        lines.append(f"Left out of both rates, as A or B did not play them: {counted(len(unpaired), 'episode')}")
+        lines.append(
+            f"Left out of both success rates, as A or B did not score them: {counted(len(unpaired), 'episode')}"
+        )
         lines += _first([_why_unpaired(episode) for episode in unpaired])
     lines += [*comparison["warnings"], *[""] * bool(lines[-1] or comparison["warnings"]), *_verdict(overall)]
     return "\n".join(map(one_line, lines))

@@ -39,7 +39,7 @@ _DIAGNOSTICS = {
 _SETBACKS = {
     "update/skipped": "Optimiser steps left out, as their loss or gradient was not finite",
     "groups/faulted": "Groups given up after faults",
-    "groups/skipped": "Groups on scenes that cannot be played",
+    "groups/skipped": "Groups on scenes that cannot be run",
 }
 
 
@@ -212,7 +212,7 @@ def _warnings_of(run: Run) -> list[str]:
             if unscored:
                 first = unscored[0]
                 found.append(
-                    f"{text.counted(len(unscored), 'validation episode')} {what}, and in no rate. The first is task "
+                    f"{text.counted(len(unscored), 'validation episode')} {what}, and not scored. The first is task "
                     f"{first.task}, trial {first.trial}: {first.reason}"
                 )
     found += [f"{what}: {count:,.0f}." for key, what in _SETBACKS.items() if (count := _total(run, key))]

@@ -224,7 +224,7 @@ def _why_unscored(run: Run) -> str:
     if run.damage:
         return " ".join(run.damage)
     if run.incomplete and run.state != "running":
-        return f"{run.name} could not play {counted(len(run.incomplete.unplayed), 'validation episode')}."
+        return f"{run.name} could not complete {counted(len(run.incomplete.unplayed), 'validation episode')}."
     if run.state == "finished":
         return f"{run.name} was not scored. Score it with vla-rl eval."
     why = {"failed": "failed", "running": "is still running", "unfinished": "has not finished"}[run.state]
@@ -257,7 +257,7 @@ def _mixtures(cells: Cells, given: Mapping[Run, str]) -> Iterator[str]:
 def _warnings(scores: Mapping[Run, Results], total: int) -> list[str]:
     names = defaultdict(list)
     for run, results in scores.items():
-        skipped = [f"Skipped, and in no rate: {counted(len(results.skipped), 'scene')}."]
+        skipped = [f"Skipped, and not scored: {counted(len(results.skipped), 'scene')}."]
         warnings = [*run.damage, *results.warnings, *validation_warnings(run), *skipped * bool(results.skipped)]
         for warning in dict.fromkeys(warnings):
             names[warning].append(run.name)

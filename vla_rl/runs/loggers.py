@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Literal
 
 from vla_rl.config.schema import Config, LogSettings
@@ -74,20 +73,11 @@ def _wandb(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]:
             settings=wandb.Settings(console="off", finish_timeout=_FINISH_SECONDS),
         )
 
-    def start_offline(reason: object) -> Any:
-        _warn_offline("wandb", reason, folder.path / "wandb", "offline-run-*")
-        return start("offline")
-
     server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
     if config.log.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
         run = start("offline" if config.log.offline else None)
-    elif not answers(server):
-        run = start_offline(f"{server} does not answer")
     else:
-        try:
-            run = start(None)
-        except wandb.Error as error:
-            run = start_offline(error)
+        run = _start_online("wandb", start, _unreachable(server), wandb.Error, folder, "offline-run-*")
     exit_code = 1
     try:
         # wandb drops a row whose step is behind its own, as after a resume from an older checkpoint. So its own step
@@ -153,10 +143,6 @@ def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]
                 settings=swanlab.Settings(interactive=False, **options),
             ).result()
 
-    def start_offline(reason: object) -> Any:
-        _warn_offline("SwanLab", reason, folder.path / "swanlab", "run-*")
-        return start("offline")
-
     def finish() -> None:
         with never_fatal("Closing swanlab"):
             run.finish(state, None if state == "success" else "The job did not finish.")
@@ -164,15 +150,9 @@ def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]
     found = swanlab.Settings()  # from its own variables and files
     if config.log.offline or found.mode != "online":
         run = start("offline" if config.log.offline else None)
-    elif not found.api_key:
-        run = start_offline("it has no key: run `swanlab login`")
-    elif not answers(found.api_host):
-        run = start_offline(f"{found.api_host} does not answer")
     else:
-        try:
-            run = start(None)
-        except Exception as error:  # its errors have no common base
-            run = start_offline(error)
+        obstacle = _unreachable(found.api_host) if found.api_key else "it has no key: run `swanlab login`"
+        run = _start_online("SwanLab", start, obstacle, Exception, folder, "run-*")  # its errors have no common base
     state = "crashed"
     try:
         yield lambda metrics: run.log(_scalars(metrics), step=metrics["step"])
@@ -186,9 +166,22 @@ def _swanlab(config: Config, folder: RunFolder, run_id: str) -> Iterator[Logger]
             console.warn(f"SwanLab has not sent everything. Upload the rest with: {upload}")
 
 
-def _warn_offline(name: str, reason: object, place: Path, pattern: str) -> None:
-    upload = f"{name.lower()} sync {shlex.quote(str(place))}/{pattern}"
-    console.warn(without_secrets(f"{name} is offline ({reason}). Upload later with: {upload}"))
+def _start_online(
+    name: str, start: Callable[..., Any], obstacle: str | None, errors: type[Exception], folder: RunFolder, pattern: str
+) -> Any:
+    """Falls back to an offline run, and says how to upload it later."""
+    if obstacle is None:
+        try:
+            return start(None)
+        except errors as error:
+            obstacle = str(error)
+    upload = f"{name.lower()} sync {shlex.quote(str(folder.path / name.lower()))}/{pattern}"
+    console.warn(without_secrets(f"{name} is offline ({obstacle}). Upload later with: {upload}"))
+    return start("offline")
+
+
+def _unreachable(server: str) -> str | None:
+    return None if answers(server) else f"{server} does not answer"
 
 
 def _scalars(metrics: dict[str, Any]) -> dict[str, float]:
