@@ -94,7 +94,7 @@ class RobotPlatform(Settings):
         return actions
 
     def misfit(self, robot: "RobotPlatform") -> str | None:
-        """Why this platform cannot drive a suite whose own platform is `robot`. Chunks and image steps may differ."""
+        """Why this platform cannot drive a suite whose own platform is `robot`. Chunks and images may differ."""
         for key in ("action_size", "proprio_size"):
             if getattr(self, key) != getattr(robot, key):
                 return f"its {key} is {getattr(self, key)}, and the suite's is {getattr(robot, key)}"

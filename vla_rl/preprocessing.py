@@ -13,7 +13,7 @@ class Preprocessor:
     """A checkpoint chooses it. It is pickled, so a subclass must be in a module that other processes can import."""
 
     size: int
-    steps: tuple[str, ...] = ()  # names in `images.STEPS`
+    steps: tuple[str, ...] = ()  # image transforms, by their names in `images.STEPS`
 
     def __call__(self, frame: np.ndarray) -> np.ndarray:
         """uint8 [size, size, 3]."""
@@ -22,9 +22,9 @@ class Preprocessor:
         return self.resize(frame)
 
     def resize(self, image: np.ndarray) -> np.ndarray:
-        """What follows the steps. By default it stretches the image to a square."""
+        """The last transform. By default it stretches the image to a square."""
         return images.bicubic_resize(image, self.size)
 
     def without(self, *steps: str) -> Self:
-        """For frames that have had these steps already."""
+        """For frames that have had these transforms already."""
         return replace(self, steps=tuple(step for step in self.steps if step not in steps))

@@ -1,4 +1,4 @@
-"""The suite of a robot that has no simulator. It serves `vla-rl sft` on demonstrations, and nothing else."""
+"""The suite of a robot that has no simulator. It is only for `vla-rl sft` on demonstrations."""
 
 from collections.abc import Sequence
 from typing import Any

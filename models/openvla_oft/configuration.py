@@ -1,4 +1,4 @@
-"""The model's Hugging Face config: OpenVLA's published keys, and what they leave unsaid."""
+"""The model's Hugging Face config: OpenVLA's published keys, and the settings that they omit."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,6 +62,6 @@ class OpenVLAOFTConfig(PreTrainedConfig):
 
     @property
     def action_token_ids(self) -> slice:
-        """The last ids of the real vocabulary. Filler rows follow them."""
+        """The last ids of the real vocabulary. Padding rows follow them."""
         end = self.llama["vocab_size"] - self.pad_to_multiple_of
         return slice(end - self.n_action_bins, end)

@@ -83,7 +83,7 @@ def test_a_cluster_that_does_not_answer(refusal, closed_port):
 @pytest.mark.parametrize(("mask", "gpus"), [(None, 8), ("4,5", 2), ("", 0), ("-1", 0), ("0,9,1", 1), ("GPU-8932f", 1)])
 def test_gpus_are_counted_through_the_mask_and_set_the_defaults(tmp_path, monkeypatch, mask, gpus):
     tool = tmp_path / "nvidia-smi"
-    tool.write_text('#!/bin/sh\nfor i in 0 1 2 3 4 5 6 7; do echo "GPU $i: A card (UUID: GPU-$i)"; done\n')
+    tool.write_text('#!/bin/sh\nfor i in 0 1 2 3 4 5 6 7; do echo "GPU $i: A GPU (UUID: GPU-$i)"; done\n')
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -25,7 +25,7 @@ def test_a_saved_config_is_a_recipe_for_the_same_config(name, tmp_path):
 
 @pytest.mark.parametrize("name", plugins.names("suite"))
 def test_every_shipped_recipe_loads_and_fits_its_checkpoint(name, request, tmp_path):
-    """A Hub checkpoint is played by a tiny one with the published statistics of libero_10, under its suite's name."""
+    """A Hub checkpoint is replaced by a tiny one with the published statistics of libero_10, under its suite's name."""
     for recipe in named_recipes(name):
         config = load_config(recipe)
         if config.model.path:

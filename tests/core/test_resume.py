@@ -1,4 +1,4 @@
-"""Whose folder it is, what counts as the same run, and files that a crash cannot spoil."""
+"""Whose folder it is, what counts as the same run, and files that a crash cannot corrupt."""
 
 import errno
 import fcntl
@@ -84,7 +84,7 @@ def test_such_a_record_is_found_without_its_folders_name():
     assert begin(command="sft").folder.path == first
 
 
-def test_a_finished_run_goes_on_only_if_it_is_made_longer():
+def test_a_finished_run_continues_only_if_it_is_made_longer():
     begin("output_dir=run", finish=True)
     assert begin("output_dir=run", "ranks=2").record.finished
     assert not begin("output_dir=run", "train.steps=21").record.finished
@@ -268,7 +268,7 @@ def test_what_the_user_of_an_earlier_release_chose_is_not_inherited():
     assert not planned("tabletop")[1].continued
 
 
-def test_a_full_fine_tune_goes_on_without_the_best_checkpoint_that_it_started_from(tmp_path):
+def test_a_full_fine_tune_continues_without_the_best_checkpoint_that_it_started_from(tmp_path):
     shutil.copytree(SHIPPED, tmp_path / "base/checkpoints/step_000002")
     RunFolder(tmp_path / "base").link_best(2)
     command = ["tabletop", "model.path=base/checkpoints/best", "output_dir=run"]

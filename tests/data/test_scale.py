@@ -1,4 +1,4 @@
-"""Which statistics `sft` scales by. The demonstrations are surveyed in this process."""
+"""Which statistics `sft` normalises with. Those of the demonstrations are computed in this process."""
 
 import json
 import shutil
@@ -65,7 +65,7 @@ def test_a_policy_keeps_its_scale_on_more_demonstrations_of_its_robot(start_sft,
 
 
 @pytest.mark.parametrize("word", ["sft.statistics=demos", "sft.from_scratch=true"])
-def test_new_weights_or_the_users_word_take_the_demonstrations_scale(start_sft, word):
+def test_new_weights_or_an_explicit_setting_take_the_demonstrations_scale(start_sft, word):
     checkpoint, found = start_sft(word)
     assert checkpoint.statistics == {"more": found.statistics}
 
@@ -94,7 +94,7 @@ def test_a_published_checkpoint_keeps_only_statistics_of_this_robot(start_sft, t
 
 
 @pytest.mark.parametrize("mode", ["auto", "checkpoint"])
-def test_what_a_kept_range_clips_is_said(start_sft, mode):
+def test_what_a_kept_range_clips_is_reported(start_sft, mode):
     checkpoint, found = start_sft(f"sft.statistics={mode}", low=-1, high=1.5)
     [warning] = found.warnings
     assert checkpoint.statistics == {"tabletop": OWN} and "sft.statistics=demos" in warning

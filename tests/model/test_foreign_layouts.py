@@ -27,7 +27,7 @@ def add_tensors(folder, *names):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def test_a_critic_is_left_out_and_any_other_stranger_is_refused(tiny_checkpoint, tmp_path):
+def test_a_critic_is_left_out_and_any_other_unknown_tensor_is_refused(tiny_checkpoint, tmp_path):
     folder = shutil.copytree(tiny_checkpoint, tmp_path / "ppo")
     add_tensors(folder, "value_head.head_l1.weight", "v_head.summary.bias", "critic.0.weight", "module.q_head.weight")
     torch.testing.assert_close(weights_of(folder), weights_of(tiny_checkpoint), atol=0, rtol=0)
@@ -133,7 +133,7 @@ def test_a_folder_around_a_checkpoint_is_named_for_what_it_is(tmp_path, refusal,
     assert advice in refusal("export", named, "out")
 
 
-def test_side_files_without_a_step_are_read_and_other_names_are_refused(tmp_path):
+def test_head_checkpoints_without_a_step_are_read_and_other_names_are_refused(tmp_path):
     folder = published_checkpoint(tmp_path / "l1", "libero_l1", record=False)
     expected = weights_of(folder, preset="oft")
     for file in folder.glob("*.pt"):

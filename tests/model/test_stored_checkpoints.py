@@ -107,7 +107,7 @@ def test_an_adapter_and_its_base_are_both_checked_in_one_read_each(step, tmp_pat
         file.write_bytes(content)
 
 
-def test_a_small_file_that_was_edited_on_purpose_is_accepted_once_its_line_is_deleted(step):
+def test_a_config_file_that_was_edited_on_purpose_is_accepted_once_its_line_is_deleted(step):
     file = step / "dataset_statistics.json"
     statistics = json.loads(file.read_text())
     file.write_text(json.dumps(statistics | {"mine": statistics["tabletop"]}))
@@ -205,7 +205,7 @@ def test_a_run_does_not_prune_the_checkpoint_that_another_command_has_open(step)
     assert policy.predict(np.zeros((32, 32, 3), np.uint8), "pick", np.zeros(4)).shape == (4, 4)
 
 
-def test_a_checkpoint_that_goes_all_the_same_is_said_to_have_been_pruned(step):
+def test_a_checkpoint_that_is_deleted_anyway_is_reported_as_pruned(step):
     checkpoint = opened(step)
     delete_unless_held(step, step.with_name(".trash"))  # a run's own hold does not count
     in_a_rank = lambda: reopen_checkpoint(step, checkpoint.settings, checkpoint.platform)  # noqa: E731

@@ -1,4 +1,4 @@
-"""A LoRA checkpoint: an adapter in peft's layout, over the checkpoint that it was trained on. No torch until `load`."""
+"""A LoRA checkpoint: an adapter in peft's layout, and the base that it was trained on. Only `load` needs torch."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ WEIGHTS = f"{STEM}.safetensors"
 
 
 class AdapterCheckpoint(Checkpoint):
-    """Works over any kind of checkpoint, which need not know of it."""
+    """Its base may be of any kind, and that kind needs no code for LoRA."""
 
     def __init__(self, folder: Path, settings: ModelSettings, base: Checkpoint, trained_on: Base) -> None:
         filled = base.recorded_settings() | {"base_path": str(base.folder)}

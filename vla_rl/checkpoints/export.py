@@ -21,7 +21,7 @@ def check_destination(destination: Path) -> None:
 
 
 def export(checkpoint: Checkpoint, destination: Path, precision: str | None = None, adapter: bool = False) -> None:
-    """`destination` appears only once it is whole. With `adapter`, a LoRA checkpoint is not merged."""
+    """`destination` appears only once it is complete. With `adapter`, a LoRA checkpoint is not merged."""
     if adapter and not isinstance(checkpoint, AdapterCheckpoint):
         raise InputError(f"{checkpoint.settings.path} was not trained with LoRA. Leave --adapter out.")
     partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")

@@ -32,9 +32,9 @@ def locate(path: str, download: bool, revision: str | None = None, patterns: Seq
 
 def _on_disk(named: Path) -> Location:
     while True:
-        folder = [named, *RunFolder(named).checkpoints()][-1].resolve()
+        folder = (RunFolder(named).latest_checkpoint() or named).resolve()
         held = readers.hold(folder)
-        if folder.is_dir() or [named, *RunFolder(named).checkpoints()][-1].resolve() == folder:
+        if folder.is_dir() or (RunFolder(named).latest_checkpoint() or named).resolve() == folder:
             break  # otherwise a live run has just replaced it
     if (folder / run_folder.RECORD).exists() and not (folder / "config.json").exists():
         raise InputError(
@@ -57,7 +57,7 @@ def _on_hub(path: str, download: bool, revision: str | None, patterns: list[str]
     absent = MachineError(f"model.path={path} does not exist. Name a checkpoint folder, or a Hub id as owner/name.")
     if not _HUB_ID.fullmatch(repo):
         raise absent
-    # A mistyped run must not fetch a stranger's model. Any other folder may just share its name with a Hub owner.
+    # A mistyped run folder must not fetch a Hub model. Any other folder may have the same name as a Hub owner.
     among_runs = named.parent.is_dir() and (named.parent.name == "runs" or any(named.parent.glob("*/run.json")))
     try:
         return Location(snapshot(repo, patterns, download=download and not among_runs, revision=revision), repo)

@@ -50,7 +50,7 @@ def resolve(
 
 
 def _recorded(given: ModelSettings, kind: str, record: Record, location: Location) -> dict[str, Any]:
-    """Those of the record's settings that still hold. It has no say in any other key, such as a path."""
+    """Those of the record's settings that still hold. A record cannot set any other key, such as a path."""
     installed, before = plugins.names("model kind"), record.settings.get("kind", kind)
     is_changed = kind in installed and kind != before
     if is_changed and before in installed and not given.adapt:
@@ -113,7 +113,7 @@ def _lora_settings(given: ModelSettings, record: Record, adapter_base: str | Non
         raise InputError(f"model.base_path is for a LoRA checkpoint, and {path} is none. Set model.path alone.")
     if given.lora_rank and adapter_base:
         raise InputError(
-            f"{path} is an unmerged LoRA adapter, and a new adapter needs whole weights as its base. "
+            f"{path} is an unmerged LoRA adapter, and a new adapter needs full weights as its base. "
             "Merge it with `vla-rl export`, and start from the export."
         )
     if given.lora_alpha and given.lora_rank is None:

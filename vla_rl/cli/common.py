@@ -17,7 +17,7 @@ def add_dry_run(parser: ArgumentParser) -> None:
 
 
 def read_config(arguments: Namespace) -> Config:
-    """SimpleVLA-RL's overrides stand in place of a recipe, and may turn `train` into `eval --val-only`."""
+    """SimpleVLA-RL's overrides can replace the recipe, and may turn `train` into `eval --val-only`."""
     words = [arguments.recipe, *arguments.overrides]
     if "=" not in arguments.recipe or not any(map(simplevla.is_theirs, words)):
         return load_config(arguments.recipe, arguments.overrides)

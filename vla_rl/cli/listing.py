@@ -1,4 +1,4 @@
-"""Show the suites with their tasks, the platforms and the policies; or, given a recipe, its tasks alone."""
+"""Show the suites with their tasks, the platforms and the kinds of model; or, given a recipe, its tasks alone."""
 
 from argparse import Namespace
 

@@ -39,16 +39,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="what the checkpoint does not record, such as model.preset=oft",
     )
     add("--host", default="127.0.0.1", help="address to listen on; default: 127.0.0.1, this machine only")
-    add("--port", type=_whole(0, 65535), default=8000, help="default: 8000; 0 picks a free one")
+    add("--port", type=_integer(0, 65535), default=8000, help="default: 8000; 0 picks a free one")
     add("--api-key-file", metavar="FILE", help=f"holds the key that clients must send; default: ${access.KEY_VARIABLE}")
     add("--device", type=_device, default="auto", help="cpu, cuda or cuda:N; default: cuda if there is a GPU")
     add("--precision", choices=["float32", "bf16"], help="default: bf16 on a GPU, float32 on the CPU")
-    add("--instruction", metavar="TEXT", help="for requests that bring none, as those of openpi's ALOHA client")
+    add("--instruction", metavar="TEXT", help="for requests without one, such as those of openpi's ALOHA client")
     either = parser.add_mutually_exclusive_group().add_argument
-    either("--max-batch", type=_whole(1, 1024), metavar="N", help=f"most requests in one pass; default: {_MAX_BATCH}")
-    either("--deterministic", action="store_true", help="one request a pass, bit-equal to eval's deterministic=true")
-    add("--max-clients", type=_whole(1, 10_000), default=128, metavar="N", help="served at once; default: 128")
-    add("--max-request-mib", type=_whole(1, 1024), default=32, metavar="N", help="largest request; default: 32")
+    either(
+        "--max-batch", type=_integer(1, 1024), metavar="N", help=f"most requests in one batch; default: {_MAX_BATCH}"
+    )
+    either("--deterministic", action="store_true", help="one request per batch, bit-equal to eval's deterministic=true")
+    add("--max-clients", type=_integer(1, 10_000), default=128, metavar="N", help="served at once; default: 128")
+    add("--max-request-mib", type=_integer(1, 1024), default=32, metavar="N", help="largest request; default: 32")
 
 
 def run(arguments: Namespace) -> None:
@@ -128,7 +130,7 @@ def _model_settings(arguments: Namespace) -> ModelSettings:
     return model
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
+def _integer(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
             raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")

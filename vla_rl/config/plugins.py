@@ -1,4 +1,4 @@
-"""Finds suites, policies and platforms. The built-in ones take the same route as anyone else's."""
+"""Finds suites, model kinds and platforms. The built-in ones are entry points like any other."""
 
 import functools
 import hashlib

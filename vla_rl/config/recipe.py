@@ -55,7 +55,7 @@ def _starts_without_folder(kind: Any, recipe: dict[str, Any]) -> bool:
 
 
 def _without_training_protocol(of_files: dict[str, Any], suite: Any) -> dict[str, Any]:
-    """A run's config.yaml states all that followed from its train.protocol, so another one would have no effect."""
+    """A run's config.yaml states every key that its train.protocol set. They would override a new protocol."""
     decided = (
         "eval.held_out",
         *(plugins.load_class("suite", suite).training_protocol_keys if isinstance(suite, str) else ()),
@@ -167,7 +167,7 @@ def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> tuple[di
     try:
         file = (folder / expand_home(recipe)).resolve()
         found = file.exists() and not file.is_dir()
-    except (OSError, ValueError, RuntimeError) as error:  # too long a name, a null byte, a loop of links
+    except (OSError, ValueError, RuntimeError) as error:  # too long a name, a null byte, a loop of symbolic links
         raise InputError(f"Cannot open the recipe {recipe[:200]!r}: {str(error)[:200]}") from None
     if not found:
         raise _no_such_recipe(recipe, file)

@@ -1,6 +1,6 @@
 """What each key changes, and which commands read it. A field declares this in its type, as in `lr: roles.RL[float]`.
 
-Resuming, `table` and the protocol of a result all go by these roles.
+Resuming, `table` and the protocol of a result all follow these roles.
 """
 
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from vla_rl.config.validation import Settings, keys
 
 Effect = Literal[
     "machine",  # filled in from the hardware, so it may differ each time that a command is run
-    "location",  # where something is whose content is recorded in another way
+    "location",  # a path, whose content is recorded in another way
     "operation",  # speed, memory, logs and saves: no result depends on it, beyond rounding
-    "rounding",  # the last bits alone, which a continued run has to keep
+    "rounding",  # changes only rounding, but a continued run has to keep it
     "seed",
     "length",  # a run can be extended, and runs of different lengths are different methods
     "model",  # which weights there are and how they are read, so it never changes within a run
@@ -60,7 +60,7 @@ def declared_roles(settings: type[Settings], prefix: str = "") -> dict[str, Role
 
 
 def role_of(key: str, declared: dict[str, Role]) -> Role:
-    """A key that a user's suite adds is part of its protocol. What else a run records describes its inputs."""
+    """A key that a user's suite adds is part of its protocol. A kind's own key is part of the model."""
     section = key.partition(".")[0]
     return declared.get(key) or {"model": Role("model"), "demos": Role("learning", ("sft",))}.get(
         section, Role("scoring")

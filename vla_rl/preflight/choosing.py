@@ -36,7 +36,7 @@ def config_for_sft(config: Config) -> Config:
     if robot is None or not robot.misfit(getattr(kind, "platform", None) or open_suite(config.env).platform):
         return config
     typed = typed_keys(config)
-    given = given_keys(config) - ({"model.unnorm_key"} - typed)  # a recipe's names the suite's data
+    given = given_keys(config) - ({"model.unnorm_key"} - typed)  # a recipe's value names the suite's data set
     values = {key: value for key, value in dotted(config).items() if key in given and not key.startswith(_OF_A_SUITE)}
     values["model.path"] = _path_for(config.model, kind.default_checkpoint)
     unsimulated = config_from(values | {"env.suite": real_robot.NAME})
@@ -45,7 +45,7 @@ def config_for_sft(config: Config) -> Config:
 
 
 class Start(NamedTuple):
-    """What a job begins from."""
+    """The robot, the model and the data that a job begins with."""
 
     platform: RobotPlatform
     model: ModelSettings  # with the values that the checkpoint gives
@@ -56,7 +56,7 @@ class Start(NamedTuple):
 def open_start(config: Config, kind: JobKind, suite: Suite, download: bool) -> Start:
     if not kind.has_policy(config):
         platform = choose_platform(config, suite)
-        # Whatever learns from the recordings may read any camera.
+        # A policy that learns from the recorded episodes may read any camera.
         cameras = len(platform.cameras[: config.model.num_images])
         return Start(platform, ModelSettings(platform=config.model.platform, num_images=cameras))
     if kind.learns_from_demos and config.demos.path:
@@ -106,7 +106,7 @@ def choose_platform(config: Config, suite: Suite) -> RobotPlatform:
 
 
 def platform_for_sft(config: Config, suite: Suite) -> RobotPlatform:
-    """That of the demonstrations, as far as it is known without opening the checkpoint."""
+    """The demonstrations' platform, as far as it is known without opening the checkpoint."""
     if not isinstance(suite, RealRobot) or config.sft.evaluate or config.demos.path is None:
         return choose_platform(config, suite)
     if robot := _named_robot(config, saved_too=True):
@@ -117,18 +117,22 @@ def platform_for_sft(config: Config, suite: Suite) -> RobotPlatform:
 def open_policy_for(config: Config, suite: Suite, download: bool = True, from_scratch: bool = False) -> Checkpoint:
     choose_platform(config, suite)
     model = _model_for(config, suite)
-    return open_checkpoint(model, suite.platform, download, None if model.path else _stand_in, from_scratch)
+    return open_checkpoint(
+        model, suite.platform, download, None if model.path else _placeholder_statistics, from_scratch
+    )
 
 
 def open_policy_before_sft(config: Config, suite: Suite, download: bool = True) -> Checkpoint:
-    """For its sizes and files alone: the statistics stand in for those of demonstrations that are not read."""
+    """Only for its sizes and files. The demonstrations are not read, so its statistics are placeholders."""
     if config.demos.path is None:
         return open_policy_for(config, suite, download)
-    return _open_for_sft(config, suite, download, None if config.sft.statistics == "checkpoint" else _stand_in)
+    return _open_for_sft(
+        config, suite, download, None if config.sft.statistics == "checkpoint" else _placeholder_statistics
+    )
 
 
-def _stand_in(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
-    """Statistics for as long as no demonstrations have been read: the platform's ranges, or else -1 to 1."""
+def _placeholder_statistics(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
+    """For as long as no demonstrations have been read: the platform's ranges, or else -1 to 1."""
     sizes, ends = {"action": platform.action_size, "proprio": platform.proprio_size}, {"low": -1.0, "high": 1.0}
     unit = {f"{part}_{end}": [value] * size for part, size in sizes.items() for end, value in ends.items()}
     return platform.name, statistics_of(platform.model_copy(update=unit)) | statistics_of(platform)
@@ -165,12 +169,12 @@ def _open_for_sft(
     platform = platform_for_sft(config, suite)
     robot = platform if isinstance(suite, RealRobot) else suite.platform
     model = _model_for(config, suite)
-    statistics_for = statistics_for or (None if model.path else _stand_in)
+    statistics_for = statistics_for or (None if model.path else _placeholder_statistics)
     return open_checkpoint(model, robot, download, statistics_for, config.sft.from_scratch)
 
 
 def _named_robot(config: Config, saved_too: bool) -> RobotPlatform | None:
-    """By model.platform, by a checkpoint on this machine, or by ROBOT_PLATFORM."""
+    """The platform that model.platform, a checkpoint on this machine, or ROBOT_PLATFORM names."""
     if config.model.platform:
         return find_platform(config.model.platform)
     if saved_too and config.model.path:

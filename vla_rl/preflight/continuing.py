@@ -1,4 +1,4 @@
-"""A job's plan, and the record by which its run is told from others. A run that is continued has a say in both."""
+"""A job's plan, and the record that identifies its run. Both depend on the run that the job continues, if any."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ from vla_rl.jobs import JobKind
 from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.expert_statistics import with_expert_statistics
 from vla_rl.preflight.plan import Plan, plan_job
-from vla_rl.runs.changes import SMALL_FILES, describe_run, describe_small_files
+from vla_rl.runs.changes import CONFIG_FILES, describe_config_files, describe_run
 from vla_rl.runs.claim import RunRecord, same_command
 from vla_rl.runs.continuing import EarlierRun, with_given
 from vla_rl.suite import open_suite
@@ -21,17 +21,17 @@ from vla_rl.utils.text import spell
 
 
 def plan_run(config: Config, kind: JobKind, hardware: Hardware, command: str) -> tuple[Plan, RunRecord]:
-    """As for the run that the command continues, if there is one."""
+    """If the command continues a run, the plan has the defaults that this run began with."""
     as_given = functools.cache(functools.partial(_plan, config, kind, hardware, command))
 
     def plan_for(earlier: EarlierRun) -> tuple[Plan, RunRecord]:
-        as_begun = with_given(config, earlier.inherited)
+        original = with_given(config, earlier.inherited)
         try:
-            return _plan(as_begun, kind, hardware, command) if earlier.inherited else as_given()
+            return _plan(original, kind, hardware, command) if earlier.inherited else as_given()
         except InputError:
             if not (latest := earlier.own_weights()):
                 raise
-            return _plan_without_start(as_begun, kind, hardware, earlier, latest)
+            return _plan_from_latest(original, kind, hardware, earlier, latest)
 
     for earlier in EarlierRun.find(config, kind.name):
         try:
@@ -71,22 +71,22 @@ def _plan(config: Config, kind: JobKind, hardware: Hardware, command: str) -> tu
     else:
         console.say(f"Model: none. The suite's scripted expert acts, on the platform {plan.platform.name}")
     settings = describe_run(plan.config, open_suite(plan.config.env))
-    settings |= describe_small_files(checkpoint) if checkpoint else {}
+    settings |= describe_config_files(checkpoint) if checkpoint else {}
     sha256 = checkpoint.sha256() if checkpoint else hashlib.sha256().hexdigest()
     settings["demos.content"] = plan.dataset and plan.dataset.sha256[:12]
     return plan, RunRecord(command=command, start_sha256=sha256, settings=settings, inherited={})
 
 
-def _plan_without_start(
+def _plan_from_latest(
     config: Config, kind: JobKind, hardware: Hardware, earlier: EarlierRun, latest: Path
 ) -> tuple[Plan, RunRecord]:
     """The starting checkpoint cannot be opened, and a full fine-tune needs only its own. The record still names it."""
     found, given = earlier.record, given_keys(config)
     own = {"model.path": str(latest), "model.adapt": False, "model.fallback_path": None, "model.base_path": None}
     plan, record = _plan(with_given(config, own | {"output_dir": earlier.folder.path}), kind, hardware, found.command)
-    # Planning derived these from the checkpoint, and a run's own gives some of them in another form.
+    # Planning derived these from the checkpoint, and the run's latest one would give other values for some.
     derived = {key for key in dotted(plan.config) if key.startswith("model.") or key == "sft.statistics"} - given
-    as_begun = {key: found.settings[key] for key in own.keys() | derived if key in found.settings}
-    settings = record.settings | as_begun | {SMALL_FILES: found.settings.get(SMALL_FILES)}
+    original = {key: found.settings[key] for key in own.keys() | derived if key in found.settings}
+    settings = record.settings | original | {CONFIG_FILES: found.settings.get(CONFIG_FILES)}
     record = record.model_copy(update={"start_sha256": found.start_sha256, "settings": settings})
-    return replace(plan, config=resolve(plan.config, as_begun)), record
+    return replace(plan, config=resolve(plan.config, original)), record

@@ -18,7 +18,7 @@ def with_defaults(given: Config, kind: JobKind, suite: Suite, start: Start | Non
     """A dry run may lack `start`."""
     checkpoint, dataset = (start.checkpoint, start.dataset) if start else (None, None)
     if start and not checkpoint:
-        given = given.model_copy(update={"model": start.model})  # a recipe's checkpoint has no say
+        given = given.model_copy(update={"model": start.model})  # the recipe's checkpoint is not used
     config = changed(given, {f"model.{key}": value for key, value in start.model}) if start else given
     if checkpoint and checkpoint.is_new:
         config = changed(config, {"sft.from_scratch": True})
@@ -48,7 +48,7 @@ def left_unset(config: Config, keys: set[str]) -> Config:
 def _choose_env(
     config: Config, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None, dataset: DatasetStatistics | None
 ) -> dict[str, Any]:
-    """The protocol's keys. A robot that nothing states is asked for, or stays unset if no simulator needs it."""
+    """The protocol's keys. If nothing states the robot, that is an error, unless no simulator is started."""
     demos_robot = dataset.robot if dataset else None
     chosen = choose_protocol(config, suite, checkpoint, demos_robot)
     if checkpoint is None or known_robot(config, suite, checkpoint, demos_robot):
@@ -61,7 +61,7 @@ def _choose_env(
 
 
 def _is_foreign(checkpoint: Checkpoint, has_demos: bool) -> bool:
-    """Whether it may have learnt a robot that its record does not name. The first release had only the stock one."""
+    """Whether it may have been trained on a robot that its record omits. The first release had only the default."""
     record = checkpoint.folder / RECORD
     if not record.exists():
         return True

@@ -1,4 +1,4 @@
-"""Which statistics scale the actions and states in fine-tuning: those that the policy has, or the demonstrations'."""
+"""Which statistics normalise the actions and states in fine-tuning: the checkpoint's, or the demonstrations'."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from vla_rl.platforms import RobotPlatform, find_platform, read_platform
 from vla_rl.storage.record import PLATFORM
 
 _PARTS = {"action": "action", "proprio": "state"}  # as statistics call them, and as messages do
-_USUAL_SHARE = 0.05  # of steps outside the range. Quantiles leave 2% of their own data outside
+_USUAL_FRACTION = 0.05  # of time steps outside the range. Quantiles leave 2% of their own data outside
 _MARGIN = 0.002  # of the range: half of one of 256 bins
 
 
@@ -25,34 +25,34 @@ class Scale(NamedTuple):
     warnings: list[str]
 
 
-class Own(NamedTuple):
+class Saved(NamedTuple):
     """The statistics that a checkpoint has for this robot."""
 
     key: str
     statistics: dict[str, Any]
-    is_found: bool  # by the run's own model.unnorm_key, so the checkpoint opens as it is
+    is_found: bool  # the run's model.unnorm_key finds them, so they need not be passed as new ones
 
 
-class Outside(NamedTuple):
-    """The shares of the demonstrations' steps that a range clips, by dimension."""
+class Clipped(NamedTuple):
+    """The fractions of the demonstrations' time steps that a range clips, by dimension."""
 
     part: str
     below: np.ndarray
     above: np.ndarray
 
     @property
-    def is_elsewhere(self) -> bool:
-        """The range misses the typical value, so it was made for other units, another robot or other poses."""
+    def misses_median(self) -> bool:
+        """If so, the range was made for other units, another robot or other poses."""
         return bool(max(self.below.max(), self.above.max()) > 0.5)
 
     @property
     def is_unusual(self) -> bool:
-        return bool((self.below + self.above).max() > _USUAL_SHARE)
+        return bool((self.below + self.above).max() > _USUAL_FRACTION)
 
     def __str__(self) -> str:
-        shares = self.below + self.above
-        worst = [dim for dim in np.argsort(-shares, kind="stable")[:4] if shares[dim]]
-        return ", ".join(f"{_PARTS[self.part]} {dim} in about {shares[dim]:.0%} of steps" for dim in worst)
+        fractions = self.below + self.above
+        worst = [dim for dim in np.argsort(-fractions, kind="stable")[:4] if fractions[dim]]
+        return ", ".join(f"{_PARTS[self.part]} {dim} in about {fractions[dim]:.0%} of steps" for dim in worst)
 
 
 def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, is_simulated: bool) -> Scale:
@@ -62,7 +62,9 @@ def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, 
         return keep_scale(start, dataset)
     if mode == "demos" or config.sft.from_scratch or start.is_new:
         return _from_demos(dataset, "sft.statistics=demos" if mode == "demos" else "the weights are new")
-    if _has_same_robot(start, is_simulated) and not start.base.saved_statistics():  # a plugin, with files of its own
+    if (
+        _has_same_robot(start, is_simulated) and not start.base.saved_statistics()
+    ):  # a kind that normalises in its own way
         return Scale("", None, ["The policy keeps its action scale."], [])
     if own := _own_statistics(start, wanted, is_simulated):
         # Under model.adapt a platform's own ranges would replace them, unless they are passed as new ones.
@@ -72,9 +74,9 @@ def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, 
 
 
 def keep_scale(checkpoint: Checkpoint, dataset: DatasetStatistics) -> Scale:
-    """The statistics that it was opened with, whatever they clip."""
+    """Keeps the statistics that it was opened with, and says how much of the demonstrations they clip."""
     key = str(checkpoint.settings.unnorm_key)
-    own = Own(key, checkpoint.base.statistics.get(key, {}), is_found=True)
+    own = Saved(key, checkpoint.base.statistics.get(key, {}), is_found=True)
     return _keep(own, checkpoint, dataset, strictly=True)
 
 
@@ -82,19 +84,19 @@ def _from_demos(dataset: DatasetStatistics, why: str) -> Scale:
     return Scale(dataset.name, dataset.statistics, [f"The statistics are those of the demonstrations: {why}."], [])
 
 
-def _keep(own: Own, start: Checkpoint, dataset: DatasetStatistics, strictly: bool) -> Scale:
+def _keep(own: Saved, start: Checkpoint, dataset: DatasetStatistics, strictly: bool) -> Scale:
     """Unless `strictly`, a part whose range is missing or misses the demonstrations is taken from them."""
     notes, warnings, replaced = [f"The policy keeps the action scale of its statistics {own.key!r}."], [], {}
     for part in ["action"] + ["proprio"] * bool(start.settings.use_proprio):
-        outside = _measure_outside(own.statistics, part, dataset, start.platform)
-        if not strictly and outside and outside.is_elsewhere:
+        outside = _measure_clipping(own.statistics, part, dataset, start.platform)
+        if not strictly and outside and outside.misses_median:
             warnings.append(
                 f"The checkpoint's statistics {own.key!r} would clip {outside}, so the {_PARTS[part]}s get a new "
                 "scale from the demonstrations. To keep the old one, set sft.statistics=checkpoint."
             )
             if part == "action":
                 return _from_demos(dataset, "they lie outside the checkpoint's")._replace(warnings=warnings)
-        if not strictly and (outside is None or outside.is_elsewhere):
+        if not strictly and (outside is None or outside.misses_median):
             replaced[part] = dataset.statistics[part]
             notes.append("The state's statistics are those of the demonstrations.")
         elif outside and str(outside):
@@ -116,7 +118,7 @@ def _has_same_robot(checkpoint: Checkpoint, is_simulated: bool) -> bool | None:
     return saved.cameras[0] == now.cameras[0] and all(getattr(saved, key) == getattr(now, key) for key in keys)
 
 
-def _own_statistics(checkpoint: Checkpoint, wanted: str | None, is_simulated: bool) -> Own | None:
+def _own_statistics(checkpoint: Checkpoint, wanted: str | None, is_simulated: bool) -> Saved | None:
     """`wanted` is the run's model.unnorm_key. Of a base model's many data sets, only one that is named counts."""
     platform, same_robot = checkpoint.platform, _has_same_robot(checkpoint, is_simulated)
     stored, recorded = checkpoint.base.saved_statistics(), checkpoint.record.settings.get("unnorm_key")
@@ -128,11 +130,11 @@ def _own_statistics(checkpoint: Checkpoint, wanted: str | None, is_simulated: bo
     if not (named or same_robot or _is_for(key, platform, is_simulated)):
         return None
     has_range = _range_of(stored[key], "action", platform) is not None
-    return Own(key, stored[key], bool(named) or (wanted is None and recorded in (None, key))) if has_range else None
+    return Saved(key, stored[key], bool(named) or (wanted is None and recorded in (None, key))) if has_range else None
 
 
 def _is_for(key: str, platform: RobotPlatform, is_simulated: bool) -> bool:
-    """For a published checkpoint. A suite would run it with its only statistics, unless they name another robot."""
+    """Whether a published checkpoint's only statistics are this robot's. In a suite, yes unless they name another."""
     if mentioned := [find_platform(name) for name in plugins.names("platform") if name in key.lower()]:
         return any(robot.cameras[0] == platform.cameras[0] for robot in mentioned)
     return is_simulated
@@ -150,9 +152,11 @@ def _range_of(statistics: Any, part: str, platform: RobotPlatform) -> tuple[np.n
     return normalizer.unnormalize(-ones), normalizer.unnormalize(ones)
 
 
-def _measure_outside(statistics: Any, part: str, dataset: DatasetStatistics, platform: RobotPlatform) -> Outside | None:
+def _measure_clipping(
+    statistics: Any, part: str, dataset: DatasetStatistics, platform: RobotPlatform
+) -> Clipped | None:
     if (bounds := _range_of(statistics, part, platform)) is None or part not in dataset.percentiles:
         return None
     (low, high), percentiles = bounds, np.array(dataset.percentiles[part])
     margin = _MARGIN * (high - low) + 1e-6
-    return Outside(part, (percentiles < low - margin).mean(0), (percentiles > high + margin).mean(0))
+    return Clipped(part, (percentiles < low - margin).mean(0), (percentiles > high + margin).mean(0))

@@ -25,7 +25,7 @@ _HAVE_EFFECT = ("scoring", "learning")
 
 class Protocol(NamedTuple):
     name: str  # a published one's, or CUSTOM
-    departures: list[str]  # of a custom one, from the published one that is nearest
+    departures: list[str]  # how a custom one differs from the nearest published one
 
     @property
     def warning(self) -> str:
@@ -37,8 +37,8 @@ def choose_protocol(
 ) -> dict[str, Any]:
     """Values for the keys that `config` leaves unset. A dry run may lack the checkpoint.
 
-    A simulator's setting that the checkpoint was trained with comes before the protocol's, unless the user names one.
-    The policy's robot comes before every protocol's.
+    A simulator's setting that the checkpoint was trained with overrides the protocol's, unless the user names one.
+    The policy's robot overrides every protocol's.
     """
     published, named = suite.protocols(), config.eval.protocol
     if named and named not in published:
@@ -46,8 +46,8 @@ def choose_protocol(
     inherited = checkpoint.protocol if checkpoint else protocol_of(config.model)
     name = named or suite.protocol_of_family(inherited)
     scoring, trained_with = _scoring_keys(config), checkpoint.trained_with() if checkpoint else {}
-    remembered = {key: value for key, value in trained_with.items() if key in scoring}
-    suggested = remembered | published[name] if named else published[name] | remembered
+    recorded = {key: value for key, value in trained_with.items() if key in scoring}
+    suggested = recorded | published[name] if named else published[name] | recorded
     suggested |= known_robot(config, suite, checkpoint, demos_robot)
     if config.train.protocol != "held_out":
         suggested |= {"eval.held_out": False} | suite.training_protocol(config.train.protocol)
@@ -73,7 +73,7 @@ def known_robot(config: Config, suite: Suite, checkpoint: Checkpoint | None, dem
 
 
 def keys_left_to_checkpoint(config: Config, suite: Suite) -> set[str]:
-    """The unset keys that a checkpoint which is not on this machine may yet decide, by its record or its preset."""
+    """The unset keys that a checkpoint which is not on this machine could still decide, by its record or its preset."""
     published = suite.protocols()
     if len(published) == 1 or protocol_of(config.model):
         return set()

@@ -1,4 +1,4 @@
-"""Names the protocol of a result whose release did not, from what it and its run recorded."""
+"""Earlier releases did not name a result's protocol. This infers it from what the result and its run recorded."""
 
 import contextlib
 from typing import Any

@@ -15,8 +15,8 @@ from vla_rl.protocols.naming import file_digests
 from vla_rl.runs.earlier import FORMERLY
 from vla_rl.suite import Suite
 
-_FREE = ("machine", "location", "operation", "length")  # effects that a continued run may change
-PROTOCOL, SMALL_FILES = "protocol", "model.small_files"
+_FREE = ("machine", "location", "operation", "length")  # the roles of keys that a continued run may change
+PROTOCOL, CONFIG_FILES = "protocol", "model.small_files"
 _CONTENT = ".sha256"  # after a key that names a file
 Changes = dict[str, tuple[Any, Any]]  # before and now, by key
 
@@ -29,7 +29,7 @@ def describe_run(config: Config, suite: Suite) -> dict[str, Any]:
 
 
 def describe_functions(config: Config) -> dict[str, str]:
-    """A user's functions count by their file's content, and not by its place. Only training needs it to exist."""
+    """A user's functions count by their file's content, and not by its path. Only training needs it to exist."""
     return {
         f"algorithm.{role}": f"{name.rpartition(':')[2]} in a file with sha256 {digest(file_of(name).read_bytes())}"
         for role, name in custom_names(config.algorithm).items()
@@ -37,14 +37,14 @@ def describe_functions(config: Config) -> dict[str, str]:
     }
 
 
-def describe_small_files(checkpoint: Checkpoint) -> dict[str, str]:
+def describe_config_files(checkpoint: Checkpoint) -> dict[str, str]:
     """A digest of its statistics, tokenizer and the like, wherever they come from."""
     folders = filter(None, (checkpoint.folder, checkpoint.settings.fallback_path))
     total = hashlib.sha256()
     for name in sorted({file.name for folder in folders for file in folder.glob("*.json") if file.is_file()}):
         with checkpoint.file(name).open("rb") as file:
             total.update(file.read(1 << 26))
-    return {SMALL_FILES: total.hexdigest()[:12]}
+    return {CONFIG_FILES: total.hexdigest()[:12]}
 
 
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, job_name: str) -> Changes:

@@ -29,8 +29,8 @@ class EarlierRun:
         for folder in [RunFolder(config.output_dir)] if config.output_dir else RunFolder.named_like(config):
             with contextlib.suppress(InputError, OSError):
                 record = read_run_record(folder)
-                is_like = record.job_name == job_name and record.settings.get("env.suite") == config.env.suite
-                if is_like and folder.has_results() and (config.output_dir or not record.finished):
+                is_same_job = record.job_name == job_name and record.settings.get("env.suite") == config.env.suite
+                if is_same_job and folder.has_results() and (config.output_dir or not record.finished):
                     found.append(cls(folder, record, config))
         return [run for run in found if config.output_dir or run._has_the_given_settings()]
 
@@ -43,7 +43,7 @@ class EarlierRun:
         return {key: value for key, value in self.former_defaults.items() if key in unset}
 
     def own_weights(self) -> Path | None:
-        """Its latest checkpoint, if that is all it needs to go on from the start that the command names."""
+        """Its latest checkpoint, if it began from the command's model.path and can continue without those weights."""
         settings, named = self.record.settings, self._config.model.path
         if settings.get("model.lora_rank") or self._config.algorithm.kl_coef:
             return None
@@ -51,14 +51,14 @@ class EarlierRun:
             place = expand_home(named)  # a run's folder and its `best` are recorded as the checkpoint that they meant
             if not Path(began_from).is_relative_to((place.parent if place.name == "best" else place).resolve()):
                 return None
-        return next(reversed(self.folder.checkpoints()), None)
+        return self.folder.latest_checkpoint()
 
     def _read_former_defaults(self) -> dict[str, Any]:
         config, settings = self._config, self.record.settings
         known, declared = dotted(config), declared_roles(type(config))
-        as_begun = {key: value for key, value in settings.items() if key.startswith("env.") and key in known}
+        original = {key: value for key, value in settings.items() if key.startswith("env.") and key in known}
         try:
-            horizon = open_suite(with_given(config, as_begun).env).default_max_steps
+            horizon = open_suite(with_given(config, original).env).default_max_steps
         except InputError:  # its files have moved
             horizon = open_suite(config.env).default_max_steps
         former = former_defaults(settings, horizon)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# How a release behaved that lacked a key, where that is not the key's default.
+# For a key that an earlier release lacked: the value that gives its behaviour, if that is not the default.
 FORMERLY: dict[str, Any] = {
     "algorithm.old_logprobs": "recompute",
     "demos.keep_unlabelled": True,
@@ -19,7 +19,7 @@ FORMERLY: dict[str, Any] = {
     "sft.cycle_beta1": True,
     "sft.held_out": 0.0,
 }
-# The earlier defaults of keys that now have another, or none.
+# The earlier defaults of keys that now have another default, or none.
 _DEFAULTS: dict[str, list[Any]] = {
     "env.chunk_mode": ["per_action"],
     "env.embodiment": [["aloha-agilex"]],

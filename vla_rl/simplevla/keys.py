@@ -5,8 +5,8 @@ Its code also reads keys that its YAML file lacks, which users add with Hydra's 
 
 from typing import Any
 
-# Translated, with that project's default. Where its default only crashes, the value of its scripts stands here.
-LIVE: dict[str, Any] = {
+# Translated, with that project's default. Where its default only crashes, the value from its scripts is used.
+TRANSLATED: dict[str, Any] = {
     "data.task_suite_name": "",
     "data.num_trials_per_task": 50,
     "data.n_samples": 8,
@@ -73,7 +73,7 @@ VERL_ONLY: dict[str, Any] = {
     "~actor.freeze_vision_tower": False,
     "algorithm.norm_adv_by_std_in_grpo": True,
 }
-# These count in verl's lines alone: SimpleVLA-RL takes the others too, and does nothing with them.
+# These have an effect only in verl's command lines: SimpleVLA-RL takes the others too, and does nothing with them.
 VERL: dict[str, Any] = VERL_ONLY | {
     "~actor.entropy_coeff": 0.0,
     "~actor.ppo_epochs": 1,
@@ -115,7 +115,7 @@ HARMLESS_IN_CONFIG = ("use_cache", "attn_implementation", "_attn_implementation"
 # They save memory and leave results alone, and are not built.
 MEMORY = ("~model.enable_activation_offload", "~actor.use_dynamic_bsz")
 
-# Without effect there, or with one that is not needed here: sizes that had to divide, and padding.
+# These have no effect there, or one that is not needed here: batch sizes that had to divide evenly, and padding.
 IGNORED = {
     "data.": "sample_num val_batch_size max_prompt_length max_response_length filter_format tokenizer "
     "prompt_key system_prompt return_raw_input_ids return_raw_chat zero",
@@ -135,9 +135,9 @@ IGNORED = {
 }
 # Whole sections. A line that can be translated has no reference model of its kind, no critic and no reward model.
 IGNORED_SECTIONS = ("~ref.", "~actor.fsdp_config.wrap_policy.", "critic.", "reward_model.", "verifier.", "hydra.")
-DEFAULTS = LIVE | VERL
-DEAD = {prefix + name for prefix, names in IGNORED.items() for name in names.split()}
-ALL = [*DEFAULTS, *FIXED, *FIXED_IN_TRAINING, *SAMPLING, *COPIES, *COPIES_IN_TRAINING, *MEMORY, *sorted(DEAD)]
+DEFAULTS = TRANSLATED | VERL
+NO_EFFECT = {prefix + name for prefix, names in IGNORED.items() for name in names.split()}
+ALL = [*DEFAULTS, *FIXED, *FIXED_IN_TRAINING, *SAMPLING, *COPIES, *COPIES_IN_TRAINING, *MEMORY, *sorted(NO_EFFECT)]
 
 
 def short(key: str) -> str:

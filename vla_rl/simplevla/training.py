@@ -1,4 +1,4 @@
-"""The keys of a SimpleVLA-RL line that only training reads, as our own."""
+"""Translates the keys of a SimpleVLA-RL command line that only training reads."""
 
 import math
 from typing import Any
@@ -34,7 +34,7 @@ def translate_training(theirs: Line, prompts: int, notes: list[str]) -> dict[str
 
 
 def _is_verls(theirs: Line) -> bool:
-    """After a `+`, SimpleVLA-RL takes any key and ignores it. One that only switches a thing off tells us nothing."""
+    """After a `+`, SimpleVLA-RL takes any key and ignores it. A key that only turns something off proves nothing."""
     off = {"~actor.use_kl_loss": False, "~actor.optim.lr_warmup_steps": 0}
     return any(key not in off or theirs.peek(key, off[key]) != off[key] for key in keys.VERL_ONLY if theirs.sets(key))
 
@@ -67,7 +67,7 @@ def _training(theirs: Line, prompts: int) -> dict[str, Any]:
         "train.groups": groups,
         "train.epochs": epochs,
         "train.steps": math.ceil(epochs * rounds),  # reached only if no group is ever dropped
-        "train.top_up": max(math.ceil(rounds) - 1, 3),  # theirs goes on for as much as an epoch
+        "train.top_up": max(math.ceil(rounds) - 1, 3),  # theirs resamples for up to an epoch
         "train.minibatch_episodes": theirs["~actor.ppo_mini_batch_size"],
         "train.micro_batch_chunks": theirs["~actor.traj_mini_batch_size"],
         "train.lr": theirs["~actor.optim.lr"],
@@ -123,7 +123,7 @@ def _warmup_steps(theirs: Line, prompts: int) -> int:
         raise InputError(f"{keys.long('~actor.optim.lr_warmup_steps_ratio')}={ratio} should be from 0 to 1.")
     if not ratio:
         return 0
-    # The ratio is of whole sampling rounds, however many of them a step takes.
-    a_round = theirs["data.train_batch_size"] * theirs["data.oversample_factor"]
-    rounds = prompts // int(a_round) if 1 <= a_round <= prompts else 0
+    # The ratio counts whole sampling rounds, however many of them a training step takes.
+    per_round = theirs["data.train_batch_size"] * theirs["data.oversample_factor"]
+    rounds = prompts // int(per_round) if 1 <= per_round <= prompts else 0
     return int(ratio * (rounds * theirs["trainer.total_epochs"]))

@@ -42,7 +42,7 @@ class Translation:
 
 
 def translate(overrides: Mapping[str, str | None], training: bool) -> Translation:
-    """Our own keys may stand among theirs, and win."""
+    """Our own keys may be mixed with theirs, and override them."""
     theirs = Line({key: text for key, text in overrides.items() if keys.is_theirs(key)})
     native = {key: text for key, text in overrides.items() if not keys.is_theirs(key)}
     result = Translation(val_only=training and theirs["trainer.val_only"] and theirs["trainer.val_before_train"])
@@ -135,7 +135,7 @@ def _model(theirs: Line, suite: str, path: str | None) -> dict[str, Any]:
                 "Remove the key, and put the value in the config.json of a copy of the checkpoint."
             )
     implied = {"attention": "causal" if autoregressive else "bidirectional", "stop_token": not autoregressive}
-    # No key of theirs states these, so what is known of the weights comes first.
+    # No key of theirs states these, so the checkpoint's record or preset decides.
     known = _known_of(path or theirs["~model.path"], platform)
     if known.get("kind") == theirs["~model.vla"].replace("-", "_"):
         implied = {key: known.get(key, value) for key, value in implied.items()}
@@ -191,7 +191,7 @@ def _run(theirs: Line, training: bool) -> dict[str, Any]:
 
 
 def _agreed(theirs: Line, first: str, second: str) -> Any:
-    """SimpleVLA-RL takes some facts twice, and never compares them."""
+    """SimpleVLA-RL has two keys for some settings, and never compares them."""
     if theirs[first] and theirs[second] and theirs[first] != theirs[second]:
         raise InputError(f"{keys.long(first)}={theirs[first]} and {keys.long(second)}={theirs[second]} must agree.")
     return theirs[first] or theirs[second]

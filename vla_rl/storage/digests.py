@@ -1,4 +1,4 @@
-"""Short digests of a user's files, so that a setting counts by their content and not by their place."""
+"""Short digests of a user's files, so that a setting counts by their content and not by their path."""
 
 import hashlib
 import itertools
@@ -21,7 +21,7 @@ def digest_of(content: bytes) -> str:
 def digest_path(path: Path) -> str:
     """Of a file, or of the files in a folder. After the first GiB, a file counts by its name and size.
 
-    A path that cannot be read stands for itself.
+    If the path cannot be read, the path itself is returned.
     """
     try:
         if path.is_file():

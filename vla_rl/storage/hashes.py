@@ -33,7 +33,7 @@ class SavedHashes:
         self.files = {folder / name: found for name, found in listed.items() if not name.startswith(f"{RESUME}/")}
 
     def check_config_files(self, whole: bool = True) -> None:
-        """Weights only have to be there. A folder that is not `whole` is a download, which is completed later."""
+        """Weight files only have to exist. If not `whole`, the folder is a download that will be completed later."""
         # Without its record, a checkpoint counts as one that other code saved, and its settings are asked for.
         optional = () if (self._folder / RECORD).exists() else (RECORD, PLATFORM)
         for file in self.files:
@@ -66,12 +66,12 @@ class SavedHashes:
 def hash_weights(files: Iterable[Path], saved: Collection[SavedHashes]) -> str:
     """The hash of the concatenated files. The same read checks each file that has a saved hash."""
     total = hashlib.sha256()
-    with ThreadPoolExecutor(1) as second_core:
+    with ThreadPoolExecutor(1) as other_thread:
         for file in files:
             owners, own = [hashes for hashes in saved if file in hashes.files], hashlib.sha256()
             with file.open("rb") as stream:
                 while block := stream.read(_BLOCK_BYTES):
-                    added = second_core.submit(total.update, block)
+                    added = other_thread.submit(total.update, block)
                     if owners:
                         own.update(block)
                     added.result()

@@ -1,4 +1,4 @@
-"""resume/manifest.json: a checkpoint's files with their hashes, and where the run stood."""
+"""resume/manifest.json: a checkpoint's files with their hashes, and the run's progress."""
 
 import contextlib
 import json
@@ -19,6 +19,8 @@ HASHES = "vla_rl.sha256"  # in sha256sum's format. It stays when resume/ is prun
 
 
 class Seal(BaseModel):
+    """A saved file's size and hash."""
+
     bytes: int
     sha256: str
 
@@ -41,7 +43,7 @@ class Manifest(BaseModel):
 
 
 def seal_file(file: Path) -> Seal:
-    """Puts the file on the disk for good, and gives it the permissions that its folder got from the umask."""
+    """Flushes the file to the disk and hashes it. It gets the permissions that its folder got from the umask."""
     with contextlib.suppress(OSError):  # some mounts have no permissions
         file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone
     sync(file)
@@ -94,5 +96,5 @@ def verify(checkpoint: Path, manifest: Manifest) -> None:
 def _damaged(checkpoint: Path, problem: str) -> InputError:
     return InputError(
         f"Cannot resume from {checkpoint}: {problem}. If the run was copied here, copy it again. Otherwise start a "
-        "new output_dir, with model.path naming a checkpoint whose weights are whole."
+        "new output_dir, with model.path naming a checkpoint whose weights are intact."
     )

@@ -14,7 +14,7 @@ from vla_rl.storage.record import RECORD
 
 
 class Hold:
-    """Lasts until `release`, or until nothing refers to it."""
+    """A shared lock. It lasts until `release`, or until nothing refers to it."""
 
     def __init__(self, descriptor: int) -> None:
         self.release = weakref.finalize(self, os.close, descriptor)
@@ -44,7 +44,7 @@ def hold(folder: Path) -> Hold | None:
 
 
 def delete_unless_held(folder: Path, trash: Path) -> None:
-    """Renames it to `trash` first, so that no half of it is ever seen. A run's own hold does not count."""
+    """Renames it to `trash` first, so that no reader sees it half deleted. A run's own hold does not count."""
     if own := _holds.get(folder.resolve()):
         own.release()
     with contextlib.ExitStack() as stack:
