@@ -20,7 +20,10 @@ Generators = Sequence[np.random.Generator]  # one for each observation
 
 
 class Decision(NamedTuple):
-    """The chunk of actions that a policy chose for one observation."""
+    """The chunk of actions that a policy chose for one observation.
+
+    A rollout executes its first `checkpoint.executed_actions` actions, so both arrays may end after those.
+    """
 
     actions: np.ndarray  # [chunk_length, action_size], unnormalised
     record: Any  # what `evaluate` needs; only the policy reads it
@@ -91,8 +94,6 @@ class Policy(ABC):
             (folder / name).write_bytes(content)
         self.checkpoint.write_record(folder)
 
-    save_small_files = save_config_files
-
     def blank_observation(self, instruction: str = "") -> Observation:
         size = self.platform.image_size
         images = np.zeros((len(self.cameras), size, size, 3), np.uint8)
@@ -136,11 +137,6 @@ class Policy(ABC):
         if (normalizer := self.checkpoint.proprio_normalizer) is None:
             raise InputError("The policy reads the robot's state, but has no statistics for it. Set model.use_proprio.")
         return normalizer.normalize(proprio)
-
-    def place(self, device: str | torch.device, precision: str) -> None:
-        from vla_rl.checkpoints.placing import place
-
-        place(self, device, precision)
 
     def predict(
         self,

@@ -29,7 +29,7 @@ ENVS, GROUPS_PER_RANK, MINIBATCH_PER_RANK = (
     16,
     8,
     16,
-)  # the 8x80gb recipe with 16 cores per GPU, for any ranks
+)  # as in 8x80gb, with 16 cores per GPU
 TASKS, HORIZON = 10, 65  # chunks
 
 
@@ -51,13 +51,13 @@ class FakeBatch:
 
     def __iter__(self) -> Iterator:
         self._rank.now = max(self._rank.now, self._due)
-        return iter([SimpleNamespace(actions=None, record=None, logprobs=None, value=None)] * self._count)
+        return iter([SimpleNamespace(actions=(), record=None, logprobs=None, value=None)] * self._count)
 
 
 class FakeRank:
     """The clock, the pool and the policy of one rollout loop."""
 
-    version = 0
+    version, checkpoint = 0, SimpleNamespace(executed_actions=8)
 
     def __init__(self, envs: int, overlaps: bool) -> None:
         self.now = self.inferring = self._gpu_is_free = 0.0

@@ -4,8 +4,12 @@ import itertools
 import random
 from types import SimpleNamespace
 
-from helpers import SHIPPED
+import numpy as np
+import pytest
+
+from helpers import PLUGINS, SHIPPED
 from vla_rl import load_policy
+from vla_rl.config import plugins
 from vla_rl.config.recipe import dotted, load_config
 from vla_rl.driver.evaluate import _specs
 from vla_rl.driver.scheduler import Scheduler
@@ -14,6 +18,7 @@ from vla_rl.episode import EpisodeSpec, Reaction
 from vla_rl.learner.rollout.loop import RolloutLoop
 from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.plan import resolve_for
+from vla_rl.sampling import Sampling
 from vla_rl.suite import open_suite
 from vla_rl.utils.failures import Failure
 
@@ -151,3 +156,28 @@ def test_the_model_sees_only_episodes_that_are_still_running():
     outcomes, rows, chunk_length = evaluate("eval.trials=5")
     chunks = [-(-outcome.steps // chunk_length) for outcome in outcomes]
     assert rows == sum(chunks) and min(chunks) < max(chunks)
+
+
+def test_a_policy_may_execute_fewer_actions_than_it_predicts_and_chunks_keep_its_value_and_version(monkeypatch):
+    config, checkpoint = tabletop(["model.num_images=1", "env.max_steps=8"]), load_policy(SHIPPED).checkpoint
+    monkeypatch.setattr(type(checkpoint), "executed_actions", 3)
+    linear_policy, network = (plugins.from_file(f"{PLUGINS}/linear_policy.py:{n}") for n in ("LinearPolicy", "network"))
+    policy = linear_policy(network(), checkpoint)
+    policy.version = 7
+    loop = RolloutLoop(policy, UnevenPool(config, checkpoint.platform, 1), config)
+    loop.advance([EpisodeSpec(0, "train", 0, 0, sample_seed=(0,))])
+    while loop.is_busy:
+        loop.advance([])
+
+    chunks = loop.trajectories[0].chunks
+    assert [(chunk.steps, chunk.policy_version) for chunk in chunks] == [(3, 7), (3, 7), (2, 7)]
+    means = policy.predict_batch([policy.blank_observation()._replace(proprio=chunk.record[0]) for chunk in chunks])
+    assert np.shape(means) == (3, 4, 4)
+    assert [chunk.value for chunk in chunks] == pytest.approx(np.sum(means, (1, 2)), abs=1e-4)
+
+
+def test_a_greedy_episodes_generator_follows_from_its_scene_alone():
+    scenes = list(itertools.product(["validation", "held_out"], range(3), range(3)))
+    first, again = ([EpisodeSpec(number, *scene).generator().random() for scene in scenes] for number in (0, 5))
+    assert first == again and len(set(first)) == len(scenes)
+    assert EpisodeSpec(0, *scenes[0]).sampling(Sampling(temperature=2)) == Sampling(greedy=True)

@@ -80,8 +80,8 @@ class Update:
         self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
         self._custom_loss = Custom.of(config.algorithm, "loss")
         if self._custom_loss:
-            platform = first.platform
-            losses.try_custom_loss(self._custom_loss, config.algorithm, platform.chunk_length, platform.action_size)
+            shape = (first.executed_actions, first.platform.action_size)
+            losses.try_custom_loss(self._custom_loss, config.algorithm, *shape)
         self._reference = Reference(sharded, first, config.seed) if config.algorithm.kl_coef else None
 
     def __call__(self, minibatches: Sequence[Minibatch], steps_done: int = 0) -> dict[str, float]:

@@ -52,6 +52,7 @@ class RolloutLoop:
     def __init__(self, policy: Policy | None, pool: EnvPool, config: ResolvedConfig) -> None:
         self._policy, self._pool, self._config = policy, pool, config
         self._sampling = Sampling(False, config.rollout.temperature, config.rollout.noise_correlation)
+        self._executed = policy.checkpoint.executed_actions if policy else None  # of each chunk
         self._queues: dict[int, deque[EpisodeSpec]] = defaultdict(deque)  # by task
         self._running: dict[int, _Episode] = {}  # by slot
         self._computing: deque[_Batch] = deque()  # on the GPU: one that runs, and at most one that is queued
@@ -213,7 +214,7 @@ class RolloutLoop:
         for actor, slots in idle.items():
             episodes = {slot: self._running[slot] for slot in slots if slot in self._running}
             commands: dict[int, Command] = {
-                slot: started[slot] if episode.decision is None else episode.decision.actions
+                slot: started[slot] if episode.decision is None else episode.decision.actions[: self._executed]
                 for slot, episode in episodes.items()
             }
             if commands:
