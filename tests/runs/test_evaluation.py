@@ -102,7 +102,7 @@ def test_simulator_faults_are_retried_and_an_incomplete_evaluation_resumes(tmp_p
     command, expected = ["eval", "--val-only", "tabletop", *settings], plain_loop("validation", 2)
     error = vla_rl(*command, env={"FAULTS": faults}, code=1).stderr.partition("vla-rl: error:")[2]
 
-    assert "1 of 8 episodes could not be played" in error and error.strip().startswith(
+    assert "1 of 8 episodes could not be completed" in error and error.strip().startswith(
         (out / "failure.txt").read_text()
     )
     assert "task 3 (pick_yellow), validation trial 1, raised ZeroDivisionError: a bug in the simulator" in error
@@ -120,7 +120,7 @@ def test_simulator_faults_are_retried_and_an_incomplete_evaluation_resumes(tmp_p
     (faults / "validation-3-1").unlink()
     for task in range(3):  # these episodes have finished, and must not be run again
         (faults / f"validation-{task}-0").write_text("always raises")
-    assert "7 of the 8 episodes have been played before" in in_process(*command, env={"FAULTS": faults}).stdout
+    assert "7 of the 8 episodes have already been run" in in_process(*command, env={"FAULTS": faults}).stdout
     assert read_results(out)["episodes"] == expected and len(read_metrics(out)) == 1
     assert not {"failure.txt", "results.incomplete.json", ".episodes.jsonl"} & {file.name for file in out.iterdir()}
     assert "has already finished" in in_process(*command).stdout

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from helpers import hostile, python
-from vla_rl.runtime.postmortem import excerpt
+from vla_rl.utils.logs import excerpt
 
 ORPHAN = """
 import os, signal, sys, time, psutil

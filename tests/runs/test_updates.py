@@ -45,7 +45,7 @@ def test_before_any_weight_has_changed_that_step_is_saved_after_the_signal(tmp_p
     stop_in_the_second_update([*JOB, "train.micro_batch_chunks=1", "in_process=true"], tmp_path, weights_changed=False)
 
 
-@pytest.mark.parametrize(("stage", "message", "restarts"), [(1, "went on with", 0), (3, "which a restart takes", 1)])
+@pytest.mark.parametrize(("stage", "message", "restarts"), [(1, "went on with", 0), (3, "which the restart uses", 1)])
 def test_running_out_of_memory_halves_the_micro_batch(tmp_path, stage, message, restarts):
     """Also checks the default number of checkpoints, with a disk budget for one, which must hold after a restart."""
     settings = [f"memory.zero_stage={stage}", "train.micro_batch_chunks=8", "train.save_every=1"]
