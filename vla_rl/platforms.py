@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 class Observation(NamedTuple):
     """One input to a policy."""
 
-    images: np.ndarray  # uint8 [cameras, size, size, 3], after the checkpoint's preprocessing
+    images: np.ndarray  # uint8 [cameras, height, width, 3], after the checkpoint's preprocessing
     proprio: np.ndarray | None  # in the simulator's units
     instruction: str
 

@@ -1,5 +1,6 @@
 """From a camera frame to the image that a policy reads. It runs in env actors and loaders, so it imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -20,6 +21,10 @@ class Preprocessor:
         for step in self.steps:
             frame = images.STEPS[step](frame, self.size)
         return self.resize(frame)
+
+    def stack(self, frames: Sequence[np.ndarray]) -> np.ndarray:
+        """The images of one observation, for acting. A policy that resizes on its device may keep the frames' size."""
+        return np.stack([self(frame) for frame in frames])
 
     def resize(self, image: np.ndarray) -> np.ndarray:
         """The last transform. By default it stretches the image to a square."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -39,10 +40,11 @@ def installed(tmp_path, monkeypatch):
     (metadata := tmp_path / "site" / "small-1.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: small\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[vla_rl.policies]\nsmall = small_kind:Small\n")
-    monkeypatch.syspath_prepend(PLUGINS)
+    shutil.copy(PLUGINS / "small_kind.py", metadata.parent)
     monkeypatch.syspath_prepend(metadata.parent)
     yield
     plugins.load.cache_clear()
+    sys.modules.pop("small_kind", None)
 
 
 def test_it_starts_without_a_folder_and_saves_its_keys_and_the_experts_statistics(trained, step):

@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from helpers import SHIPPED, python, run
 from vla_rl import InputError, load_policy
 from vla_rl.checkpoint import MERGED_LORA
+from vla_rl.checkpoints import shards
 from vla_rl.checkpoints.opening import open_checkpoint, reopen_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
-from vla_rl.models.openvla_oft import publishing
 from vla_rl.platforms import Observation
 from vla_rl.storage.manifest import HASHES, Manifest, seal_file, write_manifest
 from vla_rl.storage.readers import delete_unless_held
@@ -158,7 +158,7 @@ def test_sigterm_in_an_export_leaves_nothing_behind(tmp_path, monkeypatch):
         save_file(*arguments)
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(publishing, "save_file", save_and_be_stopped)
+    monkeypatch.setattr(shards, "save_file", save_and_be_stopped)
     assert main(["export", str(SHIPPED), str(tmp_path / "out")]) == 143
     assert not list(tmp_path.iterdir())
 
