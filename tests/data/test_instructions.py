@@ -1,4 +1,4 @@
-"""Each episode is learnt under its own instruction, and one that has none is left out and counted."""
+"""Each episode is trained on with its own instruction, and one that has none is left out and counted."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def libero_file(folder, name, recorded, **attributes):
 
 
 @pytest.mark.parametrize(
-    ("name", "recorded", "keys", "learnt"),
+    ("name", "recorded", "keys", "expected"),
     [
         ("SPOT_3_4", "put the milk in the basket", {}, "put the milk in the basket"),
         ("SPOT_3_4", "put the milk in the basket", {"name_is_instruction": True}, "SPOT 3 4"),
@@ -46,9 +46,9 @@ def libero_file(folder, name, recorded, **attributes):
         ("SPOT_3_4", None, {"instruction": "wipe the stove"}, "wipe the stove"),
     ],
 )
-def test_a_libero_file_gives_the_instruction_of_its_task(tmp_path, name, recorded, keys, learnt):
+def test_a_libero_file_gives_the_instruction_of_its_task(tmp_path, name, recorded, keys, expected):
     episode = read(libero_file(tmp_path, name, recorded), **keys)[0]
-    assert episode.instructions == [learnt] and bool(len(episode.actions)) == bool(learnt)
+    assert episode.instructions == [expected] and bool(len(episode.actions)) == bool(expected)
 
 
 def test_libero_demonstrations_are_prompted_as_their_evaluation_is(tmp_path, libero):

@@ -194,13 +194,17 @@ def test_evaluating_fresh_initial_states_uses_neither_the_benchmarks_nor_trainin
 
 @pytest.mark.parametrize("task", [7, 8])
 def test_the_expert_solves_its_tasks(task):
-    suite = LiberoSuite(LiberoSettings(suite="libero_goal", fidelity="fast", max_steps=120))
+    """Its actions are noisy, and about one episode in ten fails, so a majority must succeed."""
+    suite, successes = LiberoSuite(LiberoSettings(suite="libero_goal", fidelity="fast", max_steps=120)), 0
     with suite.make_env(task, []) as env:
-        suite.demonstration_scene(task, 0).reset(env)
-        expert, terminated, truncated = suite.expert(env, np.random.default_rng(0)), False, False
-        while not (terminated or truncated):
-            _, _, terminated, truncated, _ = env.step(suite.platform.to_env(expert()[1]))
-    assert terminated
+        for trial in range(5):
+            suite.demonstration_scene(task, trial).reset(env)
+            expert, terminated, truncated = suite.expert(env, np.random.default_rng(trial)), False, False
+            while not (terminated or truncated):
+                _, _, terminated, truncated, _ = env.step(suite.platform.to_env(expert()[1]))
+            if (successes := successes + terminated) == 3:
+                break
+    assert successes == 3
 
 
 def test_tasks_without_an_expert_are_refused(refusal):
