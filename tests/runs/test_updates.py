@@ -62,8 +62,7 @@ def test_a_job_with_several_threads_uses_its_compiled_blocks_and_so_does_the_nex
     """A graph is valid for one thread count, which an eager rank changes. The second job reads torch's cache."""
     job = [*JOB, "deterministic=false", "ranks=1", "compile=true", "train.micro_batch_chunks=32"]
     for steps in (1, 2):
-        done = vla_rl(*job, f"train.steps={steps}", f"in_process={steps == 2}", f"output_dir={tmp_path}")
-        assert "compile=true" in done.stdout
+        assert "compile=true" in vla_rl(*job, f"train.steps={steps}", f"output_dir={tmp_path}").stdout
     assert [row["update/eager_calls"] for row in read_metrics(tmp_path)] == [0, 0]
 
 
