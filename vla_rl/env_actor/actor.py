@@ -81,7 +81,7 @@ class _Slot:
         reply = self._reset(command) if isinstance(command, EpisodeSpec) else self._execute(command, command)
         if reply.skipped or self._spec.by_expert or (reply.done and not self._spec.is_learnt_from):
             return reply
-        images = np.stack([self._preprocessor(self._latest["images"][camera]) for camera in self._cameras])
+        images = self._preprocessor.stack([self._latest["images"][camera] for camera in self._cameras])
         proprio = None if self._latest.get("proprio") is None else np.array(self._latest["proprio"])
         return reply._replace(observation=Observation(images, proprio, self._instruction))
 
