@@ -56,7 +56,7 @@ class PeakMemory(contextlib.AbstractContextManager["PeakMemory"]):
 
 
 def _used_on_gpu() -> int:
-    return sum(card.used for card in read_cards(1))
+    return sum(gpu.used for gpu in read_cards(1))
 
 
 def _used_by_descendants() -> int:

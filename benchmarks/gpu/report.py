@@ -77,9 +77,7 @@ def _hardware() -> dict[str, Any]:
     cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     drivers = _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     return {
-        "gpus": [
-            {"name": card.name, "free_gib": card.free / GIB, "used_gib": card.used / GIB} for card in read_cards()
-        ],
+        "gpus": [{"name": gpu.name, "free_gib": gpu.free / GIB, "used_gib": gpu.used / GIB} for gpu in read_cards()],
         "driver": drivers and drivers.splitlines()[0],
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": Machine.read().cores.amount,

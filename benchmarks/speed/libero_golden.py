@@ -46,7 +46,7 @@ class GoldenEnv(gymnasium.Env):
     """The product's env. It ends with the recording."""
 
     def __init__(self, task: int, checksum_file: Path) -> None:
-        self._task, self._golden, self._notes, self._envs = task, goldens()[task], checksum_file, {}
+        self._task, self._golden, self._checksum_file, self._envs = task, goldens()[task], checksum_file, {}
 
     def reset(self, *, seed=None, options=None):
         from vla_rl.envs.libero.env import LiberoEnv
@@ -71,7 +71,7 @@ class GoldenEnv(gymnasium.Env):
 
     def _checksummed(self, seen: dict[str, Any]) -> dict[str, Any]:
         frame = seen["images"]["agentview"] if self._rendered else STILL
-        return checksummed(self._notes, self._task, self._steps, self.data.qpos, frame)
+        return checksummed(self._checksum_file, self._task, self._steps, self.data.qpos, frame)
 
 
 class GoldenSettings(LiberoSettings):

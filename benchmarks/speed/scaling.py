@@ -34,7 +34,7 @@ TASKS, HORIZON = 10, 65  # chunks
 
 
 def simulated_outcome(spec: EpisodeSpec) -> tuple[int, bool]:
-    """An episode's chunks and success. Scenes differ in their success rate, so that a third of the groups is dropped."""
+    """An episode's chunks and success. Scenes differ in their success rate, so a third of the groups is dropped."""
     chance = np.random.default_rng([spec.task, spec.trial]).beta(1, 0.6)
     luck, length = np.random.default_rng(spec.sample_seed).random(2)
     return (int(15 + 2 * spec.task + 10 * length), True) if luck < chance else (HORIZON, False)

@@ -47,7 +47,7 @@ class Stall(BaseModel):
         recorded = {f"model.{key}": value for key, value in model if key in model.recorded_keys() and value is not None}
         return (
             f"No episode succeeded in {steps}, so there is nothing to learn from. Likely causes:\n"
-            f"  - {model.path} was not fine-tuned on this suite, or its token head was never trained.\n"
+            f"  - {model.path} was not fine-tuned on this suite, or its action head was never trained.\n"
             f"  - It was trained with other settings than {spell_settings(recorded)}.\n"
             f"  - env.max_steps={config.env.max_steps} is too short for the task.\n"
             f"  - rollout.temperature={config.rollout.temperature} or train.lr={config.train.lr} is too high.\n"
