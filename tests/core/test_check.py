@@ -24,7 +24,7 @@ def test_list(capsys):
     assert len(capsys.readouterr().out.splitlines()) == 5
 
 
-def test_a_sound_suite_passes():
+def test_a_correct_suite_passes():
     shown = vla_rl("check", "tabletop", "model.path=lab/elsewhere").stdout
     assert "pick_blue: step_chunk" in shown and "pick_blue: expert" in shown and "FAILED" not in shown
 
@@ -32,9 +32,9 @@ def test_a_sound_suite_passes():
 @pytest.mark.parametrize(
     ("quirk", "message"),
     [
-        ("unseeded", "The same seed gave another start"),
+        ("unseeded", "The same seed gave another initial state"),
         ("one_scene", "Two trials start alike"),
-        ("noisy", "The same start and actions gave another episode"),
+        ("noisy", "The same seed and actions gave another episode"),
         ("always_succeeds", "random actions count as a success"),
         ("float_images", "It must be uint8"),
         ("old_gym", "step must return (observation, reward, terminated, truncated, info)"),
@@ -42,7 +42,7 @@ def test_a_sound_suite_passes():
         ("dies", "died of signal 9"),
     ],
 )
-def test_each_breach_is_named(quirk, message):
+def test_each_violation_is_named(quirk, message):
     done = vla_rl("check", QUIRKY, f"env.quirk={quirk}", "eval.tasks=2", code=1)
     assert message in done.stdout + done.stderr
 

@@ -1,9 +1,9 @@
-"""Try a suite against the contract, and say what is wrong. It checks eval.tasks, or else the first three tasks."""
+"""Test a suite (on eval.tasks, or else its first three tasks) or a policy against its contract."""
 
 import multiprocessing
 import os
 import textwrap
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from typing import Any
 from unittest import mock
 
@@ -22,9 +22,15 @@ from vla_rl.utils.lifetime import die_with_parent
 _TASKS_BY_DEFAULT = 3
 
 
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--policy", action="store_true", help="test the model of model.kind or model.path instead")
+
+
 def run(arguments: Namespace) -> None:
     config = config_for_sft(read_config(arguments))
     suite = open_suite(config.env)
+    if arguments.policy:
+        return _check_policy(config, suite)
     if isinstance(suite, RealRobot) and config.demos.path:
         if not _check_files(config, suite):
             raise RunError("The checks marked FAILED did not pass. docs/sft.md has what fine-tuning needs.")
@@ -35,7 +41,7 @@ def run(arguments: Namespace) -> None:
     check_graphics(suite, "cpu")
 
     fits = _check_files(config, suite)
-    # In a process like an env actor, which a simulator can crash without taking the report along.
+    # In a subprocess, as in an env actor, so that we can still report a crash of the simulator.
     child = multiprocessing.get_context("spawn").Process(target=_check_tasks, args=(settings, tasks))
     with mock.patch.dict(os.environ, suite.actor_environment() | {GPU_UUID_VARIABLE: "", "PYTHONFAULTHANDLER": "1"}):
         child.start()
@@ -47,9 +53,23 @@ def run(arguments: Namespace) -> None:
     print(f"All checks passed, on {len(tasks)} of {len(suite.tasks)} tasks.")
 
 
+def _check_policy(config: Config, suite: Suite) -> None:
+    checkpoint = open_policy_before_sft(config, suite)
+    checkpoint.fetch_weights()
+    print(checkpoint.describe(), flush=True)
+    from vla_rl.doctor.policy_contract import PolicyCheck
+
+    # An adapter adds only the core's own code to its base.
+    if not all([_report("policy", *check) for check in PolicyCheck(checkpoint.base).run()]):  # noqa: C419
+        raise RunError("The policy failed the checks marked FAILED. docs/new-policy.md has the contract.")
+    print("All checks passed.")
+
+
 def _check_files(config: Config, suite: Suite) -> bool:
     """The checkpoint and the demonstrations, if they are named."""
     fits = True
+    if config.model.kind:
+        print(f"{'--':<7}policy: add --policy to test the model itself", flush=True)
     if config.model.path:
         try:
             _report("checkpoint", f"{open_policy_before_sft(config, suite, download=False).settings.path} fits", None)
@@ -61,7 +81,7 @@ def _check_files(config: Config, suite: Suite) -> bool:
         try:
             _report("demonstrations", check_demonstrations(dotted(config)).detail.partition("\n")[0], None)
         except InputError as error:
-            fits = _report("demonstrations", "can be learnt from", str(error))
+            fits = _report("demonstrations", "are usable for fine-tuning", str(error))
     return fits
 
 
