@@ -11,7 +11,7 @@ def test_from_demonstrations_to_a_served_policy(tmp_path):
     need(importlib.util.find_spec("openpi_client"), "openpi-client is not installed; tests/run.sh installs it")
     out = tmp_path / "a chain"
     settings = ["collect.episodes=40", "sft.from_scratch=false", "sft.lr=3e-4", "sft.steps=12", "sft.batch_chunks=16"]
-    settings += ["sft.eval_every=6", "train.steps=1", "train.groups=3", "eval.trials=3", "rollout.envs_per_rank=16"]
+    settings += ["sft.eval_every=6", "train.steps=1", "train.groups=3", "eval.trials=5", "rollout.envs_per_rank=16"]
     shown = example("chain.sh", out, *settings, "in_process=true").stdout
 
     assert read_metrics(out / "demos")[0]["collect/successes"] == 40 and not list(out.glob("*/.tapes"))
@@ -21,7 +21,7 @@ def test_from_demonstrations_to_a_served_policy(tmp_path):
     statistics = json.loads((out / "policy/dataset_statistics.json").read_text())
     assert statistics == json.loads((SHIPPED / "dataset_statistics.json").read_text())  # it kept its action scale
     assert read_results(out / "rl")["trained_from"]["sha256"] == read_results(out / "sft")["checkpoint"]["sha256"]
-    assert "12 of 12 episodes equal those in" in shown and 0 < read_results(out / "score")["successes"] < 12
+    assert "20 of 20 episodes equal those in" in shown and 0 < read_results(out / "score")["successes"] < 20
     assert all((out / name / "report.html").is_file() for name in ("sft", "rl", "score"))
 
 
