@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError, RunError, Stopped
-from vla_rl.preflight.plan import Plan
 from vla_rl.reports.report import write_report
 from vla_rl.runs.claim import Claim
 from vla_rl.runs.folder import PAGE, RECORD, REPORT, RunFolder
@@ -21,8 +20,8 @@ from vla_rl.utils.logs import excerpt
 
 
 class Ending:
-    def __init__(self, plan: Plan, claim: Claim, stop: StopRequest) -> None:
-        self._plan, self._claim, self._folder, self._stop = plan, claim, claim.folder, stop
+    def __init__(self, claim: Claim, stop: StopRequest, has_page: bool) -> None:
+        self._claim, self._folder, self._stop, self._has_page = claim, claim.folder, stop, has_page
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
@@ -39,8 +38,6 @@ class Ending:
             raise Stopped(f"Stopped by {stop.signal.name}{late}. {_what_is_kept(folder)}", stop.signal) from None
         except Exception as raised:
             folder.follow_move()
-            if self._plan.config.in_process and not isinstance(raised, RunError):
-                print(without_secrets(_user_traceback(raised)), end="", file=sys.stderr)
             error = raised if isinstance(raised, InputError | RunError) else ProcessFailed(_driver_failure(raised))
             text = without_secrets(f"{error}\n{_what_is_kept(folder)}".rstrip())
             if folder.path.exists() and not claim.undo(only_if_finished=not isinstance(error, InputError)):
@@ -56,15 +53,20 @@ class Ending:
         page, record = self._folder.path / PAGE, self._folder.path / RECORD
         if only_if_outdated and page.is_file() and page.stat().st_mtime >= record.stat().st_mtime:
             return
-        if self._plan.kind.scores and self._folder.metrics.rows and not self._stop.forced:
+        if self._has_page and self._folder.metrics.rows and not self._stop.forced:
             with never_fatal("Writing report.html"):
                 write_report([self._folder.path], page)
 
 
-def _user_traceback(error: BaseException) -> str:
-    """Also of an exception that we turned into an InputError, as we do with that of a custom loss."""
-    original = error.__context__ if isinstance(error, InputError) else error
-    return "".join(traceback.format_exception(original)) if original else ""
+@contextlib.contextmanager
+def showing_tracebacks(enabled: bool) -> Iterator[None]:
+    """For `in_process=true`. Of our own errors it shows the cause, such as an exception in a custom loss."""
+    try:
+        yield
+    except Exception as error:
+        if enabled and (original := error.__cause__ if isinstance(error, InputError | RunError) else error):
+            print(without_secrets("".join(traceback.format_exception(original))), end="", file=sys.stderr)
+        raise
 
 
 def _driver_failure(error: Exception) -> Failure:

@@ -5,7 +5,7 @@ import functools
 from dataclasses import replace
 
 from vla_rl.config.schema import Config
-from vla_rl.driver.ending import Ending
+from vla_rl.driver.ending import Ending, showing_tracebacks
 from vla_rl.driver.job import Job
 from vla_rl.driver.ranks import Ranks
 from vla_rl.errors import MachineError, RunError
@@ -29,16 +29,18 @@ def run_job(config: Config, job_type: type[Job]) -> RunFolder:
     with stop.listening(), contextlib.ExitStack() as stack:
         address = config.ray.address
         cluster, hardware = stack.enter_context(joined_ray(address)) if address else (None, Hardware.of_this_machine())
-        plan, wanted = plan_run(config, kind, hardware, f"{kind.name} {job_type.flags}".strip())
+        with showing_tracebacks(config.in_process):
+            plan, wanted = plan_run(config, kind, hardware, f"{kind.name} {job_type.flags}".strip())
 
         claim = stack.enter_context(claim_folder(plan.config, wanted))
-        folder, ending = claim.folder, Ending(plan, claim, stop)
+        folder, ending = claim.folder, Ending(claim, stop, has_page=kind.scores)
         plan = replace(plan, config=plan.config.model_copy(update={"output_dir": folder.path}))
         if claim.record.finished:
             console.say(f"The run in {folder.path} has already finished. For a new one, choose another output_dir.")
             ending.write_page(only_if_outdated=True)
             return folder
         stack.enter_context(ending.reporting())
+        stack.enter_context(showing_tracebacks(config.in_process))
 
         console.say(_describe(plan, claim))
         versions, warnings = find_versions_and_warnings(plan)
