@@ -31,7 +31,6 @@ _FSDP_FIX = "Use weights only inside self.module(...) and the forward of their o
 class PolicyCheck:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._platform = checkpoint, checkpoint.platform
-        self._chunk = (self._platform.chunk_length, self._platform.action_size)
         self._sampling = Sampling(temperature=0.7, noise_correlation=0.5 * checkpoint.correlates_noise)
 
     def run(self) -> Iterator[tuple[str, str | None]]:
@@ -68,6 +67,8 @@ class PolicyCheck:
         return list(policy.decide(self._observations, _rngs(_SEEDS), self._sampling))
 
     def _acts(self) -> None:
+        chunk = (self._platform.chunk_length, self._platform.action_size)
+        executed = (self._checkpoint.executed_actions, self._platform.action_size)
         self._decisions = self._sample(self._policy)
         for decisions in (self._decisions, self._policy.decide(self._observations, _rngs(_SEEDS), GREEDY)):
             require(len(decisions) == len(_SEEDS), "act must return one Decision for each observation.")
@@ -76,9 +77,9 @@ class PolicyCheck:
                     isinstance(actions, np.ndarray) and isinstance(logprobs, np.ndarray),
                     "A Decision's actions and logprobs must be NumPy arrays. Call .cpu().numpy() on tensors.",
                 )
-                require(actions.shape == self._chunk, f"actions are {actions.shape}. Reshape them to {self._chunk}.")
+                require(actions.shape in (chunk, executed), f"actions are {actions.shape}. Reshape them to {chunk}.")
                 require(
-                    logprobs.shape[:1] == self._chunk[:1],
+                    logprobs.shape[:1] in (chunk[:1], executed[:1]),
                     f"logprobs are {logprobs.shape}. They must be [chunk_length, ...]: do not sum over the chunk.",
                 )
                 require(
@@ -123,7 +124,8 @@ class PolicyCheck:
     def _gradients(self) -> None:
         policy, records = self._policy, [decision.record for decision in self._decisions]
         weights = {name: weight for name, weight in policy.module.named_parameters() if weight.requires_grad}
-        targets = np.stack([decision.actions for decision in self._decisions])
+        shape = (len(_SEEDS), self._platform.chunk_length, self._platform.action_size)
+        targets = policy.unnormalize(np.random.default_rng(0).uniform(-1, 1, shape))
         losses = policy.imitation_loss(self._observations, targets, _rngs(_SEEDS), 0.0)
         require(losses.shape == (len(_SEEDS),), f"imitation_loss gave {tuple(losses.shape)}. It must be [batch].")
         logprobs, _, values = policy.evaluate(records, self._sampling)

@@ -117,7 +117,10 @@ class Protocols:
 
         whole = self._policy.checkpoint.preprocessor
         remaining, sized = whole.without(*done), (whole.size, whole.size, 3)
-        images = [(remaining if frame.shape == sized else whole)(frame) for frame in frames]
+        chosen = [remaining if frame.shape == sized else whole for frame in frames]
+        if chosen.count(chosen[0]) == len(chosen):
+            return Observation(chosen[0].stack(frames), state, instruction)
+        images = [preprocess(frame) for preprocess, frame in zip(chosen, frames, strict=True)]
         return Observation(np.stack(images), state, instruction)
 
     def _check_unnorm_key(self, wanted: Any) -> None:
