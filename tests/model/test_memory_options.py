@@ -265,5 +265,5 @@ def test_an_adapter_needs_a_permanent_base_and_kl_needs_a_new_adapter(adapter, t
     temporary = shutil.copytree(SHIPPED, tmp_path / "temporary")
     (temporary / "resume").mkdir()
     write_manifest(temporary, Manifest(step=1, scheduled=False, progress={}, files={}))
-    assert "goes when its run continues" in refusal("train", "tabletop", f"model.path={temporary}", "model.lora_rank=4")
+    assert "is a temporary checkpoint" in refusal("train", "tabletop", f"model.path={temporary}", "model.lora_rank=4")
     assert "without its adapter" in refusal("train", "tabletop", f"model.path={adapter}", "algorithm.kl_coef=0.1")
