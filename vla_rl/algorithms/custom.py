@@ -81,7 +81,7 @@ class Custom:
         except Exception as error:
             if "OutOfMemory" in type(error).__name__:  # the update handles this by halving its micro-batch
                 raise
-            raise self.error(f"raised {self._locate(error)}.") from None
+            raise self.error(f"raised {self._locate(error)}.") from error
 
     def _read_signature(self) -> list[str]:
         offered = ARGUMENTS[self._role]
