@@ -84,7 +84,13 @@ def load_policy(
     from vla_rl.checkpoints.opening import open_checkpoint
     from vla_rl.checkpoints.placing import place
 
-    named = {"path": path, "platform": platform, "unnorm_key": unnorm_key, "num_images": num_images, "kind": kind}
+    named = {
+        "path": os.fspath(path),
+        "platform": platform,
+        "unnorm_key": unnorm_key,
+        "num_images": num_images,
+        "kind": kind,
+    }
     given = settings | named | {"attention": attention}
     values = {f"model.{key}": os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items()}
     try:

@@ -38,6 +38,7 @@ class GaussianRecord(NamedTuple):
 
 
 class VLAPolicy(Policy):
+    checkpoint: OFTCheckpoint
     module: VisionLanguageModel
     has_train_mode = False  # it has no dropout or batch norm, and a change of mode would miss its compiled graphs
 

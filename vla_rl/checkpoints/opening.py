@@ -10,27 +10,29 @@ from vla_rl.checkpoints.locating import locate
 from vla_rl.checkpoints.resolving import find_kind, resolve
 from vla_rl.config.model import ModelSettings, kind_class, settings_of_kind
 from vla_rl.errors import InputError
+from vla_rl.normalization import statistics_of
 from vla_rl.platforms import RobotPlatform
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes
 from vla_rl.storage.location import NO_FOLDER, Location
 from vla_rl.storage.record import Record
 
+StatisticsFor = Callable[[RobotPlatform], tuple[str, dict[str, Any]]]  # gives the name and content of new statistics
+
 
 def open_checkpoint(
     given: ModelSettings,
     robot: RobotPlatform | None = None,
     download: bool = True,
-    statistics_for: Callable[[RobotPlatform], tuple[str, dict[str, Any]]] | None = None,
+    statistics_for: StatisticsFor | None = None,
     from_scratch: bool = False,
 ) -> Checkpoint:
     """Raises `MissingSettings` if neither `given` nor the checkpoint says how it was trained.
 
-    `robot` is the suite's platform. `statistics_for` gives the name and the content of new statistics, which a model
-    with no path needs. With `from_scratch` the weights will be discarded, so it does not matter how they were trained.
+    `robot` is the suite's platform. With `from_scratch` the weights are discarded, so their training does not matter.
     """
     named = given.kind and kind_class(given.kind)
-    if given.path is None and not (named and statistics_for and not named.needs_folder):
+    if given.path is None and (not named or named.needs_folder):
         raise InputError("No checkpoint is named. Give a folder or a Hub id as the path.")
     location = Location(NO_FOLDER, str(NO_FOLDER)) if given.path is None else locate(given.path, download)
     if given.fallback_path:
@@ -41,8 +43,8 @@ def open_checkpoint(
             locate(location.path, download, location.folder.name, patterns)
         settings, inferred = resolve(given, kind, location, robot, download, from_scratch)
         statistics = None
-        if statistics_for:
-            name, statistics = statistics_for(inferred.platform)
+        if statistics_for or given.path is None:
+            name, statistics = (statistics_for or placeholder_statistics)(inferred.platform)
             # A recipe's model.unnorm_key has to find them when a later run starts from this one.
             settings = settings.model_copy(update={"unnorm_key": given.unnorm_key or name})
         checkpoint = _build(location.folder, settings, inferred.platform, download, statistics)
@@ -50,6 +52,13 @@ def open_checkpoint(
     if checkpoint.base is not checkpoint and not checkpoint.base.settings.adapt:
         checkpoint.preset = inferred.preset or checkpoint.base.preset  # early adapters did not record it
     return checkpoint
+
+
+def placeholder_statistics(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
+    """For as long as no demonstrations have been read: the platform's ranges, or else -1 to 1."""
+    sizes, ends = {"action": platform.action_size, "proprio": platform.proprio_size}, {"low": -1.0, "high": 1.0}
+    unit = {f"{part}_{end}": [value] * size for part, size in sizes.items() for end, value in ends.items()}
+    return platform.name, statistics_of(platform.model_copy(update=unit)) | statistics_of(platform)
 
 
 def reopen_checkpoint(

@@ -2,13 +2,14 @@
 
 import textwrap
 from collections.abc import Iterator
+from typing import Literal
 
 from vla_rl.config import plugins
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import keys
 from vla_rl.utils.text import spell
 
-_ADDED_BY: dict[str, plugins.Kind] = {"model.": "model kind", "env.": "suite"}
+_ADDED_BY: dict[str, Literal["suite", "model kind"]] = {"model.": "model kind", "env.": "suite"}
 
 
 def rows() -> Iterator[tuple[str, str, str]]:

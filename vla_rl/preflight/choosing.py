@@ -1,21 +1,19 @@
 """Which checkpoint, platform and demonstrations a config means."""
 
 import contextlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vla_rl import real_robot
 from vla_rl.checkpoint import NO_STATE, Checkpoint
 from vla_rl.checkpoints.locating import locate
-from vla_rl.checkpoints.opening import open_checkpoint
+from vla_rl.checkpoints.opening import StatisticsFor, open_checkpoint, placeholder_statistics
 from vla_rl.config.model import ModelSettings, kind_class
 from vla_rl.config.recipe import config_from, dotted, given_keys, typed_keys
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DatasetStatistics, compute_in_subprocess
 from vla_rl.errors import InputError, MachineError
 from vla_rl.jobs import JobKind
-from vla_rl.normalization import statistics_of
 from vla_rl.platforms import RobotPlatform, default_platform, find_platform, read_platform
 from vla_rl.preflight import scale
 from vla_rl.real_robot import NO_SIMULATOR, RealRobot
@@ -116,26 +114,15 @@ def platform_for_sft(config: Config, suite: Suite) -> RobotPlatform:
 
 def open_policy_for(config: Config, suite: Suite, download: bool = True, from_scratch: bool = False) -> Checkpoint:
     choose_platform(config, suite)
-    model = _model_for(config, suite)
-    return open_checkpoint(
-        model, suite.platform, download, None if model.path else _placeholder_statistics, from_scratch
-    )
+    return open_checkpoint(_model_for(config, suite), suite.platform, download, from_scratch=from_scratch)
 
 
 def open_policy_before_sft(config: Config, suite: Suite, download: bool = True) -> Checkpoint:
     """Only for its sizes and files. The demonstrations are not read, so its statistics are placeholders."""
     if config.demos.path is None:
         return open_policy_for(config, suite, download)
-    return _open_for_sft(
-        config, suite, download, None if config.sft.statistics == "checkpoint" else _placeholder_statistics
-    )
-
-
-def _placeholder_statistics(platform: RobotPlatform) -> tuple[str, dict[str, Any]]:
-    """For as long as no demonstrations have been read: the platform's ranges, or else -1 to 1."""
-    sizes, ends = {"action": platform.action_size, "proprio": platform.proprio_size}, {"low": -1.0, "high": 1.0}
-    unit = {f"{part}_{end}": [value] * size for part, size in sizes.items() for end, value in ends.items()}
-    return platform.name, statistics_of(platform.model_copy(update=unit)) | statistics_of(platform)
+    statistics_for = None if config.sft.statistics == "checkpoint" else placeholder_statistics
+    return _open_for_sft(config, suite, download, statistics_for)
 
 
 def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple[Checkpoint, DatasetStatistics]:
@@ -160,17 +147,10 @@ def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple
     return _open_for_sft(config, suite, download, statistics_for), dataset
 
 
-def _open_for_sft(
-    config: Config,
-    suite: Suite,
-    download: bool,
-    statistics_for: Callable[[RobotPlatform], tuple[str, dict[str, Any]]] | None,
-) -> Checkpoint:
+def _open_for_sft(config: Config, suite: Suite, download: bool, statistics_for: StatisticsFor | None) -> Checkpoint:
     platform = platform_for_sft(config, suite)
     robot = platform if isinstance(suite, RealRobot) else suite.platform
-    model = _model_for(config, suite)
-    statistics_for = statistics_for or (None if model.path else _placeholder_statistics)
-    return open_checkpoint(model, robot, download, statistics_for, config.sft.from_scratch)
+    return open_checkpoint(_model_for(config, suite), robot, download, statistics_for, config.sft.from_scratch)
 
 
 def _named_robot(config: Config, saved_too: bool) -> RobotPlatform | None:
