@@ -84,14 +84,8 @@ def load_policy(
     from vla_rl.checkpoints.opening import open_checkpoint
     from vla_rl.checkpoints.placing import place
 
-    named = {
-        "path": os.fspath(path),
-        "platform": platform,
-        "unnorm_key": unnorm_key,
-        "num_images": num_images,
-        "kind": kind,
-    }
-    given = settings | named | {"attention": attention}
+    given = settings | {"path": os.fspath(path), "platform": platform, "unnorm_key": unnorm_key}
+    given |= {"num_images": num_images, "kind": kind, "attention": attention}
     values = {f"model.{key}": os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items()}
     try:
         checkpoint = open_checkpoint(read_model_settings({key: v for key, v in values.items() if v is not None}))

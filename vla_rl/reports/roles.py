@@ -43,7 +43,7 @@ class Schema(NamedTuple):
 
     def method_of(self, command: str, settings: dict[str, Any]) -> dict[str, Any]:
         """If the model's kind is not installed, each of its own keys counts as part of the model."""
-        kind = _installed("model kind", settings.get("model.kind"))
+        kind = _installed("model kind", settings.get("model.kind") or "openvla_oft")  # the first release's kind
         schema = self.with_model(kind.settings_type) if kind else self
         whole = schema.unless_recorded | settings
         return {key: value for key, value in whole.items() if schema.affects_method(key, command, whole)}
