@@ -57,10 +57,11 @@ class PolicyCheck:
     def _loads(self) -> None:
         self._policy, rng = self._load(self._checkpoint), np.random.default_rng(0)
         shape, normalizer = self._policy.blank_observation().images.shape, self._checkpoint.proprio_normalizer
-        states = rng.uniform(-1, 1, (len(_SEEDS), self._platform.proprio_size))
+        normalized = rng.uniform(-1, 1, (len(_SEEDS), self._platform.proprio_size))
+        states = [normalizer.unnormalize(row) if normalizer else None for row in normalized]
         self._observations = [
-            Observation(rng.integers(256, size=shape, dtype=np.uint8), normalizer and normalizer.unnormalize(s), text)
-            for s, text in zip(states, _INSTRUCTIONS, strict=True)
+            Observation(rng.integers(256, size=shape, dtype=np.uint8), state, text)
+            for state, text in zip(states, _INSTRUCTIONS, strict=True)
         ]
 
     def _sample(self, policy: Policy) -> list[Decision]:
