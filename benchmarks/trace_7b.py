@@ -96,13 +96,20 @@ class AmongEqualRanks(sharding.ShardedPolicy):
 def fake_rank(config, checkpoint, meter):
     """Rank 0's sharded policy and update. `meter` sees every operation from before the sharding on."""
     propagate = ShardingPropagator._propagate_tensor_meta_non_cached
-    policy, fake = checkpoint.load(), FakeTensorMode(allow_non_fake_inputs=True)
-    if config.model.lora_rank:
-        Adapter.new(policy)  # peft cannot do this among fake tensors
-    for module in policy.module.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            with fake:
-                setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def load_without_data():
+        """Files cannot be read among fake tensors, and peft cannot add an adapter there."""
+        policy = checkpoint.load()
+        if config.model.lora_rank:
+            Adapter.new(policy)
+        for module in policy.module.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                with fake:
+                    setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad))
+        return policy
+
+    policy, reference = load_without_data(), load_without_data() if config.algorithm.kl_coef else None
 
     def propagate_unseen(*arguments):
         with _disable_current_modes():  # DTensor works out shapes on whole tensors that never exist
@@ -112,6 +119,7 @@ def fake_rank(config, checkpoint, meter):
     with (
         mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", propagate_unseen),
         mock.patch.object(sharding, "make_mesh", return_value=make_mesh(CPU, config.memory.shard_group)),
+        mock.patch.object(checkpoint, "load", return_value=reference),
         fake,
         AnyValues(),
         meter,
