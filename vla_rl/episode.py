@@ -85,14 +85,14 @@ class Trajectory:
         return Outcome(self.spec, self.success, reward, self.steps, self.skipped, peak_reward=peak)
 
 
-class Reaction(NamedTuple):
+class FollowUp(NamedTuple):
     """The driver's response to a finished episode."""
 
     start: Sequence[EpisodeSpec] = ()
     forget: Sequence[int] = ()  # finished episodes that will not be learnt from
 
 
-class Busy(NamedTuple):
+class BusySeconds(NamedTuple):
     """Seconds of work in one rollout."""
 
     simulator: float  # mean over env actors

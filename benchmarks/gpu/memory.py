@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.utils.limits import GIB
 
 
@@ -56,7 +56,7 @@ class PeakMemory(contextlib.AbstractContextManager["PeakMemory"]):
 
 
 def _used_on_gpu() -> int:
-    return sum(gpu.used for gpu in read_cards(1))
+    return sum(gpu.used for gpu in read_gpus(1))
 
 
 def _used_by_descendants() -> int:

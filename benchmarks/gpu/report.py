@@ -18,7 +18,7 @@ import psutil
 from benchmarks.gpu.stage import ROOT, Options
 from vla_rl.config.files import write_whole
 from vla_rl.doctor.report import versions
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.machine.host import Machine
 from vla_rl.utils.failures import without_secrets
 from vla_rl.utils.limits import GIB
@@ -77,7 +77,7 @@ def _hardware() -> dict[str, Any]:
     cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     drivers = _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     return {
-        "gpus": [{"name": gpu.name, "free_gib": gpu.free / GIB, "used_gib": gpu.used / GIB} for gpu in read_cards()],
+        "gpus": [{"name": gpu.name, "free_gib": gpu.free / GIB, "used_gib": gpu.used / GIB} for gpu in read_gpus()],
         "driver": drivers and drivers.splitlines()[0],
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": Machine.read().cores.amount,

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.gpu.rank import BareRank
 from benchmarks.gpu.stage import Context, Skipped
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.preflight.memory import CUDA_BYTES
 from vla_rl.utils.limits import GIB
 
@@ -38,11 +38,11 @@ def _compile(context: Context, recipe: str) -> None:
 
 
 def _measure(context: Context, shape: str, recipe: str, batches: int) -> None:
-    used_before = sum(gpu.used for gpu in read_cards(1))
+    used_before = sum(gpu.used for gpu in read_gpus(1))
     rank = BareRank(context, shape, recipe, batches)
     context.record(eager=rank.measure())
     if context.options.device == "cuda":
-        outside = sum(gpu.used for gpu in read_cards(1)) - used_before - torch.cuda.memory_reserved()
+        outside = sum(gpu.used for gpu in read_gpus(1)) - used_before - torch.cuda.memory_reserved()
         context.record(cuda_context_gib=outside / GIB if outside > 0 else None, planned_context_gib=CUDA_BYTES / GIB)
     if context.options.compile:
         rank.compile()

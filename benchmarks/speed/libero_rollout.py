@@ -173,7 +173,7 @@ def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], par
         unit="%",
         at_least=92,
         detail=f"{whole:.1f} s against {median(bare):.1f} s. "
-        f"Busy: a simulator {simulator:.1f} s, the model {model:.1f} s",
+        f"BusySeconds: a simulator {simulator:.1f} s, the model {model:.1f} s",
     )
     to_core_seconds = min(baselines.cores(), len(tasks)) / len(tasks)
     projected = [

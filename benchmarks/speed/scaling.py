@@ -17,7 +17,7 @@ from vla_rl.config.recipe import load_config
 from vla_rl.config.schema import Config
 from vla_rl.driver.scheduler import Scheduler
 from vla_rl.env_actor.actor import Reply
-from vla_rl.episode import EpisodeSpec, Reaction
+from vla_rl.episode import EpisodeSpec, FollowUp
 from vla_rl.learner.balancing import plan_moves
 from vla_rl.learner.rollout import loop
 
@@ -105,7 +105,7 @@ def roll_out(config: Config, specs: list[EpisodeSpec], react: Callable, rebalanc
     ranks = [FakeRank(envs, overlaps) for _ in range(count)]
     loops = [loop.RolloutLoop(rank, rank, config) for rank in ranks]
     scheduler = Scheduler(count, envs, rebalance)
-    scheduler.follow(Reaction(specs))
+    scheduler.submit(FollowUp(specs))
     now, calls, idle, answers = 0.0, 0, set(range(count)), []
     with mock.patch.object(loop, "time"):
         while any(scheduler.unfinished):
@@ -118,9 +118,9 @@ def roll_out(config: Config, specs: list[EpisodeSpec], react: Callable, rebalanc
             answered, number, response = heapq.heappop(answers)
             now = max(now, answered)
             idle.add(number)
-            scheduler.hear(number, len(response.outcomes), response.given_back)
+            scheduler.acknowledge(number, len(response.outcomes), response.given_back)
             for outcome in response.outcomes:
-                scheduler.follow(react(outcome))
+                scheduler.submit(react(outcome))
     busy = sum(rank.inferring for rank in ranks) / count / now
     return SimpleNamespace(seconds=now, busy=busy, driver=calls * RAY_CALL / now, loops=loops)
 
@@ -152,7 +152,7 @@ def evaluation_seconds(count: int, seed: int, rebalance: bool) -> float:
     specs = [
         EpisodeSpec(i, "validation", *divmod(i, trials), (seed, i), eval_temperature=1) for i in range(10 * trials)
     ]
-    return roll_out(configure(count), specs, lambda _: Reaction(), rebalance).seconds
+    return roll_out(configure(count), specs, lambda _: FollowUp(), rebalance).seconds
 
 
 def measure(repeats: int) -> list[Row]:

@@ -45,7 +45,7 @@ def environment(name: str, software: bool = False) -> dict[str, str]:
 
 def frame_check(name: str, software: bool = False) -> Check:
     variables = environment(name, software) | {GPU_UUID_VARIABLE: ""}
-    return Check(name, f"{__package__}.probes:render_frame", f"Run: {_FIXES[name]}.", (), variables, draws=True)
+    return Check(name, f"{__package__}.probes:render_frame", f"Run: {_FIXES[name]}.", (), variables, renders=True)
 
 
 def check_library() -> None:

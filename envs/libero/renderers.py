@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.suite import GPU_UUID_VARIABLE
 from vla_rl.utils.checks import Check, Finding
 from vla_rl.utils.limits import MIB
@@ -44,7 +44,7 @@ def render_together(
     A quick one renders a ball, which needs no assets, and only warns of a difference.
     """
     suite = LiberoSuite(settings or LiberoSettings(suite="libero_goal"))
-    gpus = [] if device == "cpu" or suite.renders_in_software else read_cards(1)
+    gpus = [] if device == "cpu" or suite.renders_in_software else read_gpus(1)
     environment = suite.actor_environment() | {GPU_UUID_VARIABLE: gpus[0].uuid if gpus else ""}
     scene = suite.settings.model_dump(mode="json") if thorough else None
     steps = _STEPS_ON_A_GPU if gpus else _STEPS_IN_SOFTWARE
@@ -59,7 +59,7 @@ def render_together(
             _wait_for_all(runs, folder, "loaded")
             (folder / "start").touch()
             _wait_for_all(runs, folder, "rendered")
-            taken = [now.used - before.used for before in gpus for now in read_cards(1)]
+            taken = [now.used - before.used for before in gpus for now in read_gpus(1)]
         finally:
             (folder / "start").touch()
             (folder / "stop").touch()
@@ -95,7 +95,7 @@ def compare_frames(frames: Sequence[np.ndarray], renderer: str, strict: bool) ->
     return Finding("ok", f"{len(frames)} processes at once rendered the same {count} frames on {renderer}.")
 
 
-def probe(settings: dict[str, Any], processes: int, device: str, thorough: bool, deadline: float) -> Finding:
+def check_renderers(settings: dict[str, Any], processes: int, device: str, thorough: bool, deadline: float) -> Finding:
     return render_together(processes, device, LiberoSettings(**settings), thorough, deadline).finding
 
 

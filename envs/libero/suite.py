@@ -102,8 +102,8 @@ class LiberoSuite(Suite):
     def renderers_check(self, device: str, processes: int, thorough: bool) -> Check:
         deadline = 240 if thorough else 120  # of each process; a machine's first load of a task is slow
         arguments = (self.settings.model_dump(mode="json"), processes, device, thorough, deadline)
-        probe = f"{__package__}.renderers:probe"
-        return Check("renderers", probe, "See docs/libero.md.", arguments, deadline=deadline + 120, draws=True)
+        function = f"{__package__}.renderers:check_renderers"
+        return Check("renderers", function, "See docs/libero.md.", arguments, deadline=deadline + 120, renders=True)
 
     @classmethod
     def installation_checks(cls) -> list[Check]:

@@ -29,7 +29,7 @@ def frame_check(shader: str | None) -> Check:
         _FIX,
         (shader,),
         deadline=300,
-        draws=True,
+        renders=True,
         alarms=dict.fromkeys(("OIDN Error", "Failed to initialize denoiser", "Failed to denoise"), _DENOISER_FIX),
     )
 

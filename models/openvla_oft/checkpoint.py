@@ -155,7 +155,7 @@ class OFTCheckpoint(Checkpoint):
 
     def weight_files(self) -> list[str]:
         parts = ["vision_backbone", *(part for part, used in self.optional_parts().items() if used)]
-        return self.shards() + list(filter(None, [*map(self.files.side_file, parts), self.files.adapter_file()]))
+        return self.shards() + list(filter(None, [*map(self.files.pt_file, parts), self.files.adapter_file()]))
 
     def fetch_and_check_files(self) -> None:
         self.files.fetch_and_check(self.weight_files())

@@ -12,10 +12,10 @@ from vla_rl.storage.location import INDEX, ONLY_SHARD, Location
 from vla_rl.storage.record import Record
 
 from .presets import has_adapter_on_top
+from .pt_files import state_dict_shapes
 from .schemas import PeftConfig
 from .settings import OpenVLASettings
 from .shards import shard_names
-from .side_files import side_file_shapes
 
 HEAD_FILES = ("*_checkpoint.pt", "*--checkpoint.pt", "action_head*", "proprio_projector*")
 _WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -45,7 +45,7 @@ class Files:
         self.config: dict[str, Any] = read_json(self.config_file)
         if self.config.get("model_type") != "openvla":
             raise InputError(f"config.json of {self.base.path} is not OpenVLA's. Choose another model.path.")
-        if projector := self.side_file("noisy_action_projector"):
+        if projector := self.pt_file("noisy_action_projector"):
             raise InputError(
                 f"{location.path} was trained with a diffusion head ({projector}), which is not built. "
                 "Use a checkpoint with the token head or the L1 head."
@@ -67,7 +67,7 @@ class Files:
         safe, zipped = (self._adapter_folder / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
         return self._name(zipped if zipped.exists() and not safe.exists() else safe)
 
-    def side_file(self, part: str) -> str | None:
+    def pt_file(self, part: str) -> str | None:
         """The name of `<part>--<step>_checkpoint.pt`, if there is one. It may have no step."""
         for folder in self._folders:
             files = sorted([*folder.glob(f"{part}--*_checkpoint.pt"), *folder.glob(f"{part}--checkpoint.pt")])
@@ -86,11 +86,11 @@ class Files:
 
     def was_trained_with_adapter(self, part: str) -> bool:
         """If so, its .pt file replaces whatever the base and the adapter hold for that part."""
-        name = self.side_file(part)
+        name = self.pt_file(part)
         return bool(self.adapter and name and (self._own.folder / name).parent != self.base.folder)
 
     def has(self, part: str) -> bool:
-        if self.side_file(part):
+        if self.pt_file(part):
             return True
         if (self.base.folder / INDEX).exists():
             names = list(self.base.weight_map())
@@ -100,13 +100,13 @@ class Files:
         return any(name.startswith(f"{part}.") for name in names)
 
     def has_film(self) -> bool:
-        return bool(self.side_file("vision_backbone")) or self.has("vision_backbone.featurizer.blocks.0.scale")
+        return bool(self.pt_file("vision_backbone")) or self.has("vision_backbone.featurizer.blocks.0.scale")
 
     def fetch_and_check(self, names: list[str]) -> None:
         self.base.fetch(self.base.shards())
         self._own.fetch([name for name in names if not Path(name).is_absolute()])
         for name in names:
-            (shard_names if name.endswith(".safetensors") else side_file_shapes)(self._own.folder / name)
+            (shard_names if name.endswith(".safetensors") else state_dict_shapes)(self._own.folder / name)
 
     def _name(self, file: Path) -> str:
         return str(file.relative_to(self._own.folder) if file.is_relative_to(self._own.folder) else file)

@@ -91,7 +91,7 @@ def _read_evidence(files: Files) -> Evidence:
     shown: dict[str, Any] = {}
     if files.has("proprio_projector") or files.has("action_head") or files.has_film():
         shown |= {"kind": "openvla_oft"}
-    if files.side_file("action_head") or files.side_file("vision_backbone"):
+    if files.pt_file("action_head") or files.pt_file("vision_backbone"):
         shown |= {"stop_token": True}
     if files.has("action_head"):
         shown |= {"head": "l1"}

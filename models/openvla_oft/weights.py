@@ -14,9 +14,9 @@ from .checkpoint import OFTCheckpoint
 from .configuration import PUBLISHED_KEYS, OpenVLAOFTConfig
 from .heads import L1Head
 from .modeling import OpenVLAOFT, Projector, VisionLanguageModel
+from .pt_files import read_state_dict
 from .schemas import PeftConfig
 from .shards import map_shard
-from .side_files import read_state_dict
 
 Weights = dict[str, Tensor]
 # PPO's critic, as RLinf, verl and TRL name it. It has no part in choosing actions.
@@ -93,13 +93,13 @@ def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
     files = checkpoint.files
     replaced = tuple(f"{part}." for part in checkpoint.optional_parts() if files.was_trained_with_adapter(part))
     weights = _without(weights, replaced)
-    if name := files.side_file("vision_backbone"):
+    if name := files.pt_file("vision_backbone"):
         weights = _without(weights, "vision_backbone.") | _merge_film_towers(_read_module(checkpoint.folder / name))
         replaced += ("vision_backbone.",) * files.was_trained_with_adapter("vision_backbone")
     unused = tuple(f"{part}." for part, used in checkpoint.optional_parts().items() if not used)
     for part, used in checkpoint.optional_parts().items():
         # A part in the shards was trained further by RL; a .pt file beside it is older.
-        if used and not any(key.startswith(f"{part}.") for key in weights) and (name := files.side_file(part)):
+        if used and not any(key.startswith(f"{part}.") for key in weights) and (name := files.pt_file(part)):
             weights |= {f"{part}.{key}": w for key, w in _read_module(checkpoint.folder / name).items()}
     if files.adapter:
         file = checkpoint.folder / str(files.adapter_file())

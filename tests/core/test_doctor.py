@@ -88,7 +88,7 @@ def test_a_hang_is_ended_with_all_that_it_started(tmp_path, monkeypatch):
 
 
 def test_a_denoiser_error_fails_the_check_although_a_frame_came():
-    finding = replace(frame_check("rt"), probe="faulty_probes:complain", arguments=()).run()
+    finding = replace(frame_check("rt"), function="faulty_probes:complain", arguments=()).run()
     assert finding.status == "failed" and "OIDN Error" in finding.detail and "env.shader=default" in finding.fix
 
 

@@ -20,7 +20,7 @@ from vla_rl.runs.claim import RunRecord, claim_folder
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.json_lines import JsonLines
 from vla_rl.runs.loggers import open_loggers
-from vla_rl.storage.manifest import Manifest, read_manifest, seal_file, verify, write_manifest
+from vla_rl.storage.manifest import Manifest, hash_file, read_manifest, verify, write_manifest
 from vla_rl.suite import open_suite
 from vla_rl.utils.failures import Failure, without_secrets
 
@@ -152,7 +152,7 @@ def test_a_damaged_shard_is_named(tmp_path, damage, message):
     name = "resume/optimizer-00001-of-00002.safetensors"
     (tmp_path / "resume").mkdir()
     (tmp_path / name).write_bytes(b"abcdef")
-    write_manifest(tmp_path, Manifest(step=1, scheduled=True, progress={}, files={name: seal_file(tmp_path / name)}))
+    write_manifest(tmp_path, Manifest(step=1, scheduled=True, progress={}, files={name: hash_file(tmp_path / name)}))
     verify(tmp_path, read_manifest(tmp_path))
     damage(tmp_path / name)
     with pytest.raises(InputError, match=f"{name} {message}"):

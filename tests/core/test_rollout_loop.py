@@ -14,7 +14,7 @@ from vla_rl.config.recipe import dotted, load_config
 from vla_rl.driver.evaluate import _specs
 from vla_rl.driver.scheduler import Scheduler
 from vla_rl.env_actor.actor import EnvActor
-from vla_rl.episode import EpisodeSpec, Reaction
+from vla_rl.episode import EpisodeSpec, FollowUp
 from vla_rl.learner.rollout.loop import RolloutLoop
 from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.plan import resolve_for
@@ -116,11 +116,11 @@ def test_queued_episodes_move_to_idle_ranks_and_end_as_they_would_have():
             Scheduler(3, 2, rebalance),
             [],
         )
-        scheduler.follow(Reaction([EpisodeSpec(3 * i, "validation", i % 4, i) for i in range(10)]))  # all for rank 0
+        scheduler.submit(FollowUp([EpisodeSpec(3 * i, "validation", i % 4, i) for i in range(10)]))  # all for rank 0
         while any(scheduler.unfinished):
             for rank in filter(scheduler.unfinished.__getitem__, range(3)):
                 response = loops[rank].follow(scheduler.request(rank))
-                scheduler.hear(rank, len(response.outcomes), response.given_back)
+                scheduler.acknowledge(rank, len(response.outcomes), response.given_back)
                 outcomes += [(outcome.spec.id, outcome, rank) for outcome in response.outcomes]
         return list(zip(*sorted(outcomes), strict=True))[1:]
 

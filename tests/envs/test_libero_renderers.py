@@ -29,7 +29,7 @@ def fault(monkeypatch):
         monkeypatch.setenv("RENDERER_FAULT", name)
 
     monkeypatch.setenv("PYTHONPATH", str(PLUGINS))
-    monkeypatch.setattr(renderers, "Check", lambda *given: replace(Check(*given), probe="faulty_renderers:render"))
+    monkeypatch.setattr(renderers, "Check", lambda *given: replace(Check(*given), function="faulty_renderers:render"))
     return choose
 
 

@@ -21,7 +21,7 @@ from vla_rl.checkpoints.opening import open_checkpoint, reopen_checkpoint
 from vla_rl.cli import main
 from vla_rl.config.model import ModelSettings
 from vla_rl.platforms import Observation
-from vla_rl.storage.manifest import HASHES, Manifest, seal_file, write_manifest
+from vla_rl.storage.manifest import HASHES, Manifest, hash_file, write_manifest
 from vla_rl.storage.readers import delete_unless_held
 
 
@@ -32,7 +32,7 @@ def opened(path, **settings):
 def seal(folder):
     """As a run does, once the ranks have written their files."""
     (folder / "resume").mkdir()
-    files = {file.name: seal_file(file) for file in folder.iterdir() if file.is_file()}
+    files = {file.name: hash_file(file) for file in folder.iterdir() if file.is_file()}
     write_manifest(folder, Manifest(step=1, scheduled=True, progress={}, files=files))
     return folder
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from helpers import SHARED, SHIPPED, golden
 from vla_rl import InputError, load_policy
 from vla_rl.models.openvla_oft import shards
-from vla_rl.models.openvla_oft.side_files import read_state_dict
+from vla_rl.models.openvla_oft.pt_files import read_state_dict
 from vla_rl.storage import pickles
 from vla_rl.utils import limits
 

@@ -10,7 +10,7 @@ import numpy as np
 from vla_rl.algorithms.advantages import rewards_differ
 from vla_rl.algorithms.scoring import Scorer
 from vla_rl.config.schema import Config
-from vla_rl.episode import EpisodeSpec, Outcome, Reaction
+from vla_rl.episode import EpisodeSpec, FollowUp, Outcome
 
 Group = list[EpisodeSpec]
 
@@ -49,11 +49,11 @@ class Batch:
     def first_episodes(self) -> list[EpisodeSpec]:
         return [spec for group in itertools.islice(self._sampler, self._wanted) for spec in group]
 
-    def add(self, outcome: Outcome) -> Reaction:
+    def add(self, outcome: Outcome) -> FollowUp:
         algorithm, number = self._algorithm, outcome.spec.id // self._algorithm.group_size
         self._unfinished[number].append(outcome)
         if len(self._unfinished[number]) < algorithm.group_size:
-            return Reaction()
+            return FollowUp()
         group = sorted(self._unfinished.pop(number), key=lambda episode: episode.spec.id)
         if faulted := [episode for episode in group if episode.fault]:
             self.faulted.append(faulted[0])
@@ -61,10 +61,10 @@ class Batch:
             self.skipped.append(skipped[0])
         elif self._score(group):
             self.kept.append(group)
-            return Reaction()
+            return FollowUp()
         else:
             self.dropped.append(group)
-        return Reaction(start=next(self._sampler, ()), forget=[episode.spec.id for episode in group])
+        return FollowUp(start=next(self._sampler, ()), forget=[episode.spec.id for episode in group])
 
     @property
     def outcomes(self) -> list[Outcome]:

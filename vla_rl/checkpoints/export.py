@@ -10,7 +10,7 @@ from vla_rl.checkpoint import Checkpoint
 from vla_rl.checkpoints.adapter import AdapterCheckpoint
 from vla_rl.errors import InputError, RunError
 from vla_rl.storage import readers
-from vla_rl.storage.manifest import HASHES, seal_file, write_hashes
+from vla_rl.storage.manifest import HASHES, hash_file, write_hashes
 
 
 def check_destination(destination: Path) -> None:
@@ -38,7 +38,7 @@ def export(checkpoint: Checkpoint, destination: Path, precision: str | None = No
                 checkpoint.export(partial, precision)
                 checkpoint.write_record(partial, checkpoint.trained_with())
         files = sorted(file for file in partial.rglob("*") if file.is_file() and file.name != HASHES)
-        write_hashes(partial, {str(file.relative_to(partial)): seal_file(file) for file in files})
+        write_hashes(partial, {str(file.relative_to(partial)): hash_file(file) for file in files})
         partial.rename(destination)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Nothing was exported to {destination}: {error}") from None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from vla_rl.sizes import FILE_BYTES
-from vla_rl.storage.manifest import Written, seal_file
+from vla_rl.storage.manifest import Written, hash_file
 from vla_rl.utils import activity
 
 
@@ -67,7 +67,7 @@ def write_shards(tensors: Mapping[str, Tensor], folder: Path, stem: str, file_by
             file = folder / files[first + rank][0]
             try:
                 save_file(own, file, {"format": "pt"})
-                written.files[file.name] = seal_file(file)
+                written.files[file.name] = hash_file(file)
             except (OSError, SafetensorError) as error:  # raising would leave the other ranks waiting in a gather
                 written = Written({}, f"{file}: {error}")
         activity.beat()

@@ -9,7 +9,7 @@ from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.demonstrations import formats
 from vla_rl.errors import InputError, RunError
 from vla_rl.jobs import KINDS, JobKind
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.checks import check_memory_options
 from vla_rl.preflight.choosing import config_for_sft, open_policy_before_sft, open_policy_for
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> None:
     check_memory_options(job, kind)
     if job.device == "cpu" and arguments.gpu_memory:
         raise InputError("--gpu-memory is given, but the job would run on the CPU. Add --gpus N.")
-    here = min((gpu.free for gpu in read_cards(job.ranks)), default=None) if gpus is None else None
+    here = min((gpu.free for gpu in read_gpus(job.ranks)), default=None) if gpus is None else None
     gpu_memory = arguments.gpu_memory * GIB if arguments.gpu_memory else here
     host = arguments.host_memory and arguments.host_memory * GIB
     ranks_per_host = min(job.ranks, arguments.gpus_per_host)

@@ -43,7 +43,7 @@ def choose_checks(config: Config | None) -> list[Check]:
             Check("nccl", f"{_RUNTIME}:reduce_over_ranks", _NCCL, ("nccl",), _LOOPBACK, required=False),
         ]
     checks += _of_recipe(config) if config else _of_installed_suites()
-    return [_beside_cuda(check) if check.draws and device != "cpu" else check for check in checks]
+    return [_beside_cuda(check) if check.renders and device != "cpu" else check for check in checks]
 
 
 def _of_recipe(config: Config) -> list[Check]:
@@ -83,4 +83,4 @@ def load_suite(name: str) -> None:
 
 
 def _beside_cuda(check: Check) -> Check:
-    return replace(check, probe=f"{_RUNTIME}:beside_cuda", arguments=(check.probe, *check.arguments))
+    return replace(check, function=f"{_RUNTIME}:beside_cuda", arguments=(check.function, *check.arguments))

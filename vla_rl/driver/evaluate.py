@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.results import build_results, format_table, score
-from vla_rl.episode import Busy, EpisodeSpec, Outcome
+from vla_rl.episode import BusySeconds, EpisodeSpec, Outcome
 from vla_rl.errors import RunError
 from vla_rl.jobs import EVAL
 from vla_rl.reports.results import Results, Scores, Weights
@@ -113,7 +113,9 @@ def _write(job: PolicyJob, results: Results, final: bool) -> Path:
     return file
 
 
-def _roll_out(job: PolicyJob, step: int, specs: Sequence[EpisodeSpec], brief: bool) -> tuple[list[Outcome], Busy]:
+def _roll_out(
+    job: PolicyJob, step: int, specs: Sequence[EpisodeSpec], brief: bool
+) -> tuple[list[Outcome], BusySeconds]:
     """Each episode is logged as it ends, so that an interrupted evaluation runs only the remaining ones."""
     journal = job.folder.episodes
     journal.keep(lambda row: row["step"] == step)

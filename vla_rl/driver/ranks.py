@@ -16,7 +16,7 @@ from vla_rl.config.recipe import dotted, resolve
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.driver import blame
 from vla_rl.driver.scheduler import Scheduler
-from vla_rl.episode import Busy, EpisodeSpec, Outcome, Reaction
+from vla_rl.episode import BusySeconds, EpisodeSpec, FollowUp, Outcome
 from vla_rl.errors import MachineError
 from vla_rl.learner.interface import (
     UPDATING,
@@ -99,12 +99,12 @@ class Ranks:
         self._in_call = False
         return [results[rank] for rank in sorted(results)]
 
-    def roll_out(self, specs: Sequence[EpisodeSpec], react: Callable[[Outcome], Reaction | None]) -> Busy:
+    def roll_out(self, specs: Sequence[EpisodeSpec], on_outcome: Callable[[Outcome], FollowUp | None]) -> BusySeconds:
         """Runs the episodes of `specs`, and those that `react` adds, until none is left."""
         fixed = self._config.deterministic or any(spec.is_learnt_from for spec in specs)
         scheduler = Scheduler(len(self._workers), self._config.rollout.envs_per_rank, rebalance=not fixed)
         self.call(RolloutCalls.begin_rollout)
-        scheduler.follow(Reaction(specs))
+        scheduler.submit(FollowUp(specs))
         while any(scheduler.unfinished):
             self._stop.check()
             self._folder.check_in_place()
@@ -113,10 +113,10 @@ class Ranks:
                     worker.send(RolloutCalls.advance, scheduler.request(rank))
             for rank, response in self._answers():
                 self._report_faults(response)
-                scheduler.hear(rank, len(response.outcomes), response.given_back)
+                scheduler.acknowledge(rank, len(response.outcomes), response.given_back)
                 for outcome in response.outcomes:
-                    scheduler.follow(react(outcome) or Reaction())
-        return Busy(*map(fmean, zip(*self.call(RolloutCalls.end_rollout), strict=True)))
+                    scheduler.submit(on_outcome(outcome) or FollowUp())
+        return BusySeconds(*map(fmean, zip(*self.call(RolloutCalls.end_rollout), strict=True)))
 
     def size_micro_batch(self) -> None:
         self._micro_batch = self._micro_batch or self.call(TrainingCalls.size_micro_batch)[0]

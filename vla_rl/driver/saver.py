@@ -17,7 +17,7 @@ from vla_rl.learner.interface import TrainingCalls
 from vla_rl.reports.results import Weights
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.retention import CheckpointBytes, best_step, count_saves, last_good_step
-from vla_rl.storage.manifest import RESUME, Manifest, Seal, read_manifest, seal_file, sync, write_manifest
+from vla_rl.storage.manifest import RESUME, FileHash, Manifest, hash_file, read_manifest, sync, write_manifest
 from vla_rl.storage.readers import delete_unless_held
 from vla_rl.suite import TRAINED_TASKS
 from vla_rl.utils import console, disk
@@ -160,11 +160,11 @@ class Saver:
 
     def _fill(self, partial: Path, scheduled: bool) -> None:
         job = self._job
-        sealed: dict[str, Seal] = {}
+        hashed: dict[str, FileHash] = {}
         for written in job.ranks.call(TrainingCalls.save, partial):
             if written.error:
                 raise OSError(written.error)
-            sealed |= written.files
+            hashed |= written.files
         keys = [f"env.{key}" for key in job.suite.saved_keys]
         trained_with = {key: value for key, value in dotted(job.config).items() if key in keys}
         if job.config.train.tasks:
@@ -172,11 +172,11 @@ class Saver:
         base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
         job.checkpoint.write_record(partial, trained_with, base)
         files = {
-            str(file.relative_to(partial)): sealed.pop(file.name) if file.name in sealed else seal_file(file)
+            str(file.relative_to(partial)): hashed.pop(file.name) if file.name in hashed else hash_file(file)
             for file in sorted(partial.rglob("*"))
             if file.is_file()
         }
-        if sealed:
+        if hashed:
             raise OSError(f"{', '.join(sealed)} cannot be seen from the driver's node")
         manifest = Manifest(
             step=self._step,

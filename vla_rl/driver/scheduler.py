@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from vla_rl.episode import EpisodeSpec, Reaction
+from vla_rl.episode import EpisodeSpec, FollowUp
 from vla_rl.learner.interface import RolloutRequest
 
 
@@ -20,10 +20,10 @@ class Scheduler:
         self._asked = [0] * ranks  # episodes that each rank was asked to give back, until it answers
         self.unfinished = [0] * ranks
 
-    def follow(self, reaction: Reaction) -> None:
-        for spec in reaction.start:
+    def submit(self, follow_up: FollowUp) -> None:
+        for spec in follow_up.start:
             self._assign(spec, spec.id % len(self._start))
-        for episode in reaction.forget:
+        for episode in follow_up.forget:
             self._forget[episode % len(self._start)].append(episode)
 
     def request(self, rank: int) -> RolloutRequest:
@@ -35,7 +35,7 @@ class Scheduler:
         self._start[rank], self._forget[rank] = [], []
         return request
 
-    def hear(self, rank: int, finished: int, given_back: Iterable[EpisodeSpec]) -> None:
+    def acknowledge(self, rank: int, finished: int, given_back: Iterable[EpisodeSpec]) -> None:
         self.unfinished[rank] -= finished
         self._asked[rank] = 0
         for spec in given_back:

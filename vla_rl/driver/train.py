@@ -12,7 +12,7 @@ from vla_rl.driver.evaluate import validate
 from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.saver import Saver
 from vla_rl.driver.updater import Updater
-from vla_rl.episode import Outcome, Reaction
+from vla_rl.episode import FollowUp, Outcome
 from vla_rl.jobs import TRAIN
 from vla_rl.protocols.naming import DEFAULT, name_protocol
 from vla_rl.reports.plotting import plot_learning_curve
@@ -68,13 +68,13 @@ class TrainJob(PolicyJob):
         began, specs = time.perf_counter(), batch.first_episodes()
         with console.progress("rollout", len(specs), "episode", brief=True) as bar:
 
-            def react(outcome: Outcome) -> Reaction:
-                reaction = batch.add(outcome)
-                bar.total = (bar.total or 0) + len(reaction.start)
+            def on_outcome(outcome: Outcome) -> FollowUp:
+                follow_up = batch.add(outcome)
+                bar.total = (bar.total or 0) + len(follow_up.start)
                 bar.update()
-                return reaction
+                return follow_up
 
-            busy = self.ranks.roll_out(specs, react)
+            busy = self.ranks.roll_out(specs, on_outcome)
         for warning in batch.warnings():
             console.warn(warning)
         seconds = {"rollout": time.perf_counter() - began, **busy._asdict()}

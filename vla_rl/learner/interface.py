@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.statistics import DatasetStatistics
-from vla_rl.episode import Busy, EpisodeSpec, Outcome
+from vla_rl.episode import BusySeconds, EpisodeSpec, Outcome
 from vla_rl.jobs import JobKind
 from vla_rl.platforms import RobotPlatform
 from vla_rl.preprocessing import Preprocessor
@@ -73,7 +73,7 @@ class RolloutCalls(Protocol):
     def advance(self, request: RolloutRequest) -> RolloutResponse:
         """Runs episodes until it has something to report. The envs keep working between calls."""
 
-    def end_rollout(self) -> Busy: ...
+    def end_rollout(self) -> BusySeconds: ...
 
 
 class PolicyCalls(RolloutCalls, Protocol):

@@ -5,7 +5,7 @@ import torch
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.checkpoints.opening import reopen_checkpoint
 from vla_rl.checkpoints.placing import place
-from vla_rl.episode import Busy
+from vla_rl.episode import BusySeconds
 from vla_rl.errors import InputError
 from vla_rl.learner.compiling import CompiledBlocks
 from vla_rl.learner.emulation import Float32Products, cpu_has_bf16
@@ -65,7 +65,7 @@ class Rank(RolloutWorker, PolicyCalls):
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # simulators render on this GPU, and cannot use what the update left cached
 
-    def end_rollout(self) -> Busy:
+    def end_rollout(self) -> BusySeconds:
         self._use_threads(self._cores - self._loader_cores)
         return super().end_rollout()
 

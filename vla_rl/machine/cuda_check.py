@@ -4,7 +4,7 @@ import shlex
 import sys
 
 from vla_rl.errors import MachineError
-from vla_rl.machine.gpus import count_gpus, read_cards
+from vla_rl.machine.gpus import count_gpus, read_gpus
 from vla_rl.machine.torch_build import best_build, installed_build, list_gpus, mismatch
 from vla_rl.utils.checks import Check, Finding
 
@@ -17,8 +17,8 @@ def check_cuda(most: int | None = None) -> Finding:
     """
     if not (count := count_gpus() if most is None else min(most, count_gpus())):
         return Finding("ok", "No GPU is used, so any build of torch will do.")
-    present, visible = list_gpus(), {gpu.uuid for gpu in read_cards(count)}
-    gpus = [gpu for gpu in present if gpu.uuid in visible] or present  # `read_cards` leaves out MIG slices
+    present, visible = list_gpus(), {gpu.uuid for gpu in read_gpus(count)}
+    gpus = [gpu for gpu in present if gpu.uuid in visible] or present  # `read_gpus` leaves out MIG slices
     if (build := installed_build()) is None or not gpus:
         return Finding("warning", "The versions of torch and the NVIDIA driver cannot be read.")
     reason = next(filter(None, (mismatch(build, gpu) for gpu in gpus)), None)

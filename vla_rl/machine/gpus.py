@@ -20,7 +20,7 @@ def count_gpus() -> int:
     return len(_visible(sum(line.startswith("GPU ") for line in _nvidia_smi("-L"))))
 
 
-def read_cards(most: int | None = None) -> list[VisibleGpu]:
+def read_gpus(most: int | None = None) -> list[VisibleGpu]:
     """The first `most` visible ones. MIG slices, and GPUs that do not report their memory, are left out."""
     lines = _nvidia_smi("--query-gpu=index,uuid,memory.used,memory.free,name", "--format=csv,noheader,nounits")
     rows = [row for line in lines if len(row := line.split(", ", 4)) == 5]

@@ -7,7 +7,7 @@ from vla_rl.config.model import kind_class
 from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.jobs import JobKind
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.machine.host import Machine
 from vla_rl.preflight import resources
 from vla_rl.runs.folder import RECORD, RunFolder
@@ -71,7 +71,7 @@ def check_graphics(suite: Suite, device: str, actors: int = 1) -> list[str]:
     check = together or suite.graphics_check(device, thorough=False)
     if check is None:
         return []
-    gpu_uuid = "".join(gpu.uuid for gpu in read_cards(1)) if device == "cuda" else ""
+    gpu_uuid = "".join(gpu.uuid for gpu in read_gpus(1)) if device == "cuda" else ""
     environment = {**check.environment, GPU_UUID_VARIABLE: gpu_uuid}
     return _notices([replace(check, environment=environment, python=suite.settings.python).run()])
 

@@ -8,7 +8,7 @@ from typing import Any
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.errors import MachineError
 from vla_rl.jobs import JobKind
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.machine.hardware import ENOUGH_ACTORS
 from vla_rl.machine.host import Machine
 from vla_rl.preflight.memory import MemoryEstimator, actors_per_rank
@@ -31,7 +31,7 @@ class MemoryBudget:
 
     @classmethod
     def free_on(cls, machine: Machine, config: ResolvedConfig, estimator: MemoryEstimator) -> "MemoryBudget":
-        gpus = read_cards(config.ranks) if config.device == "cuda" else []
+        gpus = read_gpus(config.ranks) if config.device == "cuda" else []
         return cls(estimator, machine.free_memory.amount, min((gpu.free for gpu in gpus), default=None))
 
     def fits(self, config: ResolvedConfig) -> bool:

@@ -11,7 +11,7 @@ import psutil
 
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.machine.cuda_check import check_cuda
-from vla_rl.machine.gpus import read_cards
+from vla_rl.machine.gpus import read_gpus
 from vla_rl.machine.host import OBJECT_STORE_BYTES, Machine, object_store_bytes
 from vla_rl.preflight.memory import MemoryEstimator, actors_per_rank
 from vla_rl.utils.checks import Finding
@@ -120,7 +120,7 @@ def check_disk(machine: Machine, needs: Requirements) -> Finding:
 
 def check_gpus(most: int | None = None) -> Finding:
     """The first `most` visible GPUs, which are those that the ranks get."""
-    gpus = read_cards(most)
+    gpus = read_gpus(most)
     if held := [gpu for gpu in gpus if gpu.used > _IDLE_GPU]:
         each = (f"{_size(gpu.used)} of GPU {gpu.number} ({_size(gpu.free)} free)" for gpu in held)
         return Finding(

@@ -18,7 +18,7 @@ MANIFEST = f"{RESUME}/manifest.json"
 HASHES = "vla_rl.sha256"  # in sha256sum's format. It stays when resume/ is pruned
 
 
-class Seal(BaseModel):
+class FileHash(BaseModel):
     """A saved file's size and hash."""
 
     bytes: int
@@ -28,7 +28,7 @@ class Seal(BaseModel):
 class Written(NamedTuple):
     """One rank's share of a checkpoint."""
 
-    files: dict[str, Seal]  # by name
+    files: dict[str, FileHash]  # by name
     error: str | None = None
 
 
@@ -37,17 +37,17 @@ class Manifest(BaseModel):
     step: int
     scheduled: bool  # if not, it exists only to resume from, and the next one replaces it
     progress: dict[str, Any]  # the training loop's own
-    files: dict[str, Seal]  # by path within the checkpoint
+    files: dict[str, FileHash]  # by path within the checkpoint
     # Checkpoints to keep if train.keep_checkpoints is not set, chosen when the run began. None keeps all.
     default_keep: int | None = None
 
 
-def seal_file(file: Path) -> Seal:
+def hash_file(file: Path) -> FileHash:
     """Flushes the file to the disk and hashes it. It gets the permissions that its folder got from the umask."""
     with contextlib.suppress(OSError):  # some mounts have no permissions
         file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone
     sync(file)
-    return Seal(bytes=file.stat().st_size, sha256=sha256_of(file))
+    return FileHash(bytes=file.stat().st_size, sha256=sha256_of(file))
 
 
 def sync(path: Path) -> None:
@@ -58,7 +58,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_hashes(checkpoint: Path, files: dict[str, Seal]) -> None:
+def write_hashes(checkpoint: Path, files: dict[str, FileHash]) -> None:
     lines = (f"{seal.sha256}  {name}\n" for name, seal in files.items() if not name.startswith(f"{RESUME}/"))
     write_whole(checkpoint / HASHES, "".join(lines))
 

@@ -35,16 +35,16 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Check:
-    """`probe` is a function, as `module:name`. It returns a `Finding`, or raises `MachineError` for what is absent."""
+    """`function` is given as `module:name`. It returns a `Finding`, or raises `MachineError` for what is absent."""
 
     name: str
-    probe: str
+    function: str
     fix: str  # for a failure that does not name its own fix
     arguments: tuple[Any, ...] = ()  # JSON values only
     environment: Mapping[str, str] = field(default_factory=dict)
     deadline: float = 120  # seconds; imports from a shared file system are slow
     required: bool = True  # if not, what it checks may be absent
-    draws: bool = False  # if so, the doctor keeps the GPU busy meanwhile
+    renders: bool = False  # if so, the doctor keeps the GPU busy meanwhile
     alarms: Mapping[str, str] = field(default_factory=dict)  # text in the output that means failure, and its fix
     python: str | None = None  # the interpreter, if it is not ours
 
@@ -68,7 +68,7 @@ class Check:
 
     def _run_child(self, answer: IO[bytes], output: IO[bytes]) -> str:
         """What went wrong, if the child did not answer."""
-        request = [str(os.getpid()), str(answer.fileno()), self.probe, json.dumps(self.arguments)]
+        request = [str(os.getpid()), str(answer.fileno()), self.function, json.dumps(self.arguments)]
         try:
             child = subprocess.Popen(
                 [self.python or sys.executable, "-X", "faulthandler", "-u", "-c", _CHILD, *request],
@@ -96,11 +96,11 @@ class Check:
         return "" if answered else f"The {self.name} check exited with code {code} and no answer."
 
 
-def serve(parent: str, answer: str, probe: str, arguments: str) -> None:
+def serve(parent: str, answer: str, function: str, arguments: str) -> None:
     """The child's side."""
     die_with_parent(int(parent))
     try:
-        finding = pkgutil.resolve_name(probe)(*json.loads(arguments))
+        finding = pkgutil.resolve_name(function)(*json.loads(arguments))
     except (InputError, RunError) as error:
         finding = Finding("absent" if isinstance(error, MachineError) else "failed", str(error))
     except Exception as error:

@@ -38,5 +38,3 @@ def excerpt(log: str) -> str:
         return "\n".join(lines[-_LINES:])
     before = [line for line in lines[: dumps[-1]] if not re.match(r'  File ".*", line \d+ in |Thread 0x', line)]
     return "\n".join(before[-_LINES:] + lines[dumps[-1] : dumps[-1] + 1 + _FRAMES])
-
-

@@ -12,7 +12,7 @@ import numpy as np
 
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.env_actor.actor import Command, Reply
-from vla_rl.episode import Busy, Chunk, EpisodeSpec, Outcome, Trajectory
+from vla_rl.episode import BusySeconds, Chunk, EpisodeSpec, Outcome, Trajectory
 from vla_rl.learner.interface import RolloutRequest, RolloutResponse
 from vla_rl.learner.rollout.pool import EnvPool
 from vla_rl.learner.rollout.records import RecordStore
@@ -101,8 +101,8 @@ class RolloutLoop:
     def is_busy(self) -> bool:
         return bool(self._pool.waiting or self._computing)
 
-    def take_busy_time(self) -> Busy:
-        busy = Busy(self._pool.busy_seconds, self._inference_seconds)
+    def take_busy_time(self) -> BusySeconds:
+        busy = BusySeconds(self._pool.busy_seconds, self._inference_seconds)
         self._pool.busy_seconds = self._inference_seconds = 0.0
         return busy
 

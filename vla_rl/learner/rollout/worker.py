@@ -3,7 +3,7 @@
 import contextlib
 
 from vla_rl.config.recipe import resolved_from
-from vla_rl.episode import Busy
+from vla_rl.episode import BusySeconds
 from vla_rl.learner.interface import RankSetup, RolloutCalls, RolloutRequest, RolloutResponse
 from vla_rl.learner.rollout.loop import RolloutLoop
 from vla_rl.learner.rollout.pool import EnvPool
@@ -25,7 +25,7 @@ class RolloutWorker(RolloutCalls):
     def advance(self, request: RolloutRequest) -> RolloutResponse:
         return self._loop.follow(request)
 
-    def end_rollout(self) -> Busy:
+    def end_rollout(self) -> BusySeconds:
         return self._loop.take_busy_time()
 
     def close(self) -> None:

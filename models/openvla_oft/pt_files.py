@@ -45,7 +45,7 @@ class _View:
     stride: tuple[int, ...]
 
 
-def side_file_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+def state_dict_shapes(file: Path) -> dict[str, tuple[int, ...]]:
     """Validates the file, without importing torch."""
     return {name: view.shape for name, view in _index(file)[0].items()}
 
