@@ -177,7 +177,7 @@ class Saver:
             if file.is_file()
         }
         if hashed:
-            raise OSError(f"{', '.join(sealed)} cannot be seen from the driver's node")
+            raise OSError(f"{', '.join(hashed)} cannot be seen from the driver's node")
         manifest = Manifest(
             step=self._step,
             scheduled=scheduled,
