@@ -54,10 +54,12 @@ def test_the_pages_commands_run_and_what_they_save_can_be_loaded(tmp_path, monke
     (metadata.parent / "vla_rl_cnn.py").write_text(CODE)
     monkeypatch.syspath_prepend(metadata.parent)
 
-    for words in commands():
+    # After so little fine-tuning every episode fails, so GRPO's own advantages would all be zero.
+    (tmp_path / "own.py").write_text("import numpy\ndef by_order(rewards): return numpy.linspace(-1, 1, len(rewards))")
+    for words in commands(**{"algorithm.advantage": "own.py:by_order"}):
         call_main(*words, cwd=tmp_path)
     runs = tmp_path / "runs"
-    assert "update/grad_norm" in read_metrics(runs / "cnn-rl")[-1]
+    assert read_metrics(runs / "cnn-rl")[-1]["update/grad_norm"] > 0
     assert read_results(runs / "cnn-eval")["count"] == 4
 
     policy, frame = vla_rl.load_policy(runs / "cnn-rl"), np.zeros((32, 32, 3), np.uint8)
