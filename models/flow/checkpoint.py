@@ -1,0 +1,214 @@
+"""The kind of model `flow`. It imports no torch until the weights are read."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vla_rl.checkpoint import STATISTICS, Checkpoint, Inferred, Known
+from vla_rl.config.files import read_json, read_yaml
+from vla_rl.config.validation import validate
+from vla_rl.errors import InputError, unknown_version
+from vla_rl.sizes import Sizes
+from vla_rl.storage import readers
+from vla_rl.storage.location import Location
+
+from . import inferring, lerobot, openpi
+from .architecture import FULL_SIZE, Architecture
+from .description import DESCRIPTION, Description, Layout
+from .images import FloatLetterbox, Letterbox
+from .names import Naming, measure
+from .settings import FlowSettings
+from .sizes import estimate_sizes
+from .text import TOKENIZER, Prompter
+from .units import Units, unclipped
+
+if TYPE_CHECKING:
+    from .policy import FlowPolicy
+
+
+class FlowCheckpoint(Checkpoint):
+    settings_type = FlowSettings
+    settings: FlowSettings
+    file_patterns = (lerobot.STATE_FILES,)
+    correlates_noise = True
+
+    @classmethod
+    def recognizes(cls, location: Location) -> bool:
+        return lerobot.recognizes(location.folder) or bool(openpi.statistics_files(location.folder))
+
+    @classmethod
+    def preset_of(cls, settings: Any, recorded: str | None = None) -> str | None:
+        return inferring.choose_preset(settings, recorded)
+
+    @classmethod
+    def infer(cls, known: Known) -> Inferred:
+        return inferring.infer(known)
+
+    def read_files(self) -> None:
+        with lerobot.reading(self.folder):
+            self.description = self._describe()
+            self.platform = self.platform.model_copy(update={"image_size": self.architecture.image_size})
+            self._check_settings()
+            self._read_units()
+        settings, own = self.settings, self.file(DESCRIPTION).exists()
+        tokenizer = self.file(TOKENIZER) if own else Path(str(settings.tokenizer_path), TOKENIZER)
+        self.prompter = Prompter(tokenizer, self.description, str(settings.prompt))
+
+    def saved_statistics(self) -> dict[str, Any]:
+        if self.is_new or self.file(DESCRIPTION).exists():
+            return super().saved_statistics()
+        if self.description.layout == "openpi":
+            return openpi.statistics(self.description.files, self.platform)
+        found = lerobot.LeRobotFiles(self.description.files).statistics(self.folder)
+        return {self.platform.name: found} if found else {}
+
+    def config_files(self) -> dict[str, bytes]:
+        description = json.dumps(self.description.model_dump(mode="json"), indent=2) + "\n"
+        return super().config_files() | {DESCRIPTION: description.encode(), TOKENIZER: self.prompter.file_content}
+
+    def weight_files(self) -> list[str]:
+        return [] if self.is_new else inferring.weight_files(self.location)
+
+    def fetch_and_check_files(self) -> None:
+        super().fetch_and_check_files()
+        with lerobot.reading(self.folder):
+            self.description = self._describe()  # until they were downloaded, the weights could not be measured
+
+    def load(self, random_weights: bool = False) -> FlowPolicy:
+        from .modeling import FlowModel
+        from .policy import FlowPolicy
+        from .weights import load_model
+
+        if random_weights or self.is_new:
+            return FlowPolicy(FlowModel(self.architecture), self)
+        with readers.reading(self.folder):
+            return FlowPolicy(load_model(self), self)
+
+    def export(self, folder: Path, precision: str | None) -> None:
+        """Our own config files go with the original's, so that the export opens here with nothing else."""
+        from .weights import write_published
+
+        self.fetch_weights()
+        settings, files, key = self.settings, self.description.files, str(self.settings.unnorm_key)
+        written = self.config_files()
+        with lerobot.reading(self.folder):
+            if self.description.layout == "lerobot":
+                original = lerobot.LeRobotFiles(files)
+                written |= original.export(settings, self.platform, self.statistics[key], self.prompter.file_content)
+            elif self.description.layout == "openpi":
+                written |= openpi.export(files, key, self.statistics[key], self.platform.chunk_length)
+        for name, content in written.items():
+            if not (file := folder / name).resolve().is_relative_to(folder.resolve()):
+                raise InputError(f"{self.folder} names the file {name!r:.200}, which is outside it. Copy it again.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        write_published(self, folder, precision)
+
+    def sizes(self, number_bytes: int) -> Sizes:
+        return estimate_sizes(self, number_bytes)
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.description.architecture
+
+    @property
+    def preprocessor(self) -> Letterbox:
+        letterbox = Letterbox if self.description.layout == "openpi" else FloatLetterbox
+        return letterbox(self.architecture.image_size, is_centered=not self.architecture.is_smolvla)
+
+    @property
+    def executed_actions(self) -> int:
+        return self.settings.executed_actions or self.platform.chunk_length
+
+    @property
+    def denoising_steps(self) -> int:
+        assert self.settings.denoising_steps
+        return self.settings.denoising_steps
+
+    @property
+    def caches_prefix(self) -> bool:
+        return self.settings.freeze_vlm and self.settings.cache_prefix
+
+    def _describe(self) -> Description:
+        if (file := self.file(DESCRIPTION)).exists():
+            if (content := read_json(file)).get("format_version") != 1:
+                raise unknown_version(file)
+            return Description.model_validate(content)
+        settings, family = self.settings, self.settings.architecture
+        assert family
+        if self.is_new:
+            return _description("new", family, read_yaml(settings.sizes_file) if settings.sizes_file else {})
+        shapes = inferring.stored_shapes(self.location)
+        naming = Naming.of(shapes)
+        measured = measure(naming.from_published(shapes, family)) if shapes else {}
+        if not lerobot.recognizes(self.folder):
+            return _description("openpi", family, measured, naming=naming, files=openpi.read_files(self.folder))
+        original = lerobot.LeRobotFiles.read(self.folder)
+        backbone = read_json(Path(str(settings.backbone_path), lerobot.CONFIG)) if family == "smolvla" else {}
+        if family == "smolvla":
+            measured.pop("head_size", None)  # it has several KV heads, so only its backbone's config tells
+        return _description("lerobot", family, original.sizes(backbone) | measured, naming=naming, files=original.files)
+
+    def _check_settings(self) -> None:
+        settings, platform, padded = self.settings, self.platform, self.architecture.padded_size
+        if self.executed_actions > platform.chunk_length:
+            raise InputError(
+                f"model.executed_actions={self.executed_actions}, but the policy predicts only {platform.chunk_length}."
+                " Set it to that or fewer."
+            )
+        if max(platform.action_size, platform.proprio_size) > padded:
+            raise InputError(
+                f"The model takes states and actions of at most {padded} numbers, and the {platform.name!r} platform "
+                f"has {platform.proprio_size} and {platform.action_size}. Choose another model."
+            )
+        if any(dim >= (most := min(platform.action_size, platform.proprio_size)) for dim in settings.delta_dims or ()):
+            raise InputError(f"model.delta_dims count from 0, and must be below {most} on {platform.name!r}.")
+        if self.description.layout == "lerobot":  # its export could not tell LeRobot about other values
+            recorded = lerobot.LeRobotFiles(self.description.files).settings()
+            for key in ("delta_dims", "aloha_units"):
+                if getattr(settings, key) != recorded[key]:
+                    raise InputError(f"The checkpoint's processors have {key}={recorded[key]}. Leave model.{key} out.")
+            if self.architecture.family == "pi05" and settings.prompt == "task":
+                raise InputError(
+                    "LeRobot's pi0.5 reads the state. Set model.prompt to task_state or task_padded_state."
+                )
+
+    def _read_units(self) -> None:
+        settings, platform = self.settings, self.platform
+        reads_state = self.architecture.family != "pi05" or settings.prompt != "task"
+        needs_state = reads_state or bool(settings.delta_dims)
+        if settings.use_proprio not in (None, needs_state) or (needs_state and not platform.proprio_size):
+            raise InputError(
+                f"This {self.architecture.family} model {'needs' if needs_state else 'does not read'} the robot's "
+                f"state. Leave model.use_proprio out{', and use a platform that has a state' * needs_state}."
+            )
+        is_replaced = self.new_statistics or (settings.adapt and platform.action_low is not None)
+        if is_replaced and (settings.delta_dims or settings.aloha_units):
+            raise InputError(
+                "This model's statistics are of delta actions or converted units, and cannot be replaced by those of "
+                "raw actions. Set sft.statistics=checkpoint, and leave model.adapt out."
+            )
+        if not (is_replaced or self.saved_statistics()):
+            raise InputError(
+                f"{settings.path} has no statistics of its actions and states (LeRobot's normalizer files, openpi's "
+                f"{openpi.NORM_STATS}, or {STATISTICS}), so its actions would be on the wrong scale. Choose a "
+                "fine-tuned checkpoint, or fine-tune this one with `vla-rl sft`."
+            )
+        self.read_statistics(use_proprio=reads_state)
+        self.settings = self.settings.model_copy(update={"use_proprio": needs_state})
+        extra = openpi.EXTRA_DIVISOR if self.description.layout == "openpi" else 0.0
+        self.action_normalizer = unclipped(self.action_normalizer, extra)
+        self.proprio_normalizer = self.proprio_normalizer and unclipped(self.proprio_normalizer, extra)
+        dims, is_aloha = settings.delta_dims or (), bool(settings.aloha_units)
+        self.units = Units(self.action_normalizer, self.proprio_normalizer, dims, is_aloha)
+
+
+def _description(layout: Layout, family: str, sizes: dict[str, Any], **others: Any) -> Description:
+    """Sizes that are not given are the published ones."""
+    try:
+        architecture = validate(Architecture, FULL_SIZE[family].model_dump() | sizes | {"family": family})
+    except InputError as error:
+        raise InputError(f"In the sizes of the {family} model: {error}") from None
+    return Description(layout=layout, architecture=architecture, **others)

@@ -1,0 +1,248 @@
+"""The policy: denoising, Flow-SDE's log-probabilities, and the flow-matching loss."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from vla_rl.errors import InputError
+from vla_rl.platforms import Observation
+from vla_rl.policy import Decision, Evaluation, Generators, Policy
+from vla_rl.sampling import Sampling
+from vla_rl.utils.copies import from_device, to_device
+
+from . import sde
+from .modeling import FlowModel, Prefix
+
+if TYPE_CHECKING:
+    from .checkpoint import FlowCheckpoint
+
+
+class Record(NamedTuple):
+    """The one Gaussian denoising step of a sampled chunk."""
+
+    observation: Observation
+    step: int
+    before: np.ndarray  # [actions, padded_size]
+    after: np.ndarray  # [executed_actions, action_size]: only these numbers count
+    prefix: Tensor | None = None  # a frozen VLM's keys and values: [tokens, depth, 2, kv_heads, head_size]
+
+
+class FlowPolicy(Policy):
+    module: FlowModel
+    checkpoint: FlowCheckpoint
+    has_train_mode = False
+
+    def __init__(self, module: FlowModel, checkpoint: FlowCheckpoint) -> None:
+        super().__init__(module, checkpoint)
+        self._sizes, self._settings, self._units = checkpoint.architecture, checkpoint.settings, checkpoint.units
+        self._steps, self._executed = checkpoint.denoising_steps, checkpoint.executed_actions
+        self._noise_shape = (self.platform.chunk_length, self._sizes.padded_size)
+        # SmolVLA's actions are causal, so those that are never executed need not be computed.
+        self._computed = self._executed if self._sizes.is_smolvla else self.platform.chunk_length
+        if self._settings.freeze_vlm:
+            module.vlm.requires_grad_(False)
+
+    def act(self, observations: Sequence[Observation], rngs: Generators, sampling: Sampling) -> Sequence[Decision]:
+        """Even a greedy chunk starts from noise. It has no record, and its log-probabilities are zeros."""
+        noise = np.stack([self._starting_noise(rng) for rng in rngs])[:, : self._computed]
+        if sampling.greedy:
+            chunks = self._counted(self.denoise(observations, noise))
+            return from_device([chunks], functools.partial(self._greedy_decisions, observations))
+        steps = np.array([rng.integers(self._steps) for rng in rngs])
+        step_noise = np.stack([sampling.noise(rng, self._noise_shape) for rng in rngs])[:, : self._computed]
+        return self.sample(observations, noise, steps, step_noise, sampling)
+
+    def denoise(self, observations: Sequence[Observation], noise: np.ndarray) -> Tensor:
+        """Plain Euler steps from `noise` to the normalised chunks, both [batch, actions, padded_size]."""
+
+        def compute() -> Tensor:
+            prefix, state, x = self.prefix(observations), self.states(observations), self.tensor(noise, torch.float32)
+            for step in torch.arange(self._steps, device=self.device)[:, None].expand(-1, len(x)):
+                x = x - self.module.expert(prefix, state, x, sde.time_of(step, self._steps)) / self._steps
+            return x
+
+        return self.module(compute)
+
+    def sample(
+        self,
+        observations: Sequence[Observation],
+        noise: np.ndarray,
+        steps: np.ndarray,
+        step_noise: np.ndarray,
+        sampling: Sampling,
+    ) -> Sequence[Decision]:
+        """As `denoise`, but each row's step in `steps` is Gaussian, with the standard normal draw `step_noise`."""
+
+        def compute() -> list[Tensor]:
+            prefix, state, x = self.prefix(observations), self.states(observations), self.tensor(noise, torch.float32)
+            chosen, draw = self.tensor(steps, torch.long), self.tensor(step_noise, torch.float32)
+            before = after = logprobs = torch.zeros_like(x)
+            for number in range(self._steps):
+                step, is_chosen = torch.full_like(chosen, number), (chosen == number)[:, None, None]
+                velocity = self.module.expert(prefix, state, x, sde.time_of(step, self._steps))
+                gaussian = sde.transition(x, velocity, step, self._steps, self._noise_level(sampling))
+                drawn = gaussian.loc + gaussian.scale * draw
+                before, after = torch.where(is_chosen, x, before), torch.where(is_chosen, drawn, after)
+                logprobs = torch.where(is_chosen, gaussian.log_prob(drawn), logprobs)
+                x = torch.where(is_chosen, drawn, x - velocity / self._steps)
+            cache = [_pack(prefix), prefix.lengths] if self.checkpoint.caches_prefix else []
+            return [self._counted(x), before, self._counted(after), self._counted(logprobs), *cache]
+
+        def build(chunks: Tensor, before: Tensor, after: Tensor, logprobs: Tensor, *cache: Tensor) -> list[Decision]:
+            decisions = []
+            for row, observation in enumerate(observations):  # copies, so that no record keeps its whole batch alive
+                prefix = cache[0][row, : int(cache[1][row])].clone() if cache else None
+                record = Record(observation, int(steps[row]), _copy(before[row]), _copy(after[row]), prefix)
+                decisions.append(Decision(self._actions(chunks[row], observation), record, _copy(logprobs[row])))
+            return decisions
+
+        return from_device(self.module(compute), build)
+
+    def evaluate(self, records: Sequence[Record], sampling: Sampling) -> Evaluation:
+        x = self.tensor([record.before for record in records], torch.float32)
+        after = self.tensor([record.after for record in records], torch.float32)
+        step = self.tensor([record.step for record in records], torch.long)
+        state, t = self.states([record.observation for record in records]), sde.time_of(step, self._steps)
+        velocity = self.module(lambda: self.module.expert(self._recall_prefix(records), state, x, t))
+        x, velocity = self._counted(x), self._counted(velocity)
+        gaussian = sde.transition(x, velocity, step, self._steps, self._noise_level(sampling))
+        return Evaluation(gaussian.log_prob(after), gaussian.entropy())
+
+    def imitation_loss(
+        self, observations: Sequence[Observation], actions: np.ndarray, rngs: Generators, smoothing: float
+    ) -> Tensor:
+        """`smoothing` is for action tokens, and has no effect here."""
+        noise = np.stack([self._starting_noise(rng) for rng in rngs])
+        times = np.array([0.001 + 0.999 * rng.beta(1.5, 1) for rng in rngs])
+        return self.flow_matching_loss(observations, actions, noise, times)
+
+    def flow_matching_loss(
+        self, observations: Sequence[Observation], actions: np.ndarray, noise: np.ndarray, times: np.ndarray
+    ) -> Tensor:
+        chunks = [self._units.chunk_to_model(chunk, o.proprio) for chunk, o in zip(actions, observations, strict=True)]
+        target = self._padded(self.tensor(chunks, torch.float32))
+        start, t = self.tensor(noise, torch.float32), self.tensor(times, torch.float32)
+        x = torch.lerp(target, start, t[:, None, None])
+        velocity = self.module(lambda: self.module.expert(self.prefix(observations), self.states(observations), x, t))
+        errors = (velocity - (start - target)).square()
+        counts_padding = self.checkpoint.description.layout == "openpi"
+        return (errors if counts_padding else errors[..., : self.platform.action_size]).mean((1, 2))
+
+    def predict(
+        self,
+        images: Any,
+        instruction: str,
+        proprio: Sequence[float] | np.ndarray | None = None,
+        preprocess: bool = True,
+        noise: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """The whole predicted chunk, [chunk_length, action_size]. A rollout executes `model.executed_actions` of it.
+
+        `noise` is the starting sample, [chunk_length, 32]. By default it is the same in every call.
+        """
+        frames, state = self.checked_inputs(images, proprio)
+        observation = Observation(self.checkpoint.preprocessor.stack(frames), state, instruction)
+        if noise is not None and not (np.shape(noise) == self._noise_shape and np.isfinite(np.asarray(noise)).all()):
+            raise InputError(f"noise must be finite numbers of shape {self._noise_shape}. Got {np.shape(noise)}.")
+        return self.predict_batch([observation], None if noise is None else np.asarray(noise)[None])[0]
+
+    @torch.no_grad()
+    def predict_batch(self, observations: Sequence[Observation], noise: np.ndarray | None = None) -> list[np.ndarray]:
+        if noise is None:
+            noise = np.stack([self._starting_noise(np.random.default_rng(0))] * len(observations))
+        chunks = self.denoise(observations, noise)[..., : self.platform.action_size].cpu()
+        return list(map(self._actions, chunks, observations))
+
+    def prefix(self, observations: Sequence[Observation]) -> Prefix:
+        """Runs the VLM, so call it within a pass of `module`. Cameras that the robot lacks are never computed."""
+        prompts = [torch.tensor(self.tokens(observation)) for observation in observations]
+        tokens = to_device(pad_sequence(prompts, batch_first=True), self.device)
+        counts = self.tensor(list(map(len, prompts)), torch.long)
+        return self.module.vlm(self.pixels(observations), tokens, counts, self.states(observations))
+
+    def tokens(self, observation: Observation) -> list[int]:
+        return self.checkpoint.prompter.tokens(observation.instruction, self._units.state_to_model(observation.proprio))
+
+    def states(self, observations: Sequence[Observation]) -> Tensor:
+        """Normalised and padded."""
+        return self._padded(self.tensor([self._units.state_to_model(o.proprio) for o in observations], torch.float32))
+
+    def pixels(self, observations: Sequence[Observation]) -> Tensor:
+        """float32 [batch, cameras, 3, size, size], from -1 to 1."""
+        if len({observation.images.shape for observation in observations}) > 1:  # a server's clients may differ
+            return torch.cat([self.pixels([observation]) for observation in observations])
+        frames = self.tensor([observation.images for observation in observations], torch.uint8)
+        pixels, size = frames.flatten(0, 1).permute(0, 3, 1, 2) / 255, self._sizes.image_size
+        if pixels.shape[2:] != (size, size):
+            height, width, top, left = self.checkpoint.preprocessor.placement(*pixels.shape[2:])
+            pixels = functional.interpolate(pixels, (height, width), mode="bilinear")
+            pixels = functional.pad(pixels, (left, size - width - left, top, size - height - top))
+        return (2 * pixels - 1).unflatten(0, frames.shape[:2])
+
+    def without_cache(self, record: Any) -> Any:
+        return record._replace(prefix=None) if isinstance(record, Record) else record
+
+    def fsdp_units(self) -> list[nn.Module]:
+        """With cached prefixes, one rank may skip the VLM while another runs it. So its layers cannot be units."""
+        return list(self.module.expert.layers) if self.checkpoint.caches_prefix else self.compiled_blocks()
+
+    def compiled_blocks(self) -> list[nn.Module]:
+        return [*self.module.vlm.vision.layers, *self.module.vlm.layers, *self.module.expert.layers]
+
+    def frozen_modules(self) -> list[nn.Module]:
+        return [self.module.vlm, self.module.unused] if self._settings.freeze_vlm else []
+
+    def freeze_vision(self) -> None:
+        self.module.vlm.vision.requires_grad_(False)
+
+    def _recall_prefix(self, records: Sequence[Record]) -> Prefix:
+        """Runs the VLM only for the records that have not kept its result."""
+        missing = [record.observation for record in records if record.prefix is None]
+        if len(missing) == len(records):
+            return self.prefix(missing)
+        computed = iter(_rows(self.prefix(missing)) if missing else ())
+        rows = [next(computed) if r.prefix is None else to_device(r.prefix, self.device) for r in records]
+        layers = pad_sequence(rows, batch_first=True).permute(2, 3, 0, 4, 1, 5)
+        return Prefix([(keys, values) for keys, values in layers], self.tensor(list(map(len, rows)), torch.long))
+
+    def _greedy_decisions(self, observations: Sequence[Observation], chunks: Tensor) -> list[Decision]:
+        actions = map(self._actions, chunks, observations)
+        return [Decision(chunk, None, np.zeros(chunk.shape, np.float32)) for chunk in actions]
+
+    def _actions(self, chunk: Tensor, observation: Observation) -> np.ndarray:
+        return self._units.chunk_to_robot(chunk.numpy(), observation.proprio)
+
+    def _starting_noise(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal(self._noise_shape, np.float32)
+
+    def _noise_level(self, sampling: Sampling) -> float:
+        return self._settings.noise_level * math.sqrt(sampling.temperature)
+
+    def _counted(self, chunks: Tensor) -> Tensor:
+        """The numbers that reach the robot."""
+        return chunks[:, : self._executed, : self.platform.action_size]
+
+    def _padded(self, values: Tensor) -> Tensor:
+        return functional.pad(values, (0, self._sizes.padded_size - values.shape[-1]))
+
+
+def _pack(prefix: Prefix) -> Tensor:
+    """[batch, tokens, depth, 2, kv_heads, head_size]."""
+    return torch.stack([torch.stack(layer) for layer in prefix.layers]).permute(2, 4, 0, 1, 3, 5)
+
+
+def _rows(prefix: Prefix) -> list[Tensor]:
+    return [row[:length] for row, length in zip(_pack(prefix), prefix.lengths.tolist(), strict=True)]
+
+
+def _copy(values: Tensor) -> np.ndarray:
+    return values.numpy().copy()
