@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.checkpoint import Inferred, Known
+from vla_rl.config.files import read_json
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, MachineError, MissingSettings
 from vla_rl.platforms import RobotPlatform, find_platform
@@ -80,8 +81,11 @@ def _read(known: Known, robot: RobotPlatform) -> tuple[dict[str, Any], str | Non
     if known.given.sizes_file and folder != NO_FOLDER and not (folder / DESCRIPTION).exists():
         raise InputError(f"model.sizes_file is for a new model, and {known.location.path} has its own sizes.")
     if (folder / DESCRIPTION).exists():
-        family = {"architecture": known.record.settings["architecture"]} if known.record.settings else {}
-        return family, (known.saved_platform or robot).bounds, {}
+        return (
+            {"architecture": read_json(folder / DESCRIPTION)["architecture"]["family"]},
+            (known.saved_platform or robot).bounds,
+            {},
+        )
     if folder == NO_FOLDER:
         chunk = known.values.get("predicted_actions", robot.chunk_length)
         defaults = _NEW | {"predicted_actions": chunk, "executed_actions": chunk}

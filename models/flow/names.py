@@ -86,7 +86,7 @@ def _rename(tensors: Mapping[str, T], prefixes: dict[str, str]) -> dict[str, T]:
 
 def read_shapes(files: Iterable[Path]) -> Shapes:
     """From the headers alone."""
-    shapes = {}
+    shapes: Shapes = {}
     for file in files:
         refuse_lfs_pointer(file)
         try:

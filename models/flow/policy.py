@@ -164,7 +164,7 @@ class FlowPolicy(Policy):
 
     def prefix(self, observations: Sequence[Observation]) -> Prefix:
         """Runs the VLM, so call it within a pass of `module`. Cameras that the robot lacks are never computed."""
-        prompts = [torch.tensor(self.tokens(observation)) for observation in observations]
+        prompts = [torch.tensor(self.tokens(observation), dtype=torch.long) for observation in observations]
         tokens = to_device(pad_sequence(prompts, batch_first=True), self.device)
         counts = self.tensor(list(map(len, prompts)), torch.long)
         return self.module.vlm(self.pixels(observations), tokens, counts, self.states(observations))

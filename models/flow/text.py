@@ -1,6 +1,7 @@
 """The tokenizer, and the prompt that each model was trained with. It imports no torch."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -32,7 +33,7 @@ class Prompter:
             ) from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self._first = [] if self._sizes.is_smolvla else [self._tokenizer.token_to_id("<bos>")]
+        self._first: list[Any] = [] if self._sizes.is_smolvla else [self._tokenizer.token_to_id("<bos>")]
         if None in self._first or self._tokenizer.get_vocab_size() > self._sizes.vocabulary:
             raise InputError(
                 f"{file} is not the tokenizer of this {self._sizes.family} model, which has at most "

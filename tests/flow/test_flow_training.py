@@ -57,13 +57,16 @@ def test_the_gradient_does_not_depend_on_ranks_micro_batches_or_the_cache(gradie
 
 def test_sft_then_rl_with_lora_then_export(tmp_path):
     model = [f"{key}={value}" for key, value in new_model(tmp_path / "model", "pi05").items()]
-    small = ["env.suite=tabletop", "device=cpu", "env.max_steps=6", "eval.trials=1", "rollout.envs_per_rank=4"]
+    small = ["tabletop_plain", "eval.trials=1", "rollout.envs_per_rank=4"]
     sft, rl, export = (tmp_path / name for name in ("sft", "rl", "export"))
-    imitating = ["sft.steps=2", "sft.batch_chunks=4", "sft.episodes=4", "env.max_steps=40", "sft.evaluate=false"]
+    imitating = ["sft.steps=2", "sft.batch_chunks=4", "sft.episodes=4", "sft.evaluate=false"]
     in_process("sft", *small, *model, *imitating, "model.executed_actions=2", f"output_dir={sft}")
     learning = ["train.steps=1", "train.groups=2", "algorithm.group_size=2", "algorithm.filter=false", "eval.every=0"]
+    learning += ["env.max_steps=6"]
     learning += ["train.minibatch_episodes=4", "model.lora_rank=2", "model.freeze_vlm=true", "algorithm.kl_coef=0.1"]
-    (reward := tmp_path / "reward.py").write_text("def reward(episode):\n    return episode.id % 2\n")
+    (reward := tmp_path / "reward.py").write_text(
+        "from itertools import count\nn = count()\nreward = lambda: next(n)\n"
+    )
     in_process("train", *small, *learning, f"algorithm.reward={reward}:reward", f"model.path={sft}", f"output_dir={rl}")
     assert [row["grad_norm"] > 0 for row in read_metrics(rl) if "grad_norm" in row] == [True]
     call_main("export", rl, export)
