@@ -62,7 +62,7 @@ class FlowCheckpoint(Checkpoint):
         if self.description.layout == "openpi":
             return openpi.statistics(self.description.files, self.platform)
         found = lerobot.LeRobotFiles(self.description.files).statistics(self.folder)
-        return {self.platform.name: found} if found else {}
+        return {self.settings.unnorm_key or self.platform.name: found} if found else {}  # LeRobot gives them no name
 
     def config_files(self) -> dict[str, bytes]:
         description = json.dumps(self.description.model_dump(mode="json"), indent=2) + "\n"

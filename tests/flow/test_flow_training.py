@@ -68,7 +68,7 @@ def test_sft_then_rl_with_lora_then_export(tmp_path):
         "from itertools import count\nn = count()\nreward = lambda: next(n)\n"
     )
     in_process("train", *small, *learning, f"algorithm.reward={reward}:reward", f"model.path={sft}", f"output_dir={rl}")
-    assert [row["grad_norm"] > 0 for row in read_metrics(rl) if "grad_norm" in row] == [True]
+    assert read_metrics(rl)[-1]["update/grad_norm"] > 0
     call_main("export", rl, export)
     inputs = np.zeros((32, 32, 3), np.uint8), "pick up the red block", np.zeros(4)
     before, trained, exported = (load_policy(path).predict(*inputs) for path in (sft, rl, export))
