@@ -71,7 +71,7 @@ def infer(known: Known) -> Inferred:
         values[key] = str(_find(key, values.get(key), default, file, known))
     # The frames and the actions pass as they are: the originals have no image steps, and never convert a gripper.
     own = {"chunk_length": values["predicted_actions"], "bounds": bounds or openpi.bounds(values["architecture"])}
-    own |= {"image_steps": [], "gripper_dims": [], "gripper_open": 1.0, "gripper_closed": 0.0, "gripper_binary": False}
+    own |= {"image_steps": [], "gripper_dims": []}
     return Inferred(values, robot.model_copy(update=own), name)
 
 

@@ -108,7 +108,7 @@ class DecoderLayer(nn.Module):
         prefix: tuple[Tensor, Tensor] | None = None,
         time: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """Returns the keys and the values that it attended to, and then its output."""
+        """A VLM layer returns its keys and values, and then its output. An expert layer returns only its output."""
         attention = self.self_attn
         normalized, gate = self.input_layernorm(hidden, time)
         if prefix is not None and self.is_cross_attention:
@@ -119,11 +119,12 @@ class DecoderLayer(nn.Module):
             values = attention.split(attention.v_proj(normalized))
             if prefix is not None:
                 keys, values = torch.cat([prefix[0], keys], 2), torch.cat([prefix[1], values], 2)
+        own = (keys, values.clone()) if prefix is None else ()  # FSDP warns of an output that is a view
         if self.only_keys:
-            return keys, values
+            return own
         hidden = _add(hidden, attention(normalized, rope, keys, values, mask), gate)
         normalized, gate = self.post_attention_layernorm(hidden, time)
-        return keys, values, _add(hidden, self.mlp(normalized), gate)
+        return *own, _add(hidden, self.mlp(normalized), gate)
 
 
 def _add(hidden: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:

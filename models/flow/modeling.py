@@ -119,10 +119,8 @@ class Expert(nn.Module):
         after_prefix = rotation(prefix.lengths[:, None] + own, self.sizes.head_size), mask
         from_zero = rotation(own[None], self.sizes.head_size), sees_prefix
         for layer, keys_and_values in zip(self.layers, prefix.layers, strict=True):
-            *_, hidden = layer(
-                hidden, *(from_zero if layer.is_cross_attention else after_prefix), keys_and_values, time
-            )
-        return self.action_out_proj(self.norm(hidden[:, -x.shape[1] :], time)[0]).float()
+            [hidden] = layer(hidden, *(from_zero if layer.is_cross_attention else after_prefix), keys_and_values, time)
+        return self.action_out_proj(self.norm(hidden[:, -x.shape[1] :], time)[0]).to(torch.float32, copy=True)
 
     def _embed(self, state: Tensor, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens and, for pi0.5, the time that its norms read."""

@@ -211,7 +211,7 @@ class FlowPolicy(Policy):
             return self.prefix(missing)
         computed = iter(_rows(self.prefix(missing)) if missing else ())
         rows = [next(computed) if r.prefix is None else to_device(r.prefix, self.device) for r in records]
-        layers = pad_sequence(rows, batch_first=True).permute(2, 3, 0, 4, 1, 5)
+        layers = pad_sequence(rows, batch_first=True).to(self.dtype).permute(2, 3, 0, 4, 1, 5)
         return Prefix([(keys, values) for keys, values in layers], self.tensor(list(map(len, rows)), torch.long))
 
     def _greedy_decisions(self, observations: Sequence[Observation], chunks: Tensor) -> list[Decision]:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from helpers import call_main, python
 from vla_rl import InputError, Sampling, load_policy
 from vla_rl.checkpoints.shards import write_weights
+from vla_rl.doctor.policy_contract import PolicyCheck
 from vla_rl.models.flow.presets import PRESETS, preset_of_path
 from vla_rl.models.flow.settings import PresetName
 
@@ -66,6 +67,13 @@ def test_the_plan_counts_the_parameters_and_the_cached_prefix(case):
     assert sum(block.count for block in sizes.units) == len(policy.fsdp_units())
     [decision] = policy.decide(observe(policy, golden(case)[1][:1]), sampling=Sampling())
     assert sizes.features == pytest.approx(decision.record.prefix.nbytes, rel=0.15)
+
+
+@pytest.mark.filterwarnings("error:FSDP2")
+@pytest.mark.parametrize(("case", "is_frozen"), [("lerobot_smolvla_libero", False), ("openpi_pi05_libero", True)])
+def test_the_contract_of_a_policy(case, is_frozen):
+    checkpoint = open_with(folder_of(case), **CASES[case] | {"denoising_steps": 2, "freeze_vlm": is_frozen})
+    assert [found for found in PolicyCheck(checkpoint).run() if found[1]] == []
 
 
 def test_a_hub_id_has_its_preset_and_is_planned_before_its_weights_arrive(tmp_path):
