@@ -57,12 +57,15 @@ class FlowCheckpoint(Checkpoint):
         self.prompter = Prompter(tokenizer, self.description, str(settings.prompt))
 
     def saved_statistics(self) -> dict[str, Any]:
+        """A single set serves for any model.unnorm_key: a recipe may name one, and the originals have no such key."""
         if self.is_new or self.file(DESCRIPTION).exists():
-            return super().saved_statistics()
-        if self.description.layout == "openpi":
-            return openpi.statistics(self.description.files, self.platform)
-        found = lerobot.LeRobotFiles(self.description.files).statistics(self.folder)
-        return {self.settings.unnorm_key or self.platform.name: found} if found else {}  # LeRobot gives them no name
+            found = super().saved_statistics()
+        elif self.description.layout == "openpi":
+            found = openpi.statistics(self.description.files, self.platform)
+        else:
+            unnamed = lerobot.LeRobotFiles(self.description.files).statistics(self.folder)
+            found = {self.platform.name: unnamed} if unnamed else {}
+        return {self.settings.unnorm_key or key: only for key, only in found.items()} if len(found) == 1 else found
 
     def config_files(self) -> dict[str, bytes]:
         description = json.dumps(self.description.model_dump(mode="json"), indent=2) + "\n"

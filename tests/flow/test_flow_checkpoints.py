@@ -30,7 +30,7 @@ def test_a_saved_checkpoint_opens_alone_and_exports_in_its_first_layout(case, tm
     write_weights(policy.module.state_dict(), saved, None)
     call_main("export", saved, exported)
     for folder in (saved, exported):
-        np.testing.assert_array_equal(load_policy(folder).predict(*inputs), expected)
+        np.testing.assert_array_equal(load_policy(folder, unnorm_key="libero_goal").predict(*inputs), expected)
 
     assert load_file(exported / "model.safetensors").keys() == load_file(original / "model.safetensors").keys()
     for file in exported.iterdir():
