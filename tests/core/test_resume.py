@@ -44,6 +44,13 @@ def begin(*settings, finish=False, **options):
     return claimed
 
 
+@pytest.mark.parametrize("name", ["config.json", "vla_rl.json"])  # a plugin's checkpoint may have only the latter
+def test_a_checkpoint_is_never_an_output_folder(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match="looks like a checkpoint"):
+        begin("output_dir=.")
+
+
 def test_a_change_that_matters_is_named_and_can_be_allowed(tmp_path):
     first = begin("output_dir=run")
     free = ["ranks=2", "rollout.envs_per_rank=3", "train.steps=99", "log.project=x", "faults.attempts=9", "sft.lr=1"]
@@ -162,13 +169,13 @@ def test_a_damaged_shard_is_named(tmp_path, damage, message):
 @given(st.integers(0, 200))
 def test_lines_that_a_crash_cut_anywhere_lose_only_the_torn_one(tmp_path_factory, cut):
     file = tmp_path_factory.mktemp("lines") / "lines.jsonl"
-    lines = JsonLines(file, 1)
+    lines = JsonLines(file)
     for step in range(5):
         lines.append({"step": step})
     kept = file.read_bytes()[:cut]
     file.write_bytes(kept)
-    JsonLines(file, 1).append({"step": 9})
-    assert [row["step"] for row in JsonLines(file, 1).rows] == [*range(kept.count(b"\n")), 9]
+    JsonLines(file).append({"step": 9})
+    assert [row["step"] for row in JsonLines(file).rows] == [*range(kept.count(b"\n")), 9]
 
 
 def test_loggers_that_fail_stop_nothing_and_the_file_catches_up(tmp_path, monkeypatch, capsys):

@@ -12,7 +12,7 @@ from vla_rl.errors import InputError, RunError, Stopped
 from vla_rl.runtime.stopping import stopped_by_signals
 from vla_rl.utils import streams
 
-_MODULES = {"eval": "evaluate", "list": "listing"}  # where a command's name is Python's own
+_MODULES = {"list": "listing"} | dict.fromkeys(("collect", "sft", "train", "eval"), "jobs")  # others: their own name
 _COMMANDS = (
     *("collect", "data", "sft", "train", "eval", "report", "compare", "table", "export", "serve"),
     *("plan", "list", "check", "doctor", "download", "seeds"),
@@ -84,8 +84,9 @@ def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name in names:
         module = _module(name)
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        if hasattr(module, "add_arguments"):  # it takes no recipe
+        summary = module.HELP[name] if hasattr(module, "HELP") else module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if hasattr(module, "add_arguments"):  # its own, in place of RECIPE and key=value
             module.add_arguments(command)
             continue
         command.add_argument(
@@ -94,9 +95,7 @@ def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
             nargs="?" if name in ("list", "doctor") else None,
             help="a name such as tabletop or libero_spatial (see `vla-rl list`), a YAML file, or file.py:Suite",
         )
-        command.add_argument(
-            "overrides", metavar="key=value", nargs="*", default=[], help="replaces the recipe's value"
-        )
+        command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="overrides the recipe")
         if hasattr(module, "add_options"):
             module.add_options(command)
     return parser

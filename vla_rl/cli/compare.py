@@ -12,9 +12,7 @@ from vla_rl.utils import console
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", type=expand_home, help="the baseline: a run folder or a results file")
-    parser.add_argument(
-        "b", metavar="B", type=expand_home, help="the run to compare with it. Differences are B minus A"
-    )
+    parser.add_argument("b", metavar="B", type=expand_home, help="the other run. Differences are B minus A")
     parser.add_argument("more", nargs="*", default=[], help=SUPPRESS)
     parser.add_argument("--json", action="store_true", help="print JSON, with every episode whose outcome changed")
 

@@ -19,7 +19,6 @@ class _Keys(Settings):
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """In place of RECIPE."""
     parser.add_argument("path", metavar="PATH", help="a LeRobot or RLDS folder, or HDF5 of LIBERO, RoboTwin or ALOHA")
     names = ", ".join(key for key, _ in keys(_Keys) if key != "demos.path")
     parser.add_argument("overrides", metavar="demos.key=value", nargs="*", default=[], help=f"as for sft: {names}")

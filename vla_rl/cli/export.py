@@ -11,7 +11,6 @@ from vla_rl.utils import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """In place of RECIPE."""
     parser.add_argument("source", metavar="RUN", help="a run folder (its latest checkpoint), a checkpoint or a Hub id")
     parser.add_argument("destination", metavar="DEST", help="a new or empty folder")
     parser.add_argument(

@@ -75,7 +75,7 @@ def run(arguments: Namespace) -> None:
         f"train.micro_batch_chunks={job.train.micro_batch_chunks or 'auto (counted as 1)'} "
         f"{spell_settings(sharding)}".rstrip()
     )
-    if checkpoint.sizes(4) is None:
+    if (sizes := checkpoint.sizes(4)) is None:
         console.warn("This model does not give its sizes, so its activations and any adapter are left out.")
     if needs.gpu:
         console.say(_table("GiB on each GPU", needs.gpu))
@@ -84,7 +84,7 @@ def run(arguments: Namespace) -> None:
         console.say(f"Up to {needs.spilled / GIB:.1f} GiB more of episodes go to that host's $TMPDIR.")
     if kind.learns:
         console.say(_disk(job, kind, needs.tensors))
-    if (sizes := checkpoint.sizes(4)) and sizes.flops and (arguments.tflops or (gpu_memory and job.device == "cuda")):
+    if sizes and sizes.flops and (arguments.tflops or (gpu_memory and job.device == "cuda")):
         flops = flops_by_phase(job, kind, suite, checkpoint, sizes)
         console.say(_time(job, kind, flops, arguments.tflops, gpu_memory or 0))
 

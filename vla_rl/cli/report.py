@@ -18,11 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "-o", "--output", metavar="FILE", type=expand_home, help="default: RUN/report.html, for several ./report.html"
     )
     parser.add_argument(
-        "--video-mib",
-        metavar="N",
-        type=float,
-        default=VIDEO_MIB,
-        help="MiB of videos to embed; default: %(default)s",
+        "--video-mib", metavar="N", type=float, default=VIDEO_MIB, help="MiB of videos to embed; default: %(default)s"
     )
 
 

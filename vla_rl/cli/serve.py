@@ -28,7 +28,6 @@ _STOP_SECONDS = 9.5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """In place of RECIPE."""
     add = parser.add_argument
     add("source", metavar="CHECKPOINT", help="a run folder (its latest checkpoint), a checkpoint or a Hub id")
     add(

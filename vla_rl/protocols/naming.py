@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.model import ModelSettings, installed_kinds, kind_class
 from vla_rl.config.recipe import changed, dotted, given_keys
-from vla_rl.config.roles import declared_roles, role_of
+from vla_rl.config.roles import Role, declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.errors import unknown
 from vla_rl.protocols import simulator
@@ -20,7 +20,6 @@ from vla_rl.utils.text import spell_briefly
 
 CUSTOM, DEFAULT = "custom", "default"  # the latter is the name in a suite that has no published scores
 CONTENT = "content"  # in a result's protocol: `Suite.content`
-_HAVE_EFFECT = ("scoring", "learning")
 
 
 class Protocol(NamedTuple):
@@ -85,25 +84,19 @@ def keys_left_to_checkpoint(config: Config, suite: Suite) -> set[str]:
 def describe_protocol(config: Config, suite: Suite) -> dict[str, Any]:
     """The first keys of a result's `protocol`."""
     source, content = source_digest(type(suite)), suite.content()
+    settings, scoring = dotted(config), _scoring_keys(config)
     return {
         **name_protocol(config, suite)._asdict(),
         "suite": config.env.suite,
         **({"source_sha256": source} if source else {}),
         **({CONTENT: content} if content else {}),
-        "settings": suite_settings(config),
+        "settings": {key: settings[key] for key in scoring} | _digests(config, scoring),  # files count by content
     }
-
-
-def suite_settings(config: Config) -> dict[str, Any]:
-    """The `env` keys that affect a score, with their values. A file or a folder counts by its content."""
-    settings, scoring = dotted(config), _scoring_keys(config)
-    return {key: settings[key] for key in scoring} | _digests(config, scoring)
 
 
 def file_digests(config: Config) -> dict[str, str]:
     """Of the files and folders that `env` keys name, where those affect a score or what is learnt."""
-    declared = declared_roles(type(config))
-    return _digests(config, [key for key in _env_keys(config) if role_of(key, declared).effect in _HAVE_EFFECT])
+    return _digests(config, [key for key, role in _env_roles(config).items() if role.effect in ("scoring", "learning")])
 
 
 def name_protocol(config: Config, suite: Suite) -> Protocol:
@@ -153,11 +146,11 @@ def _by_content(value: Any) -> Any:
     return digest_path(value) if isinstance(value, Path) else value
 
 
-def _env_keys(config: Config) -> list[str]:
-    return [f"env.{key}" for key in type(config.env).model_fields if key != "suite"]
+def _env_roles(config: Config) -> dict[str, Role]:
+    declared = declared_roles(type(config))
+    return {f"env.{key}": role_of(f"env.{key}", declared) for key in type(config.env).model_fields if key != "suite"}
 
 
 def _scoring_keys(config: Config) -> list[str]:
-    declared, settings = declared_roles(type(config)), dotted(config)
-    roles = {key: role_of(key, declared) for key in _env_keys(config)}
+    roles, settings = _env_roles(config), dotted(config)
     return [key for key, role in roles.items() if role.effect == "scoring" and role.is_read("eval", settings)]

@@ -66,10 +66,8 @@ def _ask_elsewhere(python: str, settings: str, question: str, download: bool) ->
         raise MachineError(f"env.python={python} is not a program. Name an interpreter, such as VENV/bin/python.")
     arguments = (settings, question, download, _shared_versions())
     deadline = 3600 if download else 120
-    finding = Check(
-        "env.python", f"{__name__}:answer_in_child", _FIX, arguments, deadline=deadline, python=python
-    ).run()
-    if finding.status != "ok":
+    check = Check("env.python", f"{__name__}:answer_in_child", _FIX, arguments, deadline=deadline, python=python)
+    if (finding := check.run()).status != "ok":
         raise MachineError(f"In env.python={python}: {finding}")
     return json.loads(finding.detail)
 

@@ -98,8 +98,9 @@ def _imports(tree: ast.Module) -> Iterator[str]:
             case ast.ImportFrom():
                 package = "." * node.level + (f"{node.module}." if node.module else "")
                 yield from (package + alias.name for alias in node.names)
-            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if _called(node) in ("import_module", "__import__"):
-                yield name
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]):
+                if ast.unparse(node.func).rpartition(".")[2] in ("import_module", "__import__"):
+                    yield name
 
 
 def _registered_envs(tree: ast.Module, code: _Code) -> Iterator[str]:
@@ -112,10 +113,6 @@ def _registered_envs(tree: ast.Module, code: _Code) -> Iterator[str]:
             elif isinstance(entry := getattr(gymnasium.registry.get(node.value), "entry_point", None), str):
                 code.names_an_env = True
                 yield entry.partition(":")[0]
-
-
-def _called(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]
 
 
 def _local_files(name: str, importer: Path, folders: list[Path]) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -20,8 +19,7 @@ class Point(NamedTuple):
     high: float | None = None
 
 
-@dataclass
-class Line:
+class Line(NamedTuple):
     run: int  # chooses the colour
     label: str
     points: list[Point]
@@ -32,16 +30,12 @@ class Line:
         return self.style not in _MARKS_ONLY
 
 
-@dataclass
 class Chart:
-    title: str
-    lines: list[Line]
-    is_share: bool = False
-    steps: list[float] = field(init=False)  # the ticks
-    values: list[float] = field(init=False)
+    """`steps` and `values` are the ticks of its axes."""
 
-    def __post_init__(self) -> None:
-        self.lines = [line for line in self.lines if line.points]
+    def __init__(self, title: str, lines: Sequence[Line], is_share: bool = False) -> None:
+        self.title, self.is_share = title, is_share
+        self.lines = [line for line in lines if line.points]
         points = [point for line in self.lines for point in line.points] or [Point(0, 0)]
         self._end = max(1, *(point.step for point in points))
         self.steps = [step for step in ticks(0, self._end, 6) if step <= self._end and step == int(step)]

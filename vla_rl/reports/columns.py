@@ -23,8 +23,7 @@ class Column:
     @property
     def example(self) -> Results | None:
         """The result that records the protocol most fully."""
-        known = sorted(self.scores.values(), key=lambda r: (r.protocol_name == UNRECORDED, r.is_earlier))
-        return known[0] if known else None
+        return min(self.scores.values(), key=lambda r: (r.protocol_name == UNRECORDED, r.is_earlier), default=None)
 
     @property
     def protocol(self) -> str | None:

@@ -74,9 +74,8 @@ def _scored(run: Run) -> Results:
         return results
     if run.command == "collect":
         raise InputError(f"{run.path} holds collected episodes, and no score. Name a run of eval, train or sft.")
-    raise InputError(
-        " ".join(run.damage) or f"{run.path} has no results yet. Finish it, or score it with `vla-rl eval`."
-    )
+    reason = " ".join(run.damage) or f"{run.path} has no results yet. Finish it, or score it with `vla-rl eval`."
+    raise InputError(reason)
 
 
 def _test(pairs: Sequence[tuple[bool, bool]]) -> dict[str, Any]:
@@ -115,14 +114,12 @@ def format_comparison(comparison: dict[str, Any]) -> str:
     groups = {name: comparison[group] for group, name in GROUPS.items() if group in comparison}
     rows += [_cells(test) for test in (*comparison["tasks"], *groups.values(), overall)]
     names = ["task", *(f"{task['task']:<2} {task['name']}" for task in comparison["tasks"])]
-    names += [
-        *(f"{test['of'].upper()}'s {name} {spell_briefly(test['tasks'])}" for name, test in groups.items()),
-        "all",
-    ]
+    names += [f"{test['of'].upper()}'s {name} {spell_briefly(test['tasks'])}" for name, test in groups.items()]
+    names.append("all")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["", *("  ".join([*map(str.rjust, row, widths), name]) for row, name in zip(rows, names, strict=True)), ""]
-    lines += _flips("Gained (A failed, B succeeded)", comparison["gained"])
-    lines += _flips("Lost (A succeeded, B failed)", comparison["lost"])
+    lines += _changed_outcomes("Gained (A failed, B succeeded)", comparison["gained"])
+    lines += _changed_outcomes("Lost (A succeeded, B failed)", comparison["lost"])
     if unpaired:
         lines.append(
             f"Left out of both success rates, as A or B did not score them: {counted(len(unpaired), 'episode')}"
@@ -154,7 +151,7 @@ def _p(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def _flips(title: str, episodes: Iterable[dict[str, int]]) -> list[str]:
+def _changed_outcomes(title: str, episodes: Iterable[dict[str, int]]) -> list[str]:
     trials = defaultdict(list)
     for episode in episodes:
         trials[episode["task"]].append(str(episode["trial"]))

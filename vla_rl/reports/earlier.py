@@ -6,7 +6,7 @@ from typing import Any
 from vla_rl.config.recipe import config_from
 from vla_rl.protocols.naming import CUSTOM, Protocol, nearest_protocol
 from vla_rl.reports.results import Results
-from vla_rl.reports.roles import installed_suite, schema_of
+from vla_rl.reports.roles import installed, schema_of
 from vla_rl.suite import open_suite
 from vla_rl.utils.text import spell_briefly
 
@@ -27,8 +27,9 @@ def complete_protocol(results: Results, run_settings: dict[str, Any]) -> None:
     schema = schema_of(protocol.get("suite"))
     in_results = {_KEYS.get(key, f"env.{key}"): value for key, value in protocol.items()}
     known = run_settings | {key: value for key, value in in_results.items() if key in schema.roles}
+    suite = installed("suite", protocol.get("suite"))
     # A built-in suite recorded all that was not its default.
-    if is_known := bool(run_settings) or _is_built_in(protocol.get("suite")):
+    if is_known := bool(run_settings or (suite and suite.__module__.startswith("vla_rl."))):
         known = schema.unless_recorded | known
     protocol["settings"] = {
         key: value
@@ -41,16 +42,11 @@ def complete_protocol(results: Results, run_settings: dict[str, Any]) -> None:
         results.warnings.append(found.warning)
 
 
-def _is_built_in(name: object) -> bool:
-    suite = installed_suite(name)
-    return suite is not None and suite.__module__.startswith("vla_rl.")
-
-
 def _name(results: Results, is_known: bool) -> Protocol:
     """Only a suite that is installed can say what its protocols are."""
     protocol, departures = results.protocol, _other_departures(results)
     tasks = protocol["tasks"] if isinstance(protocol.get("tasks"), list) else list(results.task_names)
-    if installed_suite(protocol.get("suite")):
+    if installed("suite", protocol.get("suite")):
         with contextlib.suppress(Exception):  # its simulator is absent here, or it no longer takes these settings
             config = config_from(
                 protocol["settings"]

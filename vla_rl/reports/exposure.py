@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from vla_rl.reports.results import Results, SuccessRate
+from vla_rl.reports.results import Results, SuccessRate, Training
 from vla_rl.reports.runs import Run
 
 GROUPS = {"trained_tasks": "trained tasks", "unseen_tasks": "unseen tasks"}
@@ -12,8 +12,8 @@ def leak(run: Run) -> str | None:
     """Why its scored scenes were not new to the policy, or None if they were."""
     if (results := run.latest) is None:
         return None
-    training = run.training if _is_of_this_suite(run) else None
-    if (training and training.on_scored_scenes) or _suite_reports_overlap(run, results):
+    training = _training_on_this_suite(run, results)
+    if (training and training.on_scored_scenes) or _suite_reports_overlap(training, results):
         return "trained on the scored scenes"
     if training and training.picked_on_scored_scenes:
         return "checkpoint picked on the scored scenes"
@@ -26,12 +26,12 @@ def validation_warnings(run: Run) -> list[str]:
     return ["It was validated on the scored scenes, so its best checkpoint was picked on them."]
 
 
-def _suite_reports_overlap(run: Run, results: Results) -> bool:
+def _suite_reports_overlap(training: Training | None, results: Results) -> bool:
     """LIBERO's and RoboTwin's training scenes may be the scored ones with other frames or instructions."""
-    settings = run.training.settings if run.training and _is_of_this_suite(run) else {}
+    settings = training.settings if training else {}
     if results.trained_from and not settings:
         settings = {"env.train_starts": results.protocol.get("train_starts")}
-    elif settings.get("demos.path") and run.training and run.training.command == "sft":
+    elif training and settings.get("demos.path") and training.command == "sft":
         return False
     remembered = any("trained with env.train_starts=benchmark" in warning for warning in results.warnings)
     if remembered or settings.get("env.train_starts") == "benchmark":
@@ -43,12 +43,11 @@ def warns_of_overlap(warnings: Collection[str]) -> bool:
     return any("validation seeds are training seeds too" in warning for warning in warnings)
 
 
-def _is_of_this_suite(run: Run) -> bool:
-    if run.training is None or run.latest is None:
-        return False
-    settings, protocol = run.training.settings, run.latest.protocol
+def _training_on_this_suite(run: Run, results: Results) -> Training | None:
+    settings, protocol = run.training.settings if run.training else {}, results.protocol
     same_task = settings.get("env.task") == protocol["settings"].get("env.task")
-    return run.command != "eval" or (same_task and settings.get("env.suite") == protocol.get("suite"))
+    same_suite = same_task and settings.get("env.suite") == protocol.get("suite")
+    return run.training if run.command != "eval" or same_suite else None
 
 
 def task_groups(run: Run) -> dict[str, list[int]]:
@@ -56,8 +55,8 @@ def task_groups(run: Run) -> dict[str, list[int]]:
     if (results := run.latest) is None:
         return {}
     chosen = run.settings.get("train.tasks") if results.trained_tasks else None
-    if run.training and _is_of_this_suite(run):
-        chosen = run.training.settings.get("train.tasks")
+    if training := _training_on_this_suite(run, results):
+        chosen = training.settings.get("train.tasks")
     if not isinstance(chosen, list):
         return {}
     named = set(map(str, chosen))

@@ -57,9 +57,8 @@ def as_csv(table: Table) -> str:
         return round(value, 6) if value else value
 
     stream = io.StringIO()
-    csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(
-        map(inert, row) for row in table.records
-    )
+    writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows(map(inert, row) for row in table.records)
     return stream.getvalue().rstrip("\n")
 
 

@@ -82,8 +82,7 @@ def _content(results: Results) -> dict[str, Any]:
 def doubts(a: Results, b: Results) -> list[str]:
     """Why two results with no known difference may still come from different tests."""
     first, second = evaluation_protocol(a), evaluation_protocol(b)
-    unknown = _unrecorded(a, first, b, second) | _unrecorded(b, second, a, first)
-    unknown.discard("success_at_end")
+    unknown = (_unrecorded(a, first, b, second) | _unrecorded(b, second, a, first)) - {"success_at_end"}
     found = [f"an earlier release did not record {', '.join(sorted(unknown))}"] if unknown else []
     # A built-in suite ends an episode at its success, so there the rule never mattered.
     if a.is_earlier != b.is_earlier and SOURCE in (both := a.protocol | b.protocol) and "success_at_end" not in both:
@@ -104,7 +103,7 @@ def _unrecorded(results: Results, values: dict[str, Any], other: Results, theirs
 
 
 def policy_differences(a: Results, b: Results) -> Differences:
-    """Of what both have recorded."""
+    """How the two policies differ, in the keys that both results record."""
     found = _differences(a.protocol, b.protocol)
     shared = a.protocol.keys() & b.protocol.keys() | {"temperature"}
     differences = {key: pair for key, pair in found.items() if key in shared and _is_of_the_policy(key)}

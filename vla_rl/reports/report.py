@@ -1,6 +1,5 @@
 """One HTML page about some runs. It is self-contained: no scripts and no network requests."""
 
-import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 
 from vla_rl.config.files import write_whole
 from vla_rl.reports import protocols
-from vla_rl.reports.charts import Chart, Line, Point, is_number, series
+from vla_rl.reports.charts import Chart, Line, is_number, series
 from vla_rl.reports.exposure import GROUPS, group_rates, leak, task_groups, validation_warnings
-from vla_rl.reports.results import SuccessRate, Task
+from vla_rl.reports.results import Task
 from vla_rl.reports.runs import TRAINED, Run, read_run
 from vla_rl.reports.videos import MOST_VIDEOS, gather_videos
 from vla_rl.utils import text
@@ -23,15 +22,16 @@ MARK = '<meta name="generator" content="vla-rl'  # distinguishes a report from a
 
 _VALIDATION = ("eval/success_rate", "eval/interval_low", "eval/interval_high")
 _TEST = ("test/success_rate", "test/interval_low", "test/interval_high")  # where validations are on held-out scenes
-_PHASES = {"time/rollout": "rollout", "time/loading": "loading", "time/update": "update", "time/eval": "evaluation"}
-_BUSY = {
-    "time/rollout": ("time/simulator", "time/inference"),
-    "time/eval": ("time/eval_simulator", "time/eval_inference"),
+_PHASES = {  # each one's name, and the keys of the time in which the simulators and the policy were busy
+    "time/rollout": ("rollout", "time/simulator", "time/inference"),
+    "time/loading": ("loading",),
+    "time/update": ("update",),
+    "time/eval": ("evaluation", "time/eval_simulator", "time/eval_inference"),
 }
 _DIAGNOSTICS = {
-    "update/entropy": "Entropy, nats per token",
+    "update/entropy": "Entropy, in nats",
     "update/approx_kl": "Approximate KL of an update",
-    "update/clip_fraction": "Fraction of tokens clipped",
+    "update/clip_fraction": "Clip fraction",
     "update/grad_norm": "Gradient norm",
     "update/logprob_mismatch": "Log-probability mismatch",
     "groups/kept": "Groups kept",
@@ -49,21 +49,28 @@ class Phase(NamedTuple):
     busy: list[float]  # the fractions of it in which the simulators and the policy were busy
 
 
-class Summary(NamedTuple):
+class Summary:
     """What the page shows for one run."""
 
-    number: int
-    run: Run
-    step: int
-    title: str  # the suite, with the protocol unless that is its default
-    holds_out: bool  # its validations are not on the scored scenes
-    start: Point | None  # the score before any training, if there has been a later one
-    best: Point | None  # the validation of checkpoints/best
-    groups: dict[str, SuccessRate]  # the trained tasks and the unseen ones, by name
-    actions: float | None
-    phases: list[Phase]
-    seconds: float
-    fault_kinds: list[tuple[str, int]]
+    def __init__(self, number: int, run: Run) -> None:
+        self.number, self.run, metrics = number, run, run.metrics
+        scored = run.latest.checkpoint.step if run.latest else 0
+        self.step = max([scored, *(row["step"] for row in metrics)])
+        self.title = protocols.titled(run.suite, run.latest)
+        # Whether its validations are on other scenes than the scored ones.
+        self.holds_out = any(row.get("eval/held_out") or _TEST[0] in row for row in metrics)
+        first = series(metrics[:1], *(_TEST if self.holds_out else _VALIDATION))
+        self.start = first[0] if scored and first and first[0].step == 0 else None  # if there is a later score
+        self.best = next(iter(series([row for row in metrics if row["step"] == run.best_step], *_VALIDATION)), None)
+        self.groups = {GROUPS[group]: rate for group, rate in group_rates(run).items()}
+        self.actions = next((point.value for point in series(metrics[-1:], "env_steps")), None)
+        self.phases = [
+            Phase(name, seconds, [min(_total(run, part) / seconds, 1) for part in busy if _total(run, part)])
+            for key, (name, *busy) in _PHASES.items()
+            if (seconds := _total(run, key)) > 0
+        ]
+        self.seconds = sum(phase.seconds for phase in self.phases)
+        self.fault_kinds = Counter(str(fault.get("kind")) for fault in run.faults).most_common()
 
 
 def write_report(runs: Sequence[Path], file: Path) -> None:
@@ -72,18 +79,21 @@ def write_report(runs: Sequence[Path], file: Path) -> None:
 
 
 def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
-    summaries = [_summarise(number, run) for number, run in enumerate(runs)]
+    summaries = [Summary(number, run) for number, run in enumerate(runs)]
     suites: dict[str, list[Summary]] = defaultdict(list)
     for summary in summaries:
         suites[summary.title].append(summary)
     curves = [_success_chart(f"Success on {suite}", group) for suite, group in suites.items()]
+    losses = _lines(summaries, "sft/loss", "training", "faint")
+    losses += _lines(summaries, "sft/held_out_loss", "held out", "solid")
+    curves.append(Chart("Loss on the demonstrations", losses))
     diagnostics = [Chart(title, _lines(summaries, key, "", "thin")) for key, title in _DIAGNOSTICS.items()]
     page = _template().render(
         version=version("vla-rl"),
         trained=TRAINED,
         summaries=summaries,
         warnings=_warnings(runs),
-        curves=[chart for chart in (*curves, _loss_chart(summaries)) if _shows_change(chart)],
+        curves=[chart for chart in curves if _shows_change(chart)],
         diagnostics=[chart for chart in diagnostics if _shows_change(chart)],
         tasks={suite: rows for suite, group in suites.items() if (rows := _tasks(group))},
         unseen=task_groups(runs[0]).get("unseen_tasks", []),
@@ -95,7 +105,6 @@ def write_page(runs: Sequence[Run], file: Path, video_mib: float) -> None:
     write_whole(file, page.encode(errors="replace").decode())  # a folder's name need not be Unicode
 
 
-@functools.cache
 def _template() -> Any:
     import jinja2
 
@@ -107,36 +116,9 @@ def _template() -> Any:
         lstrip_blocks=True,
     )
     pages.filters |= {"counted": text.counted, "duration": text.duration, "points": text.points}
-    pages.filters |= {"protocol": protocols.protocol_label}
-    pages.filters |= {"spell": text.spell_briefly, "percent": text.percent}
+    pages.filters |= {"protocol": protocols.protocol_label, "spell": text.spell_briefly}
+    pages.filters["percent"] = lambda fraction, digits=1: f"{fraction:.{digits}%}"
     return pages.get_template("report.html")
-
-
-def _summarise(number: int, run: Run) -> Summary:
-    scored = run.latest.checkpoint.step if run.latest else 0
-    holds_out = any(row.get("eval/held_out") or _TEST[0] in row for row in run.metrics)
-    start = series(run.metrics[:1], *(_TEST if holds_out else _VALIDATION)) if scored else []
-    best = series([row for row in run.metrics if row["step"] == run.best_step], *_VALIDATION)
-    actions = series(run.metrics[-1:], "env_steps")
-    phases = [
-        Phase(name, seconds, [min(_total(run, part) / seconds, 1) for part in _BUSY.get(key, ()) if _total(run, part)])
-        for key, name in _PHASES.items()
-        if (seconds := _total(run, key)) > 0
-    ]
-    return Summary(
-        number,
-        run,
-        step=max([scored, *(row["step"] for row in run.metrics)]),
-        title=protocols.titled(run.suite, run.latest),
-        holds_out=holds_out,
-        start=start[0] if start and start[0].step == 0 else None,
-        best=best[0] if best else None,
-        groups={GROUPS[group]: rate for group, rate in group_rates(run).items()},
-        actions=actions[0].value if actions else None,
-        phases=phases,
-        seconds=sum(phase.seconds for phase in phases),
-        fault_kinds=Counter(str(fault.get("kind")) for fault in run.faults).most_common(),
-    )
 
 
 def _total(run: Run, key: str) -> float:
@@ -166,12 +148,6 @@ def _success_chart(title: str, summaries: Sequence[Summary]) -> Chart:
         lines.append(Line(number, "best checkpoint", [summary.best] if summary.best else [], "best"))
         lines.append(Line(number, "test on the scored scenes, before and after", series(metrics, *_TEST), "test"))
     return Chart(title, lines, is_share=True)
-
-
-def _loss_chart(summaries: Sequence[Summary]) -> Chart:
-    training = _lines(summaries, "sft/loss", "training", "faint")
-    held_out = _lines(summaries, "sft/held_out_loss", "held out", "solid")
-    return Chart("Loss on the demonstrations", training + held_out)
 
 
 def _shows_change(chart: Chart) -> bool:

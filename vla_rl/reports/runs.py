@@ -70,7 +70,7 @@ class Run:
         return [row["step"] for row in rows if row["step"] not in (0, end)]
 
     def recorded_training(self) -> Training | None:
-        """As its run.json has it now."""
+        """How it trains, according to its run.json."""
         if self.command not in LEARNING:
             return None
         protocol = self.settings.get("protocol")
@@ -94,23 +94,19 @@ class Run:
 def read_runs(paths: Sequence[Path], may_be_absent: bool = False) -> list[Run]:
     """Each of these run folders or results files once, named by as little of its path as distinguishes it."""
     unique = list({os.path.realpath(path): Path(os.path.abspath(path)) for path in paths}.values())  # noqa: PTH100
-    return [
-        Run(path, name, state="failed") if may_be_absent and _is_absent(path) else read_run(path, name)
-        for path, name in zip(unique, _short_names(unique), strict=True)
-    ]
+    return [read_run(path, _short_name(path, unique), may_be_absent=may_be_absent) for path in unique]
 
 
-def _short_names(paths: Sequence[Path]) -> list[str]:
-    def name(path: Path) -> str:
-        for length in range(2 if path.name in _RESULT_FILES else 1, len(path.parts)):
-            if all(other == path or other.parts[-length:] != path.parts[-length:] for other in paths):
-                return "/".join(path.parts[-length:])
-        return str(path)
-
-    return [name(path) for path in paths]
+def _short_name(path: Path, paths: Sequence[Path]) -> str:
+    for length in range(2 if path.name in _RESULT_FILES else 1, len(path.parts)):
+        if all(other == path or other.parts[-length:] != path.parts[-length:] for other in paths):
+            return "/".join(path.parts[-length:])
+    return str(path)
 
 
-def read_run(path: Path, name: str, has_ended: bool = False) -> Run:
+def read_run(path: Path, name: str, has_ended: bool = False, may_be_absent: bool = False) -> Run:
+    if may_be_absent and not (os.path.isfile(path) or _is_run(path)):  # noqa: PTH113
+        return Run(path, name, state="failed")  # a job that was refused leaves nothing
     if not os.path.exists(path):  # noqa: PTH110 (pathlib raises for a name that is too long, or a closed folder)
         raise InputError(f"{path} does not exist. Name a run folder or its {RESULTS}.")
     run = _read_folder(path, name, has_ended) if path.is_dir() else _read_file(path, name)
@@ -134,7 +130,7 @@ def read_origin(checkpoint: Path) -> Training | None:
 
 
 def best_step(folder: Path, metrics: Sequence[Row]) -> int | None:
-    """That of checkpoints/best, which a copy of the run may have made a folder, or left out."""
+    """The step of checkpoints/best. In a copy of the run, that link may have become a folder, or be missing."""
     files = run_folder.RunFolder(folder)
     if os.path.islink(files.best):  # noqa: PTH114
         return _step_of(files.best.readlink())
@@ -288,11 +284,6 @@ def _infer_record(run: Run) -> bool:
     return weights.step == run.settings.get(f"{run.command}.steps", weights.step) or ended_early
 
 
-def _is_absent(path: Path) -> bool:
-    """As after a job that was refused."""
-    return not (os.path.isfile(path) or _is_run(path))  # noqa: PTH113
-
-
 def _is_run(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (RECORD, CONFIG, METRICS, RESULTS, INCOMPLETE))  # noqa: PTH110
 
@@ -300,7 +291,7 @@ def _is_run(folder: Path) -> bool:
 def _rows(file: Path) -> list[Row]:
     if file.stat().st_size > _LINES_BYTES:
         raise limits.past(str(file), _LINES_BYTES, "bytes", "Is it the right file?")
-    return JsonLines(file, run_folder.LINES_VERSION).rows
+    return JsonLines(file).rows
 
 
 def _settings(file: Path) -> dict[str, Any]:

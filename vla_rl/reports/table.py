@@ -177,7 +177,7 @@ def run_by_run(runs: Sequence[Run]) -> Table:
 
 
 def _what_differs(scores: Mapping[Run, Results]) -> Iterator[str]:
-    """Between the runs of a sweep, besides their suites."""
+    """Notes on how the runs of a sweep differ, besides their suites."""
     first_of_suite: dict[str, Run] = {}
     for run, results in scores.items():
         first = first_of_suite.setdefault(run.suite, run)
@@ -212,7 +212,7 @@ def _final(run: Run) -> Results | None:
 
 
 def _state(run: Run) -> str:
-    """Of a run with no final score."""
+    """What a cell shows for a run with no final score."""
     if run.state == "running":
         return run.state
     if run.incomplete or run.damage:

@@ -4,7 +4,7 @@ import base64
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,8 +31,12 @@ class Video:
 def gather_videos(runs: Sequence[Run], most_bytes: int) -> list[Video]:
     """All of the runs' videos. Those that fit into `most_bytes` of the page come with their content."""
     videos = [video for run in runs for video in _find(run)]
+    # Runs, steps and outcomes take turns, the latest step first; and within each of them, the tasks do.
+    queues: dict[tuple[Run, int, bool], dict[int, list[Video]]] = defaultdict(lambda: defaultdict(list))
+    for video in videos:
+        queues[video.run, video.step, video.success][video.task].append(video)
     chosen = 0
-    for video in _fairly(videos):
+    for video in _in_turns(_in_turns(by_task.values()) for by_task in queues.values()):
         if chosen == MOST_VIDEOS:
             break
         try:
@@ -56,13 +60,5 @@ def _find(run: Run) -> list[Video]:
     return sorted(videos, key=lambda video: (-video.step, video.task, video.trial))
 
 
-def _fairly(videos: Sequence[Video]) -> list[Video]:
-    """Runs, steps and outcomes take turns, the latest step first; and within each of them, the tasks do."""
-    queues: dict[tuple[Run, int, bool], dict[int, list[Video]]] = defaultdict(lambda: defaultdict(list))
-    for video in videos:
-        queues[video.run, video.step, video.success][video.task].append(video)
-    return _in_turns([_in_turns(list(by_task.values())) for by_task in queues.values()])
-
-
-def _in_turns(queues: Sequence[Sequence[Video]]) -> list[Video]:
+def _in_turns(queues: Iterable[Sequence[Video]]) -> list[Video]:
     return [video for turn in itertools.zip_longest(*queues) for video in turn if video]

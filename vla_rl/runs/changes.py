@@ -3,16 +3,20 @@
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from vla_rl.algorithms.custom import custom_names, digest, file_of
 from vla_rl.checkpoint import Checkpoint
+from vla_rl.config.files import read_json
 from vla_rl.config.recipe import dotted
 from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import defaults
+from vla_rl.errors import InputError
 from vla_rl.protocols.naming import file_digests
 from vla_rl.runs.earlier import FORMERLY
+from vla_rl.runs.folder import RECORD
 from vla_rl.suite import Suite
 
 _FREE = ("machine", "location", "operation", "length")  # the roles of keys that a continued run may change
@@ -23,18 +27,36 @@ Changes = dict[str, tuple[Any, Any]]  # before and now, by key
 
 def describe_run(config: Config, suite: Suite) -> dict[str, Any]:
     """The settings, and what the suite read from the files that they name. As it comes back from JSON."""
-    read = describe_functions(config) | {PROTOCOL: suite.protocol(config.eval.trials)}
+    read = _describe_functions(config) | {PROTOCOL: suite.protocol(config.eval.trials)}
     read |= {f"{key}{_CONTENT}": digest for key, digest in file_digests(config).items()}
     return json.loads(json.dumps(dotted(config) | read))
 
 
-def describe_functions(config: Config) -> dict[str, str]:
+def _describe_functions(config: Config) -> dict[str, str]:
     """A user's functions count by their file's content, and not by its path. Only training needs it to exist."""
     return {
         f"algorithm.{role}": f"{name.rpartition(':')[2]} in a file with sha256 {digest(file_of(name).read_bytes())}"
         for role, name in custom_names(config.algorithm).items()
         if os.access(file_of(name), os.R_OK) and file_of(name).is_file()
     }
+
+
+def keep_sources(config: Config, folder: Path) -> None:
+    """Copies the user's reward, advantage and loss into the run. A hash in each name keeps the versions apart."""
+    now = _describe_functions(config)
+    for role, name in custom_names(config.algorithm).items():
+        key, file = f"algorithm.{role}", file_of(name)
+        # Restarted ranks have read the file again.
+        if now.get(key) != read_json(folder / RECORD)["settings"][key]:
+            raise InputError(
+                f"{file} has changed since the job began. Put it back, or run the command again with "
+                f"allow_changes=[{key}]."
+            )
+        source = file.read_bytes()
+        copy = folder / "algorithm" / f"{file.stem.removesuffix(f'.{digest(source)}')}.{digest(source)}.py"
+        if not copy.is_file() or copy.read_bytes() != source:
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(source)
 
 
 def describe_config_files(checkpoint: Checkpoint) -> dict[str, str]:

@@ -152,13 +152,11 @@ def _lock(config: Config, wanted: RunRecord, stack: contextlib.ExitStack) -> Run
 def same_command(found: RunRecord, wanted: RunRecord, config: Config) -> bool:
     """Stricter than for a named folder: a short trial must not take over a long run."""
     declared = declared_roles(type(config))
-    shared = [key for key in wanted.settings if key in found.settings and key in declared]
-    keys = [
-        key
-        for key in shared
+    same = all(
+        found.settings[key] == wanted.settings[key]
+        for key in declared.keys() & found.settings.keys() & wanted.settings.keys()
         if declared[key].effect != "machine" and declared[key].is_read(wanted.job_name, wanted.settings)
-    ]
-    same = all(found.settings[key] == wanted.settings[key] for key in keys)
+    )
     # Keys that an earlier release lacked count only if they change the run.
     same = same and not changes_that_matter(found.settings, wanted.settings, config, wanted.job_name)
     return same and (found.command, found.start_sha256) == (wanted.command, wanted.start_sha256)
@@ -200,12 +198,5 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
     # A copy must not log into its original's run in wandb.
     place = Path(str(found.settings.get("output_dir") or folder.path))
     is_copy = os.path.isfile(place / RECORD) and not place.samefile(folder.path)  # noqa: PTH113
-    return found.model_copy(
-        update={
-            "id": wanted.id if is_copy else found.id,
-            "inherited": wanted.inherited,
-            "settings": wanted.settings,
-            "changes": found.changes + allowed,
-            "finished": found.finished and not longer,
-        }
-    )
+    history = {"changes": found.changes + allowed, "finished": found.finished and not longer, "saved": found.saved}
+    return wanted.model_copy(update=history | {"id": wanted.id if is_copy else found.id})

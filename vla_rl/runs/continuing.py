@@ -61,10 +61,8 @@ class EarlierRun:
             horizon = open_suite(with_given(config, original).env).default_max_steps
         except InputError:  # its files have moved
             horizon = open_suite(config.env).default_max_steps
-        former = former_defaults(settings, horizon)
-        return {
-            key: former[key] for key in sorted(former) if role_of(key, declared).is_read(self.record.job_name, settings)
-        }
+        former = sorted(former_defaults(settings, horizon).items())
+        return {key: value for key, value in former if role_of(key, declared).is_read(self.record.job_name, settings)}
 
     def _has_the_given_settings(self) -> bool:
         """A quick test, before the job is planned."""

@@ -49,8 +49,7 @@ def former_defaults(recorded: dict[str, Any], horizon: int) -> dict[str, Any]:
 
     Any other value was the user's choice, and they have to give it again.
     """
-    defaults = (
-        _DEFAULTS | {"env.max_steps": [horizon]} | (_DEFAULTS_WITH_LORA if recorded.get("model.lora_rank") else {})
-    )
+    with_lora = _DEFAULTS_WITH_LORA if recorded.get("model.lora_rank") else {}
+    defaults = _DEFAULTS | {"env.max_steps": [horizon]} | with_lora
     lacking = {key: value for key, value in FORMERLY.items() if key not in recorded}
     return lacking | {key: recorded[key] for key, values in defaults.items() if recorded.get(key) in values}

@@ -14,11 +14,10 @@ from pathlib import Path
 from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError, RunError
 from vla_rl.runs.json_lines import JsonLines
-from vla_rl.storage.record import RUN_RECORD
+from vla_rl.storage import record
 from vla_rl.utils.failures import Failure
 
-LINES_VERSION = 1
-RECORD, REPORT = RUN_RECORD, "failure.txt"
+RECORD, REPORT = record.RUN_RECORD, "failure.txt"
 CONFIG, METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
 RESULTS, INCOMPLETE, FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
 START_RESULTS, PAGE = "results.start.json", "report.html"
@@ -47,7 +46,7 @@ class RunFolder:
             raise MachineError(
                 f"Cannot write to output_dir={folder.path}: {nearest} is not a writable folder. Choose another."
             )
-        if folder._present("config.json"):
+        if folder._present("config.json", record.RECORD):
             raise MachineError(
                 f"output_dir={folder.path} looks like a checkpoint, which is never written to. Choose another."
             )
@@ -105,21 +104,21 @@ class RunFolder:
 
     @cached_property
     def metrics(self) -> JsonLines:
-        return JsonLines(self.path / METRICS, LINES_VERSION)
+        return JsonLines(self.path / METRICS)
 
     @cached_property
     def faults(self) -> JsonLines:
-        return JsonLines(self.path / FAULTS, LINES_VERSION)
+        return JsonLines(self.path / FAULTS)
 
     @cached_property
     def episodes(self) -> JsonLines:
         """The finished episodes of the current evaluation."""
-        return JsonLines(self.path / _EPISODES, LINES_VERSION)
+        return JsonLines(self.path / _EPISODES)
 
     @cached_property
     def recorded(self) -> JsonLines:
         """The episodes of `collect` or `sft`. A file counts only once it is listed: its actor may die while writing."""
-        return JsonLines(self.path / _RECORDED, LINES_VERSION)
+        return JsonLines(self.path / _RECORDED)
 
     @property
     def recordings(self) -> Path:

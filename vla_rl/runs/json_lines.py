@@ -9,20 +9,21 @@ from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError, unknown_version
 from vla_rl.utils import console
 
+FORMAT_VERSION = 1
 Row = dict[str, Any]
 
 
 class JsonLines:
     """The rows stay in memory too, so that a later write can make up for one that fails."""
 
-    def __init__(self, file: Path, format_version: int) -> None:
-        self.file, self._version = file, format_version
+    def __init__(self, file: Path) -> None:
+        self.file = file
         *lines, partial = file.read_bytes().split(b"\n") if file.is_file() else [b""]
         self.rows = [self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()]
         self._stale = bool(partial)
 
     def append(self, row: Row) -> None:
-        self.rows.append({**row, "format_version": self._version})
+        self.rows.append({**row, "format_version": FORMAT_VERSION})
         was_stale = self._stale
         try:
             if self._stale:
@@ -52,6 +53,6 @@ class JsonLines:
             row = None
         if not isinstance(row, dict) or not isinstance(row.get("step"), int):
             raise InputError(f"{self.file}, line {number} is damaged. Remove that line.")
-        if row.get("format_version") != self._version:
+        if row.get("format_version") != FORMAT_VERSION:
             raise unknown_version(self.file)
         return row

@@ -34,9 +34,8 @@ def lock_folder(folder: Path) -> Iterator[None]:
             if error.errno not in _NO_LOCKS:
                 raise FolderInUse(f"{in_use}, or stop that run first.") from None
             if holder:
-                raise FolderInUse(
-                    f"{in_use}. This file system has no locks: if that run is dead, remove {file}."
-                ) from None
+                fix = f"This file system has no locks: if that run is dead, remove {file}."
+                raise FolderInUse(f"{in_use}. {fix}") from None
         lock.truncate(0)
         os.pwrite(lock.fileno(), f"pid {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
         try:

@@ -17,7 +17,7 @@ def translate_training(theirs: Line, prompts: int, notes: list[str]) -> dict[str
     """`prompts` is the number of training scenes over all tasks. Warnings are added to `notes`."""
     from_verl = _is_verls(theirs)
     _refuse_what_is_not_built(theirs, from_verl)
-    values = _training(theirs, prompts) | _algorithm(theirs) | _memory(theirs)
+    values = _training(theirs, prompts) | _memory(theirs)
     values["train.warmup_steps"] = _warmup_steps(theirs, prompts)
     if from_verl:
         values |= _as_in_verl(theirs)
@@ -77,11 +77,6 @@ def _training(theirs: Line, prompts: int) -> dict[str, Any]:
         "train.save_every": max(theirs["trainer.save_freq"], 0),
         "eval.every": abs(every),  # they test for a remainder of 0, so -1 means every step
         "eval.at_start": theirs["trainer.val_before_train"],
-    }
-
-
-def _algorithm(theirs: Line) -> dict[str, Any]:
-    return {
         "algorithm.advantage": theirs.choose("algorithm.adv_estimator", _ADVANTAGES),
         "algorithm.old_logprobs": "recompute",
     }

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vla_rl.checkpoints.locating import locate
 from vla_rl.config.model import kind_class
@@ -21,10 +20,8 @@ _ROBOTWIN = "robotwin2_"
 _ROBOTWIN_TRIALS = 128  # in each of its two validation sets
 _SEED_LISTS = Path("verl/utils/envs/robotwin2/seeds")  # within its checkout, from which its scripts are run
 _PROTOCOL = "simplevla"
-_PRECISIONS = {
-    **dict.fromkeys(("bf16", "bfloat16"), None),  # the default on a GPU
-    **dict.fromkeys(("fp32", "float32", "32"), "float32"),
-}
+# None stands for our default, which is bf16 on a GPU.
+_PRECISIONS = {"bf16": None, "bfloat16": None, "fp32": "float32", "float32": "float32", "32": "float32"}
 # What a line implies, unless it names another preset or protocol with one of our own keys.
 _IMPLIED = {
     "model.preset": ("model.kind", "model.attention", "model.stop_token", "model.num_images", "eval.protocol"),
@@ -34,49 +31,38 @@ _IMPLIED = {
 _DEFAULTS_OF_THE_MODEL = {"model.use_proprio": "~rollout.use_proprio", "model.unnorm_key": "~rollout.unnorm_key"}
 
 
-@dataclass
-class Translation:
-    values: dict[str, Any] = field(default_factory=dict)  # our dotted keys
-    notes: list[str] = field(default_factory=list)
-    val_only: bool = False
+class Translation(NamedTuple):
+    values: dict[str, Any]  # our dotted keys
+    notes: list[str]
+    val_only: bool
 
 
 def translate(overrides: Mapping[str, str | None], training: bool) -> Translation:
     """Our own keys may be mixed with theirs, and override them."""
     theirs = Line({key: text for key, text in overrides.items() if keys.is_theirs(key)})
     native = {key: text for key, text in overrides.items() if not keys.is_theirs(key)}
-    result = Translation(val_only=training and theirs["trainer.val_only"] and theirs["trainer.val_before_train"])
-    if result.val_only:
-        result.notes.append("trainer.val_only=True: validating, and not training.")
-    training = training and not result.val_only
+    val_only = training and theirs["trainer.val_only"] and theirs["trainer.val_before_train"]
+    notes = ["trainer.val_only=True: validating, and not training."] if val_only else []
+    training = training and not val_only
     theirs.refuse_other_values(keys.FIXED)
     suite = _agreed(theirs, "data.task_suite_name", "~rollout.task_suite_name") or "libero_10"
-    if suite in _LIBERO_TASKS:
-        result.values = _libero(theirs, suite)
-    elif suite.startswith(_ROBOTWIN):
-        result.values = _robotwin(theirs, suite, training, native, result.notes)
-    else:
-        raise InputError(
-            f"data.task_suite_name={suite} should be robotwin2_TASK or one of: {', '.join(_LIBERO_TASKS)}."
-        )
-    result.values |= (
-        _model(theirs, suite, native.get("model.path"))
-        | _precision(theirs, training, result.notes)
-        | _run(theirs, training)
-    )
-    result.values |= {"eval.protocol": _PROTOCOL, "train.protocol": _PROTOCOL, "eval.held_out": False}
+    if suite not in _LIBERO_TASKS and not suite.startswith(_ROBOTWIN):
+        names = ", ".join(_LIBERO_TASKS)
+        raise InputError(f"data.task_suite_name={suite} should be robotwin2_TASK or one of: {names}.")
+    values = _libero(theirs, suite) if suite in _LIBERO_TASKS else _robotwin(theirs, suite, training, native, notes)
+    values |= _model(theirs, suite, native.get("model.path"))
+    values |= _precision(theirs, training, notes) | _run(theirs, training)
+    values |= {"eval.protocol": _PROTOCOL, "train.protocol": _PROTOCOL, "eval.held_out": False}
     if training:
-        prompts = _LIBERO_TASKS.get(suite, 1) * theirs["data.num_trials_per_task"]
-        result.values |= translate_training(theirs, prompts, result.notes)
+        values |= translate_training(theirs, _LIBERO_TASKS.get(suite, 1) * theirs["data.num_trials_per_task"], notes)
     untyped = [ours for ours, key in _DEFAULTS_OF_THE_MODEL.items() if not theirs.text(key)]
     for choice, implied in _IMPLIED.items():
         if native.get(choice) not in (None, "none", _PROTOCOL):
             omitted = [*implied, *(untyped if choice == "model.preset" else ())]
-            result.values = {key: value for key, value in result.values.items() if key not in omitted}
-    result.values |= native
+            values = {key: value for key, value in values.items() if key not in omitted}
     if ignored := theirs.unread():
-        result.notes.append(f"Ignored, having no effect here: {', '.join(map(keys.long, ignored))}")
-    return result
+        notes.append(f"Ignored, having no effect here: {', '.join(map(keys.long, ignored))}")
+    return Translation(values | native, notes, val_only)
 
 
 def _libero(theirs: Line, suite: str) -> dict[str, Any]:
@@ -143,8 +129,7 @@ def _model(theirs: Line, suite: str, path: str | None) -> dict[str, Any]:
         "model.path": theirs["~model.path"] or None,
         "model.fallback_path": theirs["~rollout.pretrained_checkpoint"] or None,
         "model.kind": theirs["~model.vla"].replace("-", "_"),
-        "model.attention": implied["attention"],
-        "model.stop_token": implied["stop_token"],
+        **{f"model.{key}": value for key, value in implied.items()},
         "model.platform": platform.name,
         "model.unnorm_key": theirs["~rollout.unnorm_key"].removeprefix(_ROBOTWIN if on_robotwin else ""),
         "model.num_images": images,

@@ -33,10 +33,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def percent(share: float, digits: int = 1) -> str:
-    return f"{share:.{digits}%}"
-
-
 def points(difference: float) -> str:
     """A difference between two success rates, in percentage points."""
     return f"{round(100 * difference, 1) + 0.0:+.1f}"  # adding 0.0 turns -0.0 into 0.0
