@@ -209,10 +209,7 @@ class OFTCheckpoint(Checkpoint):
                 f"model.kind={given.kind} is to use the head {head!r}, but {given.path} {cause}. "
                 "To fine-tune a new head, set model.adapt=true."
             )
-        return {
-            "head": head,
-            "action_std": (given.action_std or _ACTION_STD) if head == "l1" else None,
-        }
+        return {"head": head, "action_std": (given.action_std or _ACTION_STD) if head == "l1" else None}
 
 
 class OpenVLACheckpoint(OFTCheckpoint):

@@ -79,7 +79,7 @@ class AdapterCheckpoint(Checkpoint):
 
     def export(self, folder: Path, precision: str | None) -> None:
         """Merges into a checkpoint like those of full fine-tuning, which the kind then exports if it can."""
-        from vla_rl.checkpoints.merging import write_merged
+        from vla_rl.checkpoints.lora import write_merged
 
         kind = type(self._base)
         if kind.export is Checkpoint.export:
@@ -91,9 +91,3 @@ class AdapterCheckpoint(Checkpoint):
         kind(merged, settings, self.platform).export(folder, precision)
         (merged / MERGED_LORA).replace(folder / MERGED_LORA)  # a plugin's export need not know of it
         shutil.rmtree(merged)
-
-    def copy_adapter(self, folder: Path) -> None:
-        """With the config files, and without what only resuming needs."""
-        for file in self.folder.iterdir():
-            if file.is_file():
-                shutil.copyfile(file, folder / file.name)

@@ -7,7 +7,6 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from vla_rl.checkpoint import Checkpoint
-from vla_rl.checkpoints.adapter import AdapterCheckpoint
 from vla_rl.errors import InputError, RunError
 from vla_rl.storage import readers
 from vla_rl.storage.manifest import HASHES, hash_file, write_hashes
@@ -22,7 +21,7 @@ def check_destination(destination: Path) -> None:
 
 def export(checkpoint: Checkpoint, destination: Path, precision: str | None = None, adapter: bool = False) -> None:
     """`destination` appears only once it is complete. With `adapter`, a LoRA checkpoint is not merged."""
-    if adapter and not isinstance(checkpoint, AdapterCheckpoint):
+    if adapter and checkpoint.base is checkpoint:
         raise InputError(f"{checkpoint.settings.path} was not trained with LoRA. Leave --adapter out.")
     partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -31,12 +30,13 @@ def export(checkpoint: Checkpoint, destination: Path, precision: str | None = No
         raise InputError(f"Cannot write in {destination.parent}: {error.strerror}. Name another folder.") from None
     try:
         with readers.reading(checkpoint.folder):
-            if adapter and isinstance(checkpoint, AdapterCheckpoint):
-                checkpoint.copy_adapter(partial)
-                checkpoint.write_record(partial, checkpoint.trained_with(), checkpoint.as_base(checkpoint.sha256()))
+            if adapter:
+                for file in filter(Path.is_file, checkpoint.folder.iterdir()):  # without resume/
+                    shutil.copyfile(file, partial / file.name)
             else:
                 checkpoint.export(partial, precision)
-                checkpoint.write_record(partial, checkpoint.trained_with())
+            base = checkpoint.as_base(checkpoint.sha256()) if adapter else None
+            checkpoint.write_record(partial, checkpoint.trained_with(), base)
         files = sorted(file for file in partial.rglob("*") if file.is_file() and file.name != HASHES)
         write_hashes(partial, {str(file.relative_to(partial)): hash_file(file) for file in files})
         partial.rename(destination)

@@ -31,11 +31,10 @@ def locate(path: str, download: bool, revision: str | None = None, patterns: Seq
 
 
 def _on_disk(named: Path) -> Location:
-    while True:
-        folder = (RunFolder(named).latest_checkpoint() or named).resolve()
-        held = readers.hold(folder)
-        if folder.is_dir() or (RunFolder(named).latest_checkpoint() or named).resolve() == folder:
-            break  # otherwise a live run has just replaced it
+    folder = (RunFolder(named).latest_checkpoint() or named).resolve()
+    held = readers.hold(folder)
+    if not folder.is_dir() and (RunFolder(named).latest_checkpoint() or named).resolve() != folder:
+        return _on_disk(named)  # a live run has just replaced it
     if (folder / run_folder.RECORD).exists() and not (folder / "config.json").exists():
         raise InputError(
             f"The run in {folder} has saved no checkpoint. Wait for its first, or name a run of `train` or `sft`."

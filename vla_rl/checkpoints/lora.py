@@ -1,6 +1,7 @@
 """LoRA on any policy, through peft. Importing this module imports peft, so only users of LoRA do."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vla_rl.checkpoints.merged_lora import Factors
-from vla_rl.errors import InputError
-from vla_rl.policy import Policy
+from vla_rl.checkpoints.merged_lora import Factors, merge, read_updates, without, write_updates
+from vla_rl.checkpoints.shards import size_of, write_weights
+from vla_rl.errors import InputError, MachineError
+from vla_rl.policy import DTYPES, Policy
 
 _NAME = "default"  # peft's name for an only adapter, which its files leave out
 _PREFIX = "base_model.model."
@@ -91,6 +93,28 @@ class Adapter:
     def factors(self, layer: str) -> Factors:
         wrapped = self.layers[layer]
         return Factors(wrapped.lora_A[_NAME].weight, wrapped.lora_B[_NAME].weight, torch.tensor(wrapped.scaling[_NAME]))
+
+
+def write_merged(policy: Policy, folder: Path, precision: str | None) -> None:
+    """Frees the policy's weights. The default is float32, since in bf16 other loaders lose much of RL's update."""
+    adapter, dtype = Adapter(policy), DTYPES[precision or "float32"]
+    policy.save_config_files(folder)
+    earlier = read_updates(policy)
+    updates = earlier | {layer: [*earlier.get(layer, []), adapter.factors(layer)] for layer in adapter.layers}
+    write_updates(updates, folder)
+    weights = adapter.base_weights()
+    for name, parameter in policy.module.named_parameters():
+        if ".lora_" not in name:
+            parameter.data = parameter.new_empty(0)  # so that a weight is unmapped once it is written
+    needed = sum(size_of(weight, dtype) for weight in weights.values())
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise MachineError(f"Merging needs {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free.")
+
+    def merged(name: str, weight: Tensor) -> Tensor:
+        layer = name.removesuffix(".weight")
+        return merge(without(weight, earlier.get(layer, [])), updates[layer], dtype) if layer in updates else weight
+
+    write_weights(weights, folder, dtype, merged)
 
 
 def _config(policy: Policy, layers: Sequence[str], **options: Any) -> LoraConfig:

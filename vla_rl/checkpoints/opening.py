@@ -79,10 +79,9 @@ def reopen_checkpoint(
             f"A rank's node cannot see {folder}. Put the checkpoint on a file system that all nodes share."
         )
     places = {"path": str(folder)} | ({"base_path": str(first.base.folder)} if first else {})
+    settings = settings_of_kind(str(settings.kind), dict(settings) | places)
     with readers.reading(folder):
-        return _build(
-            folder, settings_of_kind(str(settings.kind), dict(settings) | places), platform, False, statistics
-        )
+        return _build(folder, settings, platform, False, statistics)
 
 
 def _build(

@@ -56,11 +56,8 @@ def _starts_without_folder(kind: Any, recipe: dict[str, Any]) -> bool:
 
 def _without_training_protocol(of_files: dict[str, Any], suite: Any) -> dict[str, Any]:
     """A run's config.yaml states every key that its train.protocol set. They would override a new protocol."""
-    decided = (
-        "eval.held_out",
-        *(plugins.load_class("suite", suite).training_protocol_keys if isinstance(suite, str) else ()),
-    )
-    return {key: value for key, value in of_files.items() if key not in decided}
+    of_suite = plugins.load_class("suite", suite).training_protocol_keys if isinstance(suite, str) else ()
+    return {key: value for key, value in of_files.items() if key not in ("eval.held_out", *of_suite)}
 
 
 def typed_keys(config: Config) -> set[str]:

@@ -61,7 +61,5 @@ def declared_roles(settings: type[Settings], prefix: str = "") -> dict[str, Role
 
 def role_of(key: str, declared: dict[str, Role]) -> Role:
     """A key that a user's suite adds is part of its protocol. A kind's own key is part of the model."""
-    section = key.partition(".")[0]
-    return declared.get(key) or {"model": Role("model"), "demos": Role("learning", ("sft",))}.get(
-        section, Role("scoring")
-    )
+    by_section = {"model": Role("model"), "demos": Role("learning", ("sft",))}
+    return declared.get(key) or by_section.get(key.partition(".")[0], Role("scoring"))

@@ -2,15 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from vla_rl.config import roles
 from vla_rl.config.algorithm import AlgorithmSettings
@@ -18,7 +10,7 @@ from vla_rl.config.demos import DemoSettings
 from vla_rl.config.memory import MemorySettings, MicroBatchChunks
 from vla_rl.config.model import ModelSettings
 from vla_rl.config.plugins import PluginName
-from vla_rl.config.validation import CommaList, Settings, UserPath, expand_home
+from vla_rl.config.validation import CommaList, Program, Settings, UserPath
 
 Tasks = Annotated[CommaList[str], Field(min_length=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -31,7 +23,7 @@ class EnvSettings(Settings):
     """Horizon, in actions per episode. Default: that of eval.protocol."""
     train_scenes: roles.TrainingScenes[Annotated[int, Field(gt=0, le=10_000_000)]] = 1000
     """Number of training scenes (initial states) per task."""
-    python: roles.Location[Annotated[str, AfterValidator(lambda path: str(expand_home(path).absolute()))] | None] = None
+    python: roles.Location[Program | None] = None
     """Python interpreter of the env actors, for a simulator with conflicting dependencies. Default: this one."""
 
 

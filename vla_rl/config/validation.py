@@ -47,6 +47,7 @@ S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 CommaList = Annotated[list[T], BeforeValidator(_split)]  # also takes "[a,b]", "a,b" and "a"
 UserPath = Annotated[Path, AfterValidator(_user_path)]
+Program = Annotated[str, AfterValidator(lambda path: str(expand_home(path).absolute()))]  # keeps a venv's symlink
 
 
 def keys(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

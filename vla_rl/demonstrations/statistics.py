@@ -12,8 +12,7 @@ import numpy as np
 from vla_rl.config.demos import DemoSettings
 from vla_rl.config.schema import Config, SftSettings
 from vla_rl.demonstrations import formats
-from vla_rl.demonstrations.base import Demonstrations
-from vla_rl.demonstrations.left_out import LeftOut
+from vla_rl.demonstrations.base import Demonstrations, LeftOut
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 from vla_rl.utils.checks import Check, Finding
@@ -112,7 +111,7 @@ def summarize(
         actions.add(episode.actions)
         if episode.proprio is not None:
             proprio.add(episode.proprio)
-    # As in OpenVLA, the gripper is not normalised, except with min-max normalisation.
+    # As in OpenVLA, normalisation by quantiles leaves the gripper as it is.
     unscaled = platform.gripper_dims if platform.bounds == "quantiles" else []
     parts = {"action": actions} | ({"proprio": proprio} if proprio.count == steps else {})
     statistics: dict[str, Any] = {part: columns.summary() for part, columns in parts.items()}

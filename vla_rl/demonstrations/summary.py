@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from vla_rl.demonstrations.base import Episode
+from vla_rl.demonstrations.base import Episode, LeftOut
 from vla_rl.demonstrations.conventions import Converted
-from vla_rl.demonstrations.left_out import LeftOut
 from vla_rl.utils import console
 
 _LISTED_TASKS = 12
@@ -95,12 +94,8 @@ class Summary:
         pen, large, small = ImageDraw.Draw(sheet), ImageFont.load_default(16), ImageFont.load_default(12)
         pen.text((_GAP, _GAP), f"{_plain(data.name)} ({data.source.format})", _INK, large)
         hint = "Frames should be upright and true in colour, and the gripper's action should match the images."
-        pen.text(
-            (_GAP, _GAP + _LINE),
-            hint + " Unknown conventions are shown as stored." * bool(data.questions),
-            _FAINT,
-            small,
-        )
+        hint += " Unknown conventions are shown as stored." if data.questions else ""
+        pen.text((_GAP, _GAP + _LINE), hint, _FAINT, small)
         for row, index in enumerate(indices):
             episode, y = data[index], top + row * block
             pen.text((_GAP, y), f"{index}: {_plain(episode.instructions[0])}", _INK, large)

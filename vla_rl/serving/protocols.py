@@ -101,7 +101,7 @@ class Protocols:
         frames = [_array(fields, key) for key in keys[: len(cameras)]]
         for key, frame in zip(keys, frames, strict=False):
             if max(frame.shape, default=0) > limits.IMAGE_SIZE:
-                raise limits.past(f"{key!r}, at {frame.shape},", limits.IMAGE_SIZE, "pixels a side", "Shrink it.")
+                raise limits.past(f"{key!r}, at {frame.shape},", limits.IMAGE_SIZE, "pixels per side", "Shrink it.")
         return frames
 
     def _observe(

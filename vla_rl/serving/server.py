@@ -75,13 +75,9 @@ class Server:
     async def serving(self, reserved: socket.socket) -> AsyncIterator[None]:
         """On leaving, the requests that have arrived are still answered."""
         app = web.Application(middlewares=[self._guard])
-        app.add_routes(
-            [
-                web.get("/healthz", self._health),
-                web.post("/act", self._openvla),
-                web.route("*", "/{path:.*}", self._openpi),
-            ]
-        )
+        app.router.add_get("/healthz", self._health)
+        app.router.add_post("/act", self._openvla)
+        app.router.add_route("*", "/{path:.*}", self._openpi)
         silent = logging.Logger("aiohttp", logging.CRITICAL)  # it quotes broken headers, and one may hold the key
         runner = web.AppRunner(
             app, access_log=None, logger=silent, auto_decompress=False, handler_cancellation=True, shutdown_timeout=0.1
@@ -255,12 +251,9 @@ class Server:
 
     def _check_size(self, size: int) -> None:
         if size > self._options.max_request_bytes:
-            raise self._too_large()
-
-    def _too_large(self) -> _Refusal:
-        fix = "Send smaller images, or raise --max-request-mib."
-        error = limits.past("The request", self._options.max_request_bytes, "bytes", fix)
-        return _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, str(error))
+            fix = "Send smaller images, or raise --max-request-mib."
+            error = limits.past("The request", self._options.max_request_bytes, "bytes", fix)
+            raise _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, str(error))
 
     def _explain(self, error: Exception) -> tuple[HTTPStatus, str]:
         """Also prints each new error, since stock clients seldom show what they were told."""

@@ -27,7 +27,7 @@ class SavedHashes:
             self._source, listed = folder / HASHES, _read_lines(folder / HASHES)
         else:  # earlier releases kept hashes only for resuming
             self._source, manifest = folder / MANIFEST, read_manifest(folder)
-            listed = {name: seal.sha256 for name, seal in manifest.files.items()} if manifest else {}
+            listed = {name: saved.sha256 for name, saved in manifest.files.items()} if manifest else {}
         if any(Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name for name in listed):
             raise InputError(f"{self._source} should list files of its own folder. Download or copy it again.")
         self.files = {folder / name: found for name, found in listed.items() if not name.startswith(f"{RESUME}/")}

@@ -59,7 +59,7 @@ def sync(path: Path) -> None:
 
 
 def write_hashes(checkpoint: Path, files: dict[str, FileHash]) -> None:
-    lines = (f"{seal.sha256}  {name}\n" for name, seal in files.items() if not name.startswith(f"{RESUME}/"))
+    lines = (f"{saved.sha256}  {name}\n" for name, saved in files.items() if not name.startswith(f"{RESUME}/"))
     write_whole(checkpoint / HASHES, "".join(lines))
 
 
@@ -80,16 +80,16 @@ def read_manifest(checkpoint: Path) -> Manifest | None:
 def verify(checkpoint: Path, manifest: Manifest) -> None:
     """Without this, a missing shard would resume with part of Adam's state unset, and no error."""
     present = {str(file.relative_to(checkpoint)): file for file in checkpoint.rglob("*") if file.is_file()}
-    for name, seal in manifest.files.items():
+    for name, saved in manifest.files.items():
         if name not in present:
             raise _damaged(checkpoint, f"{name} is missing")
-        if (size := present[name].stat().st_size) != seal.bytes:
-            problem = "is truncated" if size < seal.bytes else "has changed"
-            raise _damaged(checkpoint, f"{name} {problem}: it has {size} bytes, and was saved with {seal.bytes}")
+        if (size := present[name].stat().st_size) != saved.bytes:
+            problem = "is truncated" if size < saved.bytes else "has changed"
+            raise _damaged(checkpoint, f"{name} {problem}: it has {size} bytes, and was saved with {saved.bytes}")
     with ThreadPoolExecutor(4) as threads:
         hashes = threads.map(sha256_of, (present[name] for name in manifest.files))
-        for (name, seal), found in zip(manifest.files.items(), hashes, strict=True):
-            if found != seal.sha256:
+        for (name, saved), found in zip(manifest.files.items(), hashes, strict=True):
+            if found != saved.sha256:
                 raise _damaged(checkpoint, f"{name} has changed since it was saved")
 
 
