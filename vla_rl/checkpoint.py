@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError, MissingSettings
-from vla_rl.normalization import Normalizer, choose_statistics, statistics_of
+from vla_rl.normalization import Normalizer, statistics_of
 from vla_rl.platforms import RobotPlatform
 from vla_rl.preprocessing import Preprocessor
 from vla_rl.sizes import Sizes
@@ -21,6 +21,7 @@ from vla_rl.storage.hashes import SavedHashes, hash_weights
 from vla_rl.storage.location import NO_FOLDER, Location
 from vla_rl.storage.record import LORA, PLATFORM, Base, Record
 from vla_rl.utils.limits import refuse_lfs_pointer
+from vla_rl.utils.text import spell
 
 MERGED_LORA = "merged_lora.factors"  # in a LoRA run's export: safetensors, named so that no loader takes it for a shard
 STATISTICS = "dataset_statistics.json"
@@ -97,9 +98,15 @@ class Checkpoint(ABC):
     @classmethod
     def infer(cls, known: Known) -> Inferred:
         """Adds what the files and presets show. Raises `MissingSettings` for what would otherwise be a guess."""
-        if platform := known.platform or known.suite_platform or known.saved_platform:
-            return Inferred(known.values, platform)
-        raise MissingSettings(f"{known.location.path} does not record its robot. Name it, as in model.platform=libero")
+        given, values, path = known.given, known.values, known.location.path
+        if not (platform := known.platform or known.suite_platform or known.saved_platform):
+            raise MissingSettings(f"{path} does not record its robot. Name it, as in model.platform=libero")
+        guesses = {key: getattr(given, key) for key in given.recorded_keys() if key not in values}
+        line = " ".join(f"model.{key}={spell(value)}" for key, value in guesses.items() if value is not None)
+        if line and given.path and not (known.record.settings or known.from_scratch):
+            raise MissingSettings(f"{path} does not record its settings. Add those that it was trained with: {line}")
+        preset = values.get("preset") or cls.preset_of(given, known.record.preset)
+        return Inferred(values | ({"preset": preset} if hasattr(given, "preset") else {}), platform, preset)
 
     def read_files(self) -> None:
         """Reads and checks all but the weights, and fills in `settings`. The constructor ends with it."""
@@ -270,5 +277,11 @@ class Checkpoint(ABC):
 
 def choose_key(statistics: dict[str, Any], wanted: str | None, file: Path) -> str:
     """The data set that model.unnorm_key means. `file` is where the statistics should be."""
+    if wanted is None and len(statistics) == 1:
+        return next(iter(statistics))
+    for key in (wanted, f"{wanted}_no_noops"):
+        if key in statistics:
+            return key
+    cause = "model.unnorm_key is not set" if wanted is None else f"The checkpoint has no unnorm_key {wanted!r}"
     hint = "" if file.exists() else f" It has no {STATISTICS}, which a fine-tuned checkpoint needs. {USE_FALLBACK}"
-    return choose_statistics(statistics, wanted, hint)
+    raise InputError(f"{cause}. Set model.unnorm_key to one of those present: {', '.join(statistics) or 'none'}.{hint}")

@@ -75,13 +75,3 @@ def statistics_of(platform: RobotPlatform) -> dict[str, Any]:
         "proprio": (platform.proprio_low, platform.proprio_high),
     }
     return {part: of_range(low, high) for part, (low, high) in ranges.items() if low}
-
-
-def choose_statistics(statistics: dict[str, Any], wanted: str | None, hint: str) -> str:
-    if wanted is None and len(statistics) == 1:
-        return next(iter(statistics))
-    for key in (wanted, f"{wanted}_no_noops"):
-        if key in statistics:
-            return key
-    cause = "model.unnorm_key is not set" if wanted is None else f"The checkpoint has no unnorm_key {wanted!r}"
-    raise InputError(f"{cause}. Set model.unnorm_key to one of those present: {', '.join(statistics) or 'none'}.{hint}")

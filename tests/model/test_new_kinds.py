@@ -104,12 +104,30 @@ def test_a_kind_recognises_its_folder_and_only_then_are_its_files_fetched(instal
     with pytest.raises(InputError, match=r"No installed kind of model \(.*small\) recognises.*'other'"):
         load_policy(step)
     (step / "small.json").write_text("{}")
+    with pytest.raises(InputError, match=r"does not record its settings.*: width=8$"):
+        load_policy(step)
     asked = []
     for module in (locating, location):
         monkeypatch.setattr(module, "snapshot", lambda _, patterns, **__: asked.append(set(patterns)) or step)
     assert load_policy("lab/small", width=5).checkpoint.settings.kind == "small"
     common = {"*.json", "platform.yaml", "vla_rl.sha256"}
     assert asked == [common, common | {"*.small"}, {"model.safetensors"}]
+
+
+def test_a_recorded_key_that_the_kind_no_longer_has_is_reported(step, capsys):
+    load_policy(step, kind=SMALL)
+    assert "ignored" not in capsys.readouterr().err
+    record = json.loads((step / "vla_rl.json").read_text())
+    (step / "vla_rl.json").write_text(json.dumps(record | {"activation": "tanh"}))
+    load_policy(step, kind=SMALL)
+    assert "was trained with ['activation']" in capsys.readouterr().err
+
+
+def test_a_kinds_own_preset_key_is_recorded(step, tmp_path):
+    code = (PLUGINS / "small_kind.py").read_text().replace("    width: int", '    preset: str = "a"\n    width: int')
+    (file := tmp_path / "with_preset.py").write_text(code)
+    load_policy(step, kind=f"{file}:Small", preset="b").checkpoint.write_record(step)
+    assert load_policy(step, kind=f"{file}:Small").checkpoint.settings.preset == "b"
 
 
 def test_a_record_can_name_no_code_and_no_path(tmp_path):

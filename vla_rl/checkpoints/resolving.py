@@ -13,6 +13,7 @@ from vla_rl.errors import InputError
 from vla_rl.platforms import BUILT_IN, RobotPlatform, default_platform, find_platform, read_platform
 from vla_rl.storage.location import Location
 from vla_rl.storage.record import LORA, PLATFORM, RECORD, Record
+from vla_rl.utils import console
 
 
 def find_kind(given: ModelSettings, location: Location) -> str:
@@ -34,14 +35,13 @@ def resolve(
 ) -> tuple[ModelSettings, Inferred]:
     """`robot` is the suite's platform."""
     record, path = Record.read(location.folder), location.path
-    stated = given.model_dump(exclude_none=True) | {"path": given.path and path}
+    stated = given.model_dump(exclude_none=True, exclude_unset=True) | {"path": given.path and path}
     given = settings_of_kind(kind, stated)
     values = _recorded(given, kind, record, location) | given.model_dump(include=set(stated))
     saved = read_platform(file) if (file := location.folder / PLATFORM).exists() else None
     binding = None if given.adapt else saved
-    known = Known(
-        location, given, record, values, _stated_platform(given, binding), saved, robot, download, from_scratch
-    )
+    platform = _stated_platform(given, binding)
+    known = Known(location, given, record, values, platform, saved, robot, download, from_scratch)
     inferred = kind_class(kind).infer(known)
     lora = _lora_settings(given, record, inferred.adapter_base, path)
     settings = settings_of_kind(kind, {"kind": kind, "num_images": 1} | inferred.values | lora)
@@ -58,6 +58,8 @@ def _recorded(given: ModelSettings, kind: str, record: Record, location: Locatio
             f"model.kind={kind}, but {location.path} was trained as {before}. Leave model.kind out or, "
             "to fine-tune it into the other kind, set model.adapt=true."
         )
+    if kind == before and (lost := sorted(record.settings.keys() - type(given).model_fields.keys())):
+        console.warn(f"{location.path} was trained with {lost!r:.200}, which {kind} does not have. They are ignored.")
     allowed = {*(ModelSettings if is_changed and given.adapt else given).recorded_keys(), *LORA}
     allowed -= {"use_proprio"} if given.adapt else set()
     recorded = {key: value for key, value in record.settings.items() if key in allowed}

@@ -59,7 +59,8 @@ class _ModelKeys(Settings):
 def kind_class(name: str) -> Any:
     """A subclass of `Checkpoint`. A file.py:name is run, so it must come from the user, and never from a record."""
     if not plugins.in_file(name) and name not in (installed := plugins.names("model kind")):
-        raise InputError(f"Models of kind {name!r} are not built yet. model.kind can be: {', '.join(installed)}.")
+        fix = f"Install a plugin that provides them, or set model.kind to one of: {', '.join(installed)}."
+        raise InputError(f"Models of kind {name!r} are not built yet. {fix}")
     return plugins.load_class("model kind", name)
 
 
