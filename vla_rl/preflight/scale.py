@@ -100,7 +100,8 @@ def _keep(own: Saved, start: Checkpoint, dataset: DatasetStatistics, strictly: b
             replaced[part] = dataset.statistics[part]
             notes.append("The state's statistics are those of the demonstrations.")
         elif outside and str(outside):
-            clipped = f"Values outside the range of the checkpoint's statistics are clipped: {outside}."
+            whose = "new model's" if start.is_new else "checkpoint's"
+            clipped = f"Values outside the range of the {whose} statistics are clipped: {outside}."
             if outside.is_unusual:
                 warnings.append(f"{clipped} For a new scale that holds them, use demos.path with sft.statistics=demos.")
             else:
