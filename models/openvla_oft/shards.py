@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_HEADER_BYTES = 16 << 20  # about 100,000 tensors
-_MAPPING_BYTES = 256 << 20
+_MIN_MAPPING_BYTES, _MAX_MAPPINGS = 256 << 20, 4
 
 
 def shard_names(file: Path) -> list[str]:
@@ -38,13 +38,15 @@ def map_shard(file: Path) -> dict[str, Tensor]:
     """The tensors, memory-mapped, so that the ranks of a node share them.
 
     A page that was read counts as the process's memory until all tensors of its mapping are freed. With one mapping,
-    copying the tensors would add a whole shard to the peak. So the file is opened again after every 256 MiB.
+    copying the tensors would add a whole shard to the peak. So the file is mapped again for each part of it.
+    Each mapping takes address space for the whole file, which strict overcommit counts, so there are at most four.
     """
     tensors, names = {}, shard_names(file)[::-1]
+    part = max(_MIN_MAPPING_BYTES, file.stat().st_size / _MAX_MAPPINGS)
     while names:
         with safe_open(file, framework="pt") as shard:
             mapped = 0
-            while names and mapped < _MAPPING_BYTES:
+            while names and mapped < part:
                 name = names.pop()
                 tensors[name] = shard.get_tensor(name)
                 mapped += tensors[name].nbytes

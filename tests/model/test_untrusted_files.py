@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import zipfile
+from unittest import mock
 
 import pytest
 import torch
@@ -108,8 +109,10 @@ def test_any_damaged_byte_in_the_zip_headers_of_a_storage_is_read_or_named(tmp_p
 
 
 def test_a_shard_in_several_mappings_equals_the_shard_in_one(monkeypatch):
-    monkeypatch.setattr(shards, "_MAPPING_BYTES", 20_000)
+    monkeypatch.setattr(shards, "_MIN_MAPPING_BYTES", 20_000)
+    monkeypatch.setattr(shards, "safe_open", opens := mock.Mock(wraps=shards.safe_open))
     assert_same(shards.map_shard(SHIPPED / SHARD), load_file(SHIPPED / SHARD))
+    assert 1 < sum(call.kwargs["framework"] == "pt" for call in opens.call_args_list) <= 4
 
 
 @pytest.mark.parametrize("name", [SHARD, MODULE])
