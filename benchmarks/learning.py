@@ -81,7 +81,7 @@ def run(start: str, method: str, seed: int, most: int, final_at: int) -> dict:
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
         mock.patch.object(loop, "_REPORT_SECONDS", math.inf),  # or the clock would decide what shares a batch
-        mock.patch.object(rank, "_MOST_THREADS", 1),
+        mock.patch.object(rank, "_MAX_THREADS", 1),
     ):
         own = [f"seed={seed}", "in_process=true", "device=cpu", "rollout.envs_per_actor=64", f"output_dir={folder}"]
         run_job(load_config(recipe + {"plain": "_plain", "ours": ""}[kind], [*changes, *own, *settings]), Measured)

@@ -25,7 +25,7 @@ from vla_rl.config.recipe import changed
 from vla_rl.episode import Chunk, Trajectory
 from vla_rl.jobs import TRAIN
 from vla_rl.learner.sharding import ShardedPolicy
-from vla_rl.learner.tuning import agree_on_sharding, free_memory
+from vla_rl.learner.training_rank import agree_on_sharding, free_memory
 from vla_rl.learner.update import Update
 from vla_rl.preflight.fitting import with_changes
 

@@ -70,8 +70,7 @@ class Trajectory:
     spec: EpisodeSpec
     chunks: list[Chunk] = field(default_factory=list)
     last_observation: Any = None  # after the last chunk, for a critic. `records.recall` opens it, as it does a record
-    terminated: bool = False
-    truncated: bool = False
+    terminated: bool = False  # the env ended it. Otherwise it was truncated, by the horizon or a cutoff
     success: bool = False
     skipped: str | None = None
 

@@ -15,7 +15,7 @@ from benchmarks.shaped import open_job, roll_out
 from vla_rl.jobs import TRAIN
 from vla_rl.learner.compiling import CompiledBlocks
 from vla_rl.learner.sharding import ShardedPolicy
-from vla_rl.learner.tuning import agree_on_sharding, free_memory
+from vla_rl.learner.training_rank import agree_on_sharding, free_memory
 from vla_rl.learner.update import Update
 from vla_rl.machine.host import Machine
 from vla_rl.preflight.fitting import with_changes

@@ -113,7 +113,7 @@ def roll_out(config: Config, specs: list[EpisodeSpec], react: Callable, rebalanc
                 idle.remove(number)
                 now, calls = now + RAY_CALL, calls + 1
                 loop.time, ranks[number].now = ranks[number], now
-                response = loops[number].follow(scheduler.request(number))
+                response = loops[number].advance(scheduler.request(number))
                 heapq.heappush(answers, (ranks[number].now, number, response))
             answered, number, response = heapq.heappop(answers)
             now = max(now, answered)

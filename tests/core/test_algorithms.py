@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 from helpers import golden
 from vla_rl.algorithms.advantages import broadcast, grpo_advantages, passes_filter, rloo_advantages
 from vla_rl.algorithms.losses import clipped_loss, kl_estimate, log_ratios, weighted_sum
-from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.episode import Chunk, Trajectory
+from vla_rl.learner.update import warmed_up
 from vla_rl.utils.statistics import wilson_interval
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import ROOT, python
 from vla_rl import InputError
-from vla_rl.algorithms.scoring import try_custom_functions
+from vla_rl.algorithms.advantages import try_custom_functions
 from vla_rl.config.recipe import load_config
 from vla_rl.runs.changes import changes_that_matter, describe_run, keep_sources
 from vla_rl.suite import open_suite

@@ -15,6 +15,7 @@ from vla_rl.driver.evaluate import _specs
 from vla_rl.driver.scheduler import Scheduler
 from vla_rl.env_actor.actor import EnvActor
 from vla_rl.episode import EpisodeSpec, FollowUp
+from vla_rl.learner.interface import RolloutRequest
 from vla_rl.learner.rollout.loop import RolloutLoop
 from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.plan import resolve_for
@@ -55,9 +56,11 @@ def evaluate(*settings):
     suite = open_suite(config.env)
     pool = UnevenPool(config, suite.platform, 7)
     loop = RolloutLoop(policy, pool, config)
-    outcomes = loop.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))[0]
+    outcomes = loop.advance(RolloutRequest(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None)))[
+        0
+    ]
     while pool.waiting:
-        outcomes += loop.advance([])[0]
+        outcomes += loop.advance(RolloutRequest())[0]
     assert not loop.trajectories
     return outcomes, sum(rows), suite.platform.chunk_length
 
@@ -101,9 +104,11 @@ def test_scenes_that_always_fault_do_not_hold_up_those_in_their_actor():
     pool = OneActor(config, suite.platform, 1)
     pool.slots = [range(64)]
     loop = RolloutLoop(load_policy(SHIPPED), pool, config)
-    outcomes = loop.advance(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None))[0]
+    outcomes = loop.advance(RolloutRequest(_specs(SimpleNamespace(config=config, suite=suite), ["validation"], None)))[
+        0
+    ]
     while pool.waiting:
-        outcomes += loop.advance([])[0]
+        outcomes += loop.advance(RolloutRequest())[0]
     assert len(outcomes) == 12 and all(bool(o.fault) == (o.spec.trial == 1) for o in outcomes)
     assert events == ["fault"] * 4 + ["served"] * 2 + ["fault"] * 8
 
@@ -119,7 +124,7 @@ def test_queued_episodes_move_to_idle_ranks_and_end_as_they_would_have():
         scheduler.submit(FollowUp([EpisodeSpec(3 * i, "validation", i % 4, i) for i in range(10)]))  # all for rank 0
         while any(scheduler.unfinished):
             for rank in filter(scheduler.unfinished.__getitem__, range(3)):
-                response = loops[rank].follow(scheduler.request(rank))
+                response = loops[rank].advance(scheduler.request(rank))
                 scheduler.acknowledge(rank, len(response.outcomes), response.given_back)
                 outcomes += [(outcome.spec.id, outcome, rank) for outcome in response.outcomes]
         return list(zip(*sorted(outcomes), strict=True))[1:]
@@ -140,9 +145,11 @@ def test_batches_that_the_gpu_has_not_finished_change_no_episode():
         policy = load_policy(SHIPPED)
         policy.act = lambda *arguments, act=policy.act: kind(act(*arguments))
         loop = RolloutLoop(policy, UnevenPool(config, suite.platform, 5), config)
-        outcomes = loop.advance(EpisodeSpec(i, "train", i % 4, i, sample_seed=(i,)) for i in range(12))[0]
+        outcomes = loop.advance(
+            RolloutRequest([EpisodeSpec(i, "train", i % 4, i, sample_seed=(i,)) for i in range(12)])
+        )[0]
         while loop.is_busy:
-            outcomes += loop.advance([])[0]
+            outcomes += loop.advance(RolloutRequest())[0]
         logprobs = {i: [c.logprobs.tobytes() for c in episode.chunks] for i, episode in loop.trajectories.items()}
         return sorted(outcomes, key=lambda outcome: outcome.spec.id), logprobs
 
@@ -165,9 +172,9 @@ def test_a_policy_may_execute_fewer_actions_than_it_predicts_and_chunks_keep_its
     policy = linear_policy(network(), checkpoint)
     policy.version = 7
     loop = RolloutLoop(policy, UnevenPool(config, checkpoint.platform, 1), config)
-    loop.advance([EpisodeSpec(0, "train", 0, 0, sample_seed=(0,))])
+    loop.advance(RolloutRequest([EpisodeSpec(0, "train", 0, 0, sample_seed=(0,))]))
     while loop.is_busy:
-        loop.advance([])
+        loop.advance(RolloutRequest())
 
     chunks = loop.trajectories[0].chunks
     assert [(chunk.steps, chunk.policy_version) for chunk in chunks] == [(3, 7), (3, 7), (2, 7)]

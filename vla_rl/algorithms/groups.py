@@ -7,8 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from vla_rl.algorithms.advantages import rewards_differ
-from vla_rl.algorithms.scoring import Scorer
+from vla_rl.algorithms.advantages import Scorer, rewards_differ
 from vla_rl.config.schema import Config
 from vla_rl.episode import EpisodeSpec, FollowUp, Outcome
 

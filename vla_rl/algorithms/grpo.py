@@ -39,12 +39,9 @@ class GRPO:
 
     def record(self, batch: Batch) -> None:
         """Call it after the training step that used `batch`."""
-        state = self.state
-        self.state = State(
-            groups=state.groups + batch.num_sampled,
-            stall=state.stall.after(batch),
-            lengths=updated_lengths(state.lengths, batch.outcomes),
-        )
+        self.state.groups += batch.num_sampled
+        self.state.stall = self.state.stall.after(batch)
+        self.state.lengths = updated_lengths(self.state.lengths, batch.outcomes)
 
     @property
     def is_finished(self) -> bool:

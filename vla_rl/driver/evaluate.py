@@ -69,7 +69,7 @@ def _evaluate(
     row |= {"time/eval": time.perf_counter() - began, "time/eval_simulator": busy[0], "time/eval_inference": busy[1]}
     held_out = [outcome for outcome in outcomes if outcome.spec.split == "held_out"]
     scored = [outcome for outcome in outcomes if outcome.spec.split != "held_out"]
-    unplayed = [outcome for outcome in (scored if final else outcomes) if outcome.fault]
+    abandoned = [outcome for outcome in (scored if final else outcomes) if outcome.fault]
     if any(outcome.is_scored for outcome in held_out):
         training = [outcome for outcome in scored if outcome.spec.split == "train" and outcome.is_scored]
         row |= _metrics("eval", score(job, held_out, training)) | {"eval/held_out": 1}
@@ -77,7 +77,7 @@ def _evaluate(
         try:
             results = build_results(job, weights, scored)
         except RunError as error:
-            if final or not unplayed:
+            if final or not abandoned:
                 raise
             console.warn(str(error))
             return job.log(row)
@@ -86,10 +86,10 @@ def _evaluate(
             console.say(format_table(results))
         row |= _metrics("test" if "held_out" in splits else "eval", results)
     job.log(row)
-    if unplayed and final:
-        raise RunError(f"{_explain_incomplete(job, unplayed, len(scored))}\nThe others are scored in {file}.")
-    if unplayed:
-        console.warn(_explain_incomplete(job, unplayed, len(specs)))
+    if abandoned and final:
+        raise RunError(f"{_explain_incomplete(job, abandoned, len(scored))}\nThe others are scored in {file}.")
+    if abandoned:
+        console.warn(_explain_incomplete(job, abandoned, len(specs)))
 
 
 def _write(job: PolicyJob, results: Results, final: bool) -> Path:
@@ -153,10 +153,10 @@ def _metrics(prefix: str, scores: Scores) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
 
 
-def _explain_incomplete(job: PolicyJob, unplayed: Sequence[Outcome], total: int) -> str:
-    lines = [f"  {outcome.fault}" for outcome in unplayed[:10]] + ["  ..."] * (len(unplayed) > 10)
+def _explain_incomplete(job: PolicyJob, abandoned: Sequence[Outcome], total: int) -> str:
+    lines = [f"  {outcome.fault}" for outcome in abandoned[:10]] + ["  ..."] * (len(abandoned) > 10)
     return (
-        f"The evaluation is incomplete: {len(unplayed)} of {total} episodes could not be completed in "
+        f"The evaluation is incomplete: {len(abandoned)} of {total} episodes could not be completed in "
         f"{job.config.faults.attempts} attempts, and are not scored. faults.jsonl has each attempt; the last were:\n"
         + "\n".join(lines)
     )
@@ -178,7 +178,7 @@ def _specs(job: PolicyJob, splits: list[Scenes], videos: Path | None) -> list[Ep
                 continue
             name = re.sub(r"\W+", "_", suite.tasks[task])[:50]
             for trial in range(trials):
-                has_video = videos is not None and split == "validation" and trial < settings.videos
+                has_video = split == "validation" and trial < settings.videos
                 video = videos / f"task{task}_{name}_trial{trial}" if videos and has_video else None
                 # The final 2 keeps this noise apart from that of training.
                 noise = (_NOISE[split], task, trial, 2) if settings.temperature else None

@@ -15,7 +15,7 @@ from vla_rl.reports.runs import read_origin, read_run
 from vla_rl.storage.digests import digest_path
 from vla_rl.suite import Suite, training_count
 
-_MOST_SCENES = 10_000  # training scenes per task that are compared with the scored ones
+_MAX_SCENES = 10_000  # training scenes per task that are compared with the scored ones
 
 
 def describe_training(job: PolicyJob, step: int) -> Training | None:
@@ -43,7 +43,7 @@ def describe_training(job: PolicyJob, step: int) -> Training | None:
 
 def _shares_scenes(config: Config, suite: Suite) -> bool:
     """Whether a training scene resets the env exactly as a scored one does."""
-    pool = min(training_count(config, suite), _MOST_SCENES)
+    pool = min(training_count(config, suite), _MAX_SCENES)
     trials = min(config.eval.trials, suite.scene_count("validation") or config.eval.trials)
     for task in set(suite.select_tasks(config.train.tasks)) & set(suite.select_tasks(config.eval.tasks)):
         with contextlib.suppress(LookupError):  # a user's list of scenes may end before the pool does

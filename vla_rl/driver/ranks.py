@@ -1,6 +1,7 @@
 """The driver's handle on the ranks. Only episode specs and scalars pass through it."""
 
 import functools
+import gc
 import math
 import os
 import socket
@@ -87,6 +88,8 @@ class Ranks:
         for worker in self._workers:
             worker.stop()
         self._workers, self._micro_batch, self.in_update = [], 0, False
+        if self._config.in_process:
+            gc.collect()  # a model has reference cycles, and the caller may need its memory for the next job
 
     def call(self, method: Callable[Concatenate[Any, P], R], *arguments: P.args, **keywords: P.kwargs) -> list[R]:
         """Calls a method of `learner/interface.py` on every rank. A request to stop waits until it is done."""
@@ -100,7 +103,7 @@ class Ranks:
         return [results[rank] for rank in sorted(results)]
 
     def roll_out(self, specs: Sequence[EpisodeSpec], on_outcome: Callable[[Outcome], FollowUp | None]) -> BusySeconds:
-        """Runs the episodes of `specs`, and those that `react` adds, until none is left."""
+        """Runs the episodes of `specs`, and those that `on_outcome` adds, until none is left."""
         fixed = self._config.deterministic or any(spec.is_learnt_from for spec in specs)
         scheduler = Scheduler(len(self._workers), self._config.rollout.envs_per_rank, rebalance=not fixed)
         self.call(RolloutCalls.begin_rollout)

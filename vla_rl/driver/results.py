@@ -16,10 +16,10 @@ from vla_rl.reports.roles import SHORT_KEYS
 def build_results(job: PolicyJob, weights: Weights, outcomes: Sequence[Outcome]) -> Results:
     config, suite = job.config, job.suite
     scores = score(job, *([o for o in outcomes if o.spec.split == split] for split in ("validation", "train")))
-    unplayed = sum(outcome.fault is not None for outcome in outcomes)
+    abandoned = sum(outcome.fault is not None for outcome in outcomes)
     results = Results(
         format_version=FORMAT_VERSION,
-        warnings=job.warnings + ([f"Incomplete: {unplayed} episodes could not be completed."] if unplayed else []),
+        warnings=job.warnings + ([f"Incomplete: {abandoned} episodes could not be completed."] if abandoned else []),
         **{name: getattr(scores, name) for name in scores.model_fields_set},
         faults=job.count_faults(),
         protocol={

@@ -14,7 +14,6 @@ from vla_rl.demonstrations.statistics import DatasetStatistics
 from vla_rl.learner.interface import RankSetup
 from vla_rl.runtime.worker import Launch, worker_type
 from vla_rl.utils import activity
-from vla_rl.utils.failures import ProcessFailed
 
 
 class Feed:
@@ -68,7 +67,5 @@ class Feed:
         for loader in self._loaders:
             while not loader.ready([loader], timeout=1):
                 activity.beat()
-                loader.check_alive()
-                if explain := loader.hang():
-                    raise ProcessFailed(explain())
+                loader.check_progress()
         return [loader.take() for loader in self._loaders]

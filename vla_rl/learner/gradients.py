@@ -47,7 +47,7 @@ class WholeGradients:
         dist.all_reduce(has_gradient := has_gradient.to(self._device), dist.ReduceOp.MAX)
         bucket: list[int] = []
         numbers = 0
-        for index in [index for index, has in enumerate(has_gradient.tolist()) if has]:
+        for index in has_gradient.nonzero().flatten().tolist():
             bucket.append(index)
             if (numbers := numbers + self._parameters[index].numel()) >= _BUCKET_NUMBERS:
                 self._reduce_bucket(bucket)

@@ -13,7 +13,7 @@ from vla_rl.config.schema import Config
 from vla_rl.demonstrations.loader import Example
 from vla_rl.learner.micro_batches import MicroBatches, finish
 from vla_rl.learner.sharding import ShardedPolicy
-from vla_rl.learner.train_mode import TrainMode
+from vla_rl.learner.train_mode import train_mode
 from vla_rl.utils import activity
 
 # These keep the examples' seeds apart from the data order's. The held-out loss has the same noise in every run.
@@ -27,7 +27,6 @@ class Imitation:
         self._schedule = torch.optim.lr_scheduler.OneCycleLR(
             self.optimizer, config.sft.lr, config.sft.steps, cycle_momentum=config.sft.cycle_beta1
         )
-        self._train_mode = TrainMode(sharded)
         self.micro_batches = MicroBatches(sharded, config.train.micro_batch_chunks)
 
     def __call__(self, step: int, examples: Sequence[Example]) -> float | None:
@@ -38,7 +37,7 @@ class Imitation:
                 self._schedule.step()
         parts = self.micro_batches.split(len(examples))
         seed = (self._config.seed, step, _TRAINING)
-        with self._train_mode.during(self._config.seed, step):
+        with train_mode(self._sharded, self._config.seed, step):
             own = finish(self.micro_batches.backward(parts, functools.partial(self._loss, examples, seed)))
         [loss] = self._sharded.reduce(own[None])
         return None if self._sharded.step(self.optimizer, loss, self._config.train.max_grad_norm) is None else loss

@@ -2,7 +2,7 @@
 
 from vla_rl.config.recipe import resolved_from
 from vla_rl.learner.interface import RankSetup
-from vla_rl.learner.rollout.worker import ExpertRank, RolloutWorker
+from vla_rl.learner.rollout.worker import RolloutWorker
 from vla_rl.utils import activity
 from vla_rl.utils.importing import without_collecting
 
@@ -10,7 +10,7 @@ from vla_rl.utils.importing import without_collecting
 def make_rank(setup: RankSetup) -> RolloutWorker:
     kind, config = setup.kind, resolved_from(setup.settings)
     if not kind.has_policy(config):
-        return ExpertRank(setup)
+        return RolloutWorker(setup)
     activity.note("importing torch")
     with without_collecting():
         import torch

@@ -18,14 +18,14 @@ from vla_rl.preflight.fitting import Changes
 from vla_rl.utils import activity
 from vla_rl.utils.text import spell_settings
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 class Rank(RolloutWorker, PolicyCalls):
     def __init__(self, setup: RankSetup) -> None:
         super().__init__(setup)
         # The number of threads decides the order of floating-point sums.
-        self._cores = 1 if self._config.deterministic else min(setup.cores, _MOST_THREADS)
+        self._cores = 1 if self._config.deterministic else min(setup.cores, _MAX_THREADS)
         self._loader_cores = 0
         self._blocks: CompiledBlocks | None = None
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())

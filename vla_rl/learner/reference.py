@@ -18,8 +18,16 @@ class Reference:
 
     def __init__(self, sharded: ShardedPolicy, first: Checkpoint, seed: int) -> None:
         self._sharded = sharded
-        if not sharded.adapter:
-            self._copy = _frozen_copy(first, sharded, seed)
+        if sharded.adapter:
+            return
+        activity.note("loading the reference model")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)  # a part with random weights must start as the policy's did
+            policy = first.load()
+        policy.module.requires_grad_(False)
+        policy.compute_device = sharded.device
+        as_stored = MixedPrecisionPolicy(cast_forward_inputs=False)
+        self._copy = Shards(policy, lambda _: sharded.policy.dtype, mesh=sharded.mesh, mp_policy=as_stored)
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[Policy]:
@@ -33,14 +41,3 @@ class Reference:
         self._copy.gather()
         yield self._copy.policy
         self._copy.reshard()
-
-
-def _frozen_copy(first: Checkpoint, like: ShardedPolicy, seed: int) -> Shards:
-    activity.note("loading the reference model")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)  # a part with random weights must start as the policy's did
-        policy = first.load()
-    policy.module.requires_grad_(False)
-    policy.compute_device = like.device
-    as_stored = MixedPrecisionPolicy(cast_forward_inputs=False)
-    return Shards(policy, lambda _: like.policy.dtype, mesh=like.mesh, mp_policy=as_stored)

@@ -1,18 +1,20 @@
 """The ranks of `train` and `sft`. They shard the policy with FSDP, and own its optimiser."""
 
-import contextlib
 import socket
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.checkpoints.shards import restore_optimizer
 from vla_rl.config.memory import AUTO
+from vla_rl.config.schema import ResolvedConfig
 from vla_rl.demonstrations.base import Demonstrations
 from vla_rl.demonstrations.statistics import DatasetStatistics
+from vla_rl.jobs import JobKind
 from vla_rl.learner.compiling import CompiledBlocks
 from vla_rl.learner.feed import Feed
 from vla_rl.learner.fsdp import COLLECTIVE_TIMEOUT
@@ -31,11 +33,11 @@ from vla_rl.learner.interface import (
 from vla_rl.learner.micro_batch_size import probe_micro_batch
 from vla_rl.learner.rank import Rank
 from vla_rl.learner.sharding import ShardedPolicy
-from vla_rl.learner.tuning import agree_on_sharding, free_memory
 from vla_rl.learner.update import Update
+from vla_rl.machine.host import Machine
 from vla_rl.policy import Policy
-from vla_rl.preflight.fitting import Changes, with_changes
-from vla_rl.preflight.memory import MOST_LOADERS, MemoryEstimator
+from vla_rl.preflight.fitting import Changes, MemoryBudget, choose_sharding, with_changes
+from vla_rl.preflight.memory import CUDA_BYTES, MAX_LOADERS, MemoryEstimator
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.retention import CheckpointBytes
 from vla_rl.storage.manifest import RESUME, Written
@@ -157,7 +159,7 @@ class RLRank(TrainingRank, RLCalls):
 class SftRank(TrainingRank, SftCalls):
     _learner: Imitation
     _feed: Feed
-    _held_out: Sequence = ()
+    _held_out: Sequence = ()  # a resumed run with no step left opens no feed
 
     def _make_learner(self, origin: Checkpoint) -> Imitation:
         return Imitation(self._sharded, self._config)
@@ -166,9 +168,10 @@ class SftRank(TrainingRank, SftCalls):
         activity.note("opening the demonstrations")
         self._loader_cores = 1
         self._use_threads(self._cores - self._loader_cores)
-        loaders = self._config.sft.loaders or min(max(self._cores - 1, 1), MOST_LOADERS)
-        feed = Feed(open_data, dataset, self._config, self._setup, loaders)
-        self._feed, self._held_out = self._cleanup.enter_context(contextlib.closing(feed)), feed.held_out
+        loaders = self._config.sft.loaders or min(max(self._cores - 1, 1), MAX_LOADERS)
+        self._feed = Feed(open_data, dataset, self._config, self._setup, loaders)
+        self._held_out = self._feed.held_out
+        self._cleanup.callback(self._feed.close)
 
     def imitate(self, step: int) -> SftStep:
         activity.note(UPDATING)
@@ -177,3 +180,25 @@ class SftRank(TrainingRank, SftCalls):
     def held_out_loss(self) -> float | None:
         activity.note("measuring the held-out loss")
         return self._learner.loss(self._held_out) if self._held_out else None
+
+
+def free_memory(device: torch.device, deterministic: bool) -> int:
+    """The bytes available to the job on this rank's GPU, or on its host if it runs on the CPU."""
+    if device.type == "cpu":
+        return Machine.read().free_memory.amount
+    free, total = torch.cuda.mem_get_info()
+    # The estimate has its own allowance for the context, which exists by now.
+    return total if deterministic else min(free + int(CUDA_BYTES), total)
+
+
+def agree_on_sharding(
+    config: ResolvedConfig, kind: JobKind, checkpoint: Checkpoint, device: torch.device, free: int, ranks_per_node: int
+) -> Changes:
+    """A collective: the shard group and the ZeRO stage that suit the rank with the least memory.
+
+    The ranks choose these themselves, since only they can see their devices.
+    """
+    dist.all_reduce(least := torch.tensor(free, device=device), dist.ReduceOp.MIN)
+    estimator, limit = MemoryEstimator(kind, open_suite(config.env), checkpoint, ranks_per_node), least.item()
+    budget = MemoryBudget(estimator, host=None if config.device == "cuda" else limit, gpu=limit)
+    return choose_sharding(config, ranks_per_node, budget.fits)

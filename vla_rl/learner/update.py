@@ -13,7 +13,6 @@ from torch import Tensor
 from vla_rl.algorithms import losses
 from vla_rl.algorithms.advantages import Estimator, broadcast
 from vla_rl.algorithms.custom import Custom
-from vla_rl.algorithms.schedules import warmed_up
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.episode import Chunk, Trajectory
@@ -240,6 +239,11 @@ class Update:
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return to_device(np.array(values, np.float32), self._sharded.device)
+
+
+def warmed_up(lr: float, steps_done: int, warmup_steps: int) -> float:
+    """It follows from the training step alone, so a resumed run has nothing to restore."""
+    return lr * steps_done / warmup_steps if steps_done < warmup_steps else lr
 
 
 def _count_parts(batches: Sequence[LocalBatch]) -> int:

@@ -2,10 +2,9 @@
 
 import itertools
 import os
-import subprocess
 from typing import NamedTuple
 
-_TIMEOUT_SECONDS = 60
+from vla_rl.machine.torch_build import nvidia_smi
 
 
 class VisibleGpu(NamedTuple):
@@ -17,13 +16,13 @@ class VisibleGpu(NamedTuple):
 
 
 def count_gpus() -> int:
-    return len(_visible(sum(line.startswith("GPU ") for line in _nvidia_smi("-L"))))
+    return len(_visible(sum(line.startswith("GPU ") for line in nvidia_smi("-L").splitlines())))
 
 
 def read_gpus(most: int | None = None) -> list[VisibleGpu]:
     """The first `most` visible ones. MIG slices, and GPUs that do not report their memory, are left out."""
-    lines = _nvidia_smi("--query-gpu=index,uuid,memory.used,memory.free,name", "--format=csv,noheader,nounits")
-    rows = [row for line in lines if len(row := line.split(", ", 4)) == 5]
+    listing = nvidia_smi("--query-gpu=index,uuid,memory.used,memory.free,name", "--format=csv,noheader,nounits")
+    rows = [row for line in listing.splitlines() if len(row := line.split(", ", 4)) == 5]
     return [
         VisibleGpu(number, uuid, name, int(used) << 20, int(free) << 20)
         for entry in _visible(len(rows))[:most]
@@ -42,13 +41,3 @@ def _visible(present: int) -> list[str]:
 
     # CUDA ignores the mask from its first invalid entry on.
     return list(itertools.takewhile(is_valid, map(str.strip, mask.split(","))))
-
-
-def _nvidia_smi(*arguments: str) -> list[str]:
-    try:
-        done = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.splitlines()

@@ -10,7 +10,7 @@ from vla_rl.machine.gpus import count_gpus
 from vla_rl.machine.host import Machine
 from vla_rl.machine.placement import Node
 
-_MOST_ACTORS = 32  # per rank, by default
+_MAX_ACTORS = 32  # per rank, by default
 ENOUGH_ACTORS = 8  # further actors gain less, so a rank gets them only if its memory is known to suffice
 _CPU_RANKS_ALWAYS_ALLOWED = 4  # so that a laptop can try sharding
 
@@ -37,7 +37,7 @@ class Hardware:
         return config.device if config.device != "auto" else "cuda" if self.gpus else "cpu"
 
     def cores_per_rank(self, ranks: int) -> int:
-        most = ENOUGH_ACTORS if self.is_cluster else _MOST_ACTORS
+        most = ENOUGH_ACTORS if self.is_cluster else _MAX_ACTORS
         return min(max((self.cores - self.cpu_node_cores) // ranks, 1), most)
 
     def plan(self, config: Config, envs_per_actor: int) -> dict[str, Any]:

@@ -28,13 +28,17 @@ class Gpu(NamedTuple):
     uuid: str
 
 
+def nvidia_smi(*arguments: str) -> str:
+    """Its output, which is empty if it is missing or fails."""
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
 def list_gpus() -> list[Gpu]:
     """All that nvidia-smi shows, whatever CUDA_VISIBLE_DEVICES says."""
-    query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version,name,uuid", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
+    listing = nvidia_smi("--query-gpu=compute_cap,driver_version,name,uuid", "--format=csv,noheader")
     rows = re.findall(r"^(\d+\.\d+), (\d+)[\d.]*, (.+), (\S+)$", listing, re.MULTILINE)
     return [Gpu(float(capability), int(driver), name, uuid) for capability, driver, name, uuid in rows]
 

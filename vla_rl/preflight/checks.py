@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from vla_rl.algorithms.scoring import try_custom_functions
+from vla_rl.algorithms.advantages import try_custom_functions
 from vla_rl.config.model import kind_class
-from vla_rl.config.schema import Config, ResolvedConfig
+from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError, require_extra
 from vla_rl.jobs import JobKind
 from vla_rl.machine.gpus import read_gpus
@@ -60,9 +60,9 @@ def check_memory_options(config: Config, kind: JobKind) -> None:
         raise InputError("LoRA needs a trained base model. Set sft.from_scratch=false, or leave model.lora_rank out.")
 
 
-def check_host(host: Machine, config: ResolvedConfig, needs: resources.Requirements) -> list[str]:
-    found = _notices([check(host, needs) for check in resources.HOST_CHECKS.values()])
-    return found + _notices([resources.check_gpus(config.ranks)] if config.device == "cuda" else [])
+def check_host(host: Machine, needs: resources.Requirements) -> list[str]:
+    findings = [check(host, needs) for check in resources.HOST_CHECKS.values()]
+    return _notices(findings + ([resources.check_gpus(needs.gpus)] if needs.gpus else []))
 
 
 def check_graphics(suite: Suite, device: str, actors: int = 1) -> list[str]:

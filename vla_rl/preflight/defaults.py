@@ -36,15 +36,6 @@ def device_defaults(config: Config, suite: Suite, device: str) -> dict[str, Any]
     return {f"env.{key}": value for key, value in suite.defaults(device).items() if getattr(config.env, key) is None}
 
 
-def left_unset(config: Config, keys: set[str]) -> Config:
-    """Only for printing: these keys are null, even where that is not their default."""
-    sections = {}
-    for section in {key.partition(".")[0] for key in keys}:
-        names = [key.removeprefix(f"{section}.") for key in keys if key.startswith(f"{section}.")]
-        sections[section] = getattr(config, section).model_copy(update=dict.fromkeys(names))
-    return config.model_copy(update=sections)
-
-
 def _choose_env(
     config: Config, kind: JobKind, suite: Suite, checkpoint: Checkpoint | None, dataset: DatasetStatistics | None
 ) -> dict[str, Any]:

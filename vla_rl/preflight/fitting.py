@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from vla_rl.config.schema import ResolvedConfig
+from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.errors import MachineError
 from vla_rl.jobs import JobKind
 from vla_rl.machine.gpus import read_gpus
@@ -16,6 +16,7 @@ from vla_rl.preflight.tensors import peak
 from vla_rl.utils.limits import GIB
 from vla_rl.utils.text import spell_settings
 
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 Changes = dict[str, Any]  # dotted keys
 _USEFUL_MICRO_BATCH = 4  # `auto` must have room for this many chunks. Fewer leave a fast GPU idle with a 7B model
 _TOLERANCE = 1.15  # the estimate of tensors was measured to be within this factor
@@ -36,7 +37,8 @@ class MemoryBudget:
 
     def fits(self, config: ResolvedConfig) -> bool:
         estimate = self.estimator.estimate(config)
-        return not (_exceeds(estimate.host_peak, self.host) or _exceeds(estimate.gpu_peak, self.gpu))
+        needs = ((estimate.host_peak, self.host), (estimate.gpu_peak, self.gpu))
+        return all(limit is None or need <= limit for need, limit in needs)
 
     def check(self, config: ResolvedConfig) -> list[str]:
         """Refuses a job whose tensors alone are far over the limit. Returns a warning for a closer case."""
@@ -54,10 +56,6 @@ class MemoryBudget:
         if config.memory.check and certain:
             raise MachineError(f"{message}\n`vla-rl plan` shows the breakdown. To try anyway, set memory.check=false.")
         return [message]
-
-
-def _exceeds(need: int, limit: float | None) -> bool:
-    return limit is not None and need > limit
 
 
 def choose_sharding(config: ResolvedConfig, ranks_per_node: int, fits: Callable[[ResolvedConfig], bool]) -> Changes:
@@ -112,7 +110,7 @@ def settings_that_fit(config: ResolvedConfig, kind: JobKind, fits: Callable[[Res
     return None
 
 
-def with_changes(config: ResolvedConfig, changes: Changes) -> ResolvedConfig:
+def with_changes(config: AnyConfig, changes: Changes) -> AnyConfig:
     """Without validation, which is too slow for a search."""
     for key, value in changes.items():
         section, name = key.split(".")
@@ -128,7 +126,7 @@ def _memory_options(config: ResolvedConfig, kind: JobKind) -> list[list[Changes]
         return [envs]
     offloads = {"none": ["optimizer", "all"], "optimizer": ["all"], "all": []}[memory.offload]
     return [
-        [] if config.model.lora_rank else [{"model.lora_rank": 32}],
+        [] if config.model.lora_rank or kind.from_scratch(config) else [{"model.lora_rank": 32}],
         [{"memory.offload": offload} for offload in offloads if config.device == "cuda"],
         envs,
         [{"memory.shard_group": None}] if memory.shard_group else [],

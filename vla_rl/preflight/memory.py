@@ -16,7 +16,7 @@ from vla_rl.sizes import Block, Sizes
 from vla_rl.suite import Suite
 from vla_rl.utils.limits import GIB
 
-MOST_LOADERS = 4  # per rank, by default
+MAX_LOADERS = 4  # per rank, by default
 _LOADER = 0.125 * GIB  # TensorFlow adds to that, for RLDS
 _FIXED = 1.15 * GIB  # the driver, Ray's own processes, and the libraries that all ranks share
 _RANK = {"cpu": 1 * GIB, "cuda": 3 * GIB}  # without weights; CUDA's and NCCL's part is a guess
@@ -61,7 +61,7 @@ class MemoryEstimator:
             phase: parts | {"simulators": simulators_gpu, "CUDA and fragments": CUDA_BYTES + _FRAGMENTS * total(parts)}
             for phase, parts in (tensors.on_device() if config.device == "cuda" else {}).items()
         }
-        loaders = (config.sft.loaders or MOST_LOADERS) if self.kind.learns_from_demos else 0
+        loaders = (config.sft.loaders or MAX_LOADERS) if self.kind.learns_from_demos else 0
         others = {
             "episodes": ranks * kept,
             "simulators": ranks * simulators_host,
@@ -89,7 +89,7 @@ class MemoryEstimator:
         if (checkpoint := self.checkpoint) is None or not self.kind.learns:
             return 0, 0
         budget = config.memory.trajectory_gib
-        record = (checkpoint.settings.num_images or 1) * checkpoint.platform.image_size**2 * 3 + _CHUNK_OVERHEAD
+        record = (checkpoint.settings.num_images or 1) * checkpoint.preprocessor.size**2 * 3 + _CHUNK_OVERHEAD
         if self.kind.learns_from_demos:
             return _SFT_BATCHES * config.sft.batch_chunks * record // config.ranks, 0
         record += _sizes(config.precision, checkpoint).features if config.memory.freeze_vision else 0

@@ -17,8 +17,8 @@ from vla_rl.machine.hardware import ENOUGH_ACTORS, Hardware
 from vla_rl.platforms import RobotPlatform
 from vla_rl.preflight import checks, resources
 from vla_rl.preflight.choosing import Start, open_start
-from vla_rl.preflight.defaults import device_defaults, left_unset, with_defaults
-from vla_rl.preflight.fitting import MemoryBudget, fit_envs
+from vla_rl.preflight.defaults import device_defaults, with_defaults
+from vla_rl.preflight.fitting import MemoryBudget, fit_envs, with_changes
 from vla_rl.preflight.memory import MemoryEstimator, actors_per_rank
 from vla_rl.preprocessing import Preprocessor
 from vla_rl.protocols import simulator
@@ -89,8 +89,8 @@ def dry_run(config: Config, kind: JobKind, hardware: Hardware, warn: Callable[[s
     filled = attempt(_with_trials, filled) or filled
     filled = (prepared := attempt(_with_simulator, filled, kind, False)) or filled
     checks.check_memory_options(changed(filled, machine or {}), kind)
-    if start is None:
-        return left_unset(filled, keys_left_to_checkpoint(config, suite))
+    if start is None:  # these keys are printed as null, even where that is not their default
+        return with_changes(filled, dict.fromkeys(keys_left_to_checkpoint(config, suite)))
     if machine:
         for check in _fit(filled, machine, kind, start, hardware, bool(prepared) and kind.simulates(filled))[2]:
             for notice in attempt(check) or []:
@@ -142,7 +142,7 @@ def _fit(
             found.append(lambda: [notice])
     needs = resources.Requirements.of(job, estimator)
     if host:
-        found += [functools.partial(budget.check, job), functools.partial(checks.check_host, host, job, needs)]
+        found += [functools.partial(budget.check, job), functools.partial(checks.check_host, host, needs)]
     # On a cluster, this node is checked in place of the others if it has a GPU.
     if renders and (host or (job.device == "cuda" and job.ray.env_nodes != "cpu" and count_gpus())):
         found.append(functools.partial(checks.check_graphics, suite, job.device, actors_per_rank(job)))

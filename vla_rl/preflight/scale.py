@@ -62,9 +62,7 @@ def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, 
         return keep_scale(start, dataset)
     if mode == "demos" or config.sft.from_scratch or start.is_new:
         return _from_demos(dataset, "sft.statistics=demos" if mode == "demos" else "the weights are new")
-    if (
-        _has_same_robot(start, is_simulated) and not start.base.saved_statistics()
-    ):  # a kind that normalises in its own way
+    if _has_same_robot(start, is_simulated) and not start.base.saved_statistics():  # it normalises in its own way
         return Scale("", None, ["The policy keeps its action scale."], [])
     if own := _own_statistics(start, wanted, is_simulated):
         # Under model.adapt a platform's own ranges would replace them, unless they are passed as new ones.

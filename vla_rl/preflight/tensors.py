@@ -22,9 +22,7 @@ class Tensors:
         self._group = config.memory.shard_group or config.ranks
         self._itemsize = 2 if config.precision == "bf16" else 4
         self._lora = config.model.lora_rank or 0
-        self._stage = config.memory.zero_stage or (
-            1 if self._lora else 3
-        )  # if unset, the stage that needs least memory
+        self._stage = config.memory.zero_stage or (1 if self._lora else 3)  # by default, the least memory
         self._blocks = [*sizes.units, *sizes.rest]
         self.parameters = sum(block.count * block.parameters for block in self._blocks)
         self.trained = sum(block.count * self._trained(block) for block in self._blocks)

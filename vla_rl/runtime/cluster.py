@@ -77,19 +77,12 @@ class Cluster:
         import ray
         from ray._private.state import available_resources_per_node
 
-        free = available_resources_per_node()
-        return [
-            Node(
-                node["NodeID"],
-                node["NodeName"],
-                int(own.get("CPU", 0)),
-                int(own.get("GPU", 0)),
-                "GPU" in node["Resources"],
-            )
-            for node in ray.nodes()
-            for own in [free.get(node["NodeID"], {})]
-            if node["Alive"]
-        ]
+        found, available = [], available_resources_per_node()
+        for node in ray.nodes():
+            if node["Alive"]:
+                cores, gpus = (int(available.get(node["NodeID"], {}).get(name, 0)) for name in ("CPU", "GPU"))
+                found.append(Node(node["NodeID"], node["NodeName"], cores, gpus, "GPU" in node["Resources"]))
+        return found
 
 
 NO_CLUSTER = Cluster(lambda: None)  # of a job that runs wholly in the driver's process
@@ -237,15 +230,10 @@ def _interrupted_by_a_death(daemons: Daemons) -> Iterator[None]:
         signal.signal(signal.SIGRTMIN, before)
 
 
-@contextlib.contextmanager
-def _outside_any_checkpoint() -> Iterator[None]:
+def _outside_any_checkpoint() -> contextlib.AbstractContextManager[None]:
     """Ray has its workers import from the working folder first, and a checkpoint's files must never run."""
     here = Path.cwd()
-    os.chdir("/" if (here / "config.json").exists() and any(here.glob("*.safetensors")) else here)
-    try:
-        yield
-    finally:
-        os.chdir(here)
+    return contextlib.chdir("/" if (here / "config.json").exists() and any(here.glob("*.safetensors")) else here)
 
 
 def _head_check(address: str) -> Callable[[], None]:

@@ -79,7 +79,7 @@ class RayWorker(Worker):
             num_cpus=launch.cpus,
             num_gpus=launch.gpus,
             runtime_env=runtime_env,
-            **_on_node(launch.node, launch.may_move),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(launch.node or _own_node(), soft=launch.may_move),
         )
         self._actor: Any = actor.remote(name, make)
         self._identify_call = self._ping = self._actor.identify.remote()
@@ -195,7 +195,8 @@ class RayWorker(Worker):
             return None
         if identity.node_id == _own_node():
             return function(identity, *arguments)
-        task = ray.remote(function).options(num_cpus=0, max_retries=0, **_on_node(identity.node_id))
+        on_node = NodeAffinitySchedulingStrategy(identity.node_id, soft=False)
+        task = ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=on_node)
         try:
             call = task.remote(identity, *arguments)
             return ray.get(call, timeout=_NODE_SECONDS) if wait else None
@@ -207,10 +208,6 @@ class RayWorker(Worker):
 def _actor_class(title: str) -> Any:
     """`ps` shows it as ray::Rank or ray::Env."""
     return ray.remote(type(title, (_Shell,), {}))
-
-
-def _on_node(node_id: str | None, may_move: bool = False) -> dict[str, Any]:
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id or _own_node(), soft=may_move)}
 
 
 def _is_ready(call: ray.ObjectRef) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self
 from unittest import mock
 
-from vla_rl.utils.failures import Failure
+from vla_rl.utils.failures import Failure, ProcessFailed
 
 P = ParamSpec("P")
 
@@ -55,6 +55,12 @@ class Worker(ABC):
         """If its call has shown no progress for the whole timeout, a function that explains why. Poll it."""
         return None
 
+    def check_progress(self) -> None:
+        """Raises if it has died or hangs."""
+        self.check_alive()
+        if explain := self.hang():
+            raise ProcessFailed(explain())
+
 
 class LocalWorker(Worker):
     """For `in_process=true`. `send` does the work, so breakpoints work and an exception keeps its traceback."""
@@ -63,7 +69,7 @@ class LocalWorker(Worker):
         super().__init__(name, make, launch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.dict(os.environ, launch.variables))
-            self._inner = make()
+            self._inner: object = make()
             stack.callback(getattr(self._inner, "close", lambda: None))
             self._cleanup = stack.pop_all()
 
@@ -76,6 +82,7 @@ class LocalWorker(Worker):
 
     def stop(self) -> None:
         self._cleanup.close()
+        self._inner = None
 
     @classmethod
     def ready(cls, workers: Sequence[Self], timeout: float) -> list[Self]:

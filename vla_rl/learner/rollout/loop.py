@@ -41,7 +41,6 @@ class _Batch(NamedTuple):
 
     slots: list[int]
     decisions: Sequence[Decision]
-    policy_version: int
 
     def is_ready(self) -> bool:
         is_ready = getattr(self.decisions, "is_ready", None)  # only a deferred list has it
@@ -70,18 +69,14 @@ class RolloutLoop:
         self._records.clear()
         self._faults.clear()
 
-    def follow(self, request: RolloutRequest) -> RolloutResponse:
+    def advance(self, request: RolloutRequest) -> RolloutResponse:
+        """Runs episodes until there is something to report. Envs keep working between calls."""
         for episode in request.forget:
             self.trajectories.pop(episode, None)  # an abandoned episode has none
             self._records.forget(episode)
         self._enqueue(request.start)
         if request.give_back and (spare := self._give_back(request.give_back)):
             return RolloutResponse([], [], spare)  # at once: other ranks are waiting for them
-        return RolloutResponse(*self.advance([]), [])
-
-    def advance(self, specs: Iterable[EpisodeSpec]) -> tuple[list[Outcome], list[Failure]]:
-        """Queues `specs`, and runs episodes until there is something to report. Envs keep working between calls."""
-        self._enqueue(specs)
         deadline = time.monotonic() + self._report_interval
         outcomes: list[Outcome] = []
         faults: dict[int, Failure] = {}
@@ -95,7 +90,7 @@ class RolloutLoop:
             )
             self._take_decisions()
             self._dispatch()
-        return outcomes, list(faults.values())
+        return RolloutResponse(outcomes, list(faults.values()), [])
 
     @property
     def is_busy(self) -> bool:
@@ -142,8 +137,7 @@ class RolloutLoop:
         if not reply.done:
             return None
         del self._running[slot]
-        trajectory.terminated, trajectory.truncated = reply.terminated, not reply.terminated
-        trajectory.success, trajectory.skipped = reply.success, reply.skipped
+        trajectory.terminated, trajectory.success, trajectory.skipped = reply.terminated, reply.success, reply.skipped
         task, steps = trajectory.spec.task, trajectory.steps
         self._lengths[task] = 0.8 * self._lengths.get(task, steps) + 0.2 * steps
         if learnt_from:
@@ -183,20 +177,18 @@ class RolloutLoop:
             episodes = [self._running[slot] for slot in slots]
             sampling = episodes[0].trajectory.spec.sampling(self._sampling)  # the same throughout a rollout
             batch, rngs = [observations[slot] for slot in slots], [episode.rng for episode in episodes]
-            self._computing.append(_Batch(slots, self._policy.decide(batch, rngs, sampling), self._policy.version))
+            self._computing.append(_Batch(slots, self._policy.decide(batch, rngs, sampling)))
+            for episode in episodes:
+                episode.policy_version = self._policy.version
         self._inference_seconds += time.perf_counter() - began
 
     def _take_decisions(self) -> None:
         """Waits for a batch only if another is queued behind it, so that the GPU always has work."""
         began = time.perf_counter()
         while self._computing and (len(self._computing) > 1 or self._computing[0].is_ready()):
-            self._take_batch()
+            for slot, decision in zip(*self._computing.popleft(), strict=True):
+                self._running[slot].decision = decision
         self._inference_seconds += time.perf_counter() - began
-
-    def _take_batch(self) -> None:
-        slots, decisions, version = self._computing.popleft()
-        for slot, decision in zip(slots, decisions, strict=True):
-            self._running[slot].decision, self._running[slot].policy_version = decision, version
 
     def _idle_actors(self) -> dict[int, Sequence[int]]:
         """With their slots. Those that wait for the model are not idle."""

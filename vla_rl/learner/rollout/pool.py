@@ -3,7 +3,6 @@
 import functools
 import time
 from dataclasses import replace
-from typing import Any
 
 from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import ResolvedConfig
@@ -49,15 +48,19 @@ class EnvPool:
 
     def receive(self, timeout: float) -> tuple[dict[int, Reply], dict[int, Failure]]:
         """The replies by slot, and by actor the faults of those that have been replaced."""
-        answers, faults = self._collect(timeout)
-        replies: dict[int, Reply] = {}
-        for actor, (served, seconds) in answers.items():
-            self.busy_seconds += seconds / len(self._actors)
-            if any(reply.done for reply in served.values()):
-                self._failed_on[actor].clear()
-            replies |= {
-                slot: r._replace(observation=r.observation and _own(r.observation)) for slot, r in served.items()
-            }
+        if not self.waiting:
+            time.sleep(timeout)  # Ray would return at once
+        answered = self._worker_type.ready(self._actors, timeout)
+        activity.beat()
+        replies, faults = {}, {}
+        for index, actor in enumerate(self._actors):
+            try:
+                if actor in answered:
+                    replies.update(self._take(index))
+                elif actor.pending:
+                    actor.check_progress()
+            except ProcessFailed as error:
+                faults[index] = self._replace(index, error.failure)
         return replies, faults
 
     def close(self) -> None:
@@ -72,23 +75,12 @@ class EnvPool:
         make = functools.partial(EnvActor, dotted(config), setup.platform, setup.preprocessor)
         return self._worker_type(f"env actor {actor} of rank {setup.rank}", make, launch)
 
-    def _collect(self, timeout: float) -> tuple[dict[int, Any], dict[int, Failure]]:
-        if not self.waiting:
-            time.sleep(timeout)  # Ray would return at once
-        answered = self._worker_type.ready(self._actors, timeout)
-        activity.beat()
-        answers, faults = {}, {}
-        for index, actor in enumerate(self._actors):
-            try:
-                if actor in answered:
-                    answers[index] = actor.take()
-                elif actor.pending:
-                    actor.check_alive()
-                    if explain := actor.hang():
-                        raise ProcessFailed(explain())
-            except ProcessFailed as error:
-                faults[index] = self._replace(index, error.failure)
-        return answers, faults
+    def _take(self, actor: int) -> dict[int, Reply]:
+        served, seconds = self._actors[actor].take()
+        self.busy_seconds += seconds / len(self._actors)
+        if any(reply.done for reply in served.values()):
+            self._failed_on[actor].clear()
+        return {slot: r._replace(observation=r.observation and _own(r.observation)) for slot, r in served.items()}
 
     def _replace(self, actor: int, failure: Failure) -> Failure:
         self._actors[actor].stop()

@@ -30,7 +30,6 @@ class RecordStore:
     def __init__(self, budget_gib: float | None) -> None:
         self._budget = None if budget_gib is None else budget_gib * GIB
         self._held: Counter[int] = Counter()  # bytes in memory, by episode id
-        self._total = 0
         self._file: IO[bytes] | None = None
 
     def keep(self, episode: int, record: Any) -> Any:
@@ -41,18 +40,16 @@ class RecordStore:
             content = pickle.dumps(record, pickle.HIGHEST_PROTOCOL)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise RunError(f"This policy's records cannot go to disk ({error}). Unset memory.trajectory_gib.") from None
-        if self._total + len(content) > self._budget:
+        if self._held.total() + len(content) > self._budget:
             return self._spill(content)
         self._held[episode] += len(content)
-        self._total += len(content)
         return record
 
     def forget(self, episode: int) -> None:
-        self._total -= self._held.pop(episode, 0)
+        del self._held[episode]  # a Counter allows a missing key
 
     def clear(self) -> None:
         self._held.clear()
-        self._total = 0
         if self._file:
             self._file.close()
         self._file = None

@@ -11,19 +11,23 @@ from vla_rl.utils import activity
 
 
 class RolloutWorker(RolloutCalls):
+    """On its own, it is a rank without a policy: the suite's scripted expert acts inside the env actors."""
+
     _loop: RolloutLoop
 
     def __init__(self, setup: RankSetup) -> None:
         self._setup, self._kind = setup, setup.kind
         self._config = resolved_from(setup.settings)
         self._cleanup = contextlib.ExitStack()
+        if not self._kind.has_policy(self._config):
+            self._loop = RolloutLoop(None, self._start_envs(gpu_uuid=""), self._config)
 
     def begin_rollout(self) -> None:
         activity.note("acting")
         self._loop.begin()
 
     def advance(self, request: RolloutRequest) -> RolloutResponse:
-        return self._loop.follow(request)
+        return self._loop.advance(request)
 
     def end_rollout(self) -> BusySeconds:
         return self._loop.take_busy_time()
@@ -34,11 +38,3 @@ class RolloutWorker(RolloutCalls):
 
     def _start_envs(self, gpu_uuid: str) -> EnvPool:
         return self._cleanup.enter_context(contextlib.closing(EnvPool(self._config, self._setup, gpu_uuid)))
-
-
-class ExpertRank(RolloutWorker):
-    """A rank without a policy. The suite's scripted expert acts inside the env actors."""
-
-    def __init__(self, setup: RankSetup) -> None:
-        super().__init__(setup)
-        self._loop = RolloutLoop(None, self._start_envs(gpu_uuid=""), self._config)
