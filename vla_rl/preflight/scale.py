@@ -62,9 +62,7 @@ def choose_scale(start: Checkpoint, dataset: DatasetStatistics, config: Config, 
         return keep_scale(start, dataset)
     if mode == "demos" or config.sft.from_scratch or start.is_new:
         return _from_demos(dataset, "sft.statistics=demos" if mode == "demos" else "the weights are new")
-    if (
-        _has_same_robot(start, is_simulated) and not start.base.saved_statistics()
-    ):  # a kind that normalises in its own way
+    if _has_same_robot(start, is_simulated) and not start.base.saved_statistics():  # it normalises in its own way
         return Scale("", None, ["The policy keeps its action scale."], [])
     if own := _own_statistics(start, wanted, is_simulated):
         # Under model.adapt a platform's own ranges would replace them, unless they are passed as new ones.
@@ -100,7 +98,8 @@ def _keep(own: Saved, start: Checkpoint, dataset: DatasetStatistics, strictly: b
             replaced[part] = dataset.statistics[part]
             notes.append("The state's statistics are those of the demonstrations.")
         elif outside and str(outside):
-            clipped = f"Values outside the range of the checkpoint's statistics are clipped: {outside}."
+            whose = "new model's" if start.is_new else "checkpoint's"
+            clipped = f"Values outside the range of the {whose} statistics are clipped: {outside}."
             if outside.is_unusual:
                 warnings.append(f"{clipped} For a new scale that holds them, use demos.path with sft.statistics=demos.")
             else:
