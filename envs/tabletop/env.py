@@ -1,4 +1,4 @@
-"""`vla_rl/Tabletop-v0`, in which a block of a given colour is picked up, and the env in which it is stacked."""
+"""`vla_rl/Tabletop-v0`, in which a block of a given colour is picked up, and its variants."""
 
 from typing import Any, ClassVar
 
@@ -25,20 +25,22 @@ class TabletopEnv(gymnasium.Env):
     _tasks = TASKS
     _camera_height = 0.07  # above the gripper
     _spread = 0.12
+    _has_distractors = True  # blocks that the task does not name
 
     def __init__(self, task: int | str = 0, max_steps: int = MAX_STEPS, render_mode: str | None = None) -> None:
         self.task = task_index(self._tasks, task)
         self.max_steps = max_steps
         self.render_mode = render_mode
-        self.model = world.model()
+        present = tuple(COLOURS if self._has_distractors else self.colours)
+        self.model = world.model(present)
         self.data = mujoco.MjData(self.model)
         self.action_space = spaces.Box(-1, 1, (4,), np.float64)
         self.observation_space = spaces.Dict(
             images=spaces.Dict(wrist=spaces.Box(0, 255, (IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8)),
             proprio=spaces.Box(-1, 1, (4,), np.float64),
         )
-        self._blocks = self.data.qpos[5:].reshape(len(COLOURS), 7)
-        self._named = [self._blocks[list(COLOURS).index(colour)] for colour in self.colours]
+        self._blocks = self.data.qpos[5:].reshape(len(present), 7)
+        self._named = [self._blocks[present.index(colour)] for colour in self.colours]
 
     @property
     def gripper(self) -> np.ndarray:
@@ -105,7 +107,7 @@ class TabletopEnv(gymnasium.Env):
     def _scatter(self) -> np.ndarray:
         """Far enough apart for a finger to pass between any two."""
         places: list[np.ndarray] = []
-        while len(places) < len(COLOURS):
+        while len(places) < len(self._blocks):
             place = self.np_random.uniform(-self._spread, self._spread, 2)
             if all(np.abs(place - other).max() > 0.07 for other in places):
                 places.append(place)
@@ -115,6 +117,10 @@ class TabletopEnv(gymnasium.Env):
         mujoco.mj_kinematics(self.model, self.data)
         image = camera.wrist_view(self.model, self.data, self.data.qpos[:3] + self._camera_mount, IMAGE_SIZE)
         return {"images": {"wrist": image}, "proprio": self.gripper}
+
+
+class SingleBlockEnv(TabletopEnv):
+    _has_distractors = False
 
 
 class StackEnv(TabletopEnv):

@@ -84,3 +84,14 @@ class StackSuite(TabletopSuite):
         from .env import StackEnv
 
         return StackEnv(task, self.max_steps, render_mode="rgb_array")
+
+
+class FlowSuite(TabletopSuite):
+    """Only the named block is on the table: a tiny SmolVLA has no FiLM, and is slow to learn which colour is meant."""
+
+    default_checkpoint = Path(__file__).parent / "flow_checkpoint"
+
+    def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
+        from .env import SingleBlockEnv
+
+        return SingleBlockEnv(task, self.max_steps, render_mode="rgb_array")

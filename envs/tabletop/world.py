@@ -1,4 +1,4 @@
-"""The MuJoCo model: a gantry gripper over four blocks. Lengths are in metres, and the table's top is at z = 0."""
+"""The MuJoCo model: a gantry gripper over up to four blocks. Lengths are in metres, and the table's top is at z = 0."""
 
 import functools
 
@@ -25,8 +25,8 @@ def _finger(name: str, side: int) -> str:
 
 
 @functools.cache
-def model() -> mujoco.MjModel:
-    """One for all envs of a process: nothing writes to it."""
+def model(colours: tuple[str, ...] = tuple(COLOURS)) -> mujoco.MjModel:
+    """With a block of each colour. The envs of a process share it: nothing writes to it."""
     return mujoco.MjModel.from_xml_string(f"""
 <mujoco model="tabletop">
   <option timestep="0.01" integrator="implicitfast"/>
@@ -48,7 +48,7 @@ def model() -> mujoco.MjModel:
       {_finger("left", 1)}
       {_finger("right", -1)}
     </body>
-    {"".join(_block(name, rgb) for name, rgb in COLOURS.items())}
+    {"".join(_block(name, COLOURS[name]) for name in colours)}
   </worldbody>
   <actuator>
     <position joint="x" kp="2500" kv="60" ctrlrange="-{REACH} {REACH}" forcerange="-40 40"/>

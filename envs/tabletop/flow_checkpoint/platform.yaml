@@ -1,0 +1,17 @@
+format_version: 1
+name: tabletop
+action_size: 4
+chunk_length: 4
+proprio_size: 4
+cameras: [wrist]
+image_size: 32
+image_steps: []
+bounds: min_max
+action_low: null
+action_high: null
+proprio_low: null
+proprio_high: null
+gripper_dims: []
+gripper_open: 1.0
+gripper_closed: 0.0
+gripper_binary: false
