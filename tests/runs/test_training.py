@@ -1,6 +1,7 @@
 """`vla-rl train` on the tabletop suite."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from helpers import (
     read_results,
     vla_rl,
 )
+from vla_rl.learner.sharding import ShardedPolicy
 
 SMALL = ["train.groups=4", "eval.trials=2", "rollout.envs_per_rank=16"]
 
@@ -54,10 +56,17 @@ def test_grpo_learns_and_saves_what_it_scored(tmp_path, device, precision, cpu_r
     assert read_results(again)["success_rate"] == pytest.approx(scores[3], abs=0.08)  # in other batches
 
 
-def test_a_run_in_which_every_episode_succeeds_saves_and_ends(tmp_path):
+def test_a_run_in_which_every_episode_succeeds_saves_ends_and_frees_its_model(tmp_path, monkeypatch):
+    models, start = [], ShardedPolicy.__init__
+
+    def remembering(sharded, policy, *arguments):
+        models.append(weakref.ref(policy.module))
+        start(sharded, policy, *arguments)
+
+    monkeypatch.setattr(ShardedPolicy, "__init__", remembering)
     suite = [f"env.suite={PLUGINS / 'suites.py'}:Quirky", "env.quirk=always_succeeds"]
     done = in_process("train", "tabletop", *SMALL, *suite, f"output_dir={tmp_path}")
-    assert "nothing is left to learn" in done.stdout
+    assert "nothing is left to learn" in done.stdout and [model() for model in models] == [None]
     assert checkpoint_names(tmp_path) == ["step_000003"] and read_results(tmp_path)["checkpoint"]["step"] == 3
 
 
