@@ -62,3 +62,13 @@ def test_ray_knows_each_setting_that_we_give_it():
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as raylet,
     ):
         assert [name for name in names if name not in sources and raylet.find(name.encode()) < 0] == []
+
+
+@pytest.mark.parametrize("marker", ["config.json", "vla_rl.json", "model.safetensors", "my_plugin.py"])
+def test_ray_is_started_outside_a_checkpoint_but_inside_a_project(tmp_path, monkeypatch, marker):
+    for name in (marker, "weights.safetensors"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    with cluster._outside_any_checkpoint():
+        assert Path.cwd() == (tmp_path if marker.endswith(".py") else Path("/"))
+    assert Path.cwd() == tmp_path
