@@ -88,6 +88,18 @@ class Policy(ABC):
         """The submodules to shard one by one. Every pass must call each of them. The rest is sharded as one unit."""
         return []
 
+    def frozen_modules(self) -> list[nn.Module]:
+        """Submodules that never learn and contain no FSDP unit. Each rank keeps them whole, in the compute type."""
+        return []
+
+    def cache_bytes(self, record: Any) -> int:
+        """The size of what `without_cache` removes. A rank keeps only as many caches as its memory allows."""
+        return 0
+
+    def without_cache(self, record: Any) -> Any:
+        """The record without the results that it holds only to save `evaluate` from computing them again."""
+        return record
+
     def save_config_files(self, folder: Path) -> None:
         """All that a checkpoint needs beside `module.state_dict()`, which the core writes as Hugging Face shards."""
         for name, content in self._config_files.items():

@@ -12,7 +12,7 @@ from benchmarks.gpu.stage import Options
 from vla_rl.errors import unknown
 from vla_rl.machine.gpus import count_gpus
 
-# The shares add up to the seconds of 9 minutes, with the concurrent stages counted once.
+# The shares are estimates in seconds, which are scaled to the time allowed. The concurrent stages count once.
 STAGES = [
     Stage("model-tests", "benchmarks.gpu.model_tests:run", 190, concurrent=True),
     Stage("tabletop", "benchmarks.gpu.tabletop:run", 190, concurrent=True),
@@ -22,6 +22,7 @@ STAGES = [
     Stage("speed-full", "benchmarks.gpu.speed:measure_full", 75),
     Stage("speed-lora", "benchmarks.gpu.speed:measure_lora", 95),
     Stage("libero", "benchmarks.gpu.libero:run", 150),
+    Stage("speed-flow", "benchmarks.gpu.flow:run", 45),
 ]
 DEFAULT_MINUTES = {"cuda": 9, "cpu": 240}
 

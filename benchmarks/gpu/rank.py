@@ -41,7 +41,7 @@ class BareRank:
         config, checkpoint = open_job(context.checkpoint(shape), f"libero_spatial+{recipe}", settings)
         self._sampling = Sampling(temperature=config.rollout.temperature)
 
-        device = _open_device(context)
+        device = open_device(context)
         free = free_memory(device, deterministic=False)
         config = with_changes(config, agree_on_sharding(config, TRAIN, checkpoint, device, free, 1))
         context.record(shape=shape, recipe=recipe, batch=batch, zero_stage=config.memory.zero_stage)
@@ -113,7 +113,7 @@ class BareRank:
         }
 
 
-def _open_device(context: Context) -> torch.device:
+def open_device(context: Context) -> torch.device:
     """Also starts a process group of one rank."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(min(Machine.read().cores.amount, 8))  # torch would count all cores of a shared host

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.speed.rows import measure, table
 
-PARTS = ("libero_rollout", "libero_simulator", "update", "robotwin", "tabletop", "scaling")
+PARTS = ("libero_rollout", "libero_simulator", "update", "flow", "robotwin", "tabletop", "scaling")
 
 
 def main() -> None:

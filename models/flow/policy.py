@@ -30,9 +30,9 @@ class Record(NamedTuple):
     """The one Gaussian denoising step of a sampled chunk."""
 
     observation: Observation
-    step: int
-    before: np.ndarray  # [actions, padded_size]
-    after: np.ndarray  # [executed_actions, action_size]: only these numbers count
+    step: int  # which of the denoising steps it was, from 0
+    before: np.ndarray  # the noisy chunk that it started from: [actions, padded_size]
+    after: np.ndarray  # its result, as far as it has a log-probability: [executed_actions, action_size]
     prefix: Tensor | None = None  # a frozen VLM's keys and values: [tokens, depth, 2, kv_heads, head_size]
 
 
@@ -80,20 +80,20 @@ class FlowPolicy(Policy):
         step_noise: np.ndarray,
         sampling: Sampling,
     ) -> Sequence[Decision]:
-        """As `denoise`, but each row's step in `steps` is Gaussian, with the standard normal draw `step_noise`."""
+        """As `denoise`, but each row's denoising step in `steps` is Gaussian. `step_noise` is standard normal."""
 
         def compute() -> list[Tensor]:
             prefix, state, x = self.prefix(observations), self.states(observations), self.tensor(noise, torch.float32)
-            chosen, draw = self.tensor(steps, torch.long), self.tensor(step_noise, torch.float32)
+            chosen, epsilon = self.tensor(steps, torch.long), self.tensor(step_noise, torch.float32)
             before = after = logprobs = torch.zeros_like(x)
             for number in range(self._steps):
                 step, is_chosen = torch.full_like(chosen, number), (chosen == number)[:, None, None]
                 velocity = self.module.expert(prefix, state, x, sde.time_of(step, self._steps))
                 gaussian = sde.transition(x, velocity, step, self._steps, self._noise_level(sampling))
-                drawn = gaussian.loc + gaussian.scale * draw
-                before, after = torch.where(is_chosen, x, before), torch.where(is_chosen, drawn, after)
-                logprobs = torch.where(is_chosen, gaussian.log_prob(drawn), logprobs)
-                x = torch.where(is_chosen, drawn, x - velocity / self._steps)
+                sampled = gaussian.loc + gaussian.scale * epsilon
+                before, after = torch.where(is_chosen, x, before), torch.where(is_chosen, sampled, after)
+                logprobs = torch.where(is_chosen, gaussian.log_prob(sampled), logprobs)
+                x = torch.where(is_chosen, sampled, x - velocity / self._steps)
             cache = [_pack(prefix), prefix.lengths] if self.checkpoint.caches_prefix else []
             return [self._counted(x), before, self._counted(after), self._counted(logprobs), *cache]
 
@@ -134,6 +134,7 @@ class FlowPolicy(Policy):
         x = torch.lerp(target, start, t[:, None, None])
         velocity = self.module(lambda: self.module.expert(self.prefix(observations), self.states(observations), x, t))
         errors = (velocity - (start - target)).square()
+        # openpi averages over all 32 numbers of an action, and LeRobot over the robot's own.
         counts_padding = self.checkpoint.description.layout == "openpi"
         return (errors if counts_padding else errors[..., : self.platform.action_size]).mean((1, 2))
 
@@ -148,12 +149,11 @@ class FlowPolicy(Policy):
         """The whole predicted chunk, [chunk_length, action_size]. A rollout executes `model.executed_actions` of it.
 
         `noise` is the starting sample, [chunk_length, 32]. By default it is the same in every call.
+        `preprocess` has no effect, since these models only resize their frames.
         """
         frames, state = self.checked_inputs(images, proprio)
         observation = Observation(self.checkpoint.preprocessor.stack(frames), state, instruction)
-        if noise is not None and not (np.shape(noise) == self._noise_shape and np.isfinite(np.asarray(noise)).all()):
-            raise InputError(f"noise must be finite numbers of shape {self._noise_shape}. Got {np.shape(noise)}.")
-        return self.predict_batch([observation], None if noise is None else np.asarray(noise)[None])[0]
+        return self.predict_batch([observation], None if noise is None else self._checked_noise(noise)[None])[0]
 
     @torch.no_grad()
     def predict_batch(self, observations: Sequence[Observation], noise: np.ndarray | None = None) -> list[np.ndarray]:
@@ -167,7 +167,9 @@ class FlowPolicy(Policy):
         prompts = [torch.tensor(self.tokens(observation), dtype=torch.long) for observation in observations]
         tokens = to_device(pad_sequence(prompts, batch_first=True), self.device)
         counts = self.tensor(list(map(len, prompts)), torch.long)
-        return self.module.vlm(self.pixels(observations), tokens, counts, self.states(observations))
+        # A frozen VLM runs as it does when acting, so that it needs no other compiled graphs.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._settings.freeze_vlm):
+            return self.module.vlm(self.pixels(observations), tokens, counts, self.states(observations))
 
     def tokens(self, observation: Observation) -> list[int]:
         return self.checkpoint.prompter.tokens(observation.instruction, self._units.state_to_model(observation.proprio))
@@ -188,15 +190,20 @@ class FlowPolicy(Policy):
             pixels = functional.pad(pixels, (left, size - width - left, top, size - height - top))
         return (2 * pixels - 1).unflatten(0, frames.shape[:2])
 
-    def without_cache(self, record: Any) -> Any:
-        return record._replace(prefix=None) if isinstance(record, Record) else record
+    def cache_bytes(self, record: Record) -> int:
+        return 0 if record.prefix is None else record.prefix.nbytes
+
+    def without_cache(self, record: Record) -> Record:
+        return record._replace(prefix=None)
 
     def fsdp_units(self) -> list[nn.Module]:
-        """With cached prefixes, one rank may skip the VLM while another runs it. So its layers cannot be units."""
-        return list(self.module.expert.layers) if self.checkpoint.caches_prefix else self.compiled_blocks()
+        """A frozen VLM has none. It is not sharded, so one rank can skip it while another runs it."""
+        vlm = [] if self._settings.freeze_vlm else [*self.module.vlm.vision.layers, *self.module.vlm.layers]
+        return [*vlm, *self.module.expert.layers]
 
     def compiled_blocks(self) -> list[nn.Module]:
-        return [*self.module.vlm.vision.layers, *self.module.vlm.layers, *self.module.expert.layers]
+        """The VLM's last layer is left out, since it only projects keys and values."""
+        return [*self.module.vlm.vision.layers, *self.module.vlm.layers[:-1], *self.module.expert.layers]
 
     def frozen_modules(self) -> list[nn.Module]:
         return [self.module.vlm, self.module.unused] if self._settings.freeze_vlm else []
@@ -207,12 +214,16 @@ class FlowPolicy(Policy):
     def _recall_prefix(self, records: Sequence[Record]) -> Prefix:
         """Runs the VLM only for the records that have not kept its result."""
         missing = [record.observation for record in records if record.prefix is None]
-        if len(missing) == len(records):
+        if not self.checkpoint.caches_prefix and len(missing) == len(records):
             return self.prefix(missing)
-        computed = iter(_rows(self.prefix(missing)) if missing else ())
+        # Which records lose their cache depends on timing. A deterministic rollout computes each observation alone,
+        # so doing the same here gives the bits that the cache had.
+        batches = [[one] for one in missing] if torch.are_deterministic_algorithms_enabled() else [missing]
+        computed = (row for batch in batches for row in _rows(self.prefix(batch)))
         rows = [next(computed) if r.prefix is None else to_device(r.prefix, self.device) for r in records]
-        layers = pad_sequence(rows, batch_first=True).to(self.dtype).permute(2, 3, 0, 4, 1, 5)
-        return Prefix([(keys, values) for keys, values in layers], self.tensor(list(map(len, rows)), torch.long))
+        return _unpack(
+            pad_sequence(rows, batch_first=True).to(self.dtype), self.tensor(list(map(len, rows)), torch.long)
+        )
 
     def _greedy_decisions(self, observations: Sequence[Observation], chunks: Tensor) -> list[Decision]:
         actions = map(self._actions, chunks, observations)
@@ -223,6 +234,16 @@ class FlowPolicy(Policy):
 
     def _starting_noise(self, rng: np.random.Generator) -> np.ndarray:
         return rng.standard_normal(self._noise_shape, np.float32)
+
+    def _checked_noise(self, noise: Any) -> np.ndarray:
+        wanted = f"noise must be finite numbers of shape {self._noise_shape}"
+        try:
+            values = np.asarray(noise, np.float32)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{wanted}: {error}") from None
+        if values.shape != self._noise_shape or not np.isfinite(values).all():
+            raise InputError(f"{wanted}. Got {values.shape}.")
+        return values
 
     def _noise_level(self, sampling: Sampling) -> float:
         return self._settings.noise_level * math.sqrt(sampling.temperature)
@@ -240,7 +261,12 @@ def _pack(prefix: Prefix) -> Tensor:
     return torch.stack([torch.stack(layer) for layer in prefix.layers]).permute(2, 4, 0, 1, 3, 5)
 
 
+def _unpack(packed: Tensor, lengths: Tensor) -> Prefix:
+    return Prefix([(keys, values) for keys, values in packed.permute(2, 3, 0, 4, 1, 5)], lengths)
+
+
 def _rows(prefix: Prefix) -> list[Tensor]:
+    """Each observation's part of `_pack`, without its padding."""
     return [row[:length] for row, length in zip(_pack(prefix), prefix.lengths.tolist(), strict=True)]
 
 

@@ -53,7 +53,7 @@ def test_every_stage_passes_in_its_short_form(tmp_path, libero):
     assert report["passed"] and report["format_version"] == 1 and report["hardware"]["cores"] > 0
     assert {"torch", "ray", "transformers", "peft"} <= set(report["versions"])
     passed = [name for name, stage in report["stages"].items() if stage["status"] == "passed"]
-    assert passed == ["model-tests", "tabletop", "renderers", "speed-full", "speed-lora", "libero"]
+    assert passed == ["model-tests", "tabletop", "renderers", "speed-full", "speed-lora", "libero", "speed-flow"]
     assert all((tmp_path / f"{name}.log").stat().st_size for name in passed)
 
     full, lora, libero = (report["stages"][name]["measurements"] for name in ("speed-full", "speed-lora", "libero"))
@@ -64,6 +64,12 @@ def test_every_stage_passes_in_its_short_form(tmp_path, libero):
         achieved = update["chunks_per_second"] * update["tflop_per_chunk"]
         assert update["flops_utilisation"] == pytest.approx(achieved / 2, rel=1e-3)
     assert len(libero["steps"]) == 2 and libero["moved_layers"] > 0
+    for family in ("pi05", "pi0", "smolvla"):
+        flops = {
+            name: work["tflop_per_chunk"]
+            for name, work in report["stages"]["speed-flow"]["measurements"][family].items()
+        }
+        assert 0 < flops["update_ours"] < flops["update_uncached"] < flops["update_rlinf"]
 
 
 @pytest.mark.long
