@@ -20,6 +20,7 @@ class Block:
     is_vision: bool = False
     is_new: bool = False  # the checkpoint lacks it, so all its weights train, even with LoRA
     is_trained: bool = True
+    is_frozen: bool = False  # it is in `Policy.frozen_modules`
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,6 @@ class Sizes:
     unmapped: int = 0  # bytes of weights that each rank reads into memory of its own as it loads
     flops: int = 0  # of a chunk's forward pass
     vision_flops: int = 0  # the vision backbone's part of those
+    update_flops: int = 0  # of the update's forward pass with gradients, if that is not the pass of acting
+    frozen_flops: int = 0  # of the update's forward pass through frozen modules, which a record's cache saves
+    record_cache: int = 0  # bytes of that cache, as `Policy.cache_bytes` gives them

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu.rank import open_device
 from benchmarks.gpu.stage import Context, Skipped
-from benchmarks.speed.flow_baseline import CASES, TINY, Case, count_flops, open_case, prepare_work
+from benchmarks.speed.flow_baseline import CASES, TINY, Case, open_case, prepare_work
 from vla_rl.utils.limits import GIB
 
 _CASES = ("pi0.5, RLinf's LIBERO", "pi0, RLinf's LIBERO", "SmolVLA, LIBERO")
@@ -30,7 +30,7 @@ def run(context: Context) -> None:
 def _measure(case: Case, device: torch.device, is_small: bool) -> dict[str, Any]:
     sizes, batch, batches = (TINY, 2, 1) if is_small else ({}, _BATCH, _BATCHES)
     config, checkpoint = open_case(case, sizes, "bf16", batch)
-    flops, on_gpu, measured = count_flops(checkpoint), device.type == "cuda", {}
+    on_gpu, measured = device.type == "cuda", {}
     for name, work in prepare_work(config, checkpoint, device, batches).items():
         work()  # creates Adam's state, and lets the libraries load and choose their kernels
         if on_gpu:
@@ -42,7 +42,6 @@ def _measure(case: Case, device: torch.device, is_small: bool) -> dict[str, Any]
             torch.cuda.synchronize()
         measured[name] = {
             "chunks_per_second": batch * batches / (time.perf_counter() - began),
-            "tflop_per_chunk": flops[name] / 1e12,
             "peak_gib": torch.cuda.max_memory_allocated() / GIB if on_gpu else None,
         }
     return measured

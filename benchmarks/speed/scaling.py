@@ -92,6 +92,9 @@ class FakeRank:
         self.now = max(self.now, min([self.now + timeout, *(due for due, _ in self.waiting.values())]))
         return {slot: self.waiting.pop(slot)[1] for slot, (due, _) in list(self.waiting.items()) if due <= self.now}, {}
 
+    def cache_bytes(self, record: object) -> int:
+        return 0
+
     def decide(self, observations: list, *_: object) -> Iterable:
         self.now, seconds = self.now + CALL, OBSERVATION * len(observations)
         self._gpu_is_free, self.inferring = max(self._gpu_is_free, self.now) + seconds, self.inferring + seconds

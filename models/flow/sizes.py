@@ -38,22 +38,36 @@ def estimate_sizes(checkpoint: FlowCheckpoint, itemsize: int) -> Sizes:
     vlm_flops = _flops(replace(vlm, count=vlm.count - 1), prefix, prefix * queries)
 
     vlm_layers, (vlm_rest, expert_rest) = [vision, vlm], _outside_layers(sizes)
-    if settings.freeze_vlm:
-        vlm_layers, vlm_rest = _frozen(vlm_layers), _frozen(vlm_rest)
-        expert_rest.append(Block(1, 0, kept=cache, kept_under_lora=cache))
-    is_cached = checkpoint.caches_prefix
+    prefix_flops = vision_flops + vlm_flops
+    acting_flops = prefix_flops + checkpoint.denoising_steps * expert_flops
+    if not settings.freeze_vlm:
+        return Sizes(
+            units=vlm_layers + expert,
+            rest=vlm_rest + expert_rest,
+            cache=cache,
+            flops=acting_flops,
+            vision_flops=vision_flops,
+            update_flops=prefix_flops + expert_flops,
+        )
+    # In the update, any chunk may have to run the VLM. Then its prefix is copied into the micro-batch's.
+    recomputing = max(block.working for block in vlm_layers) + 2 * cache
     return Sizes(
-        units=expert if is_cached else vlm_layers + expert,
-        rest=(vlm_layers if is_cached else []) + vlm_rest + expert_rest,
-        features=cache * is_cached,
-        cache=cache * (3 if is_cached else 1),  # packing it for the records takes two copies
-        flops=vision_flops + vlm_flops + checkpoint.denoising_steps * expert_flops,
-        vision_flops=vision_flops,
+        units=expert,
+        rest=[
+            *_frozen(vlm_layers + vlm_rest),
+            *expert_rest,
+            Block(1, 0, kept=recomputing, kept_under_lora=recomputing),
+        ],
+        cache=cache * (3 if checkpoint.caches_prefix else 1),  # packing it for the records takes two copies
+        flops=acting_flops,
+        update_flops=expert_flops,
+        frozen_flops=prefix_flops,
+        record_cache=cache * checkpoint.caches_prefix,
     )
 
 
 def _frozen(blocks: list[Block]) -> list[Block]:
-    return [replace(block, is_trained=False, kept=0, kept_under_lora=0, input=0) for block in blocks]
+    return [replace(block, is_trained=False, is_frozen=True, kept=0, kept_under_lora=0, input=0) for block in blocks]
 
 
 def _flops(block: Block, tokens: int, attended: int) -> int:
@@ -62,6 +76,7 @@ def _flops(block: Block, tokens: int, attended: int) -> int:
 
 
 def _linears(*shapes: tuple[int, int], bias: bool = True) -> Block:
+    """Linear layers, each given as its numbers of inputs and outputs."""
     return Block(1, sum((inputs + bias) * outputs for inputs, outputs in shapes), sum(map(sum, shapes)))
 
 
@@ -108,7 +123,7 @@ def _decoder_layers(
 
 
 def _outside_layers(sizes: Architecture) -> tuple[list[Block], list[Block]]:
-    """Of the VLM, and of the expert."""
+    """The weights outside the transformer layers: the VLM's, with the unused head, and the expert's."""
     width, padded = sizes.expert_width, sizes.padded_size
     vlm = [
         Block(1, (3 * sizes.patch_size**2 + 3 + sizes.patches) * sizes.vision_width, is_vision=True),

@@ -66,7 +66,7 @@ def test_the_plan_counts_the_parameters_and_the_cached_prefix(case):
     assert sum(block.count * block.parameters for block in blocks if block.is_trained) == trained
     assert sum(block.count for block in sizes.units) == len(policy.fsdp_units())
     [decision] = policy.decide(observe(policy, golden(case)[1][:1]), sampling=Sampling())
-    assert sizes.features == pytest.approx(decision.record.prefix.nbytes, rel=0.15)
+    assert sizes.record_cache == pytest.approx(decision.record.prefix.nbytes, rel=0.15)
 
 
 @pytest.mark.filterwarnings("error:FSDP2")

@@ -82,10 +82,14 @@ def run(arguments: Namespace) -> None:
     console.say(_table(f"GiB on a host with {ranks_per_host} of the ranks", needs.host))
     if needs.spilled:
         console.say(f"Up to {needs.spilled / GIB:.1f} GiB more of episodes go to that host's $TMPDIR.")
+    cached = 0.0
+    if wanted := estimator.cache_bytes(job):
+        cached = min(estimator.cache_budget(job, host or math.inf) / wanted, 1)
+        console.say(_caches(job, ranks_per_host * wanted, cached, host))
     if kind.learns:
         console.say(_disk(job, kind, needs.tensors))
     if sizes and sizes.flops and (arguments.tflops or (gpu_memory and job.device == "cuda")):
-        flops = flops_by_phase(job, kind, suite, checkpoint, sizes)
+        flops = flops_by_phase(job, kind, suite, checkpoint, sizes, cached)
         console.say(_time(job, kind, flops, arguments.tflops, gpu_memory or 0))
 
     limits = [("each GPU", needs.gpu_peak, gpu_memory), ("a host", needs.host_peak, host)]
@@ -119,8 +123,21 @@ def _check_options(arguments: Namespace) -> None:
             raise InputError(f"--{name.replace('_', '-')} {value} is out of range. Give a number from 1 to 999999.")
 
 
+def _caches(job: Config, wanted: int, cached: float, host: float | None) -> str:
+    if job.memory.trajectory_gib is not None:
+        room = f"memory.trajectory_gib has room for {cached:.0%}"
+    elif host:
+        room = f"Half of its spare memory, which is not in the table, has room for {cached:.0%}"
+    else:
+        room = "They get at most half of its spare memory (give --host-memory)"
+    return (
+        f"To skip the frozen layers in the update, all chunks' caches would take {wanted / GIB:.1f} GiB on that host.\n"
+        f"  {room}. The update recomputes any that are missing."
+    )
+
+
 def _disk(job: Config, kind: JobKind, tensors: Tensors) -> str:
-    (steps, every), sizes = kind.schedule(job), CheckpointBytes(4 * tensors.sharded, 8 * tensors.trained)
+    (steps, every), sizes = kind.schedule(job), CheckpointBytes(tensors.saved_bytes, 8 * tensors.trained)
     saves = count_saves(every, steps)
     kept = min(job.train.keep_checkpoints or sizes.default_keep(), saves)
     best = " and the best" * (kind.learns_from_rollouts)

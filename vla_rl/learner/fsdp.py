@@ -1,7 +1,7 @@
 """FSDP2 on a policy's module, with weights that can be gathered once for many passes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -22,12 +22,18 @@ COLLECTIVE_TIMEOUT = timedelta(days=7)  # the driver watches for hangs, and can 
 class Shards:
     """Between `gather` and `reshard`, FSDP's hooks are off, and a rank's passes need no other rank."""
 
-    def __init__(self, policy: Policy, stored_as: Callable[[nn.Module], torch.dtype], **options: Any) -> None:
-        """`options` are those of `fully_shard`."""
+    def __init__(
+        self,
+        policy: Policy,
+        stored_as: Callable[[nn.Module], torch.dtype],
+        shared: Sequence[nn.Module] = (),
+        **options: Any,
+    ) -> None:
+        """The weights of the `shared` modules are on the device already. `options` are those of `fully_shard`."""
         self.policy, self.device = policy, policy.device
         self._units: list[Any] = [*policy.fsdp_units(), policy.module]
         self._gathered = False
-        placed: set[nn.Module] = set()
+        placed = {inner for module in shared for inner in module.modules()}
         for unit in self._units:  # one at a time, so that no rank holds the whole model
             for module in unit.modules():
                 if module not in placed:

@@ -27,12 +27,13 @@ def probe_micro_batch(sharded: ShardedPolicy, reserved: int, max_chunks: int = M
     sharded.gather()
     policy = sharded.policy
     [decision] = policy.decide([policy.blank_observation(_LONG_INSTRUCTION)], sampling=Sampling())
+    record = policy.without_cache(decision.record)  # any record may lose its cache, and then needs more memory
     is_local = sharded.zero_stage == 1
 
     def run(size: int) -> None:
         if not is_local:
             sharded.before_collective_pass(is_last=True)
-        logprobs, entropy, _ = policy.evaluate([decision.record] * size, Sampling())
+        logprobs, entropy, _ = policy.evaluate([record] * size, Sampling())
         (logprobs.sum() + entropy.sum()).backward()
         activity.beat()
 

@@ -27,6 +27,7 @@ class Rank(RolloutWorker, PolicyCalls):
         # The number of threads decides the order of floating-point sums.
         self._cores = 1 if self._config.deterministic else min(setup.cores, _MAX_THREADS)
         self._loader_cores = 0
+        self._cache_budget = 0.0  # bytes, for the caches of its records
         self._blocks: CompiledBlocks | None = None
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
@@ -53,7 +54,7 @@ class Rank(RolloutWorker, PolicyCalls):
         why_eager = blocks and self._compile(blocks)
         self._blocks = blocks
         if pool:
-            self._loop = RolloutLoop(policy, pool, self._config)
+            self._loop = RolloutLoop(policy, pool, self._config, self._cache_budget)
         return Started(
             spell_settings(chosen | ({"compile": blocks.enabled} if blocks else {})),
             f"torch.compile is off, and the model runs eagerly: {why_eager}." if why_eager else None,

@@ -27,7 +27,18 @@ class Reference:
         policy.module.requires_grad_(False)
         policy.compute_device = sharded.device
         as_stored = MixedPrecisionPolicy(cast_forward_inputs=False)
-        self._copy = Shards(policy, lambda _: sharded.policy.dtype, mesh=sharded.mesh, mp_policy=as_stored)
+        shared = policy.frozen_modules()  # they never change, so one copy serves both models
+        for own, trained in zip(shared, sharded.policy.frozen_modules(), strict=True):
+            own.load_state_dict(trained.state_dict(), assign=True)
+        ignored = {weight for module in shared for weight in module.parameters()}
+        self._copy = Shards(
+            policy,
+            lambda _: sharded.policy.dtype,
+            shared,
+            mesh=sharded.mesh,
+            mp_policy=as_stored,
+            ignored_params=ignored,
+        )
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[Policy]:

@@ -56,8 +56,9 @@ class ShardedPolicy(Shards):
         self.zero_stage, self._group = memory.zero_stage or 1, memory.shard_group or dist.get_world_size()
         self.mesh = make_mesh(device, self._group)
         self._root: Any = policy.module
-        # LoRA's base stays out of FSDP, whose gathering would copy it even on one rank.
+        # LoRA's base and frozen modules stay out of FSDP, whose gathering would copy them even on one rank.
         base = set(self._root.parameters()) - set(self.adapter.weights().values()) if self.adapter else set()
+        base.update(weight for module in policy.frozen_modules() for weight in module.parameters())
         super().__init__(
             policy,
             # Weights stay float32: at RL's learning rates, most updates are too small to change a bf16 number.

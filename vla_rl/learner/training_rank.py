@@ -91,7 +91,7 @@ class TrainingRank(Rank, TrainingCalls):
         self, policy: Policy, origin: Checkpoint, weights: StartingWeights, store: Store, ranks_per_node: int
     ) -> Changes:
         config, device = self._config, self._device
-        free = free_memory(device, config.deterministic)
+        free, free_on_host = free_memory(device, config.deterministic), Machine.read().free_memory.amount
         self._join_process_group(store)
         chosen = agree_on_sharding(config, self._kind, origin, device, free, ranks_per_node)
         self._config = config = with_changes(config, chosen)
@@ -103,7 +103,8 @@ class TrainingRank(Rank, TrainingCalls):
             activity.note("loading the optimiser's state")
             on_host = config.memory.offload != "none"
             restore_optimizer(self._learner.optimizer, policy.module, weights.latest / RESUME, on_host)
-        estimator = MemoryEstimator(self._kind, open_suite(config.env), origin)
+        estimator = MemoryEstimator(self._kind, open_suite(config.env), origin, ranks_per_node)
+        self._cache_budget = estimator.cache_budget(config, free_on_host)
         self._reserved = estimator.allocated_later(config, has_adam=bool(weights.latest))
         return chosen
 

@@ -40,8 +40,10 @@ class Row(NamedTuple):
     target_return: float
     step_weight: float  # the weight in the loss of each of its actions
 
-    def portable(self) -> "Row":
-        return self._replace(chunk=self.chunk._replace(record=recall([self.chunk.record])[0]))
+    def portable(self, policy: Policy) -> "Row":
+        """For another rank, whose memory budget has no room for this record's cache."""
+        [record] = recall([self.chunk.record])
+        return self._replace(chunk=self.chunk._replace(record=policy.without_cache(record)))
 
 
 @dataclass
@@ -129,7 +131,7 @@ class Update:
             episode_rows.append([Row(chunk, own, target, weight) for chunk, own, target in columns])
         # A group's first observations are equal, so in one micro-batch a policy can compute them once.
         rows = [row for own in episode_rows for row in own[:1]] + [row for own in episode_rows for row in own[1:]]
-        rows = balance(rows, self._sharded.device, Row.portable)
+        rows = balance(rows, self._sharded.device, lambda row: row.portable(self._sharded.policy))
         # The filler has real data, since zero times NaN is not zero.
         filler = Row(Chunk(self._sharded.filler.record, self._sharded.filler.logprobs, 0.0, 1), 0.0, 0.0, 0.0)
         chunks, advantages, returns, weights = zip(*rows, filler, strict=True)

@@ -19,17 +19,21 @@ def typical_gpu(gib: float) -> tuple[str, int]:
 
 
 def flops_by_phase(
-    config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint, sizes: Sizes
+    config: ResolvedConfig, kind: JobKind, suite: Suite, checkpoint: Checkpoint, sizes: Sizes, cached: float
 ) -> dict[str, float]:
-    """Over all ranks: of one training step with its share of the validations, or of a whole `eval`."""
+    """Over all ranks: of one training step with its share of the validations, or of a whole `eval`.
+
+    `cached` is the fraction of the records that keep their cache.
+    """
     episode = math.ceil(MEAN_LENGTH * suite.max_steps / checkpoint.executed_actions)
     trials = len(suite.select_tasks(config.eval.tasks)) * suite.fit_trials(config.eval.trials)
     evaluation = trials * episode * sizes.flops
     if not kind.learns:
         return {"evaluation": evaluation}
-    forward = sizes.flops - sizes.vision_flops * config.memory.freeze_vision
+    frozen = sizes.frozen_flops * (1 - cached)
+    forward = (sizes.update_flops or sizes.flops) - sizes.vision_flops * config.memory.freeze_vision
     # A backward pass costs two forward ones, or one if the weights need no gradient.
-    learning = forward * ((2 if config.model.lora_rank else 3) + config.memory.activation_checkpointing)
+    learning = frozen + forward * ((2 if config.model.lora_rank else 3) + config.memory.activation_checkpointing)
     if kind.learns_from_demos:
         return {"update": config.sft.batch_chunks * learning}
     train, algorithm = config.train, config.algorithm
@@ -40,7 +44,7 @@ def flops_by_phase(
     forward_only = kept * bool(algorithm.kl_coef) + max(kept - train.minibatch_episodes, 0) * recomputes
     return {
         "rollout": rolled_out * episode * sizes.flops,
-        "update": episode * (kept * algorithm.passes * learning + forward_only * forward),
+        "update": episode * (kept * algorithm.passes * learning + forward_only * (frozen + forward)),
         "validation": evaluation / (config.eval.every or train.steps),
     }
 

@@ -23,6 +23,7 @@ _RANK = {"cpu": 1 * GIB, "cuda": 3 * GIB}  # without weights; CUDA's and NCCL's 
 CUDA_BYTES = 1.5 * GIB  # per GPU, for the context, NCCL's buffers and workspaces: a guess
 _FRAGMENTS = 0.05  # fragmentation, as a fraction of the tensors on a GPU: a guess
 _SFT_BATCHES = 16  # in memory at once: held-out batches, current ones, and those that the loaders are preparing
+_SPARE_FOR_CACHES = 0.5  # the fraction of a host's spare memory that the records' caches may take by default
 _CHUNK_OVERHEAD = 2048  # bytes of tokens, log-probabilities and Python objects beside a chunk's frames
 
 
@@ -56,6 +57,9 @@ class MemoryEstimator:
     def estimate(self, config: ResolvedConfig) -> Estimate:
         ranks, tensors = self.ranks_per_host or config.ranks, tensors_of(config, self.kind, self.checkpoint)
         kept, spilled = self.episode_bytes(config)
+        # Without a budget, caches take only memory that is spare. So they are no part of what the job needs.
+        budget = config.memory.trajectory_gib
+        caches = 0 if budget is None else min(self.cache_bytes(config), budget * GIB - kept)
         simulators_host, simulators_gpu = self._simulator_bytes(config)
         gpu = {
             phase: parts | {"simulators": simulators_gpu, "CUDA and fragments": CUDA_BYTES + _FRAGMENTS * total(parts)}
@@ -64,6 +68,7 @@ class MemoryEstimator:
         loaders = (config.sft.loaders or MAX_LOADERS) if self.kind.learns_from_demos else 0
         others = {
             "episodes": ranks * kept,
+            "their caches": ranks * caches,
             "simulators": ranks * simulators_host,
             "Python, torch and Ray": _FIXED + ranks * (_RANK[config.device] + loaders * _LOADER),
         }
@@ -93,11 +98,28 @@ class MemoryEstimator:
         if self.kind.learns_from_demos:
             return _SFT_BATCHES * config.sft.batch_chunks * record // config.ranks, 0
         record += _sizes(config.precision, checkpoint).features if config.memory.freeze_vision else 0
-        episodes = config.train.groups * config.algorithm.group_size
-        size = episodes * math.ceil(self.suite.max_steps / checkpoint.executed_actions) * record // config.ranks
+        size = self._chunks(config, checkpoint) * record // config.ranks
         kept = size if budget is None else min(size, int(budget * GIB))
         rolled_out = size * (1 + config.train.top_up * config.algorithm.filter)  # a dropped group stays in the file
         return kept, int(rolled_out) - kept if kept < size else 0
+
+    def cache_bytes(self, config: ResolvedConfig) -> int:
+        """What a rank's records would need to keep all their caches, if no episode ends early."""
+        if (checkpoint := self.checkpoint) is None or not self.kind.learns_from_rollouts:
+            return 0
+        return self._chunks(config, checkpoint) * _sizes(config.precision, checkpoint).record_cache // config.ranks
+
+    def cache_budget(self, config: ResolvedConfig, free_on_host: float) -> float:
+        """The bytes that a rank's caches may take. The records themselves come first, since they cannot be remade."""
+        if (budget := config.memory.trajectory_gib) is not None:
+            return budget * GIB - self.episode_bytes(config)[0]
+        spare = max(free_on_host - self.estimate(config).host_peak, 0)
+        return _SPARE_FOR_CACHES * spare / (self.ranks_per_host or config.ranks)
+
+    def _chunks(self, config: ResolvedConfig, checkpoint: Checkpoint) -> int:
+        """Of one training step, over all ranks."""
+        episodes = config.train.groups * config.algorithm.group_size
+        return episodes * math.ceil(self.suite.max_steps / checkpoint.executed_actions)
 
     def _simulator_bytes(self, config: ResolvedConfig) -> tuple[float, float]:
         """What a rank's env actors take of the host and of its GPU. One with extra envs counts as several."""

@@ -26,7 +26,10 @@ class Tensors:
         self._blocks = [*sizes.units, *sizes.rest]
         self.parameters = sum(block.count * block.parameters for block in self._blocks)
         self.trained = sum(block.count * self._trained(block) for block in self._blocks)
-        self.sharded = self.trained if self._lora else self.parameters  # the parameters that a checkpoint holds
+        frozen = sum(block.count * block.parameters for block in self._blocks if block.is_frozen)
+        self.sharded = self.trained if self._lora else self.parameters - frozen
+        self._unsharded = self.parameters if self._lora else frozen
+        self.saved_bytes = 4 * self.sharded + (0 if self._lora else self._itemsize * frozen)  # a checkpoint's weights
 
     def on_device(self) -> dict[str, Parts]:
         """By phase. On the CPU the device is the host, and offloading moves nothing."""
@@ -52,18 +55,18 @@ class Tensors:
         offloaded = {name: size for name, size in self._state().items() if on_cpu or name in self._offloaded()}
         phases = self.on_device() if on_cpu else loading | {"update": offloaded}
         # A rank writes whole files: of weights, and then its share of Adam's moments.
-        weights, moments = min(4 * self.sharded, FILE_BYTES), min(8 * self.trained / self._ranks, FILE_BYTES)
-        writing = max(min(weights, 4 * self.sharded / self._ranks), moments)
+        weights, moments = min(self.saved_bytes, FILE_BYTES), min(8 * self.trained / self._ranks, FILE_BYTES)
+        writing = max(min(weights, self.saved_bytes / self._ranks), moments)
         return {**phases, "saving": offloaded | {"gradients": 0, "file being written": writing}}
 
     def _state(self) -> Parts:
         has_reference = self._kind.uses_reference(self._config) and not self._lora
         return {
-            "frozen base": self._itemsize * self.parameters if self._lora else 0,
+            "frozen base": self._itemsize * self._unsharded,
             "weights": 4 * self.sharded / self._group,
             "gradients": 4 * self.trained / self._group,
             "Adam": 8 * self.trained / self._group,
-            "reference": self._itemsize * self.parameters / self._group if has_reference else 0,
+            "reference": self._itemsize * self.sharded / self._group if has_reference else 0,
         }
 
     def _offloaded(self) -> tuple[str, ...]:
@@ -104,7 +107,8 @@ class Tensors:
     def _root(self) -> tuple[int, int]:
         """Of the parameters outside the FSDP units: the number that is sharded, and the number that is trained."""
         trained = sum(block.count * self._trained(block) for block in self._sizes.rest)
-        return trained if self._lora else sum(block.count * block.parameters for block in self._sizes.rest), trained
+        sharded = sum(block.count * block.parameters for block in self._sizes.rest if not block.is_frozen)
+        return trained if self._lora else sharded, trained
 
     def _trained(self, block: Block) -> int:
         if not block.is_trained or not self._is_run(block):

@@ -48,7 +48,7 @@ class _Batch(NamedTuple):
 
 
 class RolloutLoop:
-    def __init__(self, policy: Policy | None, pool: EnvPool, config: ResolvedConfig) -> None:
+    def __init__(self, policy: Policy | None, pool: EnvPool, config: ResolvedConfig, cache_budget: float = 0) -> None:
         self._policy, self._pool, self._config = policy, pool, config
         self._sampling = Sampling(False, config.rollout.temperature, config.rollout.noise_correlation)
         self._executed = policy.checkpoint.executed_actions if policy else None  # of each chunk
@@ -61,7 +61,7 @@ class RolloutLoop:
         self._lengths: dict[int, float] = {}  # a running mean of each task's episode length
         self._report_interval = max(_REPORT_SECONDS, config.ranks / _REPORTS_PER_SECOND)
         self._inference_seconds = 0.0
-        self._records = RecordStore(config.memory.trajectory_gib)
+        self._records = RecordStore(config.memory.trajectory_gib, cache_budget)
         self.trajectories: dict[int, Trajectory] = {}  # finished sampled episodes, by id
 
     def begin(self) -> None:
@@ -131,7 +131,10 @@ class RolloutLoop:
         episode = self._running[slot]
         trajectory, learnt_from = episode.trajectory, episode.trajectory.spec.is_learnt_from
         if (decision := episode.decision) is not None:
-            record = self._records.keep(trajectory.spec.id, decision.record) if learnt_from else None
+            assert self._policy
+            record = None
+            if learnt_from:
+                record = self._records.keep_with_cache(trajectory.spec.id, decision.record, self._policy)
             chunk = Chunk(record, decision.logprobs, reply.reward, reply.steps, decision.value, episode.policy_version)
             trajectory.chunks.append(chunk)
         if not reply.done:
