@@ -51,7 +51,7 @@ CASES = {
     "SmolVLA, LIBERO": Case("smolvla", LIBERO, 2, "task", 50, 10, 10),
 }
 INSTRUCTION = "pick up the black bowl in the top drawer of the wooden cabinet and place it on the plate"  # a long one
-TINY = {"image_size": 32, "patch_size": 4, "vision_width": 16, "vision_mlp": 24, "vision_depth": 1, "vision_heads": 2}
+TINY = {"image_size": 32, "patch_size": 8, "vision_width": 16, "vision_mlp": 24, "vision_depth": 1, "vision_heads": 2}
 TINY |= {"vocabulary": 8, "width": 24, "mlp": 32, "expert_width": 16, "expert_mlp": 24, "depth": 3, "head_size": 8}
 _PI_CAMERAS = 3  # SmolVLA, which RLinf does not have, gets no masked camera
 _WIDTHS = ("vision_width", "vision_mlp", "width", "mlp", "expert_width", "expert_mlp", "head_size")
