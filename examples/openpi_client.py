@@ -4,8 +4,8 @@
     vla-rl serve CHECKPOINT --deterministic &
     python examples/openpi_client.py tabletop --results RUN/results.json
 
-With --results it repeats that evaluation's episodes, and exits with 1 if any outcome differs. VLA_RL_API_KEY is sent
-if it is set.
+With --results it repeats that evaluation's episodes, and exits with 1 if any outcome differs. Name RUN/config.yaml
+as the recipe to get the evaluation's protocol too. VLA_RL_API_KEY is sent if it is set.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from websockets.exceptions import WebSocketException
 from vla_rl import InputError, UnplayableScene
 from vla_rl.config.files import read_json
 from vla_rl.config.recipe import load_config
+from vla_rl.episode import scene_seed
 from vla_rl.suite import instruction_of, open_suite, plays_chunks, succeeded
 
 
@@ -33,8 +34,10 @@ def run_episode(client, env, suite, task, trial):
     """One episode, as results.json lists it."""
     seen, info = suite.scene("validation", task, trial).reset(env)
     prompt, steps, over = instruction_of(suite.tasks[task], info), 0, False
+    seed = {"noise_seed": scene_seed("validation", task, trial)}  # so a flow policy gets the noise of `vla-rl eval`
     while not over and steps < suite.max_steps:
-        reply = client.infer({"images": seen["images"], "state": seen.get("proprio"), "prompt": prompt})
+        reply = client.infer({"images": seen["images"], "state": seen.get("proprio"), "prompt": prompt} | seed)
+        seed = {}  # the server continues this connection's noise
         actions = reply["actions"][: suite.max_steps - steps]  # ready for the simulator
         if plays_chunks(env):
             seen, _, terminated, truncated, info = env.step_chunk(actions)

@@ -1,5 +1,7 @@
 """Fails unless vla-rl's LIBERO env and a new stock one give the same state and frame after the same actions."""
 
+import sys
+
 import gymnasium
 import numpy as np
 from numpy.testing import assert_array_equal
@@ -12,8 +14,9 @@ from vla_rl.envs.libero.upstream import import_libero
 SUITE, TASK = "libero_spatial", 4
 
 if __name__ == "__main__":
+    size = int(sys.argv[1]) if sys.argv[1:] else benchmark.FRAME_SIZE
     chunk = np.random.default_rng(0).uniform(-0.6, 0.6, (1, 7)).repeat(8, 0)
-    with gymnasium.make("vla_rl/Libero-v0", suite=SUITE, task=TASK, cameras=["agentview"]) as made:
+    with gymnasium.make("vla_rl/Libero-v0", suite=SUITE, task=TASK, cameras=["agentview"], frame_size=size) as made:
         env = made.unwrapped
         env.reset(seed=1)  # a used simulator must do as well as a new one
         env.step(np.ones(7))
@@ -23,7 +26,7 @@ if __name__ == "__main__":
         name = benchmark.task_names(SUITE)[TASK]
         file = str(benchmark.bddl_file(SUITE, name))
         stock = import_libero(find_assets()).OffScreenRenderEnv(
-            bddl_file_name=file, camera_heights=256, camera_widths=256
+            bddl_file_name=file, camera_heights=size, camera_widths=size
         )
         stock.seed(0)
         stock.reset()

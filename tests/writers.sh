@@ -23,6 +23,17 @@ install lerobot-v2 lerobot==0.3.3 datasets==3.6.0 "${common[@]}"
 install lerobot-v3 "lerobot==0.4.4 torchcodec" "datasets>=4,<5" pyserial "${common[@]}"
 install tfds tensorflow-datasets tensorflow-datasets importlib-resources
 
+# The newest lerobot, which opens the exports of flow policies. It needs Python 3.12, so it can borrow nothing.
+home=.venv/writers/lerobot-flow wanted="lerobot[pi,smolvla]==0.7.1"
+if ! command -v micromamba >/dev/null; then
+  echo "micromamba is not installed, so the tests that need $wanted will be skipped." >&2
+elif [ "$(cat "$home/installed" 2>/dev/null)" != "$wanted" ]; then
+  micromamba create --quiet --yes --prefix "$PWD/$home" --channel conda-forge \
+    python=3.12 pip pytorch-cpu "torchvision=*=cpu*"
+  "$home/bin/python" -m pip install --quiet --no-compile "$wanted"
+  echo "$wanted" >"$home/installed"
+fi
+
 # lerobot reads video with torchcodec, which needs FFmpeg's libraries. PyAV's wheel has them, under other names.
 mkdir -p .venv/writers/ffmpeg
 for library in "$PWD"/.venv/writers/lerobot-v3/lib/*/site-packages/av.libs/*; do

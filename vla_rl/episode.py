@@ -12,6 +12,11 @@ from vla_rl.sampling import GREEDY, Sampling
 from vla_rl.suite import Scenes
 
 
+def scene_seed(split: Scenes, task: int, trial: int) -> tuple[int, ...]:
+    """Seeds the noise of a greedy episode. A client of `vla-rl serve` can send it, to repeat an evaluation."""
+    return zlib.crc32(split.encode()), task, trial
+
+
 @dataclass(frozen=True)
 class EpisodeSpec:
     """All that determines an episode, apart from the weights."""
@@ -33,7 +38,7 @@ class EpisodeSpec:
 
     def generator(self) -> np.random.Generator:
         """For the policy. A greedy episode's follows from its scene, for policies that need noise even then."""
-        return np.random.default_rng(self.sample_seed or (zlib.crc32(self.split.encode()), self.task, self.trial))
+        return np.random.default_rng(self.sample_seed or scene_seed(self.split, self.task, self.trial))
 
     def sampling(self, in_training: Sampling) -> Sampling:
         if self.sample_seed is None:

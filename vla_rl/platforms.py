@@ -3,11 +3,18 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import yaml
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from vla_rl.config import plugins
 from vla_rl.config.files import read_keys
@@ -62,6 +69,8 @@ class RobotPlatform(Settings):
     """The simulator's action for a closed gripper."""
     gripper_binary: bool = False
     """Send only those two values, whichever is nearer, and nothing in between."""
+    gripper_raw: bool = False
+    """The policy gives the simulator's own gripper action, which is sent unchanged. Flow policies set this."""
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> "RobotPlatform":
@@ -79,6 +88,11 @@ class RobotPlatform(Settings):
             raise ValueError(f"gripper_dims count from 0, so they must be below action_size={self.action_size}.")
         return self
 
+    @model_serializer(mode="wrap")
+    def _as_earlier_releases(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """gripper_raw is written only if it is set, so that results stay comparable with stored ones."""
+        return {key: value for key, value in dump(self).items() if key != "gripper_raw" or value}
+
     @property
     def preprocessor(self) -> Preprocessor:
         return Preprocessor(self.image_size, tuple(self.image_steps))
@@ -86,12 +100,26 @@ class RobotPlatform(Settings):
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Turns a policy's unnormalised actions into the simulator's."""
         actions = np.array(actions, np.float64)
-        if self.gripper_dims:
+        if self.gripper_dims and not self.gripper_raw:
             opening = actions[..., self.gripper_dims]
             if self.gripper_binary:
                 opening = (np.sign(2 * opening - 1) + 1) / 2
             actions[..., self.gripper_dims] = self.gripper_closed + opening * (self.gripper_open - self.gripper_closed)
         return actions
+
+    @property
+    def of_data(self) -> "RobotPlatform":
+        """With the convention of data sets, whatever the policy's is: 1 for an open gripper and 0 for a closed one."""
+        return self.model_copy(update={"gripper_raw": False, "gripper_binary": False})
+
+    def convert(self, actions: np.ndarray, source: "RobotPlatform") -> np.ndarray:
+        """Actions in the gripper convention of `source`, in this platform's."""
+        keys = ("gripper_dims", "gripper_open", "gripper_closed", "gripper_raw")
+        if all(getattr(self, key) == getattr(source, key) for key in keys):
+            return actions
+        converted, dims = source.to_env(actions), [] if self.gripper_raw else self.gripper_dims
+        converted[..., dims] = (converted[..., dims] - self.gripper_closed) / (self.gripper_open - self.gripper_closed)
+        return converted.astype(np.result_type(actions, np.float32))
 
     def misfit(self, robot: "RobotPlatform") -> str | None:
         """Why this platform cannot drive a suite whose own platform is `robot`. Chunks and images may differ."""

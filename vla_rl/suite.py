@@ -73,7 +73,10 @@ class Suite(ABC):
         return {}
 
     def expert(self, env: gymnasium.Env, rng: np.random.Generator) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
-        """For an env that was just reset, a function that returns the next action as (label, action to execute)."""
+        """For an env that was just reset, a function that returns the next action as (label, action to execute).
+
+        Both have the gripper convention of this suite's `platform`.
+        """
         raise NotImplementedError
 
     # 2. Derived from part 1, for callers.

@@ -16,13 +16,15 @@ from vla_rl.utils.limits import refuse_lfs_pointer
 
 # Episode lengths as in OpenVLA-OFT, counted in actions after the scene has settled.
 HORIZONS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+RLINF_PI_HORIZONS = {"libero_spatial": 240, "libero_object": 240, "libero_goal": 320, "libero_10": 480}
+LEROBOT_HORIZONS = HORIZONS | {"libero_spatial": 280}
 TRIALS = 50
 SETTLE_STEPS = 10  # objects start in the air
 MUJOCO_VERSION = "3.3.2"
 _MUJOCO_PARTS = ("mujoco", "mujoco-core", "mujoco-studio", "mujoco-studio-wasm")  # what 4.2 is split into
 CAMERAS = ("agentview", "robot0_eye_in_hand")
 FRAME_SIZE = 256
-SMALLEST_FRAME = 16
+SMALLEST_FRAME, LARGEST_FRAME = 16, 1024
 Fidelity = Literal["exact", "fast"]
 SettleGripper = Literal["open", "idle"]
 _ARRAY_FUNCTIONS = {"numpy.core.multiarray _reconstruct", "numpy dtype", "_codecs encode"}

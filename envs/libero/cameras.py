@@ -45,16 +45,18 @@ class _Device:
 
 
 class Cameras:
-    def __init__(self, model: mujoco.MjModel, names: Sequence[str], visuals: Visuals | None = None) -> None:
+    def __init__(
+        self, model: mujoco.MjModel, names: Sequence[str], visuals: Visuals | None = None, size: int = SIZE
+    ) -> None:
         """`visuals` holds the meshes and textures for which the model has only placeholders."""
         visuals = visuals or Visuals({}, {})
-        self._model, self._casts_shadows = model, model.light_castshadow.any()
+        self._model, self._size, self._casts_shadows = model, size, model.light_castshadow.any()
         self._device: _Device = vars(_spare).pop("device", None) or _Device()
         self._device.gl.make_current()
         self._device.textures.keep_only(visuals.textures)
         heap.trim()
         minimal = copy.copy(model)
-        minimal.vis.global_.offwidth = minimal.vis.global_.offheight = SIZE
+        minimal.vis.global_.offwidth = minimal.vis.global_.offheight = max(size, SIZE)
         minimal.vis.quality.shadowsize *= self._casts_shadows
         self._context = mujoco.MjrContext(minimal, mujoco.mjtFontScale.mjFONTSCALE_100)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
@@ -93,7 +95,7 @@ class Cameras:
         With `fast_size` it has that size, one sample per pixel instead of four, and no reflections or shadows.
         """
         self._device.gl.make_current()
-        scene, exact, side = self._views[name][1], fast_size is None, fast_size or SIZE
+        scene, exact, side = self._views[name][1], fast_size is None, fast_size or self._size
         scene.flags[_EFFECTS] = exact
         if not exact:
             GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, self._device.plain_buffer)

@@ -17,7 +17,6 @@ from .assets import find_assets
 from .tasks import Instructions, find_tasks
 
 _SETTLE_ACTIONS = {"open": np.array([0, 0, 0, 0, 0, 0, -1.0]), "idle": np.zeros(7)}
-_FRAME_SIZES = range(benchmark.SMALLEST_FRAME, benchmark.FRAME_SIZE + 1)
 
 
 class LiberoEnv(gymnasium.Env):
@@ -40,6 +39,7 @@ class LiberoEnv(gymnasium.Env):
         assets: str | os.PathLike[str] | None = None,
         allow_other_mujoco: bool = False,
         fidelity: benchmark.Fidelity = "exact",
+        frame_size: int = benchmark.FRAME_SIZE,
         fast_frame_size: int = benchmark.FRAME_SIZE,
         render_mode: str | None = None,
     ) -> None:
@@ -51,12 +51,9 @@ class LiberoEnv(gymnasium.Env):
         for camera in self.cameras:
             if camera not in benchmark.CAMERAS:
                 raise unknown("LIBERO camera", camera, benchmark.CAMERAS)
-        if not isinstance(fast_frame_size, int | np.integer) or fast_frame_size not in _FRAME_SIZES:
-            raise InputError(
-                f"fast_frame_size is {fast_frame_size!r}. Give a whole number of pixels, from {_FRAME_SIZES[0]} to "
-                f"{_FRAME_SIZES[-1]}."
-            )
-        self._default_fidelity, self._fast_frame_size = fidelity, int(fast_frame_size)
+        self._frame_size = _checked_size("frame_size", frame_size, benchmark.LARGEST_FRAME)
+        self._fast_frame_size = _checked_size("fast_frame_size", fast_frame_size, benchmark.FRAME_SIZE)
+        self._default_fidelity = fidelity
         self._set_fidelity(fidelity)
         benchmark.check_mujoco(allow_other_mujoco, "allow_other_mujoco=True")
         gl.check_library()
@@ -76,7 +73,7 @@ class LiberoEnv(gymnasium.Env):
         if self.cameras or render_mode:
             from .cameras import Cameras  # it loads OpenGL
 
-            self._renderer = Cameras(self.model, benchmark.CAMERAS, self.simulation.visuals)
+            self._renderer = Cameras(self.model, benchmark.CAMERAS, self.simulation.visuals, self._frame_size)
         self._frames: dict[str, np.ndarray] = {}
         self._has_started = self._closed = False
 
@@ -144,7 +141,7 @@ class LiberoEnv(gymnasium.Env):
         if fidelity not in get_args(benchmark.Fidelity):
             raise unknown("LIBERO fidelity", fidelity, get_args(benchmark.Fidelity))
         self._exact = fidelity == "exact"
-        side = benchmark.FRAME_SIZE if self._exact else self._fast_frame_size
+        side = self._frame_size if self._exact else self._fast_frame_size
         if side != self._side:
             self._side = side
             self.observation_space = spaces.Dict(
@@ -166,3 +163,11 @@ class LiberoEnv(gymnasium.Env):
 
     def _observe(self) -> dict[str, Any]:
         return {"images": {camera: self._frame(camera) for camera in self.cameras}, "proprio": self._proprio}
+
+
+def _checked_size(name: str, size: Any, largest: int) -> int:
+    if not (isinstance(size, int | np.integer) and benchmark.SMALLEST_FRAME <= size <= largest):
+        raise InputError(
+            f"{name} is {size!r}. Give a whole number of pixels, from {benchmark.SMALLEST_FRAME} to {largest}."
+        )
+    return int(size)

@@ -52,7 +52,7 @@ class Expert:
         )
 
     def __call__(self) -> tuple[np.ndarray, np.ndarray]:
-        """The label and the action, in the policy's convention: a gripper of 1 is open."""
+        """The label and the action, in the convention of the LIBERO platform: a gripper of 1 is open."""
         hand = self._simulation.proprio()[:3]
         point, place = self._ahead[0]
         if len(self._ahead) > 1 and (np.linalg.norm(place - hand) < point.within or self._spent >= point.patience):

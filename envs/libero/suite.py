@@ -42,11 +42,15 @@ class LiberoSettings(EnvSettings):
     settle_steps: roles.Env[NonNegativeInt] = benchmark.SETTLE_STEPS
     """LIBERO: no-op actions after each reset, while objects fall into place. They do not count towards the horizon."""
     settle_gripper: roles.Env[benchmark.SettleGripper] = "open"
-    """LIBERO: the gripper during the settle steps: open, or idle (it stays half open, as in RLinf's evaluations)."""
+    """LIBERO: the gripper during the settle steps: open, or idle (it stays half open, as RLinf has it for OpenVLA)."""
     fidelity: roles.TrainingScenes[benchmark.Fidelity] = "exact"
     """LIBERO: simulation in training: exact, or fast (the same dynamics up to solver tolerance; simpler rendering)."""
     eval_fidelity: roles.Env[benchmark.Fidelity] = "exact"
     """LIBERO: like env.fidelity, for evaluation and validation. Scores in fast are not comparable to published ones."""
+    frame_size: roles.Env[Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.LARGEST_FRAME)]] = (
+        benchmark.FRAME_SIZE
+    )
+    """LIBERO: image height and width in pixels with the exact fidelity. LeRobot's protocol has 360."""
     fast_frame_size: roles.TrainingScenes[
         Annotated[int, Field(ge=benchmark.SMALLEST_FRAME, le=benchmark.FRAME_SIZE)]
     ] = benchmark.FRAME_SIZE
@@ -131,6 +135,7 @@ class LiberoSuite(Suite):
             max_steps=self.max_steps,
             assets=self.settings.assets,
             allow_other_mujoco=self.settings.allow_other_mujoco,
+            frame_size=self.settings.frame_size,
             fast_frame_size=self.settings.fast_frame_size,
             render_mode="rgb_array",
         )
@@ -160,12 +165,18 @@ class LiberoSuite(Suite):
 
     def protocols(self) -> dict[str, dict[str, Any]]:
         trials, greedy = {"eval.trials": benchmark.TRIALS}, {"eval.temperature": None}
-        return {
+        published: dict[str, dict[str, Any]] = {
             "openvla": trials | greedy,
             "simplevla": trials | greedy | {"env.max_steps": 512},
             # RLinf scores its fine-tuned models greedily, and samples from those that RL has trained.
             "rlinf": trials | {"env.max_steps": 512, "env.settle_steps": 15, "env.settle_gripper": "idle"},
+            "openpi": trials | greedy,
+            "lerobot": greedy
+            | {"eval.trials": 10, "env.max_steps": benchmark.LEROBOT_HORIZONS[self.name], "env.frame_size": 360},
         }
+        if horizon := benchmark.RLINF_PI_HORIZONS.get(self.name):  # for its pi0 and pi0.5
+            published["rlinf_pi"] = trials | greedy | {"env.max_steps": horizon, "env.settle_steps": 15}
+        return published
 
     def training_protocol(self, name: str) -> dict[str, Any]:
         return {} if self.settings.bddl else {"env.train_starts": "benchmark"}

@@ -10,7 +10,8 @@ from .settings import RoboTwinSettings
 from .task_config import STOCK_SCENES, TaskConfig
 from .tasks import RLINF_TASKS, horizon
 
-PEERS = ("simplevla", "rlinf")  # their policies drive two Pipers, on every task
+# By protocol: the robot that its authors' policies drive, on every task.
+ROBOTS_OF_POLICIES = {"simplevla": TWO_PIPERS, "rlinf": TWO_PIPERS, "rlinf_pi": STOCK_ROBOT}
 _ROBOTS_OF_DATA = {"aloha_agilex": STOCK_ROBOT, "piper": TWO_PIPERS}
 
 
@@ -36,12 +37,18 @@ def published_protocols(task: str) -> dict[str, dict[str, Any]]:
         "env.max_steps": horizon(task, "simplevla"),
         "eval.trials": 128,
     }
+    rlinf_pi = peers | {  # RLinf's pi0 and pi0.5
+        "env.task_config": "demo_clean",
+        "env.embodiment": list(map(str, STOCK_ROBOT)),
+        "env.max_steps": 200,
+    }
     return {
         "robotwin": robotwin,
         "robotwin_seen": robotwin | {"env.instruction_type": "seen"},  # as demo_clean states it in newer checkouts
         "robotwin_randomized": robotwin | {"env.task_config": "demo_randomized"},
         "simplevla": peers,
         **({"rlinf": peers} if task in RLINF_TASKS else {}),
+        **({"rlinf_pi": rlinf_pi} if task == "adjust_bottle" else {}),
     }
 
 

@@ -21,7 +21,7 @@ from vla_rl.utils.limits import GIB
 
 from . import protocols, screening, vulkan
 from .checkout import Checkout, arm_joints
-from .embodiment import STOCK_ROBOT, TWO_PIPERS, Embodiment, parse_embodiment, spell_embodiment
+from .embodiment import STOCK_ROBOT, Embodiment, parse_embodiment, spell_embodiment
 from .seeds import UNSCREENED, SeedList, read_seeds
 from .settings import RoboTwinSettings
 from .task_config import STOCK_SCENES, TaskConfig
@@ -167,7 +167,7 @@ class RoboTwinSuite(Suite):
             own = self._task_config.embodiment if self._task_config and not self._task_config.is_stock else None
             robot = protocols.robot_of_demonstrations(demos, self.settings.embodiment, own)
         else:
-            of_family = TWO_PIPERS if protocol in protocols.PEERS else None
+            of_family = protocols.ROBOTS_OF_POLICIES.get(protocol or "")
             robot = self.settings.embodiment or trained_with.get("env.embodiment") or of_family
         return {"env.embodiment": list(map(str, parse_embodiment(robot)))} if robot else {}
 

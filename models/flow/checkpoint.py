@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.checkpoint import STATISTICS, Checkpoint, Inferred, Known
 from vla_rl.config.files import read_json, read_yaml
@@ -13,12 +13,14 @@ from vla_rl.errors import InputError, unknown_version
 from vla_rl.sizes import Sizes
 from vla_rl.storage import readers
 from vla_rl.storage.location import Location
+from vla_rl.utils import console
 
 from . import inferring, lerobot, openpi
 from .architecture import FULL_SIZE, Architecture
 from .description import DESCRIPTION, Description, Layout
 from .images import FloatLetterbox, Letterbox
 from .names import Naming, measure
+from .presets import PRESETS
 from .settings import FlowSettings
 from .sizes import estimate_sizes
 from .text import TOKENIZER, Prompter
@@ -32,6 +34,8 @@ class FlowCheckpoint(Checkpoint):
     settings_type = FlowSettings
     settings: FlowSettings
     file_patterns = (lerobot.STATE_FILES,)
+    preset_protocols: ClassVar[dict[str, str]] = {name: p.protocol for name, p in PRESETS.items() if p.protocol}
+    defaults: ClassVar[dict[str, Any]] = {"rollout.temperature": 1.0}  # the noise is then model.noise_level
     correlates_noise = True
 
     @classmethod
@@ -108,6 +112,12 @@ class FlowCheckpoint(Checkpoint):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         write_published(self, folder, precision)
+        if self.description.layout == "lerobot" and settings.prompt != "task":
+            is_padded = settings.prompt == "task_padded_state"
+            console.warn(
+                f"This model reads model.prompt={settings.prompt}, which LeRobot's files cannot record. It acts the "
+                f"same only in LeRobot {'up to' if is_padded else 'after'} 0.4.4."
+            )
 
     def sizes(self, number_bytes: int) -> Sizes:
         return estimate_sizes(self, number_bytes)
@@ -120,6 +130,14 @@ class FlowCheckpoint(Checkpoint):
     def preprocessor(self) -> Letterbox:
         letterbox = Letterbox if self.description.layout == "openpi" else FloatLetterbox
         return letterbox(self.architecture.image_size, is_centered=not self.architecture.is_smolvla)
+
+    @property
+    def camera_order(self) -> list[int]:
+        """For each image that the model reads, its index among the platform's cameras."""
+        cameras = self.platform.cameras[: self.settings.num_images]
+        if self.description.layout != "lerobot":
+            return list(range(len(cameras)))
+        return lerobot.LeRobotFiles(self.description.files).camera_order(cameras)
 
     @property
     def executed_actions(self) -> int:

@@ -71,7 +71,7 @@ def infer(known: Known) -> Inferred:
         values[key] = str(_find(key, values.get(key), default, file, known))
     # The frames and the actions pass as they are: the originals have no image steps, and never convert a gripper.
     own = {"chunk_length": values["predicted_actions"], "bounds": bounds or openpi.bounds(values["architecture"])}
-    own |= {"image_steps": [], "gripper_dims": []}
+    own |= {"image_steps": [], "gripper_raw": bool(robot.gripper_dims)}
     return Inferred(values, robot.model_copy(update=own), name)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from vla_rl.config.files import read_json
+from vla_rl.demonstrations.cameras import match_cameras
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
 
@@ -21,7 +22,8 @@ from .text import TOKENIZER
 
 CONFIG, PREPROCESSOR, POSTPROCESSOR = "config.json", "policy_preprocessor.json", "policy_postprocessor.json"
 STATE_FILES = "policy_*processor*.safetensors"
-_FEATURES = {"action": "action", "proprio": "observation.state"}  # by our name
+_STATE = "observation.state"
+_FEATURES = {"action": "action", "proprio": _STATE}  # by our name
 _BOUNDS = {"MEAN_STD": "mean_std", "QUANTILES": "quantiles", "MIN_MAX": "min_max"}
 _STATISTICS = ("mean", "std", "min", "max", "q01", "q99")
 _NORMALIZERS = {PREPROCESSOR: "normalizer_processor", POSTPROCESSOR: "unnormalizer_processor"}
@@ -120,9 +122,17 @@ class LeRobotFiles:
             "aloha_units": False,
         }
         # A base model keeps its own list of cameras. If only some of them were renamed, the rest may be unused.
-        renamed = set(self.step("rename_observations_processor").get("config", {}).get("rename_map", {}).values())
+        renamed = set(self._data_names())
         is_unclear = renamed & set(cameras) and not renamed >= set(cameras)
         return values if is_unclear else values | {"num_images": len(cameras)}
+
+    def camera_order(self, cameras: Sequence[str]) -> list[int]:
+        """For each of the model's images, its index in `cameras`. Known names are matched, and the rest go in order."""
+        data_names = self._data_names()
+        names = [data_names.get(name, name) for name in self._cameras()[: len(cameras)]]
+        found = {names.index(name): i for i, camera in enumerate(cameras) for name in match_cameras([camera], names)}
+        rest = (index for index in range(len(cameras)) if index not in found.values())
+        return [found[image] if image in found else next(rest) for image in range(len(cameras))]
 
     def sizes(self, backbone: dict[str, Any]) -> dict[str, Any]:
         """The fields of `Architecture` that these files and SmolVLA's `backbone` config record."""
@@ -196,6 +206,11 @@ class LeRobotFiles:
         """The folder in which newer LeRobot saves a copy."""
         return self.step("tokenizer_processor").get("artifacts", {}).get("tokenizer_name")
 
+    def _data_names(self) -> dict[str, str]:
+        """For each input that was renamed, its name in the training data."""
+        renamed = self.step("rename_observations_processor").get("config", {}).get("rename_map", {})
+        return {new: old for old, new in renamed.items()}
+
     def _cameras(self) -> list[str]:
         features = self.config["input_features"].items()
         return [name for name, feature in features if feature["type"] == "VISUAL" and ".empty_camera_" not in name]
@@ -207,7 +222,7 @@ class LeRobotFiles:
             del inputs[unused]
         for added in platform.cameras[len(cameras) : settings.num_images]:
             inputs[f"observation.images.{added}"] = {"type": "VISUAL", "shape": [3, *[platform.image_size] * 2]}
-        inputs[_FEATURES["proprio"]] = {"type": "STATE", "shape": [platform.proprio_size]}
+        inputs[_STATE] = {"type": "STATE", "shape": [platform.proprio_size]}
         return inputs, {"action": {"type": "ACTION", "shape": [platform.action_size]}}
 
     def _delta_dims(self) -> list[int]:
@@ -215,7 +230,7 @@ class LeRobotFiles:
         if not relative.get("enabled"):
             return []
         [size] = self.config["output_features"]["action"]["shape"]
-        names, spared = relative.get("action_names") or [], relative.get("exclude_joints") or []
+        names, spared = relative.get("action_names") or [], list(filter(None, relative.get("exclude_joints") or []))
         absolute = [dim for dim, name in enumerate(names) if any(part.lower() in name.lower() for part in spared)]
         return [dim for dim in range(min(size, self.config["max_action_dim"], 1024)) if dim not in absolute]
 
@@ -239,6 +254,17 @@ class LeRobotFiles:
                 )
             if missing := [name for name in names if name not in listed]:
                 raise InputError(f"{folder / file} lacks the step {missing[0]!r}. Download or copy it again.")
+        normalizer, steps = self.step(_NORMALIZERS[PREPROCESSOR]), self.files[PREPROCESSOR]["steps"]
+        if (keys := normalizer["config"].get("normalize_observation_keys")) is not None and _STATE not in keys:
+            raise InputError(
+                f"{folder / PREPROCESSOR} leaves the state out of normalize_observation_keys, which is not supported. "
+                "Choose another model.path."
+            )
+        if self._delta_dims() and steps.index(self.step("relative_actions_processor")) > steps.index(normalizer):
+            raise InputError(
+                f"{folder / PREPROCESSOR} subtracts the state after normalising, which is not supported. "
+                "Choose another model.path."
+            )
 
 
 def _read_statistics(folder: Path, step: dict[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class FlowPolicy(Policy):
         super().__init__(module, checkpoint)
         self._sizes, self._settings, self._units = checkpoint.architecture, checkpoint.settings, checkpoint.units
         self._steps, self._executed = checkpoint.denoising_steps, checkpoint.executed_actions
+        self._camera_order = checkpoint.camera_order
         self._noise_shape = (self.platform.chunk_length, self._sizes.padded_size)
         # SmolVLA's actions are causal, so those that are never executed need not be computed.
         self._computed = self._executed if self._sizes.is_smolvla else self.platform.chunk_length
@@ -182,7 +183,7 @@ class FlowPolicy(Policy):
         """float32 [batch, cameras, 3, size, size], from -1 to 1."""
         if len({observation.images.shape for observation in observations}) > 1:  # a server's clients may differ
             return torch.cat([self.pixels([observation]) for observation in observations])
-        frames = self.tensor([observation.images for observation in observations], torch.uint8)
+        frames = self.tensor([observation.images[self._camera_order] for observation in observations], torch.uint8)
         pixels, size = frames.flatten(0, 1).permute(0, 3, 1, 2) / 255, self._sizes.image_size
         if pixels.shape[2:] != (size, size):
             height, width, top, left = self.checkpoint.preprocessor.placement(*pixels.shape[2:])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 class Preset(NamedTuple):
     hub_ids: str | None  # a regular expression
     robot: str | None  # a built-in platform
+    protocol: str | None  # of its published scores
     settings: dict[str, Any]
 
 
@@ -23,30 +24,41 @@ PRESETS = {
     "lerobot_pi05_libero": Preset(
         r"lerobot/pi05_libero_finetuned(_v044)?",
         "libero",
+        "lerobot",
         {"architecture": "pi05", "prompt": "task_padded_state", "executed_actions": 10},
     ),
-    "lerobot_smolvla_libero": Preset(r"HuggingFaceVLA/smolvla_libero", "libero", {"architecture": "smolvla"}),
-    "openpi_pi05_libero": Preset(None, "libero", _openpi("pi05", 10, 5, 10)),  # converted from openpi's JAX weights
-    # RLinf denoises in 3 to 5 steps, depending on the suite, so the user or a recipe has to choose.
-    "rlinf_pi05_libero": Preset(r"RLinf/RLinf-Pi05-LIBERO-SFT", "libero", _openpi("pi05", 10, 5, None)),
+    "lerobot_smolvla_libero": Preset(
+        r"HuggingFaceVLA/smolvla_libero", "libero", "lerobot", {"architecture": "smolvla"}
+    ),
+    "openpi_pi05_libero": Preset(
+        None, "libero", "openpi", _openpi("pi05", 10, 5, 10)
+    ),  # converted from openpi's JAX weights
+    # RLinf denoises in 3 to 5 steps, depending on the suite, and executes 10 actions on Long. The recipes set both.
+    "rlinf_pi05_libero": Preset(r"RLinf/RLinf-Pi05-LIBERO-SFT", "libero", "rlinf_pi", _openpi("pi05", 10, 5, None)),
     "rlinf_pi0_libero": Preset(
-        r"RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT", "libero", _openpi("pi0", 50, 5, 4, delta_dims=_LIBERO_DELTAS)
+        r"RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT",
+        "libero",
+        "rlinf_pi",
+        _openpi("pi0", 50, 5, 4, delta_dims=_LIBERO_DELTAS),
     ),
     "rlinf_pi0_libero_long": Preset(
-        r"RLinf/RLinf-Pi0-LIBERO-Long-SFT", "libero", _openpi("pi0", 50, 10, 4, delta_dims=_LIBERO_DELTAS)
+        r"RLinf/RLinf-Pi0-LIBERO-Long-SFT", "libero", "rlinf_pi", _openpi("pi0", 50, 10, 4, delta_dims=_LIBERO_DELTAS)
     ),
     "rlinf_pi05_robotwin": Preset(
         r"RLinf/RLinf-Pi05-RoboTwin-SFT-adjust_bottle",
         "aloha",
+        "rlinf_pi",
         _openpi("pi05", 50, 50, 5, prompt="task_state", aloha_units=True, **_ROBOTWIN),
     ),
     "rlinf_pi0_robotwin": Preset(
-        r"RLinf/RLinf-Pi0-RoboTwin-SFT-adjust_bottle", "aloha", _openpi("pi0", 50, 50, 4, **_ROBOTWIN)
+        r"RLinf/RLinf-Pi0-RoboTwin-SFT-adjust_bottle", "aloha", "rlinf_pi", _openpi("pi0", 50, 50, 4, **_ROBOTWIN)
     ),
     "rlinf_pi05_maniskill": Preset(
-        r"RLinf/RLinf-Pi05-ManiSkill-25Main-SFT", None, _openpi("pi05", 8, 5, 4, num_images=1)
+        r"RLinf/RLinf-Pi05-ManiSkill-25Main-SFT", None, None, _openpi("pi05", 8, 5, 4, num_images=1)
     ),
-    "rlinf_pi0_maniskill": Preset(r"RLinf/RLinf-Pi0-ManiSkill-25Main-SFT", None, _openpi("pi0", 8, 5, 4, num_images=1)),
+    "rlinf_pi0_maniskill": Preset(
+        r"RLinf/RLinf-Pi0-ManiSkill-25Main-SFT", None, None, _openpi("pi0", 8, 5, 4, num_images=1)
+    ),
 }
 
 

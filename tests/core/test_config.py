@@ -28,6 +28,8 @@ def test_every_shipped_recipe_loads_and_fits_its_checkpoint(name, request, tmp_p
     """A Hub checkpoint is replaced by a tiny one with the published statistics of libero_10, under its suite's name."""
     for recipe in named_recipes(name):
         config = load_config(recipe)
+        if config.model.kind == "flow":
+            continue  # tests/flow has them
         if config.model.path:
             request.getfixturevalue("libero")
             published = SHARED / "model" / "published_metadata" / "dataset_statistics.json"

@@ -76,9 +76,10 @@ def test_golden_episodes_replay_on_a_new_and_on_a_used_simulator(name):
                 assert_array_equal(seen[when]["images"][camera], np.asarray(Image.open(folder / file))[::-1, ::-1])
 
 
-def test_states_and_pixels_equal_the_stock_envs():
+@pytest.mark.parametrize("size", [256, pytest.param(360, marks=pytest.mark.long)])
+def test_states_and_pixels_equal_the_stock_envs(size):
     """This task has a drawer that starts open, which shifts the fixtures' sampled positions."""
-    done = run(sys.executable, ROOT / "tests" / "libero_stock_worker.py")
+    done = run(sys.executable, ROOT / "tests" / "libero_stock_worker.py", size)
     assert "states and pixels are identical" in done.stdout
 
 

@@ -145,6 +145,16 @@ def normalizer(content):
         ("policy_postprocessor.json", lambda c: c["steps"].append({"class": "os.system"}), "the step 'os.system'"),
         ("policy_postprocessor.json", lambda c: c["steps"].clear(), "lacks the step 'unnormalizer_processor'"),
         ("policy_postprocessor.json", lambda c: normalizer(c).pop("state_file"), "different action statistics"),
+        (
+            "policy_preprocessor.json",
+            lambda c: normalizer(c)["config"].update(normalize_observation_keys=[]),
+            "leaves the state out",
+        ),
+        (
+            "policy_preprocessor.json",
+            lambda c: c["steps"].append({"registry_name": "relative_actions_processor", "config": {"enabled": True}}),
+            "after normalising",
+        ),
         ("policy_preprocessor.json", lambda c: normalizer(c)["config"]["norm_map"].pop("STATE"), "norm_map"),
     ],
 )

@@ -127,7 +127,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 serve._STOP_SECONDS = 1
 answers = Batcher._answers
 Batcher._answers = lambda self, batch: (
-    print("stuck") or threading.Event().wait() if batch[0].instruction == "hang" else answers(self, batch)
+    print("stuck") or threading.Event().wait() if batch[0][0].instruction == "hang" else answers(self, batch)
 )
 sys.exit(main(sys.argv[1:]))
 """

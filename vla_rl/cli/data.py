@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
     platform = find_platform(arguments.platform) if arguments.platform else default_platform()
     source = open_source(settings)
     sheet = _sheet_file(arguments.sheet or f"./{source.name}-sheet.png", settings)
-    data = Converted(source, settings, platform)
+    data = Converted(source, settings, platform and platform.of_data)
     summary = Summary(data)
     console.say("\n".join(summary.lines()))
     image = summary.sheet()

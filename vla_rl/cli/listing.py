@@ -16,8 +16,13 @@ def run(arguments: Namespace) -> None:
     print("Suites, by the name of their recipe:")
     for name in plugins.names("suite"):
         try:
+            shown: dict[str, str] = {}  # the first recipe with these env settings
             for recipe, values in named_recipes(name).items():
-                _show_suite(recipe, open_suite(config_from(values).env))
+                env = config_from(values).env
+                if (first := shown.setdefault(repr(env), recipe)) == recipe:
+                    _show_suite(recipe, open_suite(env))
+                else:
+                    print(f"  {recipe}: the tasks of {first}")
         except InputError as error:
             print(f"  {name}: not usable here. {error}")
     print("\nRecipes for a 7B policy on given GPUs, as in libero_spatial+1x24gb:", *HARDWARE, sep="\n  ")

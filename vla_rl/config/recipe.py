@@ -27,7 +27,9 @@ _LORA_LEARNING_RATES = {"train": 1e-4, "sft": 5e-4}  # RLinf's for GRPO, and Ope
 
 def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
     """An installed suite's recipes, whose names all start with the suite's own."""
-    files = {name: _built_in(name) for name in (suite, f"{suite}_plain") if (_BUILT_IN / f"{name}.yaml").exists()}
+    longer = tuple(name for name in plugins.names("suite") if name.startswith(f"{suite}_"))
+    variants = sorted(file.stem for file in _BUILT_IN.glob(f"{suite}_*.yaml") if not file.stem.startswith(longer))
+    files = {name: _built_in(name) for name in (suite, *variants)} if (_BUILT_IN / f"{suite}.yaml").exists() else {}
     recipes = files or plugins.load_class("suite", suite).recipes(suite)
     return {name: {"env.suite": suite, **values} for name, values in recipes.items()}
 

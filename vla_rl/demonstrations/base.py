@@ -20,7 +20,7 @@ class Episode:
 
     task: str
     instructions: Sequence[str]  # phrasings of the task. At least one, except in an episode from a `Source`
-    actions: np.ndarray  # float32 [steps, action_size]. In the platform's gripper_dims, 1 is open and 0 closed
+    actions: np.ndarray  # float32 [steps, action_size]. The gripper is in the platform's convention
     proprio: np.ndarray | None  # float32 [steps, proprio_size]
     frames: Callable[[str, Sequence[int]], list[np.ndarray]]  # decodes a camera at these steps: upright uint8 RGB
     left_out: str | None = None  # FAILED or UNLABELLED. It then has no steps

@@ -78,6 +78,9 @@ class Converted:
             self.notes.append("Left and right are swapped: demos.mirror_images=true.")
         self._gripper = self._resolve_gripper()
         self.gripper_is_known = self._gripper is not None or source.converted_dims is not None
+        if platform and platform.gripper_raw:
+            ends = f"{platform.gripper_open:g} for open and {platform.gripper_closed:g} for closed"
+            self.notes.append(f"The policy learns the simulator's own gripper action, so it is then given {ends}.")
         if source.failed:
             self.notes.append(f"Left out: {source.failed:,} episodes that {FAILED}.")
 
@@ -99,6 +102,8 @@ class Converted:
             actions = actions[rows]
         if self._gripper:
             actions[:, self.gripper_dims] = self._opening(actions[:, self.gripper_dims], index, *self._gripper)
+        if self.platform:
+            actions = self.platform.convert(actions, self.platform.of_data)
 
         def frames(camera: str, steps: Sequence[int]) -> list[np.ndarray]:
             images = stored.frames(self._stored_camera[camera], rows[list(steps)].tolist())

@@ -48,7 +48,7 @@ def write_lerobot(
     with contextlib.ExitStack() as files:
         writer = _Writer(folder, _features(first, platform, fps, video), fps, files)
         for recording in itertools.chain([first], recordings):
-            writer.add(recording)
+            writer.add(recording._replace(actions=platform.of_data.convert(recording.actions, platform)))
     writer.finish(platform)
 
 

@@ -78,7 +78,11 @@ class _Slot:
         self._ends_at_success: set[int] = set()  # tasks whose env has been seen to terminate on success
 
     def run(self, command: Command) -> Reply:
-        reply = self._reset(command) if isinstance(command, EpisodeSpec) else self._execute(command, command)
+        reply = (
+            self._reset(command)
+            if isinstance(command, EpisodeSpec)
+            else self._execute(command, command, self._platform)
+        )
         if reply.skipped or self._spec.by_expert or (reply.done and not self._spec.is_learnt_from):
             return reply
         images = self._preprocessor.stack([self._latest["images"][camera] for camera in self._cameras])
@@ -122,13 +126,17 @@ class _Slot:
             expert = self._suite.expert(self.env, np.random.default_rng(spec.sample_seed))
             while not reply.done:
                 label, action = expert()
-                reply = self._execute(np.asarray(action)[None], np.asarray(label)[None])
+                labels = self._platform.convert(np.asarray(label)[None], self._suite.platform)
+                reply = self._execute(np.asarray(action)[None], labels, self._suite.platform)
         return reply
 
-    def _execute(self, chunk: np.ndarray, labels: np.ndarray) -> Reply:
-        """A recording stores `labels` in place of the executed actions. The reply has no observation yet."""
+    def _execute(self, chunk: np.ndarray, labels: np.ndarray, source: RobotPlatform) -> Reply:
+        """`chunk` has the gripper convention of `source`. A recording stores `labels` in its place.
+
+        The reply has no observation yet.
+        """
         activity.note("running", self._episode)
-        actions = self._platform.to_env(chunk)[: self._horizon - self._steps]
+        actions = source.to_env(chunk)[: self._horizon - self._steps]
         if self._can_step_chunk():
             result = self.env.step_chunk(actions)  # type: ignore[attr-defined]
             self._observe(result[0])

@@ -58,9 +58,9 @@ def _demonstrate(suite: Suite, env: gymnasium.Env, task: int, trial: int, platfo
     expert, labels, states = suite.expert(env, np.random.default_rng([task, trial])), [], []
     for _ in range(suite.max_steps):
         label, action = expert()
-        labels.append(np.array(label))
+        labels.append(platform.convert(np.array(label), suite.platform))
         states.append(np.array(observation.get("proprio")))
-        observation, _, terminated, truncated, info = env.step(platform.to_env(action))
+        observation, _, terminated, truncated, info = env.step(suite.platform.to_env(action))
         if suite.ends_episode(terminated, truncated, info):
             break
     return _Episode(np.array(labels), np.array(states) if platform.proprio_size else None)

@@ -112,7 +112,7 @@ def _has_same_robot(checkpoint: Checkpoint, is_simulated: bool) -> bool | None:
     if not (file := checkpoint.folder / PLATFORM).exists():
         return None
     saved, now = read_platform(file), checkpoint.platform
-    keys = ["action_size", "bounds", "gripper_dims", "gripper_open", "gripper_closed"]
+    keys = ["action_size", "bounds", "gripper_dims", "gripper_open", "gripper_closed", "gripper_raw"]
     keys += ["name"] * (not is_simulated)  # two real arms may differ in nothing else
     return saved.cameras[0] == now.cameras[0] and all(getattr(saved, key) == getattr(now, key) for key in keys)
 

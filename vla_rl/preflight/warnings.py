@@ -28,8 +28,8 @@ def _of_settings(plan: Plan, suite: Suite) -> Iterator[str]:
     if plan.checkpoint:
         yield from _of_checkpoint(plan, suite, plan.checkpoint)
     ours, theirs = dict(plan.platform), dict(suite.platform)
-    for key in ours:
-        if key.startswith("gripper_") and ours[key] != theirs[key]:
+    for key in ("gripper_dims", "gripper_open", "gripper_closed", "gripper_binary"):
+        if ours[key] != theirs[key]:
             yield f"The platform {ours['name']!r} has {key}={ours[key]}, and the suite's own has {theirs[key]}."
 
 

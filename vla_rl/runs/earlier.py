@@ -9,6 +9,7 @@ FORMERLY: dict[str, Any] = {
     "demos.name_is_instruction": True,
     "env.bddl_instructions": "language",
     "env.fidelity": "exact",
+    "env.frame_size": 256,
     "env.screen_seeds": False,
     "env.settle_gripper": "open",
     "env.train_textures": "unseen",

@@ -11,15 +11,16 @@ import numpy as np
 from vla_rl.errors import RunError
 from vla_rl.platforms import Observation
 
+Query = tuple[Observation, np.random.Generator]  # the generator gives the noise, for a policy that needs any
 Answer = tuple[np.ndarray, float]  # the chunk, and the seconds that its forward pass took
 
 
 class Batcher:
     """It never waits for a batch to fill, so it adds no latency for a single robot."""
 
-    def __init__(self, act: Callable[[Sequence[Observation]], Sequence[np.ndarray]], max_batch: int) -> None:
+    def __init__(self, act: Callable[[Sequence[Query]], Sequence[np.ndarray]], max_batch: int) -> None:
         self._act, self._max_batch = act, max_batch
-        self._waiting: dict[asyncio.Future[Answer | RunError], Observation] = {}
+        self._waiting: dict[asyncio.Future[Answer | RunError], Query] = {}
         self._arrived = asyncio.Event()
         self._began: float | None = None
         self.batches = 0
@@ -29,9 +30,9 @@ class Batcher:
         """How long the current forward pass has taken so far."""
         return 0 if self._began is None else time.perf_counter() - self._began
 
-    async def infer(self, observation: Observation) -> Answer:
+    async def infer(self, observation: Observation, rng: np.random.Generator) -> Answer:
         future = asyncio.get_running_loop().create_future()
-        self._waiting[future] = observation
+        self._waiting[future] = observation, rng
         self._arrived.set()
         try:
             result = await future
@@ -59,7 +60,7 @@ class Batcher:
                     if not future.done():
                         future.set_result(result)
 
-    def _answers(self, batch: list[Observation]) -> list[Answer | RunError]:
+    def _answers(self, batch: list[Query]) -> list[Answer | RunError]:
         """A batch that fails is retried in halves. That isolates a bad observation, and needs less GPU memory."""
         began = self._began = time.perf_counter()
         try:

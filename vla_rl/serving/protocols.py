@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vla_rl.policy import Policy
 
 INSTRUCTION_BYTES = 1000  # every row of a batch is padded to its longest prompt
+_SEED_NUMBERS = 8
 _LIBERO_KEYS = ("observation/image", "observation/wrist_image")
 _ALOHA_KEYS = ("cam_high", "cam_left_wrist", "cam_right_wrist", "cam_low")
 # The image transforms that a stock client has already applied, if its frame arrives at the model's size.
@@ -32,6 +33,7 @@ Fields = dict[Any, Any]
 class Request(NamedTuple):
     observation: Observation
     reply: Callable[[np.ndarray, float], bytes]  # from the policy's chunk, and the seconds that its batch took
+    seed: list[int] | None  # restarts this client's noise
 
 
 class Protocols:
@@ -46,7 +48,8 @@ class Protocols:
             "server": f"vla-rl {self._version}",
             "platform": self._platform.name,
             "cameras": list(self._policy.cameras),
-            **self._platform.model_dump(include={"image_size", "action_size", "chunk_length", "proprio_size"}),
+            **self._platform.model_dump(include={"image_size", "action_size", "proprio_size"}),
+            "chunk_length": self._policy.checkpoint.executed_actions,
             "use_proprio": bool(self._settings.use_proprio),
             "unnorm_key": self._settings.unnorm_key,
         }
@@ -72,7 +75,7 @@ class Protocols:
             actions = wire.packed_array(self._policy.to_env(chunk))
             return msgpack.packb({"actions": actions, "server_timing": {"infer_ms": 1000 * seconds}})
 
-        return Request(observation, reply)
+        return Request(observation, reply, _seed(fields))
 
     def read_openvla(self, body: bytes) -> Request:
         fields = wire.read_json(body)
@@ -88,10 +91,11 @@ class Protocols:
 
         def reply(chunk: np.ndarray, seconds: float) -> bytes:
             """In the dataset's convention: these clients convert the gripper action themselves."""
+            chunk = self._platform.of_data.convert(chunk, self._platform)
             text = json.dumps(list(chunk) if wants_chunk else chunk[0], default=wire.json_array)
             return (json.dumps(text) if encoded_twice else text).encode()
 
-        return Request(observation, reply)
+        return Request(observation, reply, _seed(fields))
 
     def _frames(self, fields: Fields, keys: Sequence[str]) -> list[np.ndarray]:
         """`keys` correspond to the policy's cameras, in order. Further keys are ignored."""
@@ -141,6 +145,18 @@ def check_instruction(text: Any, name: str) -> None:
         raise InputError(f"{name} is not valid Unicode. Send it as UTF-8.") from None
     if size > INSTRUCTION_BYTES:
         raise limits.past(name, INSTRUCTION_BYTES, "bytes", "Shorten it.")
+
+
+def _seed(fields: Fields) -> list[int] | None:
+    if (seed := fields.get("noise_seed")) is None:
+        return None
+    parts = seed if isinstance(seed, list) else [seed]
+    if not (0 < len(parts) <= _SEED_NUMBERS and all(type(part) is int and 0 <= part < 2**64 for part in parts)):
+        raise InputError(
+            f"'noise_seed' must be an int from 0 to 2**64 - 1, or a list of at most {_SEED_NUMBERS} of them. "
+            f"Got {reprlib.repr(seed)}."
+        )
+    return parts
 
 
 def _array(fields: Fields, key: str) -> np.ndarray:

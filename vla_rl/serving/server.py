@@ -6,19 +6,20 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 import msgpack
+import numpy as np
 from aiohttp import WSCloseCode, WSMsgType, web
 from aiohttp.typedefs import Handler
 
 from vla_rl.errors import InputError, RunError
 from vla_rl.serving import access
-from vla_rl.serving.batcher import Batcher
+from vla_rl.serving.batcher import Batcher, Query
 from vla_rl.serving.connections import Connections
 from vla_rl.serving.protocols import Protocols, Request
 from vla_rl.serving.slots import Slot, Slots
@@ -56,7 +57,7 @@ class Server:
     def __init__(self, policy: Policy, options: Options) -> None:
         self._options, self._policy = options, policy
         self._protocols = Protocols(policy, options.instruction)
-        self.batcher = Batcher(policy.predict_batch, options.max_batch)
+        self.batcher = Batcher(self._act, options.max_batch)
         self._readers = ThreadPoolExecutor(_READING_THREADS, "reader")
         self._connections = Connections(options.max_clients)
         self._slots = Slots(self._connections.clients)
@@ -100,6 +101,11 @@ class Server:
             await asyncio.wait([batching])
             self._readers.shutdown(cancel_futures=True)
 
+    def _act(self, batch: Sequence[Query]) -> list[np.ndarray]:
+        """As in an evaluation, so only the actions that are to be executed."""
+        observations, rngs = zip(*batch, strict=True)
+        return [decision.actions for decision in self._policy.decide(observations, rngs)]
+
     async def _finish_requests(self) -> None:
         self._stopping = True
         with contextlib.suppress(TimeoutError):
@@ -138,7 +144,7 @@ class Server:
     async def _model_works(self) -> bool:
         """Tells a broken model from a request that it could not handle."""
         try:
-            await self.batcher.infer(self._policy.blank_observation("wait"))
+            await self.batcher.infer(self._policy.blank_observation("wait"), np.random.default_rng(0))
         except RunError:
             return False
         return True
@@ -223,7 +229,9 @@ class Server:
         self._check_size(len(body))
         with slot.waiting():
             request = await asyncio.wrap_future(self._readers.submit(read, body))
-            reply = request.reply(*await self.batcher.infer(request.observation))
+            if request.seed is not None:
+                slot.rng = np.random.default_rng(request.seed)
+            reply = request.reply(*await self.batcher.infer(request.observation, slot.rng))
         self.answered += 1
         return reply
 

@@ -5,6 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
 
+import numpy as np
+
 from vla_rl.serving.connections import Connection
 
 PAUSE_SECONDS = 10  # the longest gap between requests for which a robot still counts as active
@@ -17,6 +19,7 @@ class Slot:
         self.safe_until = time.monotonic()
         self.is_waiting = False  # for the model
         self.was_answered = False
+        self.rng = np.random.default_rng(0)  # for this client's noise, so other clients never change its actions
 
     def received(self, size: int) -> None:
         self.safe_until = min(self.safe_until + size / _UPLOAD_BYTES_PER_SECOND, time.monotonic() + PAUSE_SECONDS)

@@ -1,0 +1,6 @@
+# RLinf's pi0, which saw few demonstrations, with RLinf's GRPO settings for this suite.
+base: flow_grpo
+model:
+  path: RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT
+algorithm.passes: 2
+train.minibatch_episodes: 32  # 2,048 chunks, at 64 per episode
