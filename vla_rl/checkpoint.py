@@ -140,6 +140,10 @@ class Checkpoint(ABC):
         """What a saved checkpoint needs beside its weights and its record, by file name."""
         return {STATISTICS: (json.dumps(self.statistics, indent=2) + "\n").encode()} if self.statistics else {}
 
+    def other_config(self) -> bytes:
+        """What it read from anywhere but its weights and its folder's JSON files. A change stops a run's resuming."""
+        return b""
+
     def weight_files(self) -> list[str]:
         """Names in `folder`."""
         return [] if self.is_new else self.location.shards()

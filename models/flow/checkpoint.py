@@ -75,6 +75,9 @@ class FlowCheckpoint(Checkpoint):
         description = json.dumps(self.description.model_dump(mode="json"), indent=2) + "\n"
         return super().config_files() | {DESCRIPTION: description.encode(), TOKENIZER: self.prompter.file_content}
 
+    def other_config(self) -> bytes:
+        return json.dumps(list(self.saved_statistics().values())).encode() + self.prompter.file_content
+
     def weight_files(self) -> list[str]:
         return [] if self.is_new else inferring.weight_files(self.location)
 

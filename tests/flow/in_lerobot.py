@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies import get_policy_class, make_pre_post_processors
+from safetensors.torch import load_model
 
 
 def shrink(module, sizes):
@@ -41,7 +42,10 @@ else:
     modeling = importlib.import_module(f"lerobot.policies.{config.type}.modeling_{config.type}")
     shrink(modeling, json.loads(Path(folder, "flow.json").read_text())["architecture"])
 config.dtype = torch.float32
-policy = get_policy_class(config.type).from_pretrained(folder, config=config, strict=True).float().eval()
+policy = get_policy_class(config.type).from_pretrained(folder, config=config, strict=True).eval()
+if config.type == "smolvla":  # LeRobot builds a part of it in bf16 whatever the config says, which rounded the weights
+    print({str(weight.dtype) for weight in policy.parameters()})
+    load_model(policy.float(), Path(folder, "model.safetensors"))
 before, after = make_pre_post_processors(config, pretrained_path=folder)
 frames = torch.tensor(inputs["frames"]).permute(0, 3, 1, 2) / 255
 batch = dict(zip(config.image_features, frames, strict=False))  # the rest are empty cameras

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 from data import layouts
-from flow_cases import copy_of, edit_json, golden, load, new_model
+from flow_cases import copy_of, edit_json, golden, load, new_model, open_with
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +16,7 @@ from vla_rl.config.recipe import changed, load_config
 from vla_rl.episode import scene_seed
 from vla_rl.platforms import LIBERO
 from vla_rl.protocols.naming import choose_protocol, name_protocol
+from vla_rl.runs.changes import describe_config_files
 from vla_rl.suite import open_suite
 
 LIKE_LIBERO = f"{Path(__file__).with_name('flow_suites.py')}:LikeLibero"
@@ -83,6 +84,20 @@ def test_cameras_are_matched_by_name(tmp_path):
     swapped, usual = (load("lerobot_pi0_libero", path, denoising_steps=1) for path in (folder, None))
     assert (swapped.checkpoint.camera_order, usual.checkpoint.camera_order) == ([1, 0], [0, 1])
     np.testing.assert_array_equal(swapped.predict(frames, text, state), usual.predict(frames[::-1], text, state))
+
+
+def test_other_statistics_or_another_tokenizer_would_stop_a_run_from_resuming(tmp_path):
+    folder, tokenizer = copy_of("openpi_pi0_libero", tmp_path), tmp_path / "tokenizer.json"
+    tokenizer.write_bytes((tmp_path / "paligemma_tokenizer/tokenizer.json").read_bytes())
+
+    def digest():
+        return str(describe_config_files(open_with(folder, preset="rlinf_pi0_libero", tokenizer_path=str(tmp_path))))
+
+    digests = [digest(), digest()]
+    edit_json(next(folder.rglob("norm_stats.json")), lambda c: c["norm_stats"]["actions"]["mean"].__setitem__(0, 9))
+    digests.append(digest())
+    edit_json(tokenizer, lambda content: content.update(normalizer={"type": "Lowercase"}))
+    assert digests[0] == digests[1] and len({*digests, digest()}) == 3
 
 
 def chosen(recipe, *settings):

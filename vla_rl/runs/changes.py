@@ -62,7 +62,7 @@ def keep_sources(config: Config, folder: Path) -> None:
 def describe_config_files(checkpoint: Checkpoint) -> dict[str, str]:
     """A digest of its statistics, tokenizer and the like, wherever they come from."""
     folders = filter(None, (checkpoint.folder, checkpoint.settings.fallback_path))
-    total = hashlib.sha256()
+    total = hashlib.sha256(checkpoint.base.other_config())
     for name in sorted({file.name for folder in folders for file in folder.glob("*.json") if file.is_file()}):
         with checkpoint.file(name).open("rb") as file:
             total.update(file.read(1 << 26))
