@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.checkpoint import STATISTICS, Checkpoint, Inferred, Known
 from vla_rl.config.files import read_json, read_yaml
-from vla_rl.config.validation import validate
+from vla_rl.config.validation import expand_home, validate
 from vla_rl.errors import InputError, unknown_version
 from vla_rl.sizes import Sizes
 from vla_rl.storage import readers
@@ -59,6 +60,8 @@ class FlowCheckpoint(Checkpoint):
         settings, own = self.settings, self.file(DESCRIPTION).exists()
         tokenizer = self.file(TOKENIZER) if own else Path(str(settings.tokenizer_path), TOKENIZER)
         self.prompter = Prompter(tokenizer, self.description, str(settings.prompt))
+        if own:
+            self._refuse_other_files()
 
     def saved_statistics(self) -> dict[str, Any]:
         """A single set serves for any model.unnorm_key: a recipe may name one, and the originals have no such key."""
@@ -198,6 +201,20 @@ class FlowCheckpoint(Checkpoint):
                 raise InputError(
                     "LeRobot's pi0.5 reads the state. Set model.prompt to task_state or task_padded_state."
                 )
+
+    def _refuse_other_files(self) -> None:
+        """A checkpoint of ours has its own sizes and tokenizer. Its run's config.yaml still names their sources."""
+        sizes, folder, ours = self.settings.sizes_file, self.settings.tokenizer_path, self.architecture
+        differs = {}
+        if sizes and sizes.is_file():
+            differs["sizes_file"] = _description("new", ours.family, read_yaml(sizes)).architecture != ours
+        if folder and (tokenizer := expand_home(folder) / TOKENIZER).is_file():
+            differs["tokenizer_path"] = not filecmp.cmp(tokenizer, self.file(TOKENIZER), shallow=False)
+        if key := next(filter(differs.get, differs), None):
+            raise InputError(
+                f"model.{key} differs from what {self.settings.path} has saved. Leave it out. A new model needs "
+                "a recipe whose checkpoint is not a flow policy."
+            )
 
     def _read_units(self) -> None:
         settings, platform = self.settings, self.platform

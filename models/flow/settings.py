@@ -48,7 +48,7 @@ class FlowSettings(ModelSettings):
     """Convert ALOHA's joints and grippers to the units of pi's base models, as openpi's adapt_to_pi does."""
     noise_level: roles.RL[PositiveFloat] = 0.5
     """Flow-SDE's noise level at temperature 1. It is multiplied by the square root of rollout.temperature."""
-    freeze_vlm: roles.Optimizer[bool] = False
+    freeze_vlm: roles.TrainedWeights[bool] = False
     """Train only the action expert. SmolVLA's state projection is frozen too, since it feeds the VLM."""
     cache_prefix: roles.Operation[bool] = True
     """With model.freeze_vlm, keep each observation's keys and values from the rollout, so the update skips the VLM."""

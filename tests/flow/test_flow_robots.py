@@ -67,7 +67,10 @@ def test_the_expert_and_collected_data_teach_the_simulators_gripper(tmp_path):
     np.testing.assert_allclose(raw.actions, executed.actions, atol=1e-5)
     np.testing.assert_allclose(stored.actions[:, 3], (1 - executed.actions[:, 3]) / 2, atol=1e-5)
 
-    printed = call_main("train", "--dry-run", LIKE_LIBERO, own[0]).stdout
+    (tmp_path / "other.yaml").write_text("depth: 3")
+    refused = call_main("eval", LIKE_LIBERO, own[0], f"model.sizes_file={tmp_path / 'other.yaml'}", code=2)
+    assert "model.sizes_file differs" in refused.stderr
+    printed = call_main("train", "--dry-run", LIKE_LIBERO, own[0], *model).stdout
     assert yaml.safe_load(printed)["rollout"]["temperature"] == 1
 
 

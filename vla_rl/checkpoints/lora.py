@@ -36,7 +36,13 @@ class Adapter:
     @classmethod
     def read(cls, policy: Policy, file: Path) -> "Adapter":
         """The tensors' names say which layers are adapted, so that nothing in adapter_config.json reaches peft."""
-        saved = load_file(file)
+        saved, frozen = load_file(file), policy.frozen_modules()
+        for part, module in policy.module.named_modules():
+            if module in frozen and any(key.startswith(f"{_PREFIX}{part}.") for key in saved):
+                raise InputError(
+                    f"The adapter {file} also trains the model's {part}, which this job freezes. Merge it with "
+                    "`vla-rl export` and start from the result, or do not freeze that part."
+                )
         layers = [name for name in policy.lora_layers() if f"{_PREFIX}{name}.lora_A.weight" in saved]
         adapter = cls._inject(policy, layers or _misfit(file))
         own = adapter.weights()

@@ -48,7 +48,8 @@ class ModelSettings(Settings):
         """Those that checkpoints and results record: all that say how the weights are read. A preset only sets them."""
         declared = roles.declared_roles(cls, "model.")
         own = [name for name in cls.model_fields if name not in (*ModelSettings.model_fields, "preset")]
-        own = [name for name in own if roles.role_of(f"model.{name}", declared).effect in ("model", "acting")]
+        found = {name: roles.role_of(f"model.{name}", declared) for name in own}
+        own = [name for name, role in found.items() if role.effect in ("model", "acting") and "eval" in role.commands]
         return ["kind", *own, "unnorm_key", "num_images", "use_proprio"]
 
 

@@ -16,4 +16,3 @@ train:
   micro_batch_chunks: auto
   lr: 5e-6
   betas: [0.9, 0.95]
-memory.trajectory_gib: 32

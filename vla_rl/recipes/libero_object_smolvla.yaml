@@ -2,3 +2,4 @@
 base: flow_grpo
 model:
   path: HuggingFaceVLA/smolvla_libero
+memory.trajectory_gib: 16  # it executes one action per chunk, so an episode has hundreds of observations
