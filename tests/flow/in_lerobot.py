@@ -44,7 +44,6 @@ else:
 config.dtype = torch.float32
 policy = get_policy_class(config.type).from_pretrained(folder, config=config, strict=True).eval()
 if config.type == "smolvla":  # LeRobot builds a part of it in bf16 whatever the config says, which rounded the weights
-    print({str(weight.dtype) for weight in policy.parameters()})
     load_model(policy.float(), Path(folder, "model.safetensors"))
 before, after = make_pre_post_processors(config, pretrained_path=folder)
 frames = torch.tensor(inputs["frames"]).permute(0, 3, 1, 2) / 255

@@ -69,7 +69,7 @@ def test_openpi_client_repeats_an_evaluation_on_libero_action_for_action(case, l
     job = [f"{HERE / 'flow_suites.py'}:LoggedLibero", *model, "eval.tasks=[7]", "eval.trials=2", "env.max_steps=15"]
     job += ["eval.protocol=lerobot"] * case.startswith("lerobot")
     job += ["deterministic=true", "rollout.envs_per_rank=1", f"output_dir={tmp_path / 'run'}"]
-    simulate("eval", *job, env={"ACTION_LOG": logs[0]})
+    simulate("eval", "--val-only", *job, env={"ACTION_LOG": logs[0]})
 
     command = [
         sys.executable,
@@ -132,7 +132,7 @@ def test_collect_and_sft_on_libero(libero, tmp_path):
     assert layouts.read(tmp_path / "own", LIBERO, keep_failed=True)[0].actions.shape == (7, 7)
 
 
-def test_eval_collect_and_export_on_robotwin(robotwin, tmp_path):
+def test_eval_and_collect_on_robotwin(robotwin, tmp_path):
     job = ["robotwin2_handover_block", *keys_of("openpi_pi05_aloha"), "env.max_steps=2", "env.screen_seeds=false"]
     simulate("eval", *job, *ONE_EPISODE, f"output_dir={tmp_path / 'eval'}")
     assert read_results(tmp_path / "eval")["protocol"]["settings"]["env.embodiment"] == ["aloha-agilex"]
@@ -167,6 +167,7 @@ def test_a_full_size_smolvla_makes_a_training_step_on_libero(libero, tmp_path):
     save_policy(policy, start)
     del policy
     job = ["libero_spatial_smolvla_24gb", f"model.path={start}", *ONE_STEP, "env.max_steps=10", "device=cpu"]
+    job += ["train.micro_batch_chunks=1"]  # measuring the largest one takes many minutes on a CPU
     simulate("train", *job, f"output_dir={tmp_path / 'run'}")
     assert read_metrics(tmp_path / "run")[-1]["update/grad_norm"] > 0
     assert not load_policy(tmp_path / "run").module.expert.action_out_proj.weight.equal(before)

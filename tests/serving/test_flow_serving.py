@@ -24,3 +24,13 @@ def test_a_client_seeds_its_own_noise_and_gets_the_executed_actions(serve):
     fields = {"full_image": frames[0], "wrist_image": frames[1], "state": state, "instruction": text}
     as_data = np.array(served.act(fields | {"noise_seed": [4, 2]})[1])  # OpenVLA's clients convert the gripper
     np.testing.assert_allclose(as_data[:, 6], (1 - replies[0]["actions"][:, 6]) / 2)
+
+
+def test_openpis_aloha_client_gets_the_actions_for_its_padded_frames(serve):
+    from openpi_client.image_tools import resize_with_pad
+
+    policy, (frames, text, state) = load("openpi_pi05_aloha", denoising_steps=1), golden("openpi_pi05_aloha")[1][0]
+    padded = resize_with_pad(frames, 224, 224).transpose(0, 3, 1, 2)
+    images = dict(zip(("cam_high", "cam_left_wrist", "cam_right_wrist"), padded, strict=True))
+    reply = serve(policy).openpi().infer({"images": images, "state": state, "prompt": text})
+    np.testing.assert_array_equal(reply["actions"], policy.predict(frames, text, state))
