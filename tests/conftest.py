@@ -19,6 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and the other worker has the other core
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in a rank. A job in this process would set it too late
 os.environ.pop("ROBOT_PLATFORM", None)
 
 

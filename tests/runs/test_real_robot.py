@@ -42,7 +42,7 @@ def test_a_real_robots_policy_has_nothing_of_the_recipes_suite(arm, tiny_checkpo
     assert not json.loads((tmp_path / "policy/vla_rl.json").read_text())["trained_with"]
 
     policy = load_policy("policy")
-    actions = policy.predict({"front": layouts.picture(0, 48, 64)}, "open the drawer", np.zeros(6))
+    actions = policy.predict({"front": layouts.image(0, 48, 64)}, "open the drawer", np.zeros(6))
     assert policy.platform == arm and policy.checkpoint.settings.unnorm_key == "bench"
     assert actions.shape == (4, 6) and (np.abs(actions - 50) <= 40).all()
     np.testing.assert_array_equal(policy.to_env(actions), actions)

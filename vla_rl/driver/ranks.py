@@ -191,7 +191,10 @@ class Ranks:
 
 
 def _environment(config: ResolvedConfig, cores: int) -> dict[str, str]:
-    environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}  # or each rank would start a process for every core
+    environment = {
+        "TORCHINDUCTOR_COMPILE_THREADS": str(cores),  # or each rank would start a process for every core
+        "GOMP_SPINCOUNT": "10000",  # by default torch's threads spin for milliseconds, which starves a busy host
+    }
     if "MUJOCO_GL" in os.environ:  # a named cluster's workers do not inherit ours
         environment["MUJOCO_GL"] = os.environ["MUJOCO_GL"]
     if config.ray.address is None:

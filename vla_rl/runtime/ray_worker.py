@@ -33,7 +33,6 @@ _LONGEST_TICK = 5  # a longer gap between two checks means that the owner itself
 WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    "GOMP_SPINCOUNT": "10000",  # by default torch's threads spin for milliseconds, which on a busy host starves them
     "TOKENIZERS_PARALLELISM": "false",
     "RAY_USE_UVLOOP": "0",  # under uvloop, `asyncio.get_event_loop` raises in libraries that expect a loop
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
