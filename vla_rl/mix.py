@@ -180,8 +180,8 @@ class Mix(Suite):
     def defaults(self, device: str) -> dict[str, Any]:
         return self._env_keys(member.defaults(device) for member in self._members)
 
-    def download(self) -> Path | None:
-        folders = [member.download() for member in self._members]
+    def download(self, config: Config) -> Path | None:
+        folders = [member.download(self.config_of(member, config)) for member in self._members]
         return next(filter(None, folders), None)
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:

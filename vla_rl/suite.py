@@ -194,8 +194,8 @@ class Suite(ABC):
         """Values for unset `env` keys that depend on the device."""
         return {}
 
-    def download(self) -> Path | None:
-        """Downloads the assets, even on a machine that cannot run the envs."""
+    def download(self, config: Config) -> Path | None:
+        """Downloads the job's assets, even on a machine that cannot run the envs."""
         return None
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:

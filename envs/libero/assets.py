@@ -47,15 +47,18 @@ def find_assets(named: str | os.PathLike[str] | None = None, download: bool = Tr
 
 
 def digest_assets(folder: Path) -> str:
-    """Hashes the XML files in full. Of the meshes and textures (600 MB), it hashes the size and the first bytes."""
     parts = []
     for part in _PARTS:
         for parent, _, names in os.walk(folder / part, followlinks=True):
             for file in (Path(parent, name) for name in names if name.endswith(_READ) and name[0] != "."):
-                with file.open("rb") as stream:
-                    start = stream.read(-1 if file.suffix == ".xml" else _SAMPLE_BYTES)
-                parts.append((str(file.relative_to(folder)), file.stat().st_size, digest_of(start)))
+                parts.append((str(file.relative_to(folder)), *fingerprint(file)))
     return digest_of(ascii(sorted(parts)).encode())
+
+
+def fingerprint(file: Path) -> tuple[int, str]:
+    """Its size and a hash. Meshes and textures are too large to read whole, so only their first bytes are hashed."""
+    with file.open("rb") as stream:
+        return file.stat().st_size, digest_of(stream.read(-1 if file.suffix == ".xml" else _SAMPLE_BYTES))
 
 
 def _missing(folder: Path) -> list[str]:

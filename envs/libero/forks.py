@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import MachineError, NotDownloaded, unknown
+from vla_rl.storage.digests import digest_of
 
 from .additions import NewObject, Room
-from .assets import find_assets
+from .assets import find_assets, fingerprint
 from .tasks import Task
 
 ForkInstructions = Literal["intended", "file_name"]
@@ -29,7 +30,7 @@ class Fork(ABC):
     """One suite of a fork. Making it is cheap: a task's files are read when the task is asked for."""
 
     title: ClassVar[str]
-    variable: ClassVar[str]  # names its folder
+    variable: ClassVar[str]  # the environment variable that names its folder
     trials: ClassVar[int]  # stored initial states per task
     base: str  # LIBERO's suite
     names: Sequence[str]
@@ -46,15 +47,15 @@ class Fork(ABC):
 
     @abstractmethod
     def kind(self, task: int) -> str:
-        """Of shift."""
+        """The task's kind of shift."""
 
     @abstractmethod
-    def digest(self) -> str:
-        """Of the task files, whose copies are known to differ."""
+    def digest_tasks(self) -> str:
+        """A hash of the task files, which are known to differ between mirrors."""
 
     @abstractmethod
     def fetch_tasks(self, download: bool) -> Path:
-        """Their folder in the cache. Raises `ConnectionError`, as does `fetch_assets`."""
+        """The task files' folder in the cache. Raises `ConnectionError`, as does `fetch_assets`."""
 
     @abstractmethod
     def fetch_assets(self, download: bool) -> Path: ...
@@ -67,8 +68,15 @@ class Fork(ABC):
         return task
 
     def options(self, task: int) -> dict[str, Any]:
-        """Of `LiberoEnv.reset`."""
+        """The task's options of `LiberoEnv.reset`."""
         return {}
+
+    def digest_assets(self) -> str | None:
+        """A hash of the rooms and objects that the suite adds, or None if it adds none. Raises `MissingFile`."""
+        tasks = (self[task] for task in range(len(self.names)) if self.env_task(task) == task)
+        files = [file for task in tasks for new in (task.room, *task.objects) if new for file in new.files()]
+        fingerprints = {file: fingerprint(file) for file in set(files)}
+        return digest_of(ascii([fingerprints[file] for file in files]).encode()) if files else None
 
     def find_root(self, download: bool) -> Path:
         """The named folder, or else the downloaded one."""

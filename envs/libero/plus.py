@@ -99,7 +99,7 @@ class Plus(Fork):
             "instruction": instruction,
         }
 
-    def digest(self) -> str:
+    def digest_tasks(self) -> str:
         files = [(self._bddl_file(name), self._states(task).file) for task, name in enumerate(self.names)]
         contents = {file: file.read_bytes() for pair in files for file in pair}
         return digest_of(b"".join([" ".join(self.names).encode(), *contents.values()]))

@@ -60,7 +60,7 @@ class Pro(Fork):
     def kind(self, task: int) -> str:
         return self._kind
 
-    def digest(self) -> str:
+    def digest_tasks(self) -> str:
         tasks = range(len(self.names))
         return digest_of(b"".join(self._bddl(task).encode() + self._states(task).read().tobytes() for task in tasks))
 

@@ -123,7 +123,7 @@ class LiberoSuite(Suite):
             checks.append(suite.renderers_check("auto", hardware.cores_per_rank(max(hardware.gpus, 1)), thorough=True))
         return checks
 
-    def download(self) -> Path:
+    def download(self, config: Config) -> Path:
         return find_assets(self.settings.assets)
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
@@ -202,13 +202,14 @@ class LiberoSuite(Suite):
 
     def protocol(self, trials: int) -> dict[str, Any]:
         own = {t.name: hashlib.sha256(t.bddl.encode()).hexdigest() for t in self._tasks} if self.settings.bddl else {}
+        is_fast = self.settings.eval_fidelity == "fast"
         return {
             **self.settings.model_dump(include={"train_starts", "settle_steps"}),
             "gl": gl.backend(),
             **({"software_rendering": True} if self.settings.software_rendering else {}),
             **({"eval_starts": "fresh"} if self.settings.eval_starts == "fresh" else {}),
             **({"bddl_sha256": own} if own else {}),
-            **({"fidelity": "fast", "frame_size": self.settings.fast_frame_size} if self._scores_fast else {}),
+            **({"fidelity": "fast", "frame_size": self.settings.fast_frame_size} if is_fast else {}),
         }
 
     def content(self) -> dict[str, str]:
@@ -227,10 +228,6 @@ class LiberoSuite(Suite):
         finding = Check("env.bddl", f"{__package__}.probes:check_own_tasks", "", arguments, environment).run()
         if finding.status != "ok":
             raise InputError(str(finding))
-
-    @property
-    def _scores_fast(self) -> bool:
-        return self.settings.eval_fidelity == "fast"
 
     def _is_fresh(self, split: Split) -> bool:
         starts = self.settings.train_starts if split == "train" else self.settings.eval_starts

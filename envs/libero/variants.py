@@ -21,7 +21,7 @@ from .forks import Fork, ForkInstructions, MissingFile
 from .plus import Plus
 from .suite import LiberoSettings, LiberoSuite
 
-_NAMED = 5  # tasks in an error
+_NAMED = 5  # the most tasks that an error lists
 
 
 class VariantSettings(LiberoSettings):
@@ -58,7 +58,7 @@ class VariantSuite(LiberoSuite):
         return self.dataset, self._tasks.original(task)
 
     def trained_as(self, task: int) -> set[str]:
-        """Also its original's, unless it has another goal."""
+        """Training on its original task counts too, unless it has another goal."""
         original, own = task_names(self.dataset)[self._tasks.original(task)], self.qualified_name(task)
         return {own} if self._tasks.kind(task) == "task" else {own, original, f"{self.dataset}/{original}"}
 
@@ -71,17 +71,15 @@ class VariantSuite(LiberoSuite):
     def held_out_scene(self, task: int, trial: int) -> Scene:
         return self._with_shift(super().held_out_scene(task, trial), task)
 
-    def download(self) -> Path:
-        super().download()
+    def download(self, config: Config) -> Path:
+        super().download(config)
         root = self._tasks.find_root(download=True)
-        self._check_files(range(len(self.tasks)), download=True)
+        self._check_files(self._selected_tasks(config), download=True)
         return root
 
     def prepare(self, config: Config, download: bool) -> dict[str, Any]:
         found = super().prepare(config, download) | {"root": self._tasks.find_root(download)}
-        self._check_files(
-            {*self.select_tasks(config.eval.tasks), *self.select_tasks(config.train.tasks or [])}, download
-        )
+        self._check_files(self._selected_tasks(config), download)
         return found
 
     def prepare_scenes(self, config: Config, kind: JobKind) -> dict[str, Any]:
@@ -113,11 +111,17 @@ class VariantSuite(LiberoSuite):
     def content(self) -> dict[str, str]:
         found = super().content()
         with contextlib.suppress(InputError, OSError):
-            found["task_files"] = self._tasks.digest()
+            found["task_files"] = self._tasks.digest_tasks()
+            if added := self._tasks.digest_assets():  # some may be missing, if the scored tasks do not need them
+                found["added_assets"] = added
         return found
 
     def _open_fork(self) -> Fork:
         return open_fork(self.name, self.settings.root, self.settings.assets, self.settings.instructions)
+
+    def _selected_tasks(self, config: Config) -> set[int]:
+        """An unset train.tasks adds none, since the job may only evaluate. `prepare_scenes` checks training's."""
+        return {*self.select_tasks(config.eval.tasks), *self.select_tasks(config.train.tasks or [])}
 
     def _with_shift(self, scene: Scene, task: int) -> Scene:
         return Scene(scene.seed, scene.options | self._tasks.options(task))

@@ -83,7 +83,7 @@ class ManiSkillSuite(Suite):
             self._require_files(config.train.tasks)
         return {}
 
-    def download(self) -> Path | None:
+    def download(self, config: Config) -> Path | None:
         if self._others or assets.missing_files(self._assets, self.tasks):
             arguments = (self.settings.model_dump(mode="json"),)
             _require(Check("download", f"{_PROBES}:download", _DOCS, arguments, deadline=7200))

@@ -31,6 +31,7 @@ from vla_rl.jobs import TRAIN
 from vla_rl.platforms import LIBERO
 from vla_rl.preflight.warnings import _saw_scored_shifts
 from vla_rl.protocols.sample import stratified_sample
+from vla_rl.reports.parts import label_groups
 from vla_rl.suite import open_suite
 from vla_rl.utils.statistics import wilson_interval
 
@@ -193,6 +194,52 @@ def test_an_edited_task_file_changes_the_digest_and_a_damaged_or_missing_one_is_
     file.unlink()
     with pytest.raises(InputError, match=r"7 turn_on_the_stove: \S+bddl\n.* is incomplete"):
         copy.prepare(load_config("libero_goal_swap"), download=False)
+
+
+def test_an_edited_object_changes_the_digest_and_a_moved_one_does_not(libero_forks, tmp_path):
+    for part in PARTS[:2]:
+        (tmp_path / part).symlink_to(libero_forks[0] / part)
+    stove = "articulated_objects/yellow_stove.xml"
+    shutil.copytree(os.environ["LIBERO_ASSETS"], tmp_path / "assets", copy_function=os.symlink)
+    stock, copy = suite_of("libero_goal_object").content(), suite_of("libero_goal_object", f"env.root={tmp_path}")
+    assert copy.content() == stock
+    text = (file := tmp_path / "assets" / stove).read_text()
+    file.unlink()
+    file.write_text(text.replace("<worldbody>", "<worldbody><light/>"))
+    assert {key for key, digest in copy.content().items() if digest != stock[key]} == {"added_assets"}
+    assert suite_of("libero_plus_goal").content().keys() == {"assets", "task_files"}  # its assets are absent
+
+
+def test_only_the_assets_that_the_selected_tasks_lack_are_downloaded(monkeypatch):
+    def download(recipe, *overrides):
+        config = load_config(recipe, overrides)
+        open_suite(config.env).download(config)
+
+    def from_hub(repo, *_, download=True, **__):
+        asked.extend([repo] * download)
+        raise ConnectionError
+
+    asked = []
+    for fork in (plus, pro):
+        monkeypatch.setattr(fork, "from_hub", from_hub)
+    download("libero_goal_object")
+    download("libero_plus", "eval.tasks=[robot]")
+    assert not asked
+    with pytest.raises(InputError, match="279 light"):
+        download("libero_plus_goal", "eval.tasks=[robot]", "train.tasks=[light]")
+    assert asked == [plus.ASSETS_DATASET]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "columns"),
+    [("libero_pro", "object swap lan task"), ("libero_plus", "camera robot language light background noise layout")],
+)
+def test_the_kinds_are_in_the_order_of_the_papers_columns(recipe, columns):
+    suite = suite_of(recipe)
+    tasks = [SimpleNamespace(task=task, labels=suite.task_labels(task)) for task in reversed(range(len(suite.tasks)))]
+    groups = list(label_groups(tasks))
+    assert [value for label, value in groups if label == "shift"] == columns.split()
+    assert [value for label, value in groups if label == "suite"] == ["Long", "Goal", "Object", "Spatial"]
 
 
 def test_added_objects_take_their_places_in_the_stored_state(own_plus):

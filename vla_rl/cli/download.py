@@ -16,7 +16,7 @@ def run(arguments: Namespace) -> None:
     except NotDownloaded as absent:
         absent.download()
         suite = open_suite(config.env)
-    if assets := suite.download():
+    if assets := suite.download(config):
         console.say(f"Assets: {assets}")
     if assets and not (config.model.path or config.model.kind or suite.default_checkpoint):
         return  # the recipe names no checkpoint

@@ -13,6 +13,8 @@ from vla_rl.utils.statistics import LEVEL, holm, mcnemar, paired_interval, weigh
 ALL, SHIFTED = "all", "shifted/"
 GROUPS = {"trained_tasks": "trained tasks", "unseen_tasks": "unseen tasks"}
 SUITE = "suite"  # the label whose values also get an unweighted mean, as in papers
+# The values of the label "shift" in LIBERO-Pro and in LIBERO-Plus, in the order of their papers' columns.
+_SHIFTS = ("object", "swap", "lan", "task", "camera", "robot", "language", "light", "background", "noise", "layout")
 
 Pairs = dict[tuple[int, int], tuple[bool, bool]]  # for each (task, trial), its outcomes in two evaluations
 
@@ -39,6 +41,8 @@ def label_groups(tasks: Sequence[Task]) -> dict[tuple[str, str], list[int]]:
     for task in tasks:
         for label, value in task.labels.items():
             found[label][value].append(task.task)
+    if shifts := found.get("shift"):
+        found["shift"] = {kind: shifts[kind] for kind in (*_SHIFTS, *shifts) if kind in shifts}
     groups = {(label, value): chosen for label, values in found.items() for value, chosen in values.items()}
     return {key: chosen for key, chosen in groups.items() if len(chosen) < len(tasks)}
 
