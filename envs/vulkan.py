@@ -26,6 +26,14 @@ def check_vulkan() -> None:
         raise MachineError(str(finding))
 
 
+@functools.cache
+def keep_renderer_alive() -> Any:
+    """SAPIEN drops its compiled shaders with the last render object, and needs over 10 s on a CPU to compile them."""
+    import sapien
+
+    return sapien.render.RenderMaterial()
+
+
 def make_scene() -> Finding:
     """Finds the device and renders nothing, since a first frame takes ten seconds or more on the CPU."""
     return Finding("ok", f"SAPIEN made a scene on {new_scene().render_system.device.name}.")

@@ -65,7 +65,7 @@ def tiny_foreign(tiny_checkpoint, tmp_path_factory):
 @pytest.fixture(scope="session")
 def robotwin(tmp_path_factory):
     """RoboTwin's real robots, with placeholder objects and textures, as ROBOTWIN_ROOT."""
-    from vla_rl.envs.robotwin.vulkan import check_vulkan
+    from vla_rl.envs.vulkan import check_vulkan
 
     archive = SHARED / "robotwin" / "assets" / "robotwin_assets.tar.xz"
     need(archive.is_file(), "the reference data in ../shared is absent")

@@ -158,8 +158,17 @@ class Trajectory:
     def outcome(self) -> Outcome:
         reward = sum(chunk.reward for chunk in self.chunks)
         peak = max((chunk.reward / max(chunk.steps, 1) for chunk in self.chunks[:-1]), default=0.0)
-        ending = self.terminated, self.transitions, self.demonstration
-        return Outcome(self.spec, self.success, reward, self.steps, self.skipped, None, peak, *ending)
+        return Outcome(
+            self.spec,
+            self.success,
+            reward,
+            self.steps,
+            self.skipped,
+            peak_reward=peak,
+            terminated=self.terminated,
+            chunks=self.transitions,
+            demonstration=self.demonstration,
+        )
 
 
 class FollowUp(NamedTuple):

@@ -150,6 +150,10 @@ class Mix(Suite):
         return max(member.max_steps for member in self._members)
 
     @property
+    def grippers(self) -> Sequence[int]:
+        return _distinct(member.grippers for member in self._members)
+
+    @property
     def spare_scenes(self) -> int:
         return min(member.spare_scenes for member in self._members)
 
@@ -203,8 +207,8 @@ class Mix(Suite):
         combined = {key: _one_or_each([own.get(key) for own in protocols]) for key in _distinct(protocols)}
         return combined | ({"task": ",".join(self._names)} if self._members[0].settings.has_one_task else {})
 
-    def departures(self, trials: int) -> list[str]:
-        return _distinct(member.departures(trials) for member in self._members)
+    def departures(self) -> list[str]:
+        return _distinct(member.departures() for member in self._members)
 
     def warnings(self, trials: int) -> list[str]:
         return _distinct(member.warnings(trials) for member in self._members)

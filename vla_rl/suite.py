@@ -32,14 +32,20 @@ UNLIMITED = sys.maxsize
 class Suite(ABC):
     """A list of tasks, and the envs that simulate them. Every process creates one, so import simulators in `make_env`.
 
-    A new suite needs `platform`, `tasks`, `default_max_steps` and `make_env`, and only part 1 concerns it.
+    A new suite needs only part 1. docs/new-robot.md describes parts 1 and 2, and `vla-rl check` tests them.
     """
 
-    # 1. The public contract. docs/new-robot.md describes it, and `vla-rl check` tests it.
+    # 1. Required.
 
     platform: RobotPlatform
     tasks: Sequence[str]
     default_max_steps: int  # the horizon, in actions
+
+    @abstractmethod
+    def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env: ...
+
+    # 2. Optional.
+
     settings_type: ClassVar[type[EnvSettings]] = EnvSettings  # the `env.*` keys
     envs_per_actor: int = 1  # a call to an actor costs about a millisecond, so fast envs share one
     actor_memory_gib: float = 1.0  # RAM of one env actor; it limits the default number of envs
@@ -54,8 +60,10 @@ class Suite(ABC):
     def __init__(self, settings: EnvSettings) -> None:
         self.settings = settings
 
-    @abstractmethod
-    def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env: ...
+    @property
+    def grippers(self) -> Sequence[int]:
+        """The action dimensions that drive a gripper, whether or not the platform converts them."""
+        return self.platform.gripper_dims
 
     def scene(self, split: Split, task: int, trial: int) -> Scene:
         """Must be the same in every run. By default, training uses the odd seeds and validation the even ones."""
@@ -84,7 +92,7 @@ class Suite(ABC):
         """The same initial state, under this draw."""
         raise NotImplementedError
 
-    # 2. Derived from part 1, for callers.
+    # 3. Derived from parts 1 and 2, for callers.
 
     @property
     def max_steps(self) -> int:
@@ -136,7 +144,9 @@ class Suite(ABC):
         """Whether this env step is the last, ignoring the horizon. `succeeded` then gives the outcome."""
         return bool(terminated or truncated or (not self.success_at_end and succeeded(terminated, info)))
 
-    # 3. Hooks of the built-in suites, which may change in any release. First, scenes and chunks.
+    # 4. Hooks of the built-in suites, which may change in any release. `Mix` overrides every one that takes a task.
+
+    # Scenes and chunks.
 
     chunk_is_one_motion: bool = False  # if true, `step_chunk` differs from repeated `step`, so chunks are never split
 
@@ -223,7 +233,7 @@ class Suite(ABC):
 
     saved_keys: tuple[str, ...] = ()  # `env` keys saved in a checkpoint, to warn when a later run changes them
     robot_keys: tuple[str, ...] = ()  # dotted keys that choose between robots that share one platform
-    training_protocol_keys: ClassVar[tuple[str, ...]] = ()  # the dotted keys that `training_protocol` may return
+    training_protocol: Mapping[str, Any] = {}  # the dotted keys that train.protocol=simplevla or rlinf sets
 
     def protocols(self) -> dict[str, dict[str, Any]]:
         """The evaluation protocols of published scores, by name, as dotted keys. The first is the benchmark's own.
@@ -236,10 +246,6 @@ class Suite(ABC):
         """The default protocol for a checkpoint whose authors reported scores under the protocol `name`."""
         published = self.protocols()
         return name if name and name in published else next(iter(published))
-
-    def training_protocol(self, name: str) -> dict[str, Any]:
-        """The dotted keys with which the project named in `train.protocol` trains on this suite."""
-        return {}
 
     def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
         """Values for dotted keys that the user left unset, given those of the protocol and the checkpoint."""
@@ -259,7 +265,7 @@ class Suite(ABC):
         """What a reader needs in order to compare two scores, besides the horizon."""
         return {}
 
-    def departures(self, trials: int) -> list[str]:
+    def departures(self) -> list[str]:
         """Differences from every published protocol that no key shows, such as unscreened seeds."""
         return []
 

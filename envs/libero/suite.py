@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -76,7 +76,7 @@ class LiberoSuite(Suite):
     chunk_stops_at_success = True
     packages = ("mujoco", "hf-libero", "robosuite")
     saved_keys = ("train_starts",)
-    training_protocol_keys = ("env.train_starts",)
+    training_protocol: Mapping[str, Any] = {"env.train_starts": "benchmark"}
     spare_scenes = UNLIMITED  # held-out scenes are newly sampled, so training loses none
     shift_kinds: tuple[str, ...] = SHIFT_KINDS
     _trials = benchmark.TRIALS  # stored initial states per task
@@ -87,6 +87,8 @@ class LiberoSuite(Suite):
             raise InputError("Tasks from env.bddl have no stored initial states. Set env.train_starts=fresh.")
         self.tasks, self.dataset = self._find_tasks(), base_suite(self.name)
         self.title, self.default_max_steps = benchmark.TITLES[self.dataset], benchmark.HORIZONS[self.dataset]
+        if settings.bddl:  # its tasks have no stored initial states
+            self.training_protocol = {}
         if self.renders_in_software:
             self.actor_gpu_gib = 0.0
 
@@ -188,10 +190,7 @@ class LiberoSuite(Suite):
             published["rlinf_pi"] = trials | greedy | {"env.max_steps": horizon, "env.settle_steps": 15}
         return published
 
-    def training_protocol(self, name: str) -> dict[str, Any]:
-        return {} if self.settings.bddl else {"env.train_starts": "benchmark"}
-
-    def departures(self, trials: int) -> list[str]:
+    def departures(self) -> list[str]:
         found = [f"env.bddl={self.settings.bddl.name}"] if self.settings.bddl else []
         mujoco = next(iter(distributions(name="mujoco")), None)
         if mujoco and mujoco.version != benchmark.MUJOCO_VERSION:

@@ -8,7 +8,7 @@ from vla_rl.config import roles
 from vla_rl.config.schema import EnvSettings, Tasks
 from vla_rl.config.validation import CommaList, UserPath
 
-from .env import LARGEST_IMAGE, SMALLEST_IMAGE, Proprio, Reward
+from .env import LARGEST_IMAGE, PANDA_CONTROL_MODE, SMALLEST_IMAGE, Proprio, Reward
 
 # The Panda's control modes, and the numbers in one action of each.
 ACTION_SIZES = {
@@ -42,7 +42,7 @@ class ManiSkillSettings(EnvSettings):
 
 
 class PandaSettings(ManiSkillSettings):
-    control_mode: roles.Env[Literal[*ACTION_SIZES]] = "pd_ee_delta_pose"  # type: ignore[valid-type]
+    control_mode: roles.Env[Literal[*ACTION_SIZES]] = PANDA_CONTROL_MODE  # type: ignore[valid-type]
     """ManiSkill: the Panda's controller, such as pd_ee_delta_pose, pd_ee_delta_pos or pd_joint_delta_pos."""
     image_size: roles.Env[Annotated[int, Field(ge=SMALLEST_IMAGE, le=LARGEST_IMAGE)]] = 224
     """ManiSkill: height and width of the Panda tasks' frames, in pixels."""

@@ -1,7 +1,8 @@
 """The suites `maniskill` (a Panda) and `simpler_bridge` (a WidowX), as the core sees them."""
 
 import math
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -139,8 +140,8 @@ class ManiSkillSuite(Suite):
         present = [digest for digest in digests if digest.startswith("sha256:")]
         return {"assets": digest_of(str(present).encode())} if present else {}
 
-    def _robot_arguments(self) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _robot_arguments(self) -> dict[str, Any]: ...
 
     def _tasks_as_keys(self) -> dict[str, Any]:
         """The choice of tasks is no departure from a protocol."""
@@ -204,7 +205,7 @@ class BridgeSuite(ManiSkillSuite):
     built_in = BRIDGE_TASKS
     robot_assets = ("widowx250s",)
     saved_keys = ("train_starts", "proprio")
-    training_protocol_keys = ("env.train_starts",)
+    training_protocol: Mapping[str, Any] = {"env.train_starts": "benchmark"}
 
     def __init__(self, settings: BridgeSettings) -> None:
         super().__init__(settings)
@@ -234,10 +235,7 @@ class BridgeSuite(ManiSkillSuite):
             "rl4vla": keys | {"eval.temperature": 0.6, "env.success_at_end": True},
         }
 
-    def training_protocol(self, name: str) -> dict[str, Any]:
-        return {"env.train_starts": "benchmark"}
-
-    def departures(self, trials: int) -> list[str]:
+    def departures(self) -> list[str]:
         return [f"ManiSkill 3's {SIM_BACKEND} back end"]
 
     def _robot_arguments(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from vla_rl.suite import GPU_UUID_VARIABLE
 from vla_rl.utils.importing import hidden, import_file, without_collecting
 
 from ..graphics import import_triton_first, in_env_actor
+from ..vulkan import keep_renderer_alive
 from . import assets
 
 SIM_BACKEND = "physx_cpu"
@@ -56,7 +57,7 @@ def build(spec: Any, control_mode: str | None, options: dict[str, Any]) -> Any:
             if not (supported := re.search(r"not in supported modes: \[(.*)\]", str(error))):
                 raise
             raise unknown("control_mode", control_mode, re.findall(r"\w+", supported[1])) from None
-    _keep_renderer()
+    keep_renderer_alive()
     return task
 
 
@@ -104,11 +105,3 @@ def _has_gpu() -> bool:
     import torch
 
     return bool(os.environ[GPU_UUID_VARIABLE]) if in_env_actor() else torch.cuda.is_available()
-
-
-@functools.cache
-def _keep_renderer() -> Any:
-    """SAPIEN drops its compiled shaders with the last scene, and needs over 10 s on a CPU to compile them again."""
-    import sapien
-
-    return sapien.render.RenderMaterial()

@@ -16,15 +16,16 @@ from vla_rl.platforms import ALOHA
 from vla_rl.suite import StepResult, checked_actions
 
 from ..graphics import import_triton_first, in_env_actor
+from ..vulkan import check_vulkan
 from . import upstream
 from .checkout import Checkout, arm_joints
 from .embodiment import parse_embodiment
 from .instructions import choose_instruction, find_placeholders
+from .probes import require_sapien
 from .settings import ChunkMode, InstructionType, Shader, Textures
 from .shortcuts import without_repeats
 from .spline import execute_spline
 from .tasks import Horizons, horizon
-from .vulkan import check_vulkan
 
 
 class RoboTwinEnv(gymnasium.Env):
@@ -78,6 +79,7 @@ class RoboTwinEnv(gymnasium.Env):
             images=spaces.Dict(dict(frames)), proprio=spaces.Box(-np.inf, np.inf, (self._action_size,), np.float64)
         )
         if not in_env_actor():  # a job's driver has checked
+            require_sapien()
             check_vulkan()
         import_triton_first()
         self._upstream = upstream.load(checkout)

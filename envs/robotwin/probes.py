@@ -1,20 +1,34 @@
-"""The RoboTwin checks of `vla-rl doctor`. Each runs in its own process."""
+"""The checks of RoboTwin's installation and renderer. Each runs in its own process."""
 
 from importlib.metadata import version
-from typing import Any
 
-from vla_rl.errors import MachineError, require_extra
+from vla_rl.errors import require_extra
 from vla_rl.machine.gpus import count_gpus
-from vla_rl.utils.checks import Finding
+from vla_rl.utils.checks import Check, Finding
 
+from .. import vulkan
 from ..graphics import check_test_frame
 from .checkout import Checkout
-from .vulkan import require_sapien
+
+_DENOISER_FIX = (
+    "Ray-traced frames would not be denoised. SAPIEN bundles Open Image Denoise 2.0.1, which does not support "
+    "Blackwell GPUs such as the RTX 5090. Replace it with 2.3.3, as docs/robotwin.md shows. Or set env.shader=default, "
+    "which needs no denoiser, but whose scores are not comparable with published ones."
+)
+INSTALLATION_CHECK = Check(
+    "robotwin", f"{__name__}:check_installation", "Get RoboTwin's assets with its _download_assets.sh."
+)
 
 
-def make_scene() -> Finding:
-    """Finds the device and renders nothing, since a first frame takes ten seconds or more on the CPU."""
-    return Finding("ok", f"SAPIEN made a scene on {_scene().render_system.device.name}.")
+def require_sapien() -> None:
+    require_extra("sapien", "robotwin")
+    require_extra("toppra", "robotwin")
+
+
+def frame_check(shader: str | None) -> Check:
+    """Without a shader, it takes the default of a job on this machine."""
+    alarms = dict.fromkeys(("OIDN Error", "Failed to initialize denoiser", "Failed to denoise"), _DENOISER_FIX)
+    return Check("vulkan", f"{__name__}:render_frame", vulkan.FIX, (shader,), deadline=300, renders=True, alarms=alarms)
 
 
 def render_frame(shader: str | None) -> Finding:
@@ -23,7 +37,7 @@ def render_frame(shader: str | None) -> Finding:
 
     sapien.render.set_camera_shader_dir(shader or ("rt" if count_gpus() else "default"))
     sapien.render.set_ray_tracing_denoiser("oidn")  # as RoboTwin does
-    scene = _scene()
+    scene = vulkan.new_scene()
     scene.set_ambient_light([0.5, 0.5, 0.5])
     builder = scene.create_actor_builder()
     builder.add_box_visual(half_size=[0.5] * 3, material=[1, 0, 0])
@@ -40,12 +54,3 @@ def check_installation() -> Finding:
     if missing := [name for name in ("objects", "embodiments") if not (root / "assets" / name).is_dir()]:
         return Finding("failed", f"{root}/assets lacks {', '.join(missing)}.")
     return Finding("ok", f"SAPIEN {version('sapien')} and toppra {version('toppra')}, with assets in {root}.")
-
-
-def _scene() -> Any:
-    import sapien
-
-    try:
-        return sapien.Scene()
-    except RuntimeError as error:
-        raise MachineError(f"SAPIEN cannot make a scene ({error}).") from None

@@ -3,8 +3,7 @@
 import functools
 import hashlib
 import itertools
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,8 @@ from vla_rl.suite import Scene, Split, Suite
 from vla_rl.utils.checks import Check
 from vla_rl.utils.limits import GIB
 
-from . import protocols, screening, vulkan
+from .. import vulkan
+from . import probes, protocols, screening
 from .checkout import Checkout, arm_joints
 from .embodiment import STOCK_ROBOT, Embodiment, parse_embodiment, spell_embodiment
 from .seeds import UNSCREENED, SeedList, read_seeds
@@ -34,11 +34,12 @@ class RoboTwinSuite(Suite):
     settings_type = RoboTwinSettings
     settings: RoboTwinSettings
     platform = ALOHA
+    grippers = (6, 13)
     actor_memory_gib = 1.3
     actor_gpu_gib = 2.0  # a guess
     chunk_stops_at_success = True
     packages = ("sapien", "toppra")
-    training_protocol_keys = ("env.train_textures", "env.train_instruction_type")
+    training_protocol: Mapping[str, Any] = {"env.train_textures": "unseen", "env.train_instruction_type": "seen"}
     robot_keys = ("env.embodiment",)
 
     def __init__(self, settings: RoboTwinSettings) -> None:
@@ -65,7 +66,7 @@ class RoboTwinSuite(Suite):
             raise InputError(f"env.embodiment has arms of {joints} joints, and the aloha platform needs 6 each.")
         if task_config.has_textures and settings.train_textures == "seen":
             checkout.seen_textures()
-        vulkan.require_sapien()
+        probes.require_sapien()
         if settings.screen_seeds and not screening.has_planner():
             raise MachineError(
                 "env.screen_seeds=true needs cuRobo, for RoboTwin's expert. Install it, or set it to false."
@@ -96,11 +97,11 @@ class RoboTwinSuite(Suite):
     def graphics_check(self, device: str, thorough: bool) -> Check:
         shader = self.settings.shader or (None if device == "auto" else self.defaults(device)["shader"])
         # Only a ray-traced frame shows whether the denoiser runs on this GPU. On the CPU it would take too long.
-        return vulkan.frame_check(shader) if thorough or (device, shader) == ("cuda", "rt") else vulkan.SCENE_CHECK
+        return probes.frame_check(shader) if thorough or (device, shader) == ("cuda", "rt") else vulkan.SCENE_CHECK
 
     @classmethod
     def installation_checks(cls) -> list[Check]:
-        return [vulkan.INSTALLATION_CHECK, vulkan.frame_check(None)]
+        return [probes.INSTALLATION_CHECK, probes.frame_check(None)]
 
     def make_env(self, task: int, cameras: Sequence[str]) -> gymnasium.Env:
         from .env import RoboTwinEnv
@@ -135,10 +136,8 @@ class RoboTwinSuite(Suite):
         screening.screen(self.settings.python, self._screening_arguments(), first, count, workers, output, cached=False)
 
     def actor_environment(self) -> dict[str, str]:
-        # This runs in the rank, where Ray has made only its own GPU visible. SAPIEN renders on a GPU that CUDA sees.
-        gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
         checkout = Checkout.find(self.settings.root).environment() if self.settings.root else {}
-        return checkout | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+        return checkout | vulkan.actor_environment()
 
     def protocols(self) -> dict[str, dict[str, Any]]:
         published, name = protocols.published_protocols(self.settings.task), self.settings.task_config
@@ -154,9 +153,6 @@ class RoboTwinSuite(Suite):
     def protocol_of_family(self, name: str | None) -> str:
         """On a task that RLinf has no score for, SimpleVLA-RL's protocol has the same settings."""
         return "simplevla" if name == "rlinf" and name not in self.protocols() else super().protocol_of_family(name)
-
-    def training_protocol(self, name: str) -> dict[str, Any]:
-        return {"env.train_textures": "unseen", "env.train_instruction_type": "seen"}
 
     def choose_settings(self, suggested: dict[str, Any]) -> dict[str, Any]:
         return protocols.choose_settings(self.settings, suggested)
@@ -179,7 +175,7 @@ class RoboTwinSuite(Suite):
                 "env.embodiment=aloha-agilex, as in RoboTwin's own data, or env.embodiment=piper."
             )
 
-    def departures(self, trials: int) -> list[str]:
+    def departures(self) -> list[str]:
         found, name, scored = [], self.settings.task_config, self._seeds["validation"]
         if self.settings.task not in TASKS:
             found.append(f"env.task={self.settings.task}")

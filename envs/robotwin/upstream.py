@@ -19,10 +19,11 @@ import yaml
 from vla_rl.errors import InputError
 from vla_rl.utils.importing import import_file
 
+from ..vulkan import keep_renderer_alive
 from .checkout import Checkout
 from .timing import Timing
 
-# RoboTwin imports these, for planning and point clouds alone. mplib 0.2.1 even crashes under numpy 2.
+# RoboTwin imports these, only for planning and point clouds. mplib 0.2.1 even crashes under numpy 2.
 _UNUSED = ("open3d", "mplib", "mplib.planner", "mplib.sapien_utils")
 
 
@@ -42,8 +43,7 @@ class Upstream:
         self._clutter_defaults = copy.deepcopy(self._base.get_cluttered_table.__defaults__)
         # RoboTwin asks for these limits too, but they count only before the first render object is made.
         sapien.render.set_global_config(max_num_materials=50000, max_num_textures=50000)
-        # Once the last render object is freed, the next scene's first frame takes ten seconds again.
-        self._keeps_the_renderer_alive = sapien.render.RenderMaterial()
+        keep_renderer_alive()
 
     def new_task(self, arguments: dict[str, Any], seed: int, shader: str, with_planner: bool = False) -> Any:
         """A task whose scene is set up. Call it within `inside()`."""

@@ -38,6 +38,7 @@ class TabletopSuite(Suite):
     settings_type = TabletopSettings
     settings: TabletopSettings
     platform = PLATFORM
+    grippers = (3,)
     tasks: Sequence[str] = TASKS
     default_max_steps = MAX_STEPS
     default_checkpoint = Path(__file__).parent / "checkpoint"

@@ -21,7 +21,7 @@ from vla_rl.doctor import recipe
 from vla_rl.doctor.checkup import choose_checks
 from vla_rl.envs.libero import benchmark
 from vla_rl.envs.libero import probes as libero_probes
-from vla_rl.envs.robotwin.vulkan import frame_check
+from vla_rl.envs.robotwin.probes import frame_check
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.errors import InputError
 from vla_rl.utils.checks import Check

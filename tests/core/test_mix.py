@@ -50,6 +50,7 @@ def test_each_task_is_as_in_its_own_suite():
     alone = [suite_of("tabletop_stack", "env.camera_offset=0.02"), suite_of("tabletop", "env.camera_offset=-0.01")]
     places = [(suite, index) for suite in alone for index in range(len(suite.tasks))]
     assert mix.tasks == [suite.tasks[index] for suite, index in places] and mix.max_steps == 48
+    assert mix.grippers == [3]
     shift = Shift(mix.shift_kinds, (1, 2))
     for task, (suite, index) in enumerate(places):
         assert mix.horizon(task) == suite.horizon(index) and mix.task_labels(task)["suite"] == suite.settings.suite

@@ -65,7 +65,7 @@ def test_another_mujoco_or_renderer_is_a_departure(tmp_path, monkeypatch):
     (tmp_path / "mujoco-3.8.1.dist-info" / "METADATA").write_text("Name: mujoco\nVersion: 3.8.1\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("MUJOCO_GL", "osmesa")
-    assert chosen("libero_goal")[1].departures(50) == ["MuJoCo 3.8.1", "MUJOCO_GL=osmesa"]
+    assert chosen("libero_goal")[1].departures() == ["MuJoCo 3.8.1", "MUJOCO_GL=osmesa"]
 
 
 @pytest.mark.parametrize("settings", [[], ["train.protocol=simplevla"], ["env.eval_starts=fresh"]])

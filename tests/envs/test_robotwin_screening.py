@@ -50,12 +50,12 @@ def test_with_the_planner_a_job_screens_what_it_needs_once(planner, tmp_path):
     assert prepared(download=False).env.screen_seeds is None and not (tmp_path / "cache").exists()
     suite = screened("eval")
     assert suite.protocol(1)["seed_screening"] == {"train": "none", "validation": "expert"}
-    assert suite.protocol(1)["validation_seeds"] == [100_100_001] and suite.departures(1) == []
+    assert suite.protocol(1)["validation_seeds"] == [100_100_001] and suite.departures() == []
 
     file = suite.settings.eval_seeds
     written = file.stat().st_mtime_ns
     assert screened("eval").settings.eval_seeds == file and file.stat().st_mtime_ns == written
-    assert screened("train", "env.screen_seeds=false").departures(1) != []
+    assert screened("train", "env.screen_seeds=false").departures() != []
     assert screened("collect").settings.train_seeds is None
 
 

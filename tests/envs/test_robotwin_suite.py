@@ -1,6 +1,7 @@
 """RoboTwin's seed lists and its checks of the machine, which need no simulator."""
 
 import json
+from dataclasses import replace
 
 import hypothesis
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 from helpers import SHARED, need, random_checkpoint
 from vla_rl import InputError
 from vla_rl.config.recipe import load_config
-from vla_rl.envs.robotwin import vulkan
+from vla_rl.envs import vulkan
+from vla_rl.envs.robotwin import probes
 from vla_rl.errors import MachineError
 from vla_rl.jobs import EVAL
 from vla_rl.machine.hardware import Hardware
@@ -49,7 +51,7 @@ def test_simplevla_rls_own_lists():
     assert (suite.scene_count("train"), suite.scene_count("validation")) == (1000, 200)
     assert suite.scene("validation", 0, 7).seed == json.loads(lists[1].read_text())[TASK]["success_seeds"][7]
     assert suite.protocol(100)["seed_screening"] == {"train": "expert", "validation": "expert"}
-    assert suite.warnings(100) == suite.departures(100) == []
+    assert suite.warnings(100) == suite.departures() == []
     assert counts(suite, 128) == (128, 872)
     assert [suite.scene(split, 0, 0).options["instruction_type"] for split in ("train", "validation")] == [
         "seen",
@@ -139,7 +141,8 @@ def test_a_denoiser_error_stops_a_ray_traced_job_on_a_gpu(tmp_path, monkeypatch,
         "    return Finding('ok', 'A frame.')\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(vulkan, "_PROBES", "rtx_5090")
+    real = probes.frame_check
+    monkeypatch.setattr(probes, "frame_check", lambda shader: replace(real(shader), function="rtx_5090:render_frame"))
     monkeypatch.setattr(preflight, "count_gpus", lambda: 1)
     monkeypatch.setattr(preflight.simulator, "prepare", lambda *_, **__: {})  # it needs RoboTwin's assets
     checkpoint = random_checkpoint(tmp_path / "policy", actions=14, proprio=14, key="aloha", platform="aloha")

@@ -96,7 +96,7 @@ def test_a_suites_own_list_stands(versions):
 
 
 def test_another_interpreter_answers_for_its_own_installation(tmp_path):
-    member = "def departures(self, trials): return [f'asked in {__import__(\"os\").getpid()}']"
+    member = "def departures(self): return [f'asked in {__import__(\"os\").getpid()}']"
     (tmp_path / "mine.py").write_text(SUITE.format(body="import mujoco", member=member))
     config = load_config(f"{tmp_path}/mine.py:Mine", [f"env.python={sys.executable}"])
     [departure] = name_protocol(config, open_suite(config.env)).departures

@@ -20,7 +20,7 @@ from vla_rl.utils.video import write_video
 
 MARKUP = "\"'></q></script><script>document.title='ran'</script><img src=x.png onerror=\"document.title='ran'\">"
 PLATFORM = RobotPlatform(name="arm", action_size=2, chunk_length=4, cameras=["eye"], gripper_dims=[1])
-SUITE = SimpleNamespace(tasks=[MARKUP], platform=PLATFORM)
+SUITE = SimpleNamespace(tasks=[MARKUP], grippers=[1])
 SPEC = EpisodeSpec(0, "validation", 0, 7)
 LIMITS = np.array([[-1, -np.inf], [1, np.inf]])
 
@@ -127,7 +127,8 @@ def test_an_actions_limits_are_the_narrower_of_the_policys_and_the_envs():
     low, width = np.array([-0.5, -3, 0.2, -0.5, 0]), np.array([2, 3.5, 1e-8, 1, 1])
     ranged, box = Normalizer(low, width, np.array([1, 1, 1, 0, 1], bool), True), np.array([[-1.0] * 5, [1.0] * 5])
     inf = np.inf
-    assert action_limits(platform, ranged, box).tolist() == [[-0.5, -1, -inf, -1, -inf], [1, 0.5, inf, 1, inf]]
-    assert action_limits(platform, ranged, None)[1].tolist() == [1.5, 0.5, inf, inf, inf]
+    assert action_limits(platform, ranged, box, ()).tolist() == [[-0.5, -1, -inf, -1, -inf], [1, 0.5, inf, 1, inf]]
+    assert action_limits(platform, ranged, None, ())[1].tolist() == [1.5, 0.5, inf, inf, inf]
+    assert action_limits(platform, ranged, box, (0,))[1].tolist() == [inf, 0.5, inf, 1, inf]
     for other in (None, Normalizer(low, width, ranged.mask, is_range=False)):
-        assert action_limits(platform, other, box)[1].tolist() == [1, 1, 1, 1, inf]
+        assert action_limits(platform, other, box, ())[1].tolist() == [1, 1, 1, 1, inf]

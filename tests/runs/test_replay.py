@@ -102,7 +102,9 @@ def test_the_timeline_is_what_the_env_and_the_policy_gave(run):
     logits = policy.module(**policy.processor([first_observation(track)], policy.device)).logits
     entropy = torch.distributions.Categorical(logits=logits).entropy().view(4, 4).mean(1)
     assert track.per_action("entropy")[:4] == pytest.approx(entropy.tolist(), abs=1e-4)
-    assert np.array_equal(track.saturated, np.abs(track.actions) > 0.99) and track.saturated.any()
+    at_limit = np.abs(track.actions) > 0.99
+    assert np.array_equal(track.saturated[:, :3], at_limit[:, :3]) and track.saturated.any()
+    assert at_limit[:, 3].any() and not track.saturated[:, 3].any()  # the gripper
 
 
 def test_it_says_when_and_why_an_outcome_differs(run):

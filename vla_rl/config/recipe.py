@@ -90,7 +90,7 @@ def _starts_without_folder(kind: Any, recipe: dict[str, Any]) -> bool:
 def _without_training_protocol(of_files: dict[str, Any], suite: Any) -> dict[str, Any]:
     """A run's config.yaml states every key that its train.protocol set. They would override a new protocol."""
     names = plugins.split_names(suite or [])
-    of_suite = [key for name in names for key in plugins.load_class("suite", name).training_protocol_keys]
+    of_suite = [key for name in names for key in plugins.load_class("suite", name).training_protocol]
     return {key: value for key, value in of_files.items() if key not in ("eval.held_out", *of_suite)}
 
 

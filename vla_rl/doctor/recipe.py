@@ -13,6 +13,7 @@ from vla_rl.machine.host import Machine
 from vla_rl.preflight import resources
 from vla_rl.preflight.checks import open_checked_suite
 from vla_rl.preflight.choosing import open_policy_and_demos, open_policy_before_sft, platform_for_sft
+from vla_rl.preflight.defaults import device_defaults
 from vla_rl.preflight.fitting import MemoryBudget, fit_envs
 from vla_rl.preflight.memory import MemoryEstimator
 from vla_rl.preflight.plan import resolve_for
@@ -49,8 +50,7 @@ def check_simulator(settings: Settings) -> Finding:
     config = config_from(settings)
     suite = open_suite(config.env)
     found = [f"env.{key}={value}" for key, value in simulator.prepare(config, download=False).items()]
-    defaults = {f"env.{key}": value for key, value in suite.defaults(Hardware.of_this_machine().device(config)).items()}
-    config = config_from(settings | {key: value for key, value in defaults.items() if settings[key] is None})
+    config = changed(config, device_defaults(config, suite, Hardware.of_this_machine().device(config)))
     versions, warnings = simulator.describe(changed(config, {"eval.trials": suite.fit_trials(config.eval.trials)}))
     found = [*map(" ".join, versions.items()), *found]
     if warnings:

@@ -57,14 +57,10 @@ class EnvActor:
             self._memory.check()
         if self._folder and any(isinstance(c, EpisodeSpec) and (c.video or c.recording) for c in commands.values()):
             self._folder.check_shared("An env actor")
-        replies = self._simulate(commands)
+        replies = {index: self._slots[index].run(command) for index, command in commands.items()}
         if self._memory and any(reply.done for reply in replies.values()):
             self._memory.episode_ended()
         return replies, time.perf_counter() - began
-
-    def _simulate(self, commands: dict[int, Command]) -> dict[int, Reply]:
-        """The only loop over single envs. A batched simulator would replace this and `close`."""
-        return {index: self._slots[index].run(command) for index, command in commands.items()}
 
     def close(self) -> None:
         for slot in self._slots.values():

@@ -70,7 +70,7 @@ def _choose_for(config: Config, suite: Suite, checkpoint: Checkpoint | None, dem
     suggested = recorded | published[name] if named else published[name] | recorded
     suggested |= known_robot(config, suite, checkpoint, demos_robot)
     if config.train.protocol != "held_out":
-        suggested |= {"eval.held_out": False} | suite.training_protocol(config.train.protocol)
+        suggested |= {"eval.held_out": False} | dict(suite.training_protocol)
     given = given_keys(config)
     chosen = suite.choose_settings({key: value for key, value in suggested.items() if key not in given})
     return chosen | {"eval.protocol": name, "env.max_steps": open_suite(_changed(config, chosen).env).max_steps}

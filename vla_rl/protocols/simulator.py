@@ -34,7 +34,7 @@ def describe(config: Config) -> Simulator:
 
 def departures(config: Config, suite: Suite) -> list[str]:
     """How the installation and the suite's files depart from every published protocol."""
-    return _ask(config, "describe", False)[2] if config.env.python else suite.departures(config.eval.trials)
+    return _ask(config, "describe", False)[2] if config.env.python else suite.departures()
 
 
 def _ask(config: Config, question: str, download: bool) -> Any:
@@ -48,7 +48,7 @@ def _answer(config: Config, question: str, download: bool) -> Any:
     if question == "prepare":
         return suite.prepare(config, download)
     versions = {name: found for member in suite.members for name, found in _versions(member).items()}
-    return versions, suite.warnings(config.eval.trials), suite.departures(config.eval.trials)
+    return versions, suite.warnings(config.eval.trials), suite.departures()
 
 
 def _versions(suite: Suite) -> dict[str, str]:

@@ -105,7 +105,7 @@ class Comparison(NamedTuple):
         spec = tracks[0].outcome.spec
         notes = [f"It starts after {counted(spec.replayed, 'action')} of a demonstration."] * bool(spec.replayed)
         notes += [f"It is cut off after {counted(spec.cutoff, 'action')}."] if spec.cutoff else []
-        return cls(describe_scene(suite, spec), tracks, suite.platform.gripper_dims, " ".join([note, *notes]).strip())
+        return cls(describe_scene(suite, spec), tracks, suite.grippers, " ".join([note, *notes]).strip())
 
     @property
     def played(self) -> dict[int, Track]:

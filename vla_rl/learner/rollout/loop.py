@@ -261,7 +261,8 @@ class RolloutLoop:
             in_own_suite = replace(spec, task=self._suite.locate(spec.task)[1])  # so a mix does not change its noise
             self._running[slot] = episode = _Episode(Trajectory(spec), in_own_suite.generator())
             if spec.timeline and self._policy:
-                episode.timeline = TimelineRecorder(self._policy, spec.sampling(self._sampling), self.value_function)
+                sampling = spec.sampling(self._sampling)
+                episode.timeline = TimelineRecorder(self._policy, sampling, self.value_function, self._suite.grippers)
         return started
 
 

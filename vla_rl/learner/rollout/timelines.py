@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,8 +23,11 @@ _LOSSLESS_PIXELS = 128 * 128  # larger images take a seventh of the space as JPE
 
 
 class TimelineRecorder:
-    def __init__(self, policy: Policy, sampling: Sampling, value_function: ValueFunction | None) -> None:
+    def __init__(
+        self, policy: Policy, sampling: Sampling, value_function: ValueFunction | None, grippers: Sequence[int]
+    ) -> None:
         self._policy, self._sampling, self._value_function = policy, sampling, value_function
+        self._grippers = grippers  # the suite's
         self._chunks: list[TimelineChunk] = []
         self._observation: Observation | None = None  # the latest
 
@@ -40,7 +43,7 @@ class TimelineRecorder:
         assert self._observation
         policy, checkpoint = self._policy, self._policy.checkpoint
         normalizer = checkpoint.normalizers_for([self._observation]).action if checkpoint.normalizers else None
-        limits = action_limits(policy.platform, normalizer, footage.action_bounds)
+        limits = action_limits(policy.platform, normalizer, footage.action_bounds, self._grippers)
         return Timeline(self._observation.instruction, list(policy.cameras), self._chunks, limits, footage)
 
     def _value(self, observation: Observation, decision: Decision) -> np.ndarray | None:
@@ -61,7 +64,9 @@ class TimelineRecorder:
         return stream.getvalue()
 
 
-def action_limits(platform: RobotPlatform, normalizer: Normalizer | None, env_bounds: np.ndarray | None) -> np.ndarray:
+def action_limits(
+    platform: RobotPlatform, normalizer: Normalizer | None, env_bounds: np.ndarray | None, grippers: Sequence[int]
+) -> np.ndarray:
     """[2, action_size]: the policy's range, within the env's. A gripper belongs at its ends, and has none."""
     unlimited = np.array([[-np.inf], [np.inf]])
     limits = unlimited.repeat(platform.action_size, 1)
@@ -70,5 +75,5 @@ def action_limits(platform: RobotPlatform, normalizer: Normalizer | None, env_bo
         limits = np.where(is_scaled, [low, low + width], limits)
     if env_bounds is not None and env_bounds.shape == limits.shape:
         limits = np.array([np.maximum(limits[0], env_bounds[0]), np.minimum(limits[1], env_bounds[1])])
-    limits[:, platform.gripper_dims] = unlimited
+    limits[:, [*platform.gripper_dims, *grippers]] = unlimited
     return np.where(limits[1] - limits[0] > 1e-6, limits, unlimited)  # a dimension that never moves has none either
