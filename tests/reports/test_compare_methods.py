@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from vla_rl.reports.method_comparison import compare_methods
+from vla_rl.reports.comparisons.of_methods import compare_methods
 from vla_rl.utils.statistics import difference_of_methods
 
 

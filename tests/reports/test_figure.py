@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl.errors import InputError
-from vla_rl.reports import figure
-from vla_rl.reports.curves import Series, average, mean_curves
-from vla_rl.reports.grouping import group_runs
+from vla_rl.reports.methods.grouping import group_runs
+from vla_rl.reports.plots import figure
+from vla_rl.reports.plots.curves import Series, average, mean_curves
 
 
 def rows(*rates, actions=100, seconds=1800, held_out=1):

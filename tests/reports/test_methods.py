@@ -10,7 +10,7 @@ from vla_rl.config import plugins
 from vla_rl.config.roles import declared_roles
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import defaults, keys
-from vla_rl.reports.methods import name_methods
+from vla_rl.reports.methods.naming import name_methods
 from vla_rl.reports.runs import Run
 from vla_rl.runs.earlier import FORMERLY
 from vla_rl.suite import suite_type

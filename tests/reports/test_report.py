@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import fingerprint, python
-from vla_rl.reports.charts import Chart, Line, series
-from vla_rl.reports.plotting import plot_learning_curve
-from vla_rl.reports.report import write_report
+from vla_rl.reports.pages.charts import Chart, Line, series
+from vla_rl.reports.pages.report import write_report
+from vla_rl.reports.plots.learning_curve import plot_learning_curve
 from vla_rl.runs.folder import RunFolder
 from vla_rl.utils.failures import Failure
 from vla_rl.utils.statistics import wilson_interval

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from helpers import fingerprint
-from vla_rl.reports.report import write_report
+from vla_rl.reports.pages.report import write_report
 from vla_rl.runs.lock import FolderInUse, is_in_use, lock_folder
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vla_rl.errors import InputError
-from vla_rl.reports.markup import Table, as_csv, as_latex, as_markdown
-from vla_rl.reports.table import make_table
+from vla_rl.reports.tables.markup import Table, as_csv, as_latex, as_markdown
+from vla_rl.reports.tables.table import make_table
 from vla_rl.utils.statistics import SPREADS
 
 

@@ -14,8 +14,8 @@ from vla_rl.episode import EpisodeSpec, Footage, Outcome, Timeline, TimelineChun
 from vla_rl.learner.rollout.timelines import action_limits
 from vla_rl.normalization import Normalizer
 from vla_rl.platforms import RobotPlatform
+from vla_rl.reports.pages.timelines import Comparison, Track, write_timelines
 from vla_rl.reports.results import Episode
-from vla_rl.reports.timelines import Comparison, Track, write_timelines
 from vla_rl.utils.video import write_video
 
 MARKUP = "\"'></q></script><script>document.title='ran'</script><img src=x.png onerror=\"document.title='ran'\">"

@@ -10,13 +10,13 @@ from vla_rl.api.overrides import as_overrides
 from vla_rl.api.process import call_in_subprocess
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.reports import comparison
-from vla_rl.reports.comparison_text import format_comparison, format_methods, format_robustness
-from vla_rl.reports.figure import write_figure
-from vla_rl.reports.method_comparison import compare_methods
-from vla_rl.reports.robustness import clean_against_shifted
+from vla_rl.reports.comparisons import of_runs
+from vla_rl.reports.comparisons.of_methods import compare_methods
+from vla_rl.reports.comparisons.of_shifts import clean_against_shifted
+from vla_rl.reports.comparisons.text import format_comparison, format_methods, format_robustness
+from vla_rl.reports.plots.figure import write_figure
 from vla_rl.reports.runs import read_run
-from vla_rl.reports.table import make_table
+from vla_rl.reports.tables.table import make_table
 from vla_rl.utils import console
 from vla_rl.utils.text import one_line
 
@@ -59,7 +59,7 @@ def compare_runs(
             "compare takes two runs. To set one run's clean scenes against its shifted ones, add --shifts."
         )
     runs = [read_run(path, str(path)) for path in map(expand_home, paths)]
-    test, spell = (clean_against_shifted, format_robustness) if shifts else (comparison.compare, format_comparison)
+    test, spell = (clean_against_shifted, format_robustness) if shifts else (of_runs.compare, format_comparison)
     found = test(runs[0], runs[-1])
     return found, spell(found)
 

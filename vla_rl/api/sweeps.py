@@ -17,10 +17,10 @@ from vla_rl.config.recipe import dotted
 from vla_rl.config.roles import declared_roles
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, RunError
-from vla_rl.reports.report import VIDEO_MIB, write_page
+from vla_rl.reports.pages.report import VIDEO_MIB, write_page
 from vla_rl.reports.runs import Run as RunFiles
 from vla_rl.reports.runs import read_run, read_runs
-from vla_rl.reports.table import make_table
+from vla_rl.reports.tables.table import make_table
 from vla_rl.runs.folder import PAGE, TABLE, RunFolder
 from vla_rl.runs.lock import FolderInUse, is_in_use, lock_folder
 from vla_rl.utils import console

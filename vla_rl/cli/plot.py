@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.methods import add_presentation, add_runs, named_methods
-from vla_rl.reports.curves import AXES, SUCCESS
-from vla_rl.reports.figure import write_figure
+from vla_rl.reports.plots.curves import AXES, SUCCESS
+from vla_rl.reports.plots.figure import write_figure
 from vla_rl.utils import console
 from vla_rl.utils.text import one_line
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError
-from vla_rl.reports.pages import check_writable
-from vla_rl.reports.report import VIDEO_MIB, write_page
+from vla_rl.reports.pages.report import VIDEO_MIB, write_page
+from vla_rl.reports.pages.writing import check_writable
 from vla_rl.reports.runs import read_runs
 from vla_rl.runs.folder import PAGE
 from vla_rl.utils import console, disk

@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 
 from vla_rl.cli.methods import add_presentation, add_runs, named_methods
 from vla_rl.errors import RunError
-from vla_rl.reports.markup import FORMATS
-from vla_rl.reports.table import make_table
+from vla_rl.reports.tables.markup import FORMATS
+from vla_rl.reports.tables.table import make_table
 from vla_rl.utils import console
 from vla_rl.utils.text import one_line
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError, RunError, Stopped
-from vla_rl.reports.report import write_report
+from vla_rl.reports.pages.report import write_report
 from vla_rl.runs.claim import Claim
 from vla_rl.runs.folder import PAGE, RECORD, REPORT, RunFolder
 from vla_rl.runs.loggers import never_fatal

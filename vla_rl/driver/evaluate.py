@@ -17,7 +17,6 @@ from vla_rl.errors import RunError
 from vla_rl.jobs import EVAL
 from vla_rl.reports import parts
 from vla_rl.reports.results import Results, Weights
-from vla_rl.reports.task_curves import task_metrics
 from vla_rl.runs.folder import INCOMPLETE, RESULTS, START_RESULTS
 from vla_rl.suite import Scenes, held_out_count
 from vla_rl.utils import console, disk
@@ -81,7 +80,7 @@ def _evaluate(
         training = [outcome for outcome in scored if outcome.spec.split == "train" and outcome.is_scored]
         held_out = [outcome for outcome in held_out if kind_of(outcome.spec) in kinds]
         monitored = score(job, held_out, training, baseline.held_out_scenes if baseline else None)
-        row |= parts.metrics("eval", monitored) | task_metrics(monitored) | {"eval/held_out": 1}
+        row |= parts.metrics("eval", monitored) | parts.task_metrics(monitored) | {"eval/held_out": 1}
     if "validation" in splits:
         try:
             results = build_results(job, weights, scored, baseline)
@@ -97,7 +96,7 @@ def _evaluate(
         if in_full:
             console.say(format_results(results))
         row |= parts.metrics("test" if "held_out" in splits else "eval", results)
-        row |= {} if "held_out" in splits else task_metrics(results)
+        row |= {} if "held_out" in splits else parts.task_metrics(results)
         if count and (more := missing_outcomes(scored, videos, job.suite.tasks)):
             job.ranks.roll_out(more, lambda _: None)
     job.log(row)

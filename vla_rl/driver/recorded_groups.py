@@ -8,7 +8,7 @@ import numpy as np
 from vla_rl.algorithms.batch import Batch, Minibatch, Targets
 from vla_rl.driver.job import PolicyJob
 from vla_rl.episode import EpisodeSpec, Outcome
-from vla_rl.reports.timelines import Comparison, Track, write_timelines
+from vla_rl.reports.pages.timelines import Comparison, Track, write_timelines
 from vla_rl.runs.loggers import never_fatal
 
 

@@ -26,11 +26,11 @@ from vla_rl.machine.hardware import Hardware
 from vla_rl.preflight.plan import Plan, plan_job
 from vla_rl.protocols import simulator
 from vla_rl.protocols.naming import describe_protocol
-from vla_rl.reports.pages import check_writable
+from vla_rl.reports.pages.timelines import Comparison, Track, describe_scene, write_timelines
+from vla_rl.reports.pages.writing import check_writable
 from vla_rl.reports.results import PACKAGES, Episode, Results
 from vla_rl.reports.roles import model_keys_of
 from vla_rl.reports.runs import LEARNING, Run, read_run
-from vla_rl.reports.timelines import Comparison, Track, describe_scene, write_timelines
 from vla_rl.runs.folder import REPLAYS, RunFolder
 from vla_rl.runs.videos import in_turns
 from vla_rl.runtime.cluster import Cluster

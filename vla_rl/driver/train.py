@@ -21,7 +21,7 @@ from vla_rl.episode import FollowUp, Outcome
 from vla_rl.jobs import TRAIN
 from vla_rl.learner.interface import RLCalls
 from vla_rl.protocols.naming import DEFAULT, name_protocol
-from vla_rl.reports.plotting import plot_learning_curve
+from vla_rl.reports.plots.learning_curve import plot_learning_curve
 from vla_rl.runs.changes import keep_sources
 from vla_rl.runs.loggers import never_fatal
 from vla_rl.utils import console

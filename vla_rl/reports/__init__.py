@@ -1,1 +1,1 @@
-"""`report`, `compare` and `table`. They only read a run's files."""
+"""Reading runs and their scores. The subpackages turn them into pages, tables, plots and comparisons."""

@@ -9,12 +9,15 @@ from typing import Any
 
 from vla_rl.reports.results import Change, Episode, GroupScore, Scores, SuccessRate, Task
 from vla_rl.utils.statistics import LEVEL, holm, mcnemar, paired_interval, weighted_rate, wilson_interval
+from vla_rl.utils.text import slug
 
 ALL, SHIFTED = "all", "shifted/"
 GROUPS = {"trained_tasks": "trained tasks", "unseen_tasks": "unseen tasks"}
 SUITE = "suite"  # the label whose values also get an unweighted mean, as in papers
 # The values of the label "shift" in LIBERO-Pro and in LIBERO-Plus, in the order of their papers' columns.
 _SHIFTS = ("object", "swap", "lan", "task", "camera", "robot", "language", "light", "background", "noise", "layout")
+TASK_METRIC = "eval/task_success/"  # followed by its index and its name
+MOST_TASKS = 200  # that get a metric each. LIBERO-Plus has thousands, with one episode each
 
 Pairs = dict[tuple[int, int], tuple[bool, bool]]  # for each (task, trial), its outcomes in two evaluations
 
@@ -51,11 +54,6 @@ def trained_groups(tasks: Sequence[Task]) -> dict[str, list[int]]:
     """The tasks by the keys of `GROUPS`, if there are both kinds."""
     trained, unseen = ([task.task for task in tasks if task.trained is side] for side in (True, False))
     return {"trained_tasks": trained, "unseen_tasks": unseen} if trained and unseen else {}
-
-
-def of_tasks(episodes: Iterable[Episode], tasks: Iterable[int]) -> list[Episode]:
-    chosen = set(tasks)
-    return [episode for episode in episodes if episode.task in chosen]
 
 
 def task_parts(tasks: Sequence[Task]) -> dict[str, list[int]]:
@@ -159,3 +157,8 @@ def metrics(prefix: str, scores: Scores) -> dict[str, float]:
     found["train_success_rate"] = scores.training_scenes.success_rate if scores.training_scenes else None
     found["mean_success_rate"] = scores.mean_success_rate
     return {f"{prefix}/{name}": value for name, value in found.items() if value is not None}
+
+
+def task_metrics(scores: Scores) -> dict[str, float]:
+    tasks = scores.tasks if 1 < len(scores.tasks) <= MOST_TASKS else []
+    return {f"{TASK_METRIC}{task.task}_{slug(task.name)}": task.success_rate for task in tasks}

@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeVar
 from vla_rl.config.files import read_record, read_yaml
 from vla_rl.config.validation import PARAMS
 from vla_rl.errors import InputError
-from vla_rl.reports.charts import is_number
 from vla_rl.reports.earlier import complete_protocol
 from vla_rl.reports.members import suite_name
 from vla_rl.reports.results import Results, Training, read_results
@@ -27,6 +26,7 @@ from vla_rl.utils import limits
 T = TypeVar("T")
 TRAINED = "trained"  # in place of the command, where results came without the settings of their training
 LEARNING = ("train", "sft")
+LARGEST = 1e100  # of a metric. Beyond this, the arithmetic of a chart's axes would overflow
 _RESULT_FILES = (RESULTS, INCOMPLETE, run_folder.START_RESULTS)
 _DIGEST = ".sha256"  # after a key in run.json, for the content of the file that it names
 _CHOSEN_BY = ("eval/success_rate", "eval/trained_tasks_success_rate")
@@ -143,6 +143,10 @@ def best_step(folder: Path, metrics: Sequence[Row]) -> int | None:
         return None
     rows = [row for row in metrics if all(is_number(row.get(key, 0)) for key in _CHOSEN_BY)]
     return retention.best_step(rows, files.saved_steps() or None)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < LARGEST  # NaN fails this too
 
 
 def unfinished(results: Results) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from vla_rl.protocols.naming import DEFAULT
+from vla_rl.protocols.naming import CUSTOM, DEFAULT
 from vla_rl.reports import protocols
 from vla_rl.reports.earlier import UNRECORDED
 from vla_rl.reports.results import Results
@@ -76,8 +76,7 @@ def _what_sets_apart(column: Column, others: Sequence[Column]) -> str:
 def protocol_of_mean(columns: Sequence[Column]) -> str:
     """A mean has a protocol's name only if every score in it has."""
     names = {column.protocol for column in columns} - {None}
-    is_split = len({column.suite for column in columns}) < len(columns)
-    return "mixed protocols" if len(names) > 1 or is_split else str(next(iter(names), DEFAULT))
+    return "mixed protocols" if len(names) > 1 or split_suites(columns) else str(next(iter(names), DEFAULT))
 
 
 def protocol_notes(columns: Sequence[Column]) -> Iterator[str]:
@@ -89,3 +88,14 @@ def protocol_notes(columns: Sequence[Column]) -> Iterator[str]:
         pairs = combinations(column.scores.values(), 2)
         for doubt in dict.fromkeys(doubt for a, b in pairs for doubt in protocols.doubts(a, b)):
             yield f"{column.title}: the runs' protocols may differ, as {doubt}."
+
+
+def split_suites(columns: Sequence[Column]) -> list[str]:
+    suites = [column.suite for column in columns]
+    return [suite for suite in dict.fromkeys(suites) if suites.count(suite) > 1]
+
+
+def suite_field(column: Column, columns: Sequence[Column]) -> str:
+    """A program that reads only this field must not take a custom score for the benchmark's."""
+    is_plain = not column.departures and column.protocol != CUSTOM and column.suite not in split_suites(columns)
+    return column.suite if is_plain else column.title

@@ -4,18 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from vla_rl.reports.columns import Column
 from vla_rl.reports.exposure import leak
 from vla_rl.reports.generalisation import Part
-from vla_rl.reports.markup import Figure
-from vla_rl.reports.parts import GROUPS
+from vla_rl.reports.methods.columns import Column
+from vla_rl.reports.parts import ALL, GROUPS
 from vla_rl.reports.results import SuccessRate
 from vla_rl.reports.runs import Run
 from vla_rl.utils.statistics import Estimate, Spread, margin_of_mean
 
 Record = list[str | float | None]
 FIELDS = ("success_rate", "interval_low", "interval_high", "interval_over", "runs", "episodes")  # of `Cell.record`
+DETAIL_FIELDS = ("protocol", "departures", "leak", *(f"{group}_success_rate" for group in GROUPS))  # of `Cell.details`
 SPREAD_FIELDS = ("standard_deviation", "standard_error")  # of `Cell.spreads`
+_MOST_PARTS = 24  # of one suite that get columns
+
+
+class Formatted(str):
+    """Text that we formatted ourselves, and that needs no escaping."""
 
 
 @dataclass
@@ -43,8 +48,8 @@ class Cell:
 
     def text(self) -> str:
         if not self.scores:
-            return Figure(", ".join(dict.fromkeys(map(state, self.unscored))))
-        return figure(self.estimates, spread=self.spread)
+            return Formatted(", ".join(dict.fromkeys(map(state, self.unscored))))
+        return format_mean(self.estimates, spread=self.spread)
 
     def record(self) -> Record:
         if not self.scores:
@@ -73,16 +78,16 @@ def over_runs(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(mean, (mean - margin, mean + margin))
 
 
-def figure(estimates: Sequence[Estimate], sign: str = "", spread: Spread = "ci") -> Figure:
+def format_mean(estimates: Sequence[Estimate], sign: str = "", spread: Spread = "ci") -> Formatted:
     """In percent. A `sign` of "+" is for differences."""
     if not estimates:
-        return Figure()
+        return Formatted()
     value, interval = over_runs(estimates)
     mean, low, high = (f"{100 * share:{sign}z.1f}" for share in (value, *interval))
     if len(estimates) == 1:
-        return Figure(f"{mean} [{low}, {high}]")
+        return Formatted(f"{mean} [{low}, {high}]")
     margin = margin_of_mean([estimate.value for estimate in estimates], spread)
-    return Figure(f"{mean} ± {100 * margin:.1f} (n={len(estimates)})")
+    return Formatted(f"{mean} ± {100 * margin:.1f} (n={len(estimates)})")
 
 
 def state(run: Run) -> str:
@@ -92,3 +97,8 @@ def state(run: Run) -> str:
     if run.incomplete or run.damage:
         return "failed"
     return "not scored" if run.state == "finished" else run.state
+
+
+def part_titles(cells: Sequence[Cell]) -> list[str]:
+    titles = dict.fromkeys(title for cell in cells for title in cell.titles if title != ALL)
+    return list(titles)[:_MOST_PARTS]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vla_rl.reports.methods.cells import Formatted
 from vla_rl.utils.text import one_line
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # within a word, _ is plain
@@ -14,10 +15,6 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", "±": r"$\pm$"},
 }
-
-
-class Figure(str):
-    """Text that we formatted ourselves, and that needs no escaping."""
 
 
 class Table(NamedTuple):
@@ -29,7 +26,7 @@ class Table(NamedTuple):
 
 def as_markdown(table: Table) -> str:
     def escaped(text: str) -> str:
-        return text if isinstance(text, Figure) else _MARKDOWN.sub(r"\\\g<0>", one_line(text))
+        return text if isinstance(text, Formatted) else _MARKDOWN.sub(r"\\\g<0>", one_line(text))
 
     header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in table.grid)
     notes = ["", *(f"- {escaped(note)}" for note in table.notes)] if table.notes else []

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeVar
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, check_choice
-from vla_rl.reports.cells import Cell
-from vla_rl.reports.columns import Column, find_columns
 from vla_rl.reports.exposure import leak
 from vla_rl.reports.generalisation import parts_by_title
-from vla_rl.reports.methods import between_algorithms, name_methods, split_method
+from vla_rl.reports.methods.cells import Cell
+from vla_rl.reports.methods.columns import Column, find_columns
+from vla_rl.reports.methods.naming import between_algorithms, name_methods, split_method
 from vla_rl.reports.results import Results
 from vla_rl.reports.runs import Run, read_runs
 from vla_rl.utils.statistics import Spread

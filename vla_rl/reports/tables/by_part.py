@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from vla_rl.reports.cells import Cell, Cells, Record, figure, over_runs
 from vla_rl.reports.generalisation import Part
-from vla_rl.reports.markup import Figure, Table
+from vla_rl.reports.methods.cells import Cell, Cells, Formatted, Record, format_mean, over_runs
 from vla_rl.reports.results import Change
+from vla_rl.reports.tables.markup import Table
 from vla_rl.utils.statistics import Estimate
 
 _HEADER = ("Method", "Suite", "Part", "Before", "After", "Change", "Forgetting", "Tasks above 0%")
@@ -45,8 +45,8 @@ def _row(cell: Cell, found: Sequence[Part]) -> tuple[list[str], Record]:
     differences = [Estimate(change.difference, change.interval) for change in changes]
     before, forgetting = _mean(c.before for c in changes), _mean(c.forgetting for c in changes)
     above = _mean(c.tasks_above_zero[0] for c in changes), _mean(part.score.tasks_above_zero for part in found)
-    texts = [_percent(before), cell.text(), figure(differences, "+", cell.spread), _percent(forgetting)]
-    texts.append(Figure(" to ".join(_percent(share) for share in above if share is not None)))
+    texts = [_percent(before), cell.text(), format_mean(differences, "+", cell.spread), _percent(forgetting)]
+    texts.append(Formatted(" to ".join(_percent(share) for share in above if share is not None)))
     seen = {True: "yes", False: "no", None: None}[_in_training(found)]
     change = [over_runs(differences).value, *over_runs(differences).interval] if changes else [None] * 3
     return texts, [*cell.record(), above[1], seen, len(changes), before, above[0], forgetting, *change]
@@ -61,5 +61,5 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _percent(share: float | None) -> Figure:
-    return Figure("" if share is None else f"{100 * share:.1f}")
+def _percent(share: float | None) -> Formatted:
+    return Formatted("" if share is None else f"{100 * share:.1f}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vla_rl.reports import parts
-from vla_rl.reports.comparison import Test
+from vla_rl.reports.comparisons.of_runs import Test
 from vla_rl.reports.protocols import spell_difference
 from vla_rl.utils.statistics import LEVEL
 from vla_rl.utils.text import counted, one_line, points, spell_briefly

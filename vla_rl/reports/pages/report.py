@@ -1,22 +1,23 @@
 """One HTML page about some runs. It is self-contained: no scripts and no network requests."""
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vla_rl.reports import protocols
-from vla_rl.reports.charts import Chart, Line, is_number, series
 from vla_rl.reports.exposure import leak, task_groups, validation_warnings
-from vla_rl.reports.failures import Failures
 from vla_rl.reports.generalisation import Part, parts_by_title
-from vla_rl.reports.pages import write_html
-from vla_rl.reports.parts import ALL, GROUPS, SHIFTED, metric_prefix
+from vla_rl.reports.pages.charts import Chart, Line, Point, series
+from vla_rl.reports.pages.failures import Failures
+from vla_rl.reports.pages.videos import MOST_VIDEOS, gather_videos
+from vla_rl.reports.pages.writing import write_html
+from vla_rl.reports.parts import ALL, GROUPS, MOST_TASKS, SHIFTED, TASK_METRIC, metric_prefix
 from vla_rl.reports.results import Task
-from vla_rl.reports.runs import TRAINED, Run, read_run
-from vla_rl.reports.task_curves import MOST_TASKS, task_curves
-from vla_rl.reports.videos import MOST_VIDEOS, gather_videos
+from vla_rl.reports.runs import TRAINED, Run, is_number, read_run
+from vla_rl.runs.json_lines import Row
 from vla_rl.utils import text
 from vla_rl.utils.limits import MIB
 
@@ -198,10 +199,16 @@ def _task_charts(summaries: Sequence[Summary]) -> list[Chart]:
     names = dict(_tasks(summaries).keys())
     lines: dict[int, list[Line]] = defaultdict(list)
     for summary in summaries:
-        for task, points in task_curves(summary.run.metrics).items():
+        for task, points in _task_curves(summary.run.metrics).items():
             lines[task].append(Line(summary.number, "", points, "level" if summary.run.command == "eval" else "solid"))
     charts = (Chart(f"{task} {names.get(task, '')}", lines[task], is_share=True) for task in sorted(lines))
     return list(filter(_shows_change, charts))[:MOST_TASKS]
+
+
+def _task_curves(metrics: Sequence[Row]) -> dict[int, list[Point]]:
+    """By the task's index."""
+    keys = {key: re.match(rf"{TASK_METRIC}(\d{{1,9}})_", key) for key in {key for row in metrics for key in row}}
+    return {int(match[1]): series(metrics, key) for key, match in keys.items() if match}
 
 
 def _warnings(runs: Sequence[Run]) -> dict[str, list[str]]:

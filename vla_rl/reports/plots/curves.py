@@ -8,11 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from vla_rl.errors import InputError, unknown
-from vla_rl.reports.charts import is_number
-from vla_rl.reports.columns import Column, find_columns
-from vla_rl.reports.grouping import Grouping, check_order, counted_once, in_order, twin_of
+from vla_rl.reports.methods.columns import Column, find_columns
+from vla_rl.reports.methods.grouping import Grouping, check_order, counted_once, in_order, twin_of
 from vla_rl.reports.parts import SHIFTED
-from vla_rl.reports.runs import LEARNING, Run
+from vla_rl.reports.runs import LEARNING, Run, is_number
 from vla_rl.runs.cost import training_hours
 from vla_rl.runs.json_lines import Row
 from vla_rl.utils.statistics import Spread, margin_of_mean

@@ -8,15 +8,15 @@ import numpy as np
 
 from vla_rl.errors import InputError
 from vla_rl.reports import parts
-from vla_rl.reports.columns import Column, protocol_notes
-from vla_rl.reports.comparison import FORMAT_VERSION, Test, with_holm
+from vla_rl.reports.comparisons.matching import scored, shared_shifts
+from vla_rl.reports.comparisons.of_runs import FORMAT_VERSION, Test, with_holm
 from vla_rl.reports.exposure import task_groups
-from vla_rl.reports.grouping import Paths, final, final_scores, group_runs, score_methods, why_unscored
-from vla_rl.reports.matching import scored, shared_shifts
+from vla_rl.reports.methods.columns import Column, protocol_notes
+from vla_rl.reports.methods.grouping import Paths, final, final_scores, group_runs, score_methods, why_unscored
+from vla_rl.reports.methods.notes import mixtures, run_warnings
 from vla_rl.reports.protocols import explain_mismatch
 from vla_rl.reports.results import Scores
 from vla_rl.reports.runs import Run
-from vla_rl.reports.table import mixtures, run_warnings
 from vla_rl.utils.statistics import difference_of_methods
 from vla_rl.utils.text import counted
 

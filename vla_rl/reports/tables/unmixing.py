@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from vla_rl.reports import parts
-from vla_rl.reports.grouping import final_scores
 from vla_rl.reports.members import View, members, renumbered
+from vla_rl.reports.methods.grouping import final_scores
 from vla_rl.reports.results import Results
 from vla_rl.reports.runs import Run
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, check_choice
-from vla_rl.reports.curves import AXES, SUCCESS, Axis, Curve, mean_curves
-from vla_rl.reports.grouping import Paths, group_runs
+from vla_rl.reports.methods.grouping import Paths, group_runs
+from vla_rl.reports.plots.curves import AXES, SUCCESS, Axis, Curve, mean_curves
 from vla_rl.utils import disk, limits
 from vla_rl.utils.importing import import_matplotlib
 from vla_rl.utils.statistics import SPREADS, Spread

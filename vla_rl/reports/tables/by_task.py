@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from vla_rl.reports.cells import FIELDS, SPREAD_FIELDS, Cell, Cells, Record
-from vla_rl.reports.columns import Column
-from vla_rl.reports.markup import Table
+from vla_rl.reports.methods.cells import FIELDS, SPREAD_FIELDS, Cell, Cells, Record
+from vla_rl.reports.methods.columns import Column
+from vla_rl.reports.tables.markup import Table
 
 
 def by_task(cells: Cells, columns: Sequence[Column]) -> Table:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vla_rl.episode import EpisodeSpec, Outcome, Timeline
-from vla_rl.reports.charts import Chart, Line, Point, is_number
-from vla_rl.reports.pages import write_html
+from vla_rl.reports.pages.charts import Chart, Line, Point
+from vla_rl.reports.pages.writing import write_html
 from vla_rl.reports.results import Episode
+from vla_rl.reports.runs import is_number
 from vla_rl.suite import Suite
 from vla_rl.utils.text import counted
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from vla_rl.errors import InputError
 from vla_rl.reports import parts
+from vla_rl.reports.comparisons.matching import match, scored, shared_shifts
 from vla_rl.reports.exposure import leak, task_groups
-from vla_rl.reports.matching import match, scored, shared_shifts
 from vla_rl.reports.members import renumbered
 from vla_rl.reports.protocols import policy_differences, spell_difference
 from vla_rl.reports.results import Results, Task

@@ -7,8 +7,8 @@ from typing import Any
 
 from vla_rl.errors import InputError
 from vla_rl.reports import parts
-from vla_rl.reports.comparison import Test, describe_sides, warnings_of, with_holm
-from vla_rl.reports.matching import match, refusal, scored
+from vla_rl.reports.comparisons.matching import match, refusal, scored
+from vla_rl.reports.comparisons.of_runs import Test, describe_sides, warnings_of, with_holm
 from vla_rl.reports.members import View, members, renumbered
 from vla_rl.reports.protocols import Differences, differences_in_common
 from vla_rl.reports.results import Task

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from vla_rl.reports.runs import LARGEST, is_number
 from vla_rl.runs.json_lines import Row
 
 _MOST_POINTS, _MOST_MARKS = 400, 40
 _MARKS_ONLY = ("test", "best")
-_LARGEST = 1e100  # beyond this, the arithmetic of the axes would overflow
 
 
 class Point(NamedTuple):
@@ -73,10 +73,6 @@ class Chart:
         return line.points
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < _LARGEST  # NaN fails this too
-
-
 def series(rows: Sequence[Row], *keys: str) -> list[Point]:
     """A metric, or a metric and the ends of its interval. In a long one, neighbours are averaged."""
     found = [[row.get(key) for key in ("step", *keys)] for row in rows]
@@ -87,8 +83,8 @@ def series(rows: Sequence[Row], *keys: str) -> list[Point]:
 
 def ticks(low: float, high: float, most_gaps: int) -> list[float]:
     """Round numbers, from at most `low` to at least `high`."""
-    if high - low <= max(1e-3 * abs(high), 1 / _LARGEST):  # flat, as far as the labels could show
-        margin = abs(high) / 10 if abs(high) > 1 / _LARGEST else 1
+    if high - low <= max(1e-3 * abs(high), 1 / LARGEST):  # flat, as far as the labels could show
+        margin = abs(high) / 10 if abs(high) > 1 / LARGEST else 1
         low, high = (max(low - margin, 0) if low >= 0 else low - margin), high + margin
     power = 10.0 ** math.floor(math.log10((high - low) / most_gaps))
     gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power * most_gaps >= high - low)

@@ -1,0 +1,1 @@
+"""Runs, grouped into methods with seeds: what `table`, `plot` and `compare` share."""

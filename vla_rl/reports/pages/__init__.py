@@ -1,0 +1,1 @@
+"""The HTML pages of `report` and `replay`, with their templates."""

@@ -1,0 +1,1 @@
+"""`vla-rl plot`, and the learning curve that `train` writes."""
