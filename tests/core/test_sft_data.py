@@ -2,6 +2,8 @@
 
 import colorsys
 import functools
+import itertools
+import json
 from collections import Counter
 
 import numpy as np
@@ -22,8 +24,10 @@ from vla_rl.demonstrations.order import WINDOW, Order, Visit
 from vla_rl.demonstrations.recordings import RecordedEpisodes, read_recording
 from vla_rl.demonstrations.statistics import choose_episodes, compute_statistics
 from vla_rl.env_actor.actor import EnvActor
+from vla_rl.envs.tabletop.env import TabletopEnv
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.episode import EpisodeSpec
+from vla_rl.preflight import expert_statistics
 from vla_rl.preflight.choosing import open_policy_and_demos
 from vla_rl.preprocessing import Preprocessor
 from vla_rl.suite import open_suite
@@ -177,3 +181,16 @@ def test_an_adapter_keeps_its_statistics_on_a_platform_with_ranges_of_its_own(tm
         (saved / name).write_bytes(content)
     trained.write_record(saved, base=trained.as_base(trained.sha256()))
     assert open_checkpoint(ModelSettings(path=str(saved))).base.statistics == {"demos": statistics}
+
+
+def test_a_new_models_statistics_leave_out_an_episode_with_a_simulator_fault(tmp_path, monkeypatch):
+    step, calls = TabletopEnv.step, itertools.count()
+
+    def fails_once(self, action):
+        observation, *rest = step(self, action)
+        return observation | {"proprio": np.full(4, np.nan)} if next(calls) == 2 else observation, *rest
+
+    monkeypatch.setattr(TabletopEnv, "step", fails_once)
+    settings = dotted(load_config("tabletop", ["sft.episodes=4", "train.tasks=[0]"]))
+    statistics = json.loads(expert_statistics.measure(settings, PLATFORM.model_dump(), str(tmp_path)).detail)
+    assert statistics["num_trajectories"] == 3 and np.isfinite(list(statistics["proprio"].values())).all()

@@ -75,7 +75,7 @@ def compute_statistics(data: Demonstrations, sft: SftSettings, platform: RobotPl
     training, held_out = choose_episodes(tasks, sft.demos_per_task, sft.held_out)
     for camera in data.cameras:  # report a frame that cannot be decoded before the model loads
         data[training[0]].frames(camera, [0])
-    statistics, percentiles = summarize(data, training, sum(starts[index] + tail for index in training), platform)
+    statistics, percentiles = _summarize(data, training, sum(starts[index] + tail for index in training), platform)
     count = len({tasks[index] for index in training})
     notes = list(data.notes)
     if count > max(len(tasks) / 2, 1):
@@ -101,10 +101,10 @@ def choose_episodes(tasks: dict[int, str], per_task: int | None, fraction: float
     return sorted(tasks.keys() - set(spare if per_task else held_out)), sorted(held_out)
 
 
-def summarize(
-    data: Any, episodes: Sequence[int], steps: int, platform: RobotPlatform
+def _summarize(
+    data: Demonstrations, episodes: Sequence[int], steps: int, platform: RobotPlatform
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The statistics and the percentiles of these items of `data`, which have `actions` and `proprio`."""
+    """The statistics and the percentiles of these episodes, which have `steps` time steps in all."""
     stride = math.ceil(steps / _QUANTILE_ROWS)
     actions, proprio = _RunningStatistics(stride), _RunningStatistics(stride)
     for index in episodes:
