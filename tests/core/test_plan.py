@@ -121,6 +121,11 @@ def test_it_gives_the_time_and_the_disk(libero_7b, capsys):
     assert "up to 422 GB for the whole run, which keeps 8 of its 8" in plan("train.keep_checkpoints=99")
 
 
+def test_only_grpo_assumes_that_groups_are_dropped(capsys):
+    for recipe, drops in (("tabletop", True), ("tabletop+ppo", False)):
+        assert ("of groups kept" in planned(recipe, [], capsys, "--tflops", "1")) == drops
+
+
 def test_the_flops_are_those_of_a_pass(libero_7b, seven_b):
     import torch
     from torch.utils.flop_counter import FlopCounterMode

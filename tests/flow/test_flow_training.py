@@ -148,7 +148,8 @@ def test_the_plan_of_a_frozen_pi05_at_full_size(tmp_path):
     job += ["train.micro_batch_chunks=16"]
 
     def plan(*settings):
-        with mock.patch("vla_rl.cli.plan.open_policy_for", open_policy_before_sft):  # a new model needs no weights
+        # A new model needs no weights.
+        with mock.patch("vla_rl.preflight.estimates.open_policy_for", open_policy_before_sft):
             return call_main("plan", *job, *settings, "--gpus", 1, "--gpu-memory", 24, "--host-memory", 512).stdout
 
     ample, scarce = plan(), plan("memory.trajectory_gib=1")

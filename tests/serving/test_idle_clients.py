@@ -113,18 +113,19 @@ def test_stalled_clients_do_not_hold_up_the_stop(serve, tabletop, stall, monkeyp
     served = serve(tabletop)
     stall(served.address, b"GET /hea")
     stalled = [stall(served.address, sent) for sent in STALLS.values()]
-    until(lambda: served.server.clients == 3)
+    until(lambda: len(served.server._slots.held) == 3)
     served.close()
     assert all(b"The server is stopping." in read_to_end(raw) for raw in stalled)
 
 
 FEW_FILES = """
 import resource, sys, threading
-from vla_rl.cli import main, serve
+from vla_rl.cli import main
+from vla_rl.serving import shutdown
 from vla_rl.serving.batcher import Batcher
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-serve._STOP_SECONDS = 1
+shutdown._STOP_SECONDS = 1
 answers = Batcher._answers
 Batcher._answers = lambda self, batch: (
     print("stuck") or threading.Event().wait() if batch[0][0].instruction == "hang" else answers(self, batch)

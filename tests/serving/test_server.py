@@ -140,7 +140,7 @@ def test_a_full_server_says_so_and_a_client_that_leaves_frees_its_slot(serve, ta
         served.openpi()
 
     second.close()
-    until(lambda: served.server.clients == 1 and not served.server.batcher._waiting)
+    until(lambda: len(served.server._slots.held) == 1 and not served.server.batcher._waiting)
     held.release.set()
     assert msgpack_numpy.unpackb(first.recv(60))["actions"].shape == (4, 4)
     assert served.act(oft(*scene(1)))[0] == 200 and held.sizes == [1, 1]
@@ -177,7 +177,7 @@ def test_bodies_that_are_too_long_too_slow_or_cut_short(serve, tabletop, monkeyp
     for method, path in (("GET", "/act"), ("POST", "/"), ("POST", "/healthz")):
         status, body = served.http(method, path)
         assert status == 404 and b"POST /act" in body
-    until(lambda: served.server.clients == 0)
+    until(lambda: len(served.server._slots.held) == 0)
     assert served.act(oft(*scene(0)))[0] == 200
 
 

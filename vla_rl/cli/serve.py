@@ -1,16 +1,8 @@
 """Serve a policy to robots, over openpi's websocket protocol and OpenVLA's POST /act."""
 
-from __future__ import annotations
-
-import asyncio
-import os
 import re
-import signal
-import socket
-import threading
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from vla_rl.checkpoints.opening import open_checkpoint
 from vla_rl.config.model import ModelSettings, read_model_settings
@@ -20,11 +12,7 @@ from vla_rl.errors import InputError, require_extra
 from vla_rl.serving import access
 from vla_rl.utils import console, limits
 
-if TYPE_CHECKING:
-    from vla_rl.serving.server import Server
-
 _MAX_BATCH = 16
-_STOP_SECONDS = 9.5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -56,6 +44,7 @@ def run(arguments: Namespace) -> None:
     require_extra("aiohttp", "serve")
     from vla_rl.serving.protocols import check_instruction
     from vla_rl.serving.server import Options, Server
+    from vla_rl.serving.shutdown import serve_until_signal
 
     model = _model_settings(arguments)
     if arguments.instruction is not None:
@@ -85,35 +74,8 @@ def run(arguments: Namespace) -> None:
         key = "required" if options.key else "none"
         console.say(f"  cameras={','.join(policy.cameras)} device={policy.device} api_key={key}")
         server = Server(policy, options)
-        deadline = threading.Timer(_STOP_SECONDS, _exit_now, ["Stopped while the model was still in a pass.", 0])
-        try:
-            asyncio.run(_serve_until_signal(server, reserved, deadline))
-        finally:
-            deadline.cancel()
+        serve_until_signal(server, reserved)
     console.say(f"Answered {server.answered} requests in {server.batcher.batches} batches, refused {server.refused}")
-
-
-async def _serve_until_signal(server: Server, reserved: socket.socket, deadline: threading.Timer) -> None:
-    stop = asyncio.Event()
-
-    def on_signal(number: signal.Signals) -> None:
-        if stop.is_set():
-            _exit_now(f"Stopped at once by a second signal, {number.name}.", 128 + number)
-        deadline.start()
-        stop.set()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    async with server.serving(reserved):
-        address = access.address_of(reserved)
-        console.say(f"Serving ws://{address} (openpi) and http://{address}/act (OpenVLA)")
-        await stop.wait()
-
-
-def _exit_now(message: str, code: int) -> None:
-    """A thread that is in the model cannot be interrupted, and Python would wait for it."""
-    console.warn(message)
-    os._exit(code)
 
 
 def _model_settings(arguments: Namespace) -> ModelSettings:

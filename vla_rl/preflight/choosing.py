@@ -132,7 +132,7 @@ def open_policy_before_sft(config: Config, suite: Suite, download: bool = True) 
 def open_policy_and_demos(config: Config, suite: Suite, download: bool) -> tuple[Checkpoint, DatasetStatistics]:
     """The checkpoint's platform says how to read the demonstrations, and they may give it new statistics."""
     start = open_policy_before_sft(config, suite, download)
-    dataset, (key, statistics) = read_demos(config, suite, start, quiet=not download)  # as a dry run has to be
+    dataset, (key, statistics) = read_demos(config, suite, start, quiet=not download)  # a dry run prints only YAML
     for warning in dataset.warnings:
         console.warn(warning)
     if key and len(config.demos.parts()) > 1:

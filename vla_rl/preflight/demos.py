@@ -1,4 +1,4 @@
-"""Opens the demonstrations of `vla-rl sft`, and the checkpoint with the statistics that it will learn them under."""
+"""Opens the demonstrations of `vla-rl sft`, and chooses the statistics that normalise them."""
 
 from typing import Any
 

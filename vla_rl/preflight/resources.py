@@ -20,7 +20,6 @@ from vla_rl.utils.limits import GIB
 _SAFETY_FACTOR = 3  # the counts were measured on two cores, and thread pools grow with the number of cores
 _IDLE_GPU = 1 * GIB  # a display may use this much
 _SPARE_DISK = 1 * GIB  # for logs and videos
-_ADAM_BYTES_PER_PARAMETER = 8
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Requirements:
             config.ranks,
             config.ranks * actors_per_rank(config),
             estimate.host_peak,
-            _SPARE_DISK + (estimate.tensors.saved_bytes + estimate.tensors.sharded * _ADAM_BYTES_PER_PARAMETER) * saves,
+            _SPARE_DISK + sum(estimate.tensors.checkpoint) * saves,
             config.output_dir or Path("runs").resolve(),
             config.ranks if config.device == "cuda" else 0,
         )

@@ -2,6 +2,7 @@
 
 from vla_rl.config.schema import ResolvedConfig
 from vla_rl.jobs import JobKind
+from vla_rl.runs.retention import CheckpointBytes
 from vla_rl.sizes import FILE_BYTES, Block, Sizes
 
 Parts = dict[str, float]
@@ -29,7 +30,8 @@ class Tensors:
         frozen = sum(block.count * block.parameters for block in self._blocks if block.is_frozen)
         self.sharded = self.trained if self._lora else self.parameters - frozen
         self._unsharded = self.parameters if self._lora else frozen
-        self.saved_bytes = 4 * self.sharded + (0 if self._lora else self._itemsize * frozen)  # a checkpoint's weights
+        weights = 4 * self.sharded + (0 if self._lora else self._itemsize * frozen)
+        self.checkpoint = CheckpointBytes(weights, optimizer=8 * self.trained)
 
     def on_device(self) -> dict[str, Parts]:
         """By phase. On the CPU the device is the host, and offloading moves nothing."""
@@ -55,8 +57,7 @@ class Tensors:
         offloaded = {name: size for name, size in self._state().items() if on_cpu or name in self._offloaded()}
         phases = self.on_device() if on_cpu else loading | {"update": offloaded}
         # A rank writes whole files: of weights, and then its share of Adam's moments.
-        weights, moments = min(self.saved_bytes, FILE_BYTES), min(8 * self.trained / self._ranks, FILE_BYTES)
-        writing = max(min(weights, self.saved_bytes / self._ranks), moments)
+        writing = min(max(self.checkpoint) / self._ranks, FILE_BYTES)
         return {**phases, "saving": offloaded | {"gradients": 0, "file being written": writing}}
 
     def _state(self) -> Parts:

@@ -68,10 +68,6 @@ class Server:
         self._shown: set[str] = set()
         self.answered = self.refused = 0
 
-    @property
-    def clients(self) -> int:
-        return len(self._slots.held)
-
     @contextlib.asynccontextmanager
     async def serving(self, reserved: socket.socket) -> AsyncIterator[None]:
         """On leaving, the requests that have arrived are still answered."""
