@@ -10,7 +10,7 @@ import h5py
 from vla_rl.config.demos import DemoSettings
 from vla_rl.demonstrations.hdf5_aloha import Aloha
 from vla_rl.demonstrations.hdf5_arrays import find, has, members
-from vla_rl.demonstrations.hdf5_libero import Libero
+from vla_rl.demonstrations.hdf5_libero import Libero, demo_names
 from vla_rl.demonstrations.hdf5_robotwin import RoboTwin, RoboTwinPairs
 from vla_rl.demonstrations.source import Source, keep_open, reading
 from vla_rl.errors import InputError
@@ -62,7 +62,7 @@ def _reader(root: Any, file: Path) -> type[Source]:
 
 
 def _first_demo(root: Any) -> Any:
-    return next((find(root, f"data/{name}") for name in members(root, "data") if name.startswith("demo_")), None)
+    return next((find(root, f"data/{name}") for name in demo_names(root)), None)
 
 
 def _other_layout(root: Any) -> str:

@@ -33,7 +33,7 @@ class Libero(Source):
         name_is_instruction: bool,
         has_fallback: bool,  # the user gave demos.instruction
     ) -> None:
-        self.name = path.name if path.is_dir() else _task(path)
+        self.name = path.name if path.is_dir() else task_of(path)
         self._open, self._with_state = opened, with_state
         may_guess = len(files) > 1 or not has_fallback
         self._episodes: list[tuple[Path, str]] = []
@@ -42,12 +42,12 @@ class Libero(Source):
         for file in files:
             with reading(file):
                 data = find(opened(file), "data")
-                demos = sorted((name for name in data if name.startswith("demo_")), key=in_natural_order)
+                demos = demo_names(opened(file))
                 self._episodes += [(file, demo) for demo in demos]
                 if demos:
                     self.cameras = [name for name in members(data, f"{demos[0]}/obs") if name.endswith("_rgb")]
                     kinds[_kind(data, array_at(data, f"{demos[0]}/obs/agentview_rgb"))] = file
-                    self._instructions[file] = _instruction(data, _task(file), name_is_instruction, may_guess)
+                    self._instructions[file] = _instruction(data, task_of(file), name_is_instruction, may_guess)
         if len(kinds) > 1:
             mixed = " and ".join(f"{file} ({kind})" for kind, file in kinds.items())
             raise InputError(f"{path} mixes files whose conventions differ: {mixed}. Keep each kind in its own folder.")
@@ -64,7 +64,7 @@ class Libero(Source):
                 "rewritten": Known(None, "the files have the attributes of LIBERO's own, but another frame size"),
             }[kind],
         }
-        if named := sum(text == libero_instruction(_task(file)) for file, text in self._instructions.items()):
+        if named := sum(text == libero_instruction(task_of(file)) for file, text in self._instructions.items()):
             self.notes = [f"The instruction is the file's name in {named} of {len(self._instructions)} files."]
 
     def __len__(self) -> int:
@@ -89,10 +89,14 @@ class Libero(Source):
                 array = array_at(self._open(file), f"data/{demo}/obs/{camera}")
                 return [frame[::upwards] for frame in read_frames(array, steps, len(actions), file, decode_image)]
 
-        return Episode(_task(file), [self._instructions[file]], actions, state, frames)
+        return Episode(task_of(file), [self._instructions[file]], actions, state, frames)
 
 
-def _task(file: Path) -> str:
+def demo_names(root: Any) -> list[str]:
+    return sorted((name for name in members(root, "data") if name.startswith("demo_")), key=in_natural_order)
+
+
+def task_of(file: Path) -> str:
     return file.stem.removesuffix("_demo")
 
 

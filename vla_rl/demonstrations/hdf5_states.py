@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 import numpy as np
 
 from vla_rl.demonstrations.hdf5 import open_file
-from vla_rl.demonstrations.hdf5_arrays import find, has, members, read_matrix, read_texts
-from vla_rl.demonstrations.source import in_natural_order, reading
+from vla_rl.demonstrations.hdf5_arrays import find, has, read_matrix, read_texts
+from vla_rl.demonstrations.hdf5_libero import demo_names, task_of
+from vla_rl.demonstrations.source import reading
 from vla_rl.errors import InputError
 from vla_rl.utils import limits
 
@@ -19,7 +20,7 @@ def read_libero_replays(file: Path) -> Iterator[tuple[str, str, int, np.ndarray,
     with reading(file):
         limits.refuse_lfs_pointer(file)
         with open_file(file) as root:
-            names = sorted((name for name in members(root, "data") if name.startswith("demo_")), key=in_natural_order)
+            names = demo_names(root)
             if not (has(root, "data") and all(has(root, f"data/{name}/states") for name in names)):
                 raise InputError(
                     f"{file} has no simulator states in data/demo_N/states, so a curriculum cannot replay it. "
@@ -28,7 +29,7 @@ def read_libero_replays(file: Path) -> Iterator[tuple[str, str, int, np.ndarray,
             for name in names:
                 demo = find(root, f"data/{name}")
                 options = {"state": read_matrix(demo, "states")[0].tolist(), "fixtures": _fixtures(demo)}
-                yield f"{name} of {file}", file.stem.removesuffix("_demo"), 0, read_matrix(demo, "actions"), options
+                yield f"{name} of {file}", task_of(file), 0, read_matrix(demo, "actions"), options
 
 
 def _fixtures(demo: Any) -> dict[str, list[float]]:

@@ -36,7 +36,7 @@ def open_all(settings: DemoSettings, platform: RobotPlatform) -> Demonstrations:
 
 
 def join_statistics(parts: Sequence[DatasetStatistics]) -> DatasetStatistics:
-    """Each part's normalisation statistics are the checkpoint's by now, so they are left out."""
+    """The result has no normalisation statistics, since each part has its own."""
     if len(robots := {part.robot for part in parts} - {None}) > 1:
         raise InputError(f"The data sets are of different robots: {sorted(map(str, robots))}. A job has only one.")
 

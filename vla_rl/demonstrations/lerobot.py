@@ -21,6 +21,7 @@ from vla_rl.demonstrations.source import (
     decode_image,
     fill_path,
     keep_open,
+    read_lines,
     reading,
     state_keys,
 )
@@ -159,13 +160,9 @@ class LeRobot(Source):
         return instructions, episodes
 
     def _lines(self, name: str, pick: Any) -> Iterator[Any]:
-        file = self._folder / "meta" / name
-        with reading(file):
-            limits.refuse_lfs_pointer(file)
-            with file.open("rb") as stream:
-                while line := stream.readline(limits.JSON_BYTES):
-                    if line.strip():
-                        yield pick(json.loads(line))
+        with reading(file := self._folder / "meta" / name):
+            for line in read_lines(file):
+                yield pick(json.loads(line))
 
     def _index_v3(self) -> tuple[dict[int, Any], dict[str, np.ndarray]]:
         with reading(file := self._folder / "meta/tasks.parquet"):

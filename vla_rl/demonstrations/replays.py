@@ -11,9 +11,8 @@ from vla_rl.config.demos import DemoSettings
 from vla_rl.config.files import write_whole
 from vla_rl.demonstrations import formats
 from vla_rl.demonstrations.recordings import Recording
-from vla_rl.demonstrations.source import reading
+from vla_rl.demonstrations.source import read_lines, reading
 from vla_rl.errors import InputError, MachineError, unknown_version
-from vla_rl.utils import limits
 
 FORMAT_VERSION = 1
 FILE = "meta/vla_rl_replays.jsonl"
@@ -65,10 +64,7 @@ def read_replays(settings: DemoSettings) -> Iterator[Replay]:
 
 def _read_own(folder: Path) -> Iterator[Replay]:
     with reading(file := folder / FILE):
-        limits.refuse_lfs_pointer(file)
-        with file.open("rb") as stream:
-            while text := stream.readline(limits.JSON_BYTES):
-                line = _Line.model_validate_json(text)
-                if line.format_version != FORMAT_VERSION:
-                    raise unknown_version(file)
-                yield Replay(f"episode {line.episode} of {folder}", line.task, line.trial, np.array(line.actions), {})
+        for line in map(_Line.model_validate_json, read_lines(file)):
+            if line.format_version != FORMAT_VERSION:
+                raise unknown_version(file)
+            yield Replay(f"episode {line.episode} of {folder}", line.task, line.trial, np.array(line.actions), {})

@@ -97,6 +97,15 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"Cannot read {what}: {reason}. It may be damaged or truncated: copy it again.") from None
 
 
+def read_lines(file: Path) -> Iterator[bytes]:
+    """Those of a JSON Lines file that are not blank."""
+    limits.refuse_lfs_pointer(file)
+    with file.open("rb") as stream:
+        while line := stream.readline(limits.JSON_BYTES):
+            if line.strip():
+                yield line
+
+
 def check_bytes(what: object, size: int) -> None:
     if size > MOST_BYTES:
         raise limits.past(str(what), MOST_BYTES, "bytes", "Write the data again in smaller parts.")

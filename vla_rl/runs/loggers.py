@@ -37,7 +37,7 @@ def open_loggers(config: Config, folder: RunFolder, run_id: str) -> Iterator[Log
         folder.metrics.append(metrics)
 
     with contextlib.ExitStack() as stack:
-        loggers: dict[str, Logger] = {"metrics.jsonl": to_file, "the console": console.log_metrics}
+        loggers: dict[str, Logger] = {"metrics.jsonl": to_file, "the console": _to_console}
         backends: dict[str, _Backend] = {}
         for name, start in {"wandb": _wandb, "tensorboard": _tensorboard, "swanlab": _swanlab}.items():
             if name in config.log.backends:
@@ -53,6 +53,26 @@ def open_loggers(config: Config, folder: RunFolder, run_id: str) -> Iterator[Log
                     backend(metrics, videos_to_log(folder.videos(metrics["step"])))
 
         yield log
+
+
+def _to_console(metrics: dict[str, Any]) -> None:
+    validation = "held-out validation" if metrics.get("eval/held_out") else "validation"
+    shifts = dict.fromkeys(key.split("/")[2] for key in metrics if key.startswith("eval/shifted/"))
+    parts = [
+        ("sft/loss", "loss {sft/loss:.3f}"),
+        ("sft/held_out_loss", "held out {sft/held_out_loss:.3f}"),
+        ("collect/episodes", "{collect/successes} of {collect/episodes} episodes succeeded"),
+        ("rollout/success_rate", "sampled success {rollout/success_rate:6.1%}"),
+        ("curriculum/success_rate", "curriculum at {curriculum/position:.2f}: {curriculum/success_rate:6.1%}"),
+        ("groups/kept", "groups {groups/kept} kept, {groups/dropped} dropped"),
+        ("groups/kept", "simulator {time/simulator:.1f}s, inference {time/inference:.1f}s, update {time/update:.1f}s"),
+        ("eval/success_rate", validation + " {eval/success_rate:.1%}"),
+        *((f"eval/shifted/{kind}/success_rate", f"{kind} {{eval/shifted/{kind}/success_rate:.1%}}") for kind in shifts),
+        ("test/success_rate", "test {test/success_rate:.1%}"),
+        ("eval/train_success_rate", "training scenes {eval/train_success_rate:.1%}"),
+    ]
+    line = [f"step {metrics['step']:>3}", *(text.format_map(metrics) for key, text in parts if key in metrics)]
+    console.say(" | ".join(line))
 
 
 @contextlib.contextmanager

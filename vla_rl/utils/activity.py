@@ -26,7 +26,7 @@ class _BeatOnImport:
 
 def keep_in(file: Path) -> None:
     global _file
-    with contextlib.suppress(OSError):  # a full disk may cost a report its details, but must not end the run
+    with contextlib.suppress(OSError):  # a full disk only makes a failure report less detailed
         _file = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     note("starting")
     sys.meta_path.insert(0, _BeatOnImport())

@@ -41,23 +41,3 @@ def _write(text: str, stream: TextIO) -> None:
         else:
             print(text, file=stream)
         stream.flush()
-
-
-def log_metrics(metrics: dict[str, Any]) -> None:
-    validation = "held-out validation" if metrics.get("eval/held_out") else "validation"
-    shifts = dict.fromkeys(key.split("/")[2] for key in metrics if key.startswith("eval/shifted/"))
-    parts = [
-        ("sft/loss", "loss {sft/loss:.3f}"),
-        ("sft/held_out_loss", "held out {sft/held_out_loss:.3f}"),
-        ("collect/episodes", "{collect/successes} of {collect/episodes} episodes succeeded"),
-        ("rollout/success_rate", "sampled success {rollout/success_rate:6.1%}"),
-        ("curriculum/success_rate", "curriculum at {curriculum/position:.2f}: {curriculum/success_rate:6.1%}"),
-        ("groups/kept", "groups {groups/kept} kept, {groups/dropped} dropped"),
-        ("groups/kept", "simulator {time/simulator:.1f}s, inference {time/inference:.1f}s, update {time/update:.1f}s"),
-        ("eval/success_rate", validation + " {eval/success_rate:.1%}"),
-        *((f"eval/shifted/{kind}/success_rate", f"{kind} {{eval/shifted/{kind}/success_rate:.1%}}") for kind in shifts),
-        ("test/success_rate", "test {test/success_rate:.1%}"),
-        ("eval/train_success_rate", "training scenes {eval/train_success_rate:.1%}"),
-    ]
-    line = [f"step {metrics['step']:>3}", *(text.format_map(metrics) for key, text in parts if key in metrics)]
-    say(" | ".join(line))

@@ -10,7 +10,7 @@ _LONGEST_VALUE = 120
 def spell(value: Any, unset: str = "unset") -> str:
     """A setting's value, as it would be typed on the command line. `unset` stands for None."""
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(spell, value))}]"
+        return f"[{','.join(spell(item, unset) for item in value)}]"
     return unset if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
