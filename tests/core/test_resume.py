@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from helpers import SHIPPED, fingerprint
 from vla_rl import InputError
+from vla_rl.algorithms.weighting import scene_counts
 from vla_rl.config.recipe import load_config
 from vla_rl.jobs import KINDS
 from vla_rl.machine.hardware import Hardware
@@ -95,6 +96,31 @@ def test_a_finished_run_continues_only_if_it_is_made_longer():
     begin("output_dir=run", finish=True)
     assert begin("output_dir=run", "ranks=2").record.finished
     assert not begin("output_dir=run", "train.steps=21").record.finished
+
+
+@pytest.mark.parametrize(
+    ("command", "key", "minimum"),
+    [
+        ("train", "train.steps", 3),
+        ("train", "train.env_steps", 201),
+        ("train", "train.epochs", 3),
+        ("sft", "sft.steps", 3),
+    ],
+)
+def test_a_run_is_not_continued_with_a_length_that_would_have_ended_it_earlier(tmp_path, command, key, minimum):
+    run = ["output_dir=run", "allow_changes=sft.steps"]
+    config = load_config("tabletop", run)
+    progress = {"groups": 2 * sum(scene_counts(config, open_suite(config.env))) + 1}  # into its third epoch
+    folder = begin(*run, command=command).folder
+    for step in 1, 2, 3, 4:  # the last was not saved
+        folder.metrics.append({"step": step, "env_steps": 100 * step})
+    (folder.checkpoint(3) / "resume").mkdir(parents=True)
+    write_manifest(folder.checkpoint(3), Manifest(step=3, scheduled=True, progress=progress, files={}))
+    before = fingerprint(tmp_path)
+    with pytest.raises(InputError, match=f"Set at least {key}={minimum},"):
+        begin(*run, f"{key}={minimum - 1}", command=command)
+    assert fingerprint(tmp_path) == before
+    assert begin(*run, f"{key}={minimum}", command=command).resumed.step == 3
 
 
 def test_an_allowed_change_drops_the_episodes_of_an_unfinished_validation():

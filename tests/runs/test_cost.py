@@ -9,8 +9,10 @@ import pytest
 
 from helpers import in_process, read_metrics, read_results, run
 from vla_rl.driver import provenance
+from vla_rl.driver.ranks import Ranks
 from vla_rl.driver.train import TrainJob
 from vla_rl.errors import RunError
+from vla_rl.learner.interface import PolicyCalls
 from vla_rl.runs.cost import Cost, JobRecord
 from vla_rl.utils import commit
 
@@ -32,7 +34,7 @@ def test_a_resumed_run_counts_each_step_once_and_the_time_of_every_job(tmp_path,
         patch.setattr(provenance, "installed_commit", lambda: "earlier")
         in_process(*JOB, "train.steps=3", f"output_dir={folder}", code=1)
     [failed], [killed] = (json.loads((path / "run.json").read_text())["jobs"] for path in (folder, *snapshots))
-    assert failed["hours"] > killed["hours"] > 0
+    assert failed["hours"] > killed["hours"] > 0 and bool(failed["gpu"]) == (failed["device"] == "cuda")
 
     in_process(*JOB, "train.steps=2", f"output_dir={folder}")  # it logs step 2 again
     shorter = read_results(folder)["cost"]
@@ -54,6 +56,20 @@ def test_a_resumed_run_counts_each_step_once_and_the_time_of_every_job(tmp_path,
     upgraded = read_results(snapshots[0])["cost"]
     assert upgraded["wall_hours"] is upgraded["gpu_hours"] is upgraded["jobs"][0]["hours"] is None
     assert upgraded["training_hours"] == shorter["training_hours"]
+
+
+def test_the_cost_names_the_gpus_that_the_ranks_report(tmp_path, monkeypatch):
+    call = Ranks.call
+
+    def on_three_gpus(ranks, method, *arguments):
+        answers = call(ranks, method, *arguments)
+        if method is PolicyCalls.start:
+            return [answers[0]._replace(gpu=name) for name in ("NVIDIA H200", "NVIDIA H100", "NVIDIA H200")]
+        return answers
+
+    monkeypatch.setattr(Ranks, "call", on_three_gpus)
+    in_process("eval", "--val-only", "tabletop", "eval.trials=1", f"output_dir={tmp_path}")
+    assert [job["gpu"] for job in read_results(tmp_path)["cost"]["jobs"]] == ["NVIDIA H100, NVIDIA H200"]
 
 
 def test_gpu_hours_follow_each_jobs_own_ranks():

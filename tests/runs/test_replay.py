@@ -15,7 +15,8 @@ from helpers import PLUGINS, SHIPPED, add_record, call_main, fingerprint, in_pro
 from vla_rl import load_policy
 from vla_rl.config import plugins
 from vla_rl.config.recipe import load_config
-from vla_rl.driver import recorded_groups, rerun
+from vla_rl.driver import recorded_groups
+from vla_rl.driver import replay as replay_module
 from vla_rl.platforms import Observation
 from vla_rl.sampling import Sampling
 from vla_rl.suite import open_suite
@@ -37,7 +38,7 @@ def with_page(module, *command):
 
 
 def replay(*arguments):
-    done, [comparisons] = with_page(rerun, "replay", *arguments)
+    done, [comparisons] = with_page(replay_module, "replay", *arguments)
     return done, [comparison.tracks for comparison in comparisons]
 
 

@@ -35,7 +35,7 @@ def test_a_sweep_outlives_a_failed_run_continues_and_never_reuses_other_settings
     assert "fragile=true" in call_main("table", *folder.glob("*")).stdout
 
     before = fingerprint(folder)
-    for change, cause in ({"train.lr": 1e-5}, "train.lr was 0.0002"), ({"train.steps": 1}, "has train.steps=2"):
+    for change, cause in ({"train.lr": 1e-5}, "train.lr was 0.0002"), ({"train.steps": 1}, "at least train.steps=2"):
         with pytest.raises(vla_rl.InputError, match=cause):
             vla_rl.sweep("tabletop", grid | {"seed": [1, 0]}, settings | change)
         assert fingerprint(folder) == before

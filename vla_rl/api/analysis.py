@@ -73,9 +73,9 @@ def replay(run: PathLike, overrides: Mapping[str, Any] | None = None, **options:
 
 
 def _replay_here(run: str, overrides: dict[str, Any], options: dict[str, Any]) -> str:
-    from vla_rl.driver import rerun  # only the job's process needs the driver
+    from vla_rl.driver.replay import replay  # only the job's process needs the driver
 
-    return str(rerun.replay(run, overrides=overrides, **options))
+    return str(replay(run, overrides=overrides, **options))
 
 
 def _unnamed_and_named(runs: Runs | PathLike) -> tuple[Sequence[PathLike], Mapping[str, Sequence[PathLike]]]:

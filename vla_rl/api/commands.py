@@ -15,13 +15,7 @@ from vla_rl.preflight.continuing import as_continued
 from vla_rl.preflight.plan import dry_run
 from vla_rl.utils import console
 
-_JOBS: dict[str, type[Job]] = {
-    "collect": CollectJob,
-    "sft": SftJob,
-    "train": TrainJob,
-    "eval": EvalJob,
-    "eval --val-only": ValOnlyJob,
-}
+_JOBS: dict[str, type[Job]] = {job.command(): job for job in (CollectJob, SftJob, TrainJob, EvalJob, ValOnlyJob)}
 _WHEN_DONE = {
     "collect": "To learn from these episodes, give `vla-rl sft` demos.path={}",
     "train": "The checkpoints, results.json and report.html are in {}",

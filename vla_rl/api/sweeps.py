@@ -1,7 +1,6 @@
 """Runs a grid, continues it where it stopped, and sums it up in a table and a report."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,15 +12,12 @@ from vla_rl.api.overrides import as_overrides, is_sequence
 from vla_rl.api.process import call_in_subprocess
 from vla_rl.api.run import Run
 from vla_rl.config.files import write_whole
-from vla_rl.config.recipe import dotted
-from vla_rl.config.roles import declared_roles
-from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, RunError
 from vla_rl.reports.pages.report import VIDEO_MIB, write_page
-from vla_rl.reports.runs import Run as RunFiles
 from vla_rl.reports.runs import read_run, read_runs
 from vla_rl.reports.tables.table import make_table
 from vla_rl.runs.folder import PAGE, TABLE, RunFolder
+from vla_rl.runs.length import refuse_shorter_run
 from vla_rl.runs.lock import FolderInUse, is_in_use, lock_folder
 from vla_rl.utils import console
 
@@ -58,7 +54,7 @@ class Sweep:
     def __init__(self, job: str, recipes: Sequence[str], axes: Axes) -> None:
         if job not in ("train", "eval", "sft"):
             raise InputError(f"A sweep's job is train, eval or sft, and not {job!r}.")
-        self._command = "eval --val-only" if job == "eval" else job
+        self._job_name, self._command = job, "eval --val-only" if job == "eval" else job
         self.points = expand(recipes, axes, job)
         self.folder = self.points[0].folder.parent
         if RunFolder(self.folder).has_results():
@@ -71,8 +67,7 @@ class Sweep:
             try:
                 planned, own = commands.check(self._command, point.config)
                 warnings += own
-                if self._command == "train" and self.state(point) != "new":
-                    _refuse_longer_run(read_run(point.folder, ""), planned)
+                refuse_shorter_run(RunFolder(point.folder), planned, self._job_name)
             except InputError as error:
                 raise InputError(f"{point.folder.name}: {error}") from None
         return list(dict.fromkeys(warnings))
@@ -118,16 +113,3 @@ class Sweep:
         write_whole(self.folder / TABLE, table + "\n")
         write_page(read_runs(folders), self.folder / PAGE, VIDEO_MIB)
         console.say(f"\n{table}\n\nThe runs, {TABLE} and {PAGE} are in {self.folder}")
-
-
-def _refuse_longer_run(run: RunFiles, config: Config) -> None:
-    """Its job would take it for finished, and the table would show the score of more steps than were asked for."""
-    last, now = run.metrics[-1] if run.metrics else {}, dotted(config)
-    is_short_of = {
-        "train.steps": last.get("step", 0) <= config.train.steps,
-        "train.env_steps": last.get("env_steps", 0) < (config.train.env_steps or math.inf),
-    }
-    for key, role in declared_roles(Config).items():
-        before = run.settings.get(key)
-        if role.effect == "length" and (now[key] or math.inf) < (before or math.inf) and not is_short_of.get(key):
-            raise InputError(f"This run has {key}={before or 'null'}. For a shorter one, choose a new output_dir.")

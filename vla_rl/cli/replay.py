@@ -5,7 +5,7 @@ from typing import get_args
 
 from vla_rl.config.recipe import parse_overrides
 from vla_rl.config.shifts import SHIFT_KINDS
-from vla_rl.driver.rerun import LIMIT, replay
+from vla_rl.driver.replay import LIMIT, replay
 from vla_rl.suite import Scenes
 from vla_rl.utils import console
 

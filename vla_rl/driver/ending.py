@@ -11,7 +11,7 @@ from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError, RunError, Stopped
 from vla_rl.reports.pages.report import write_report
 from vla_rl.runs.claim import Claim
-from vla_rl.runs.folder import PAGE, RECORD, REPORT, RunFolder
+from vla_rl.runs.folder import FAILURE, PAGE, RECORD, RunFolder
 from vla_rl.runs.loggers import never_fatal
 from vla_rl.runs.retention import last_good_step
 from vla_rl.runtime.stopping import StopRequest
@@ -44,8 +44,8 @@ class Ending:
                 if isinstance(error, ProcessFailed):
                     folder.record_fault(error.failure, replaced=None)
                 with contextlib.suppress(OSError):
-                    write_whole(folder.path / REPORT, text + "\n")
-                    text += f"\nThis report is in {folder.path / REPORT}."
+                    write_whole(folder.path / FAILURE, text + "\n")
+                    text += f"\nThis report is in {folder.path / FAILURE}."
                 self.write_page()
             raise (InputError if isinstance(error, InputError) else RunError)(text) from None
 

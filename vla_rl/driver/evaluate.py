@@ -1,4 +1,4 @@
-"""Runs every (task, trial) exactly once, on scenes and with noise that do not depend on the run's seed."""
+"""`vla-rl eval`, and the validations of `train` and `sft`. Each runs every (task, trial) exactly once."""
 
 import contextlib
 import time
@@ -11,13 +11,13 @@ from vla_rl.driver.eval_videos import missing_outcomes, with_videos
 from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.printout import format_results
 from vla_rl.driver.provenance import describe_cost
-from vla_rl.driver.results import START_INCOMPLETE, build_results, kind_of, read_baseline, score
+from vla_rl.driver.results import build_results, kind_of, read_baseline, score
 from vla_rl.episode import BusySeconds, EpisodeSpec, Outcome
 from vla_rl.errors import RunError
 from vla_rl.jobs import EVAL
 from vla_rl.reports import parts
 from vla_rl.reports.results import Results, Weights
-from vla_rl.runs.folder import INCOMPLETE, RESULTS, START_RESULTS
+from vla_rl.runs.folder import INCOMPLETE, RESULTS, START_INCOMPLETE, START_RESULTS
 from vla_rl.suite import Scenes, held_out_count
 from vla_rl.utils import console, disk
 
@@ -36,12 +36,15 @@ class EvalJob(PolicyJob):
 
 
 class ValOnlyJob(EvalJob):
-    flags = "--val-only"
+    flags = ("--val-only",)
     splits: ClassVar[list[Scenes]] = ["validation"]
 
 
 def validate(job: PolicyJob, weights: Weights, row: dict[str, Any], every: int, last: bool) -> None:
-    """One of the validations that run `every` so many training steps. Only the first and last use the scored scenes."""
+    """A validation during training, where `every` is the steps between two.
+
+    With eval.held_out, only the first and the last use the scored scenes.
+    """
     in_full = last or weights.step == 0
     splits: list[Scenes] = ["validation"]
     if every and job.config.eval.held_out:
@@ -65,10 +68,8 @@ def _evaluate(
     outcomes, busy = _roll_out(job, weights.step, specs, brief=not in_full)
     for outcome in outcomes:
         if outcome.skipped:
-            spec = outcome.spec
-            scene = f"task {spec.task}, {spec.split} trial {spec.trial}" + f" ({kind_of(spec)} shift)" * bool(
-                spec.shift
-            )
+            spec, kind = outcome.spec, kind_of(outcome.spec)
+            scene = f"task {spec.task}, {spec.split} trial {spec.trial}" + (f" ({kind} shift)" if kind else "")
             console.warn(f"Skipped, and not scored: {scene}: {outcome.skipped}")
     row = row | {"eval/unplayed": sum(outcome.fault is not None for outcome in outcomes)}
     row |= {"time/eval": time.perf_counter() - began, "time/eval_simulator": busy[0], "time/eval_inference": busy[1]}

@@ -19,7 +19,7 @@ from vla_rl.suite import open_suite
 @dataclass
 class Job(ABC):
     kind: ClassVar[JobKind]
-    flags: ClassVar[str] = ""  # of its command, if they change the results
+    flags: ClassVar[tuple[str, ...]] = ()  # of its command, if they change the results
 
     plan: Plan
     claim: Claim
@@ -34,13 +34,18 @@ class Job(ABC):
         self.config, self.suite, self.folder = self.plan.config, open_suite(self.plan.config.env), self.claim.folder
         self.resumed = self.claim.resumed  # the manifest of the run's own checkpoint, if the ranks load one
 
+    @classmethod
+    def command(cls) -> str:
+        return " ".join((cls.kind.name, *cls.flags))
+
     @abstractmethod
     def run(self) -> None:
         """Resumes from `resumed`. It is called again after each restart of the ranks."""
 
     def start_ranks(self) -> None:
         start, latest = self.plan.checkpoint, self.folder.checkpoint(self.resumed.step) if self.resumed else None
-        self.ranks.start(StartingWeights(start.folder, start.new_statistics, latest) if start else None)
+        gpus = self.ranks.start(StartingWeights(start.folder, start.new_statistics, latest) if start else None)
+        self.claim.note_gpus(gpus)
 
     def saved_work(self) -> object:
         """It changes whenever there is more that a restart would keep."""

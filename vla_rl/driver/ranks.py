@@ -60,17 +60,18 @@ class Ranks:
         """After an error, this says that the weights may be half updated."""
         return self._in_call or self.in_update
 
-    def start(self, weights: StartingWeights | None) -> None:
-        """Without weights, the ranks have no policy."""
+    def start(self, weights: StartingWeights | None) -> list[str]:
+        """Returns the model of each GPU that holds the policy. Without weights, the ranks have no policy."""
         placement = self.launch(make_rank)
         if weights is None:
-            return
+            return []
         ranks_per_node = math.gcd(*Counter(placement.ranks).values())
         reports = self.call(PolicyCalls.start, weights, self._open_store(), ranks_per_node)
         if reports[0].settings:
             console.say(f"Ranks: {reports[0].settings}")
         for warning in dict.fromkeys(filter(None, (report.warning for report in reports))):
             console.warn(warning)
+        return [report.gpu for report in reports if report.gpu]
 
     def launch(self, make: Callable[[RankSetup], object]) -> Placement:
         plan, config, placement = self._plan, self._config, self._place()

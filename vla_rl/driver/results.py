@@ -4,6 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from platform import python_version
 from typing import Any
 
@@ -26,10 +27,8 @@ from vla_rl.reports.results import (
     read_results,
 )
 from vla_rl.reports.roles import SHORT_KEYS
-from vla_rl.runs.folder import START_RESULTS
+from vla_rl.runs.folder import START_INCOMPLETE, START_RESULTS
 from vla_rl.suite import Suite
-
-START_INCOMPLETE = "results.start.incomplete.json"
 
 
 def build_results(
@@ -102,13 +101,17 @@ def read_baseline(job: PolicyJob) -> Results | None:
     """The run's evaluation before training, unless its scenes or its decoding have changed since."""
     if any(change["key"].startswith(("env.", "protocol", "eval.temperature")) for change in job.claim.record.changes):
         return None
+    baseline = read_start_results(job.folder.path)
+    if baseline and baseline.shift_settings != _shift_settings(job.config):
+        for scores in filter(None, (baseline, baseline.held_out_scenes)):
+            scores.shifts = {}
+    return baseline
+
+
+def read_start_results(folder: Path) -> Results | None:
     for name in (START_RESULTS, START_INCOMPLETE):
         with contextlib.suppress(InputError, OSError):  # a run need not validate at its start
-            baseline = read_results(job.folder.path / name)
-            if baseline.shift_settings != _shift_settings(job.config):
-                for scores in filter(None, (baseline, baseline.held_out_scenes)):
-                    scores.shifts = {}
-            return baseline
+            return read_results(folder / name)
     return None
 
 

@@ -75,10 +75,8 @@ class SftJob(PolicyJob):
             recorded = functools.partial(
                 RecordedEpisodes, "the scripted expert's", platform.cameras[: config.model.num_images]
             )
-            open_data, sft = (
-                functools.partial(recorded, list(tasks)),
-                config.sft.model_copy(update={"pad_chunks": True}),
-            )
+            open_data = functools.partial(recorded, list(tasks))
+            sft = config.sft.model_copy(update={"pad_chunks": True})
             found = compute_statistics(open_data(), sft, platform)._replace(suites=dict(enumerate(suites.values())))
             for suite in sorted(set(suites.values())):
                 own = [file for file in suites if suites[file] == suite]

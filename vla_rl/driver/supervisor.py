@@ -32,7 +32,7 @@ def run_job(config: Config, job_type: type[Job]) -> RunFolder:
         address = config.ray.address
         cluster, hardware = stack.enter_context(joined_ray(address)) if address else (None, Hardware.of_this_machine())
         with showing_tracebacks(config.in_process):
-            plan, wanted = plan_run(config, kind, hardware, f"{kind.name} {job_type.flags}".strip())
+            plan, wanted = plan_run(config, kind, hardware, job_type.command())
 
         claim = stack.enter_context(claim_folder(plan.config, wanted))
         folder, ending = claim.folder, Ending(claim, stop, has_page=kind.scores)

@@ -42,6 +42,7 @@ class Started(NamedTuple):
 
     settings: str  # those that it chose itself
     warning: str | None
+    gpu: str | None  # its model, which the driver cannot ask CUDA for
 
 
 class RolloutRequest(NamedTuple):

@@ -61,6 +61,7 @@ class Rank(RolloutWorker, PolicyCalls):
         return Started(
             spell_settings(chosen | ({"compile": blocks.enabled} if blocks else {})),
             f"torch.compile is off, and the model runs eagerly: {why_eager}." if why_eager else None,
+            torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         )
 
     def load_value_head(self, checkpoint: Path) -> None:

@@ -17,7 +17,7 @@ from vla_rl.reports.results import Results, Training, read_results
 from vla_rl.reports.roles import model_keys_of, schema_of
 from vla_rl.runs import claim, retention
 from vla_rl.runs import folder as run_folder
-from vla_rl.runs.folder import CONFIG, FAULTS, INCOMPLETE, METRICS, RECORD, REPORT, RESULTS
+from vla_rl.runs.folder import CONFIG, FAILURE, FAULTS, INCOMPLETE, METRICS, RECORD, RESULTS
 from vla_rl.runs.json_lines import JsonLines, Row
 from vla_rl.runs.lock import is_in_use
 from vla_rl.storage.manifest import RESUME
@@ -223,7 +223,7 @@ def _read_folder(folder: Path, name: str, has_ended: bool = False) -> Run:
 
     run.metrics, run.faults = read(METRICS, _rows) or [], read(FAULTS, _rows) or []
     run.results, run.incomplete = read(RESULTS, read_results), read(INCOMPLETE, read_results)
-    run.failure = read(REPORT, lambda file: limits.read_limited(file, _FAILURE_BYTES).decode(errors="replace"))
+    run.failure = read(FAILURE, lambda file: limits.read_limited(file, _FAILURE_BYTES).decode(errors="replace"))
     if record := read(RECORD, lambda file: read_record(file, claim.RunRecord, claim.FORMAT_VERSION)):
         run.command, run.settings, run.changes = record.command.partition(" ")[0], record.settings, record.changes
         run.start_sha256, finished = record.start_sha256, record.finished

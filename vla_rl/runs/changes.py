@@ -15,7 +15,7 @@ from vla_rl.config.schema import Config
 from vla_rl.config.validation import PARAMS, defaults
 from vla_rl.errors import InputError
 from vla_rl.protocols.naming import file_digests
-from vla_rl.runs.earlier import FORMERLY
+from vla_rl.runs.earlier import FORMERLY, is_of_earlier_release
 from vla_rl.runs.folder import RECORD
 from vla_rl.suite import Suite
 
@@ -72,7 +72,7 @@ def describe_config_files(checkpoint: Checkpoint) -> dict[str, str]:
 def changes_that_matter(before: dict[str, Any], now: dict[str, Any], config: Config, job_name: str) -> Changes:
     # A key that an earlier release did not have behaved as its default does, unless it is listed.
     recorded, before = before, defaults(type(config)) | FORMERLY | before
-    if isinstance(old := before.get(PROTOCOL), dict) and "eval.protocol" not in recorded:
+    if isinstance(old := before.get(PROTOCOL), dict) and is_of_earlier_release(recorded):
         now = now | {PROTOCOL: {part: now[PROTOCOL].get(part) for part in old}}  # that release recorded fewer parts
     declared = declared_roles(type(config))
 

@@ -6,7 +6,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import InputError, MachineError
 from vla_rl.runs.changes import changes_that_matter, spell
 from vla_rl.runs.cost import HOUR, JobRecord
-from vla_rl.runs.folder import CONFIG, FAULTS, RECORD, REPORT, RunFolder
+from vla_rl.runs.folder import CONFIG, FAILURE, FAULTS, RECORD, RunFolder
+from vla_rl.runs.length import refuse_shorter_run
 from vla_rl.runs.lock import FolderInUse, lock_folder
 from vla_rl.storage.manifest import Manifest, read_manifest, verify
 
@@ -56,11 +57,11 @@ class Claim:
     _began: float = field(default_factory=time.monotonic)
 
     def begin(self, config: Config) -> None:
-        files = [self.folder.path / name for name in (RECORD, CONFIG, REPORT)] if self.continued else []
+        files = [self.folder.path / name for name in (RECORD, CONFIG, FAILURE)] if self.continued else []
         self._before = {file.name: file.read_text("utf-8", "replace") for file in files if file.is_file()}
         self.save()
         write_whole(self.folder.path / CONFIG, to_yaml(config.model_copy(update={"output_dir": self.folder.path})))
-        (self.folder.path / REPORT).unlink(missing_ok=True)
+        (self.folder.path / FAILURE).unlink(missing_ok=True)
         self.folder.rewind(self.resumed.step if self.resumed else 0)
         self._work_before = self._work()
 
@@ -100,6 +101,10 @@ class Claim:
             job.hours = hours
             with contextlib.suppress(OSError):
                 self.save()
+
+    def note_gpus(self, models: Sequence[str]) -> None:
+        """The next `note_time` saves them."""
+        self.record.jobs[-1].gpu = ", ".join(sorted(set(models))) or None
 
     def note_checkpoint(self) -> None:
         if (latest := self.folder.latest_checkpoint()) and self.record.saved != latest.name:
@@ -210,21 +215,18 @@ def _continue(found: RunRecord, wanted: RunRecord, config: Config, folder: RunFo
             f"output_dir.{allow}"
         )
     lengths = [key for key, role in declared.items() if role.effect == "length" and job_name in role.commands]
-    longer = any(found.settings.get(key) != wanted.settings[key] for key in lengths)
-    if found.saved and not folder.checkpoints() and (longer or not found.finished):
+    finished = found.finished and all(found.settings.get(key) == wanted.settings[key] for key in lengths)
+    if found.saved and not folder.checkpoints() and not finished:
         raise InputError(
             f"The run in {folder.path} had saved checkpoints/{found.saved}, and now has no checkpoint. Put it back to "
             "continue the run, or choose a new output_dir."
         )
+    if not finished:
+        refuse_shorter_run(folder, config, job_name)
     step = max(folder.saved_steps(), default=0)
-    if job_name == "train" and longer and step > config.train.steps:  # its score would pass for a shorter run's
-        raise InputError(
-            f"The run in {folder.path} has already trained for {step} steps, and train.steps is {config.train.steps}. "
-            f"Set at least train.steps={step}, or choose a new output_dir."
-        )
     allowed = [{"key": key, "before": old, "now": new, "step": step} for key, (old, new) in changes.items()]
     # A copy must not log into its original's run in wandb.
     place = Path(str(found.settings.get("output_dir") or folder.path))
     is_copy = os.path.isfile(place / RECORD) and not place.samefile(folder.path)  # noqa: PTH113
-    history = {"changes": found.changes + allowed, "finished": found.finished and not longer, "saved": found.saved}
+    history = {"changes": found.changes + allowed, "finished": finished, "saved": found.saved}
     return wanted.model_copy(update=history | {"jobs": found.jobs, "id": wanted.id if is_copy else found.id})

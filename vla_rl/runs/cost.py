@@ -15,6 +15,7 @@ class JobRecord(BaseModel):
 
     commit: str | None = None  # of vla-rl
     device: str | None = None
+    gpu: str | None = None  # its model, or several with commas between them
     ranks: int | None = None
     hours: float | None = None  # of wall time
 

@@ -45,6 +45,11 @@ _DEFAULTS_WITH_LORA: dict[str, list[Any]] = {
 }
 
 
+def is_of_earlier_release(recorded: dict[str, Any]) -> bool:
+    """Whether one wrote these settings of a run.json."""
+    return "eval.protocol" not in recorded
+
+
 def former_defaults(recorded: dict[str, Any], horizon: int) -> dict[str, Any]:
     """What such a run keeps unless its user sets it, given the settings in its run.json and its suite's own horizon.
 

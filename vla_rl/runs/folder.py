@@ -18,10 +18,11 @@ from vla_rl.runs.json_lines import JsonLines
 from vla_rl.storage import record
 from vla_rl.utils.failures import Failure
 
-RECORD, REPORT = record.RUN_RECORD, "failure.txt"
+RECORD, FAILURE = record.RUN_RECORD, "failure.txt"
 CONFIG, METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
 RESULTS, INCOMPLETE, FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
-START_RESULTS, PAGE = "results.start.json", "report.html"
+START_RESULTS, START_INCOMPLETE = "results.start.json", "results.start.incomplete.json"
+PAGE = "report.html"
 TABLE = "table.md"  # of a sweep, beside its runs and its page
 REPLAYS, GROUPS = "replays", "groups"  # folders of pages
 _RECORDINGS, _RECORDED = ".tapes", ".tapes/played.jsonl"

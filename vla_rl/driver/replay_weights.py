@@ -1,6 +1,5 @@
 """For `replay`: the settings of a stored run, and the weights that each --checkpoint means."""
 
-import contextlib
 import os
 import shlex
 from collections.abc import Mapping
@@ -12,13 +11,13 @@ from vla_rl.config.recipe import checked_config, dotted
 from vla_rl.config.roles import declared_roles
 from vla_rl.config.schema import Config, EnvSettings
 from vla_rl.config.validation import expand_home
-from vla_rl.driver.results import START_INCOMPLETE
+from vla_rl.driver.results import read_start_results
 from vla_rl.errors import InputError
-from vla_rl.reports.results import Results, read_results
+from vla_rl.reports.results import Results
 from vla_rl.reports.runs import LEARNING, Run, read_run
 from vla_rl.runs.changes import CONFIG_FILES
-from vla_rl.runs.earlier import FORMERLY
-from vla_rl.runs.folder import RECORD, START_RESULTS, RunFolder
+from vla_rl.runs.earlier import FORMERLY, is_of_earlier_release
+from vla_rl.runs.folder import RECORD, RunFolder
 from vla_rl.storage.readers import is_in_a_run
 from vla_rl.utils.text import spell
 
@@ -65,7 +64,7 @@ def config_for(run: Run, source: Source, overrides: Mapping[str, Any]) -> Config
     values = kept | {"device": "cpu" if run.settings.get("device") == "cpu" else "auto", "ranks": 1} | source.settings
     overrides = {key: value for key, value in overrides.items() if key != "model.path" or source.is_start}
     _refuse_code(values, overrides)
-    if _is_earlier(run):
+    if is_of_earlier_release(run.settings):
         known = dotted(checked_config(values | dict(overrides)))
         values = {k: v for k, v in FORMERLY.items() if k in known and k.startswith(("env.", "eval."))} | values
     return checked_config(values | dict(overrides))
@@ -85,10 +84,6 @@ def _refuse_code(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Non
         raise InputError(f"The run asks for code outside the installed packages. If you trust it, add: {words}")
 
 
-def _is_earlier(run: Run) -> bool:
-    return "eval.protocol" not in run.settings
-
-
 def _step_named(run: Run, name: str) -> int:
     assert run.folder
     steps = {"start": 0, "best": run.best_step, "last": max(RunFolder(run.folder).saved_steps(), default=0)}
@@ -100,9 +95,10 @@ def _step_named(run: Run, name: str) -> int:
 def _of_run(run: Run, step: int) -> Source:
     assert run.folder
     settings = {key: value for key, value in run.settings.items() if key.startswith("model.") and key != CONFIG_FILES}
-    if _is_earlier(run):
+    if is_of_earlier_release(run.settings):
         settings = {key: value for key, value in FORMERLY.items() if key.startswith("model.")} | settings
-    results = next((found for found in _evaluations(run) if found.checkpoint.step == step), None)
+    evaluations = (run.incomplete, run.results, read_start_results(run.folder))
+    results = next((found for found in evaluations if found and found.checkpoint.step == step), None)
     if step == 0:
         if run.command == "sft":
             raise InputError(
@@ -117,15 +113,6 @@ def _of_run(run: Run, step: int) -> Source:
     settings |= {"model.platform": None, "model.fallback_path": None}  # it has its own copies
     settings |= {} if settings.get("model.lora_rank") else {"model.base_path": None}
     return Source(f"step {step}", settings, results, results.checkpoint.sha256 if results else None)
-
-
-def _evaluations(run: Run) -> list[Results]:
-    assert run.folder
-    found = [run.incomplete, run.results]
-    for name in (START_RESULTS, START_INCOMPLETE):
-        with contextlib.suppress(InputError, OSError):  # a run need not validate at its start
-            found.append(read_results(run.folder / name))
-    return list(filter(None, found))
 
 
 def _choices(run: Run) -> str:

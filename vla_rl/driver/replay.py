@@ -15,7 +15,7 @@ from vla_rl.config.schema import Config
 from vla_rl.config.validation import expand_home
 from vla_rl.driver.eval_specs import eval_specs
 from vla_rl.driver.ranks import Ranks
-from vla_rl.driver.rerun_weights import Source, config_for, find_source
+from vla_rl.driver.replay_weights import Source, config_for, find_source
 from vla_rl.driver.results import kind_of
 from vla_rl.driver.supervisor import own_cluster
 from vla_rl.episode import EpisodeSpec, Outcome
