@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-
 from vla_rl.config.files import read_json
 from vla_rl.config.model import ModelSettings
 from vla_rl.errors import InputError, MissingSettings, UnknownStatistics
@@ -20,9 +18,9 @@ from vla_rl.preprocessing import Preprocessor
 from vla_rl.sizes import Sizes
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes, hash_weights
+from vla_rl.storage.headers import read_header
 from vla_rl.storage.location import NO_FOLDER, Location
 from vla_rl.storage.record import LORA, PLATFORM, Base, Record
-from vla_rl.utils.limits import refuse_lfs_pointer
 from vla_rl.utils.text import spell
 
 MERGED_LORA = "merged_lora.factors"  # in a LoRA run's export: safetensors, named so that no loader takes it for a shard
@@ -163,32 +161,33 @@ class Checkpoint(ABC):
         """Names in `folder`."""
         return [] if self.is_new else self.location.shards()
 
-    def load_weights(self, module: Any, random_weights: bool = False) -> Any:
-        """Reads the saved weights into a torch module, and returns it."""
+    def read_weights(self) -> dict[str, Any]:
+        """The saved tensors by name, memory-mapped."""
         from safetensors.torch import load_file
 
+        with readers.reading(self.folder):
+            return {key: w for name in self.weight_files() for key, w in load_file(self.folder / name).items()}
+
+    def load_weights(self, module: Any, random_weights: bool = False, assign: bool = False) -> Any:
+        """Reads the saved weights into a torch module, and returns it. `assign` is that of `load_state_dict`."""
         if not (random_weights or self.is_new):
-            with readers.reading(self.folder):
-                weights = {key: w for name in self.weight_files() for key, w in load_file(self.folder / name).items()}
+            weights = self.read_weights()
             try:
-                module.load_state_dict(weights)
+                module.load_state_dict(weights, assign=assign)
             except RuntimeError as error:
                 raise InputError(
                     f"The weights in {self.folder} do not fit the model that model.kind={self.settings.kind} builds. "
-                    f"Use the code and the model.* keys that they were trained with. {error!s:.1000}"
+                    "Use the config files, the code and the model.* keys that they were trained with. "
+                    f"{error!s:.1000}"
                 ) from None
         return module
 
     def fetch_and_check_files(self) -> None:
         """A kind adds the checks of its own formats."""
         self.location.fetch(names := self.weight_files())
-        for file in (self.folder / name for name in names if name.endswith(".safetensors")):
-            refuse_lfs_pointer(file)
-            try:
-                with safe_open(file, framework="numpy"):  # checks every offset and shape
-                    pass
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"{file} is damaged ({error}). Download or copy it again.") from None
+        for name in names:
+            if name.endswith(".safetensors"):
+                read_header(self.folder / name)
 
     def export(self, folder: Path, precision: str | None) -> None:
         """Fills an empty folder, in the layout of the model's original code. None keeps the weights' types."""

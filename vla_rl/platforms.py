@@ -205,4 +205,4 @@ BRIDGE = RobotPlatform(
 )
 # The env makes the gripper binary, so that a checkpoint that was saved with the platform `bridge` acts the same.
 SIMPLER_BRIDGE = BRIDGE.model_copy(update={"name": "simpler_bridge", "chunk_length": 8, "gripper_dims": [6]})
-BUILT_IN = (LIBERO, ALOHA, ALOHA_12, ALOHA_8, ALOHA_6, BRIDGE)
+BUILT_IN = (LIBERO, ALOHA, ALOHA_12, ALOHA_8, ALOHA_6, BRIDGE, SIMPLER_BRIDGE)

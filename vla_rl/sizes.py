@@ -23,6 +23,11 @@ class Block:
     is_frozen: bool = False  # it is in `Policy.frozen_modules`
 
 
+def linear_layers(*shapes: tuple[int, int], bias: bool = True) -> Block:
+    """Each is given as its numbers of inputs and outputs."""
+    return Block(1, sum((inputs + bias) * outputs for inputs, outputs in shapes), sum(map(sum, shapes)))
+
+
 @dataclass(frozen=True)
 class Sizes:
     units: Sequence[Block]  # those of `Policy.fsdp_units`

@@ -14,7 +14,6 @@ from vla_rl.errors import InputError, unknown_version
 from vla_rl.normalization import Normalizers, split_keys
 from vla_rl.platforms import Observation
 from vla_rl.sizes import Sizes
-from vla_rl.storage import readers
 from vla_rl.storage.location import Location
 from vla_rl.utils import console
 
@@ -94,19 +93,25 @@ class FlowCheckpoint(Checkpoint):
         with lerobot.reading(self.folder):
             self.description = self._describe()  # until they were downloaded, the weights could not be measured
 
+    def read_weights(self) -> dict[str, Any]:
+        return self.description.naming.from_published(super().read_weights(), self.architecture.family)
+
     def load(self, random_weights: bool = False) -> FlowPolicy:
+        """The weights stay mapped from their files, in their stored types, until the policy is placed."""
+        import torch
+
         from .modeling import FlowModel
         from .policy import FlowPolicy
-        from .weights import load_model
 
         if random_weights or self.is_new:
             return FlowPolicy(FlowModel(self.architecture), self)
-        with readers.reading(self.folder):
-            return FlowPolicy(load_model(self), self)
+        with torch.device("meta"):
+            model = FlowModel(self.architecture)
+        return FlowPolicy(self.load_weights(model, assign=True), self)
 
     def export(self, folder: Path, precision: str | None) -> None:
         """Our own config files go with the original's, so that the export opens here with nothing else."""
-        from .weights import write_published
+        from .exporting import write_published
 
         self.fetch_weights()
         settings, files = self.settings, self.description.files

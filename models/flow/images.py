@@ -29,9 +29,6 @@ class Letterbox(Preprocessor):
         square[top : top + height, left : left + width] = image if is_sized else self._scale(image, height, width)
         return square
 
-    def stack(self, frames: Sequence[np.ndarray]) -> np.ndarray:
-        return np.stack([self(frame) for frame in frames])
-
     def _scale(self, image: np.ndarray, height: int, width: int) -> np.ndarray:
         return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
 

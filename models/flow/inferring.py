@@ -8,15 +8,17 @@ from vla_rl.config.files import read_json
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, MachineError, MissingSettings
 from vla_rl.platforms import RobotPlatform, find_platform
+from vla_rl.storage.headers import read_header
 from vla_rl.storage.location import INDEX, NO_FOLDER, ONLY_SHARD, Location
 from vla_rl.utils.network import from_hub
 
 from . import lerobot, openpi
 from .description import DESCRIPTION
-from .names import Shapes, family_of, read_shapes
+from .names import Shapes, family_of
 from .presets import PRESETS, preset_of_path
 from .settings import FlowSettings
 from .text import PALIGEMMA, SMOLVLM, TOKENIZER
+from .units import ALOHA_SIZE
 
 # What has to be known, with an example for the message that asks for it.
 _NEEDED = {
@@ -30,6 +32,7 @@ _NEEDED = {
     "aloha_units": "false",
 }
 _NEW = {"prompt": "task_state", "denoising_steps": 10, "num_images": 1, "delta_dims": [], "aloha_units": False}
+_GATED = " It is gated: accept its licence on huggingface.co, and run `hf auth login`."
 
 
 def choose_preset(settings: FlowSettings, recorded: str | None) -> str | None:
@@ -48,7 +51,9 @@ def weight_files(location: Location) -> list[str]:
 def stored_shapes(location: Location) -> Shapes:
     """Empty until the weights have been downloaded."""
     files = [location.folder / name for name in weight_files(location)]
-    return read_shapes(files) if all(file.exists() for file in files) else {}
+    if not all(file.exists() for file in files):
+        return {}
+    return {name: tensor.shape for file in files for name, tensor in read_header(file).items()}
 
 
 def infer(known: Known) -> Inferred:
@@ -69,7 +74,7 @@ def infer(known: Known) -> Inferred:
     for key, (source, file) in named.items():
         default = source or (SMOLVLM if values["architecture"] == "smolvla" else PALIGEMMA)
         values[key] = str(_find(key, values.get(key), default, file, known))
-    # The frames and the actions pass as they are: the originals have no image steps, and never convert a gripper.
+    # The original code has no image transforms, and never converts the gripper's action.
     own = {"chunk_length": values["predicted_actions"], "bounds": bounds or openpi.bounds(values["architecture"])}
     own |= {"image_steps": [], "gripper_raw": bool(robot.gripper_dims)}
     return Inferred(values, robot.model_copy(update=own), name)
@@ -108,7 +113,7 @@ def _read(known: Known, robot: RobotPlatform) -> tuple[dict[str, Any], str | Non
 def _complete(values: dict[str, Any], robot: RobotPlatform, known: Known) -> dict[str, Any]:
     """Adds the values that have no alternative, and asks for those that are still missing."""
     certain: dict[str, Any] = {"prompt": "task"} if values.get("architecture") in ("pi0", "smolvla") else {}
-    certain |= {} if robot.action_size == robot.proprio_size == 14 else {"aloha_units": False}
+    certain |= {} if robot.action_size == robot.proprio_size == ALOHA_SIZE else {"aloha_units": False}
     if conflict := next((key for key in certain if values.get(key, certain[key]) != certain[key]), None):
         needs = "a pi05 model" if conflict == "prompt" else "a robot with ALOHA's 14 joints"
         raise InputError(f"model.{conflict}={values[conflict]} needs {needs}. Leave it out, and check model.preset.")
@@ -132,9 +137,7 @@ def _find(key: str, given: str | None, named: str, file: str, known: Known) -> P
         try:
             folder = from_hub(source, [file], download=known.download)
         except ConnectionError as error:
-            gated = " It is gated: accept its licence on huggingface.co, and run `hf auth login`." * (
-                source == PALIGEMMA
-            )
+            gated = _GATED if source == PALIGEMMA else ""
             raise MachineError(
                 f"The model needs {file} from {source}, which is no folder here, and which the Hugging Face Hub did "
                 f"not give: {error}.{gated} Or set model.{key} to a folder or a Hub id that has this file."

@@ -1,14 +1,10 @@
 """Tensor names: those of `FlowModel`, and those that LeRobot and openpi save. It imports no torch."""
 
-from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any, Self, TypeVar
-
-from safetensors import SafetensorError, safe_open
 
 from vla_rl.config.validation import Settings
 from vla_rl.errors import InputError
-from vla_rl.utils.limits import refuse_lfs_pointer
 
 from .architecture import Family
 
@@ -82,19 +78,6 @@ def _rename(tensors: Mapping[str, T], prefixes: dict[str, str]) -> dict[str, T]:
         return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
 
     return {renamed(name): tensor for name, tensor in tensors.items()}
-
-
-def read_shapes(files: Iterable[Path]) -> Shapes:
-    """From the headers alone."""
-    shapes: Shapes = {}
-    for file in files:
-        refuse_lfs_pointer(file)
-        try:
-            with safe_open(file, framework="numpy") as saved:
-                shapes |= {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"{file} is damaged ({error}). Download or copy it again.") from None
-    return shapes
 
 
 def family_of(names: Collection[str]) -> Family | None:

@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+from vla_rl.storage.location import hub_id_of
+
 
 class Preset(NamedTuple):
     hub_ids: str | None  # a regular expression
@@ -30,9 +32,8 @@ PRESETS = {
     "lerobot_smolvla_libero": Preset(
         r"HuggingFaceVLA/smolvla_libero", "libero", "lerobot", {"architecture": "smolvla"}
     ),
-    "openpi_pi05_libero": Preset(
-        None, "libero", "openpi", _openpi("pi05", 10, 5, 10)
-    ),  # converted from openpi's JAX weights
+    # Converted from openpi's JAX weights.
+    "openpi_pi05_libero": Preset(None, "libero", "openpi", _openpi("pi05", 10, 5, 10)),
     # RLinf denoises in 3 to 5 steps, depending on the suite, and executes 10 actions on Long. The recipes set both.
     "rlinf_pi05_libero": Preset(r"RLinf/RLinf-Pi05-LIBERO-SFT", "libero", "rlinf_pi", _openpi("pi05", 10, 5, None)),
     "rlinf_pi0_libero": Preset(
@@ -64,6 +65,5 @@ PRESETS = {
 
 def preset_of_path(path: str | None) -> str | None:
     """For a known Hub id, or its folder in the Hub's cache. The name of any other folder proves nothing."""
-    cached = re.search(r"(?:^|/)models--([^/]+?)--([^/]+)(?:/snapshots/\w+)?/?$", path or "")
-    hub_id = "/".join(cached.groups()) if cached else (path or "").rstrip("/")
+    hub_id = hub_id_of(path)
     return next((name for name, (ids, *_) in PRESETS.items() if ids and re.fullmatch(ids, hub_id, re.I)), None)

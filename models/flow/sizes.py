@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vla_rl.sizes import Block, Sizes
+from vla_rl.sizes import Block, Sizes, linear_layers
 
 from .architecture import Architecture
 
@@ -75,20 +75,15 @@ def _flops(block: Block, tokens: int, attended: int) -> int:
     return block.count * tokens * (2 * block.parameters + 4 * attended)
 
 
-def _linears(*shapes: tuple[int, int], bias: bool = True) -> Block:
-    """Linear layers, each given as its numbers of inputs and outputs."""
-    return Block(1, sum((inputs + bias) * outputs for inputs, outputs in shapes), sum(map(sum, shapes)))
-
-
 def _expert_norm(sizes: Architecture) -> Block:
     width = sizes.expert_width
-    return _linears((width, 3 * width)) if sizes.family == "pi05" else Block(1, width)
+    return linear_layers((width, 3 * width)) if sizes.family == "pi05" else Block(1, width)
 
 
 def _vision_layers(sizes: Architecture, row: int) -> Block:
     """`row` is the bytes of one number for each patch of an observation."""
     width, inner = sizes.vision_width, sizes.vision_mlp
-    linears, kept = _linears(*[(width, width)] * 4, (width, inner), (inner, width)), row * (8 * width + 2 * inner)
+    linears, kept = linear_layers(*[(width, width)] * 4, (width, inner), (inner, width)), row * (8 * width + 2 * inner)
     return replace(
         linears,
         count=sizes.vision_depth,
@@ -107,7 +102,7 @@ def _decoder_layers(
     """`source` is the width of what the keys and values are projected from."""
     width, inner = (sizes.expert_width, sizes.expert_mlp) if is_expert else (sizes.width, sizes.mlp)
     queries, key_width = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
-    linears = _linears(*[(width, queries), (source, key_width)] * 2, *[(width, inner)] * 3, bias=False)
+    linears = linear_layers(*[(width, queries), (source, key_width)] * 2, *[(width, inner)] * 3, bias=False)
     norm = _expert_norm(sizes) if is_expert else Block(1, width)
     # Each norm's input and result in float32, and its output; queries and their result; the MLP's four; keys, values.
     kept = tokens * (16 * width + itemsize * (2 * width + 3 * queries + 4 * inner)) + 2 * itemsize * keys * key_width
@@ -127,11 +122,11 @@ def _outside_layers(sizes: Architecture) -> tuple[list[Block], list[Block]]:
     width, padded = sizes.expert_width, sizes.padded_size
     vlm = [
         Block(1, (3 * sizes.patch_size**2 + 3 + sizes.patches) * sizes.vision_width, is_vision=True),
-        _linears((sizes.vision_width * sizes.pixel_shuffle**2, sizes.width), bias=not sizes.is_smolvla),
+        linear_layers((sizes.vision_width * sizes.pixel_shuffle**2, sizes.width), bias=not sizes.is_smolvla),
         Block(1, sizes.vocabulary * sizes.width),
-        _linears(*[(padded, sizes.width)] * sizes.is_smolvla),
+        linear_layers(*[(padded, sizes.width)] * sizes.is_smolvla),
         Block(1, sizes.width + sizes.vocabulary * (sizes.width if sizes.is_smolvla else width), is_trained=False),
     ]
     time = (width if sizes.family == "pi05" else 2 * width, width)
     inputs = [(padded, width)] * (2 if sizes.family == "pi0" else 1)
-    return vlm, [_linears(*inputs, time, (width, width), (width, padded)), _expert_norm(sizes)]
+    return vlm, [linear_layers(*inputs, time, (width, width), (width, padded)), _expert_norm(sizes)]

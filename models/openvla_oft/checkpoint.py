@@ -20,7 +20,7 @@ from vla_rl.storage.location import Location
 from vla_rl.utils.importing import hidden, without_collecting
 from vla_rl.utils.limits import JSON_BYTES, read_limited
 
-from . import inference
+from . import inferring
 from .files import HEAD_FILES, Files, is_openvla
 from .presets import PRESETS, family_of, preset_of_path
 from .schemas import Architecture, Llama, Preprocessor
@@ -70,7 +70,7 @@ class OFTCheckpoint(Checkpoint):
 
     @classmethod
     def infer(cls, known: Known) -> Inferred:
-        return inference.infer(known)
+        return inferring.infer(known)
 
     def read_files(self) -> None:
         settings, platform = self.settings, self.platform
@@ -138,18 +138,12 @@ class OFTCheckpoint(Checkpoint):
         return (self.files.adapter and self.files.config_path(name)) or super().file(name)
 
     def export(self, folder: Path, precision: str | None) -> None:
-        from .publishing import publish
+        from .exporting import write_published
 
-        publish(self, folder, precision)
+        write_published(self, folder, precision)
 
     def sizes(self, number_bytes: int) -> Sizes | None:
         return sizes_of(self, number_bytes)
-
-    def has_film(self) -> bool:
-        return self.files.has_film()
-
-    def shards(self) -> list[str]:
-        return self.files.shards()
 
     def optional_parts(self) -> dict[str, bool]:
         """Whether each is in use. They are in the shards or in .pt files of their own."""
@@ -157,7 +151,7 @@ class OFTCheckpoint(Checkpoint):
 
     def weight_files(self) -> list[str]:
         parts = ["vision_backbone", *(part for part, used in self.optional_parts().items() if used)]
-        return self.shards() + list(filter(None, [*map(self.files.pt_file, parts), self.files.adapter_file()]))
+        return self.files.shards() + list(filter(None, [*map(self.files.pt_file, parts), self.files.adapter_file()]))
 
     def fetch_and_check_files(self) -> None:
         self.files.fetch_and_check(self.weight_files())

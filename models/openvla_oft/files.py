@@ -47,7 +47,7 @@ class Files:
             raise InputError(f"config.json of {self.base.path} is not OpenVLA's. Choose another model.path.")
         if projector := self.pt_file("noisy_action_projector"):
             raise InputError(
-                f"{location.path} was trained with a diffusion head ({projector}), which is not built. "
+                f"{location.path} was trained with a diffusion head ({projector}), which is not supported. "
                 "Use a checkpoint with the token head or the L1 head."
             )
 

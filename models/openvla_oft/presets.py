@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl.config.model import ModelSettings
 from vla_rl.platforms import ALOHA, BRIDGE, LIBERO, RobotPlatform
+from vla_rl.storage.location import hub_id_of
 
 from .settings import OpenVLASettings
 
@@ -66,19 +67,13 @@ PRESETS = {
 
 def preset_of_path(path: str | None) -> str | None:
     """For a known Hub id, or its folder in the Hub's cache. The name of any other folder proves nothing."""
-    hub_id = _hub_id(path)
+    hub_id = hub_id_of(path)
     return next((name for name, preset in PRESETS.items() if re.fullmatch(preset.hub_ids, hub_id, re.I)), None)
 
 
 def has_adapter_on_top(settings: OpenVLASettings, path: str) -> bool:
     """RLinf applies the lora_adapter/ of its *-Lora repositories to the weights beside it."""
-    return settings.preset != "none" and bool(re.fullmatch(r"RLinf/RLinf-OpenVLAOFT-.*-Lora", _hub_id(path), re.I))
-
-
-def _hub_id(path: str | None) -> str:
-    cached = re.search(r"(?:^|/)models--([^/]+?)--([^/]+)(?:/snapshots/\w+)?/?$", path or "")
-    hub_id = "/".join(cached.groups()) if cached else (path or "").rstrip("/")
-    return hub_id if hub_id.count("/") == 1 else ""
+    return settings.preset != "none" and bool(re.fullmatch(r"RLinf/RLinf-OpenVLAOFT-.*-Lora", hub_id_of(path), re.I))
 
 
 def family_of(settings: ModelSettings, recorded: str | None = None) -> str | None:

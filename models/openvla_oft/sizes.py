@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from vla_rl.sizes import Block, Sizes
+from vla_rl.sizes import Block, Sizes, linear_layers
 
 from .schemas import Llama
 
@@ -29,13 +29,13 @@ def sizes_of(checkpoint: OFTCheckpoint, itemsize: int) -> Sizes | None:
     towers = [_TOWERS[name] | own for name, own in zip(names, config.get("timm_model_kwargs", [{}, {}]), strict=True)]
     llama, images = Llama(**config.get("text_config") or {}), settings.num_images or 1
     hidden, width = llama.hidden_size, sum(tower["embed_dim"] for tower in towers)
-    film = hidden if checkpoint.has_film() else 0
+    film = hidden if checkpoint.files.has_film() else 0
     per_image = (platform.image_size // towers[0].get("patch_size", 14)) ** 2
     patches, slots = images * per_image, platform.chunk_length * platform.action_size
     tokens = patches + _PROMPT_TOKENS + slots
     blocks, around_blocks = zip(*(_tower(tower, per_image, images, film, itemsize) for tower in towers), strict=True)
 
-    vision_projector = _linears(*pairwise([width, 4 * width, hidden, hidden]))
+    vision_projector = linear_layers(*pairwise([width, 4 * width, hidden, hidden]))
     projecting = itemsize * patches * (9 * width + 2 * hidden)
     choices = llama.vocab_size if checkpoint.autoregressive else config.get("n_action_bins", 256)
     reading = tokens * hidden * (4 + 3 * itemsize) + 4 * 4 * slots * choices
@@ -49,17 +49,17 @@ def sizes_of(checkpoint: OFTCheckpoint, itemsize: int) -> Sizes | None:
         Block(1, llama.vocab_size * hidden, is_trained=settings.head != "l1"),
     ]
     if settings.use_proprio:
-        projector = _linears((platform.proprio_size, hidden), (hidden, hidden))
+        projector = linear_layers((platform.proprio_size, hidden), (hidden, hidden))
         rest.append(replace(projector, is_new=settings.adapt))
     if settings.head == "l1":
         inputs = platform.action_size * hidden
-        head = _linears((inputs, hidden), (hidden, hidden), (hidden, hidden), (hidden, platform.action_size))
+        head = linear_layers((inputs, hidden), (hidden, hidden), (hidden, hidden), (hidden, platform.action_size))
         rest.append(replace(head, parameters=head.parameters + 2 * inputs + 6 * hidden, is_new=settings.adapt))
 
     head_size = llama.head_dim or hidden // llama.num_attention_heads
     queries = head_size * llama.num_attention_heads
     keys = head_size * (llama.num_key_value_heads or llama.num_attention_heads)
-    pt_files = [checkpoint.folder / name for name in set(checkpoint.weight_files()) - set(checkpoint.shards())]
+    pt_files = [checkpoint.folder / name for name in set(checkpoint.weight_files()) - set(checkpoint.files.shards())]
     layers = _llama_layer(llama, queries, keys, tokens, itemsize)
     vision = sum(
         images * _flops(block, per_image + tower.get("prefix", 0), tower["embed_dim"])
@@ -81,14 +81,10 @@ def _flops(block: Block, tokens: int, attention_width: int) -> int:
     return block.count * tokens * (2 * block.parameters + 4 * tokens * attention_width)
 
 
-def _linears(*shapes: tuple[int, int], bias: bool = True) -> Block:
-    return Block(1, sum((inputs + bias) * outputs for inputs, outputs in shapes), sum(map(sum, shapes)))
-
-
 def _llama_layer(llama: Llama, queries: int, keys: int, tokens: int, itemsize: int) -> Block:
     hidden, inner = llama.hidden_size, llama.intermediate_size
     attention = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
-    linears = _linears(*attention, *[(hidden, inner)] * 3, bias=False)
+    linears = linear_layers(*attention, *[(hidden, inner)] * 3, bias=False)
     # Each norm's input in float32 and its output; queries, keys, values and result; the mask; the MLP's four.
     frozen = tokens * (2 * 4 * hidden + itemsize * (2 * hidden + 4 * queries + tokens + 4 * inner))
     return Block(
@@ -109,7 +105,7 @@ def _tower(
     width, prefix = tower["embed_dim"], tower.get("prefix", 0)
     inner, scales = int(width * tower["mlp_ratio"]), 2 * bool(tower.get("init_values"))
     mlp = [(width, inner), (inner, width)]
-    linears = _linears((width, 3 * width), (width, width), *mlp, *[(film, width)] * (2 if film else 0))
+    linears = linear_layers((width, 3 * width), (width, width), *mlp, *[(film, width)] * (2 if film else 0))
     row = itemsize * images * (patches + prefix)
     frozen = row * ((9 if film else 8) * width + 2 * inner)
     block = Block(
@@ -123,6 +119,6 @@ def _tower(
         is_vision=True,
     )
     embeddings = (3 * tower.get("patch_size", 14) ** 2 + 1 + patches + prefix) * width
-    pool = _linears((width, width), (width, 2 * width), (width, width), *mlp).parameters + 3 * width
+    pool = linear_layers((width, width), (width, 2 * width), (width, width), *mlp).parameters + 3 * width
     unused = block.parameters + 2 * width + (pool if tower.get("pooled") else 0)
     return block, (Block(1, embeddings, is_vision=True), Block(1, unused, is_vision=True, is_trained=False))

@@ -87,10 +87,10 @@ def _reinitialize(weights: Weights, expected: Weights, part: str, build: Callabl
 
 
 def _read_weights(checkpoint: OFTCheckpoint) -> Weights:
-    weights: Weights = {}
-    for shard in checkpoint.shards():
-        weights |= map_shard(checkpoint.folder / shard)
     files = checkpoint.files
+    weights: Weights = {}
+    for shard in files.shards():
+        weights |= map_shard(checkpoint.folder / shard)
     replaced = tuple(f"{part}." for part in checkpoint.optional_parts() if files.was_trained_with_adapter(part))
     weights = _without(weights, replaced)
     if name := files.pt_file("vision_backbone"):

@@ -1,5 +1,6 @@
 """Opening, saving and exporting flow checkpoints, and what is refused."""
 
+import os
 import shutil
 
 import numpy as np
@@ -170,7 +171,7 @@ def test_missing_statistics_and_wrong_files_are_refused(tmp_path):
     with pytest.raises(InputError, match="is not the tokenizer of this pi0 model"):
         open_with(folder, platform="libero", tokenizer_path=str(tmp_path / "smolvlm_backbone"))
     edit_json(folder / "config.json", lambda content: content.update(image_resolution=[112, 112]))
-    with pytest.raises(InputError, match=r"(?s)not those of the pi0 model.*position_embedding"):
+    with pytest.raises(InputError, match=r"(?s)do not fit the model.*position_embedding"):
         load_policy(folder, "libero")
     for name in ("policy_preprocessor.json", "policy_postprocessor.json"):
         edit_json(folder / name, lambda content: normalizer(content).pop("state_file"))
@@ -179,7 +180,10 @@ def test_missing_statistics_and_wrong_files_are_refused(tmp_path):
     shutil.copyfile(smolvla / "model.safetensors", folder / "model.safetensors")
     with pytest.raises(InputError, match="weights lack the tensor"):
         open_with(folder, platform="libero")
-    (folder / "model.safetensors").write_bytes(b"cut short")
+    os.truncate(folder / "model.safetensors", 100_000)
+    with pytest.raises(InputError, match="is cut short: it has 100,000 bytes"):
+        open_with(folder, platform="libero")
+    (folder / "model.safetensors").write_bytes(b"no tensors")
     with pytest.raises(InputError, match="is damaged"):
         open_with(folder, platform="libero")
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from helpers import PLUGINS, call_main, in_process, read_metrics, vla_rl
 from vla_rl import load_policy
+from vla_rl.checkpoint import MERGED_LORA
 from vla_rl.learner.rollout.records import RecordStore, Spilled, recall
 from vla_rl.models.flow.policy import FlowPolicy, Record
 from vla_rl.preflight.choosing import open_policy_before_sft
@@ -98,6 +99,9 @@ def test_sft_then_rl_with_lora_then_export(tmp_path, imitated):
     inputs = np.zeros((32, 32, 3), np.uint8), "pick up the red block", np.zeros(4)
     before, trained, exported = (load_policy(path).predict(*inputs) for path in (sft, rl, export))
     assert np.abs(trained - before).max() > 10 * np.abs(exported - trained).max()
+    for source, name in ((rl, "half"), (export, "again")):
+        call_main("export", source, tmp_path / name, "--precision", "bf16")
+    assert (tmp_path / "again" / MERGED_LORA).read_bytes() == (tmp_path / "half" / MERGED_LORA).read_bytes()
 
 
 def test_neither_resuming_nor_a_lack_of_room_for_caches_changes_a_bit(tmp_path, imitated):

@@ -235,9 +235,9 @@ def test_continuing_from_an_adapter_has_loras_learning_rates_unless_others_are_g
     assert (config.train.lr, config.sft.lr) == (1e-4, 3e-6)
 
 
-def test_an_adapter_has_the_published_horizons_of_its_base(adapter, tmp_path):
+def test_an_adapter_has_the_protocol_of_its_base(adapter, tmp_path):
     base = shutil.copytree(SHIPPED, tmp_path / "base")
-    open_checkpoint(ModelSettings(path=str(base))).write_record(base, {"published_horizons": {"tabletop": 7}})
+    open_checkpoint(ModelSettings(path=str(base), preset="simplevla")).write_record(base)
     checkpoint = open_checkpoint(ModelSettings(path=str(adapter), base_path=str(base)))
     assert checkpoint.protocol == "simplevla"
 

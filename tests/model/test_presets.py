@@ -16,7 +16,7 @@ from vla_rl.config.model import ModelSettings
 from vla_rl.config.recipe import load_config
 from vla_rl.models.openvla_oft.presets import PRESETS
 from vla_rl.models.openvla_oft.settings import OpenVLASettings
-from vla_rl.platforms import ALOHA, LIBERO
+from vla_rl.platforms import ALOHA, LIBERO, SIMPLER_BRIDGE
 from vla_rl.protocols.naming import protocol_of
 
 STATED = {"kind": "openvla_oft", "attention": "causal", "stop_token": False, "num_images": 2}
@@ -123,6 +123,11 @@ def test_a_recipes_own_checkpoint_has_the_protocol_of_its_published_score(libero
     assert yaml.safe_load(capsys.readouterr().out)["env"]["max_steps"] == 512
 
 
+def test_naming_a_built_in_platform_keeps_the_image_transforms_of_the_training(folder):
+    opened(folder, SIMPLER_BRIDGE, preset="rlinf").write_record(folder)
+    assert opened(folder, platform="simpler_bridge").platform.image_steps == []
+
+
 def test_a_hub_id_is_found_beside_a_folder_of_its_owners_name(cached, tmp_path, monkeypatch):
     snapshot = cached("openvla/openvla-7b")
     monkeypatch.chdir(tmp_path)
@@ -171,9 +176,9 @@ def test_the_records_of_earlier_releases_open_whole(folder):
     first = {"format_version": 1, "kind": "openvla_oft", "attention": "causal", "num_images": 2, "use_proprio": False}
     (folder / "vla_rl.json").write_text(json.dumps(first))
     assert decoding(opened(folder)) == STATED | {"stop_token": True} and opened(folder).settings.head == "tokens"
-    add_record(folder, "libero", trained_with={"published_horizons": {"libero_10": 512}, "env.train_starts": "fresh"})
+    add_record(folder, "libero", trained_with={"env.train_starts": "fresh"})
     checkpoint = opened(folder)
-    assert (checkpoint.protocol, checkpoint.trained_with()) == ("simplevla", {"env.train_starts": "fresh"})
+    assert (checkpoint.protocol, checkpoint.trained_with()) == (None, {"env.train_starts": "fresh"})
 
 
 def test_weights_that_are_discarded_or_changed_in_kind_need_no_more_settings(tiny_foreign):

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, MachineError
-from vla_rl.runs import folder as run_folder
 from vla_rl.runs.folder import RunFolder
 from vla_rl.storage import readers
 from vla_rl.storage.hashes import SavedHashes
-from vla_rl.storage.location import Location, snapshot
+from vla_rl.storage.location import Location, looks_like_checkpoint, snapshot
 from vla_rl.storage.manifest import HASHES
-from vla_rl.storage.record import PLATFORM
+from vla_rl.storage.record import PLATFORM, RUN_RECORD
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RLINF_PARTS = ("dcp_checkpoint", "model_state_dict", "local_shard_checkpoint", "*.distcp", "full_weights.pt")
@@ -35,7 +34,7 @@ def _on_disk(named: Path) -> Location:
     held = readers.hold(folder)
     if not folder.is_dir() and (RunFolder(named).latest_checkpoint() or named).resolve() != folder:
         return _on_disk(named)  # a live run has just replaced it
-    if (folder / run_folder.RECORD).exists() and not (folder / "config.json").exists():
+    if (folder / RUN_RECORD).exists() and not looks_like_checkpoint(folder):
         raise InputError(
             f"The run in {folder} has saved no checkpoint. Wait for its first, or name a run of `train` or `sft`."
         )
@@ -50,14 +49,14 @@ def _on_disk(named: Path) -> Location:
 def _on_hub(path: str, download: bool, revision: str | None, patterns: list[str]) -> Location:
     named, repo = expand_home(path), path.rstrip("/")
     if named.exists():
-        raise InputError(f"model.path={path} is a file. Name the folder that holds config.json.")
-    if named.parent.name == "checkpoints" and (named.parent.parent / run_folder.RECORD).exists():
+        raise InputError(f"model.path={path} is a file. Name the checkpoint's folder.")
+    if named.parent.name == "checkpoints" and (named.parent.parent / RUN_RECORD).exists():
         raise _not_in_run(named)
     absent = MachineError(f"model.path={path} does not exist. Name a checkpoint folder, or a Hub id as owner/name.")
     if not _HUB_ID.fullmatch(repo):
         raise absent
     # A mistyped run folder must not fetch a Hub model. Any other folder may have the same name as a Hub owner.
-    among_runs = named.parent.is_dir() and (named.parent.name == "runs" or any(named.parent.glob("*/run.json")))
+    among_runs = named.parent.is_dir() and (named.parent.name == "runs" or any(named.parent.glob(f"*/{RUN_RECORD}")))
     try:
         return Location(snapshot(repo, patterns, download=download and not among_runs, revision=revision), repo)
     except MachineError:

@@ -44,11 +44,13 @@ class Adapter:
                     "`vla-rl export` and start from the result, or do not freeze that part."
                 )
         layers = [name for name in policy.lora_layers() if f"{_PREFIX}{name}.lora_A.weight" in saved]
-        adapter = cls._inject(policy, layers or _misfit(file))
+        if not layers:
+            raise _misfit(file, "any layer")
+        adapter = cls._inject(policy, layers)
         own = adapter.weights()
         for name in sorted({*own, *saved}):
             if name not in own or name not in saved or own[name].shape != saved[name].shape:
-                _misfit(file, name)
+                raise _misfit(file, name)
             own[name].data = saved[name].to(torch.float32, copy=True)
         return adapter
 
@@ -140,8 +142,8 @@ def _in_new_module(policy: Policy, name: str) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in policy.new_modules)
 
 
-def _misfit(file: Path, where: str = "any layer") -> Any:
-    raise InputError(
+def _misfit(file: Path, where: str) -> InputError:
+    return InputError(
         f"The adapter {file} does not fit its base at {where[:200]}. Leave out the model.* keys that differ from "
         "those that it was trained with, or copy it again."
     )

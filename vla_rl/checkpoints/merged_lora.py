@@ -56,6 +56,15 @@ def write_updates(updates: Updates, folder: Path) -> None:
     save_file(tensors, folder / MERGED_LORA)
 
 
+def export_updates(updates: Updates, weights: dict[str, Tensor], folder: Path, dtype: torch.dtype | None) -> None:
+    """For `weights` that include the updates: writes the factors, and merges them again where the type changes."""
+    if updates:
+        write_updates(updates, folder)
+    for layer, merged in updates.items():
+        if dtype and (weight := weights[f"{layer}.weight"]).dtype != dtype:
+            weights[f"{layer}.weight"] = merge(without(weight, merged), merged, dtype)
+
+
 def product(merged: list[Factors]) -> Tensor:
     """What they add to a layer's weight, in float32."""
     return torch.stack([up.float() @ down.float() * scale for down, up, scale in merged]).sum(0).detach()

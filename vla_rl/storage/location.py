@@ -9,6 +9,7 @@ from typing import Any
 from vla_rl.config.files import read_json
 from vla_rl.errors import InputError, MachineError
 from vla_rl.storage.readers import Hold
+from vla_rl.storage.record import RECORD
 from vla_rl.utils.network import from_hub
 
 NO_FOLDER = Path(os.devnull)  # of a model that starts from random weights. On every node, it holds no files
@@ -48,6 +49,18 @@ class Location:
         if not (isinstance(files, dict) and files and all(_SHARD.fullmatch(str(name)) for name in files.values())):
             raise InputError(f"{self.folder / INDEX} should list files of its own folder. Download it again.")
         return files
+
+
+def looks_like_checkpoint(folder: Path) -> bool:
+    """Every layout has one of these files: openpi's may have only weights, and a plugin's has no config.json."""
+    return any((folder / name).exists() for name in ("config.json", RECORD, ONLY_SHARD, INDEX))
+
+
+def hub_id_of(path: str | None) -> str:
+    """For a Hub id, or its folder in the Hub's cache. Empty for a path of any other form."""
+    cached = re.search(r"(?:^|/)models--([^/]+?)--([^/]+)(?:/snapshots/\w+)?/?$", path or "")
+    hub_id = "/".join(cached.groups()) if cached else (path or "").rstrip("/")
+    return hub_id if hub_id.count("/") == 1 else ""
 
 
 def snapshot(repo: str, patterns: list[str], **options: Any) -> Path:

@@ -18,7 +18,6 @@ LORA = ("lora_rank", "lora_alpha")
 _NO_SETTINGS = ("format_version", "preset", "trained_with", "base")
 _VERSION = 1
 _ADAPTER_VERSION = 2  # written for a LoRA checkpoint, so that releases without LoRA refuse it
-_HORIZONS = "published_horizons"  # in `trained_with`: how earlier releases marked SimpleVLA-RL's family
 
 
 class Base(BaseModel):
@@ -56,7 +55,7 @@ class Record:
         trained_with = content["trained_with"] if isinstance(content.get("trained_with"), dict) else {}
         return cls(
             {key: value for key, value in settings.items() if value is not None},
-            "simplevla" if trained_with.pop(_HORIZONS, None) else content.get("preset") and str(content["preset"]),
+            content.get("preset") and str(content["preset"]),
             trained_with,
             _read_base(content, file) if content.get("base") or content.get("lora_rank") else None,
         )

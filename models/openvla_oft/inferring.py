@@ -8,7 +8,7 @@ from vla_rl.config import plugins
 from vla_rl.config.model import kind_class
 from vla_rl.errors import InputError, MissingSettings
 from vla_rl.normalization import key_of_suite
-from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, BUILT_IN, SIMPLER_BRIDGE, RobotPlatform, find_platform
+from vla_rl.platforms import ALOHA, ALOHA_6, ALOHA_8, ALOHA_12, BUILT_IN, RobotPlatform, find_platform
 from vla_rl.utils.text import spell
 
 from .files import Files
@@ -146,7 +146,7 @@ def _as_trained(
     platform: RobotPlatform, saved: RobotPlatform | None, as_published: dict[str, Any], preset: str | None
 ) -> RobotPlatform:
     changes = {key: getattr(saved, key, value) for key, value in as_published.items()}
-    if preset and not saved and platform in (*BUILT_IN, SIMPLER_BRIDGE):
+    if preset and not saved and platform in BUILT_IN:
         changes["image_steps"] = PRESETS[preset].image_steps.get(str(robot_of(platform)), platform.image_steps)
     return platform.model_copy(update=changes)
 

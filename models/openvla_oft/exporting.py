@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vla_rl.checkpoints.merged_lora import Updates, merge, read_updates, without, write_updates
+from vla_rl.checkpoints.merged_lora import Updates, export_updates, read_updates
 from vla_rl.checkpoints.shards import contiguous_copy, size_of, write_weights
 from vla_rl.config.files import read_json
 from vla_rl.errors import MachineError
@@ -22,18 +22,14 @@ _FILM = re.compile(r"\.blocks\.\d+\.(scale|shift)\.")
 _PROCESSOR = {"processor_class": "PrismaticProcessor"}
 
 
-def publish(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> None:
+def write_published(checkpoint: OFTCheckpoint, folder: Path, precision: str | None) -> None:
     weights, updates = _load(checkpoint)
     dtype = DTYPES[precision] if precision else None
     needed, free = sum(size_of(weight, dtype) for weight in weights.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise MachineError(f"The export needs {needed / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free.")
 
-    if updates:
-        write_updates(updates, folder)
-    for layer, merged in updates.items():
-        if dtype not in (None, (weight := weights[f"{layer}.weight"]).dtype):
-            weights[f"{layer}.weight"] = merge(without(weight, merged), merged, DTYPES[str(precision)])
+    export_updates(updates, weights, folder, dtype)
     _write_config_files(checkpoint, folder, dtype or weights["language_model.lm_head.weight"].dtype)
     for part in checkpoint.optional_parts():
         names = [name for name in weights if name.startswith(f"{part}.")]
