@@ -16,7 +16,7 @@ from vla_rl.reports.roles import installed, model_keys_of, schema_of
 from vla_rl.runs.changes import CONFIG_FILES, PROTOCOL
 from vla_rl.runs.earlier import FORMERLY
 from vla_rl.storage.digests import PREFIX
-from vla_rl.utils.text import one_line
+from vla_rl.utils.text import one_line, spell
 
 THIS_MODEL = f"{FOLDER}this-model"  # a push puts the Hub id in its place
 _WIDTH = 100
@@ -100,16 +100,10 @@ def _command(job: str, settings: dict[str, Any]) -> str:
     settings = settings | {key: None for key in recipe if key.startswith("model.") and key not in settings}
     if settings.get("env.suite") == recipe["env.suite"]:
         del settings["env.suite"]
-    words = [f"{key}={_spell(redact(v, key))}" for key, v in settings.items() if v is not None or key in recipe]
+    words = [f"{key}={spell(redact(v, key), 'null')}" for key, v in settings.items() if v is not None or key in recipe]
     lines = [f"vla-rl {job}"]
     for word in (shlex.quote(one_line(word)) for word in (redact(name), *words)):
         if len(lines[-1]) + len(word) > _WIDTH:
             lines.append(" ")
         lines[-1] += f" {word}"
     return " \\\n".join(lines)
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_spell, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
