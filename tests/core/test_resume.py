@@ -45,7 +45,7 @@ def begin(*settings, finish=False, **options):
     return claimed
 
 
-@pytest.mark.parametrize("name", ["config.json", "vla_rl.json"])  # a plugin's checkpoint may have only the latter
+@pytest.mark.parametrize("name", ["config.json", "vla_rl.json", "model.safetensors"])
 def test_a_checkpoint_is_never_an_output_folder(tmp_path, name):
     (tmp_path / name).write_text("{}")
     with pytest.raises(InputError, match="looks like a checkpoint"):

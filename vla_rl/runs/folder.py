@@ -15,10 +15,11 @@ from vla_rl.config.plugins import split_names
 from vla_rl.config.schema import Config
 from vla_rl.errors import MachineError, RunError
 from vla_rl.runs.json_lines import JsonLines
-from vla_rl.storage import record
+from vla_rl.storage.location import looks_like_checkpoint
+from vla_rl.storage.record import RUN_RECORD
 from vla_rl.utils.failures import Failure
 
-RECORD, FAILURE = record.RUN_RECORD, "failure.txt"
+RECORD, FAILURE = RUN_RECORD, "failure.txt"
 CONFIG, METRICS, _EPISODES = "config.yaml", "metrics.jsonl", ".episodes.jsonl"
 RESULTS, INCOMPLETE, FAULTS = "results.json", "results.incomplete.json", "faults.jsonl"
 START_RESULTS, START_INCOMPLETE = "results.start.json", "results.start.incomplete.json"
@@ -50,7 +51,7 @@ class RunFolder:
             raise MachineError(
                 f"Cannot write to output_dir={folder.path}: {nearest} is not a writable folder. Choose another."
             )
-        if folder._present("config.json", record.RECORD):
+        if looks_like_checkpoint(folder.path):
             raise MachineError(
                 f"output_dir={folder.path} looks like a checkpoint, which is never written to. Choose another."
             )

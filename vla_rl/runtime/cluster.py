@@ -23,8 +23,7 @@ from vla_rl.machine.placement import Node
 from vla_rl.runtime.daemons import Daemons
 from vla_rl.runtime.startup import outliving_the_raylet, starting_node, without_rays_signal_handlers
 from vla_rl.runtime.stopping import signals_held
-from vla_rl.storage.location import ONLY_SHARD
-from vla_rl.storage.record import RECORD
+from vla_rl.storage.location import looks_like_checkpoint
 from vla_rl.utils.failures import Failure, ProcessFailed
 from vla_rl.utils.lifetime import after_this_process
 from vla_rl.utils.logs import NOISE
@@ -235,9 +234,8 @@ def _interrupted_by_a_death(daemons: Daemons) -> Iterator[None]:
 def _outside_any_checkpoint() -> contextlib.AbstractContextManager[None]:
     """Ray has its workers import from the working folder first, and a checkpoint's files must never run."""
     here = Path.cwd()
-    # Weights alone do not count: a project may hold some beside the modules that its plugins import.
-    is_marked = any((here / name).exists() for name in ("config.json", RECORD, ONLY_SHARD))
-    return contextlib.chdir("/" if is_marked and any(here.glob("*.safetensors")) else here)
+    # Both must hold, since a project may keep a config.json or some weights beside the modules that its plugins import.
+    return contextlib.chdir("/" if looks_like_checkpoint(here) and any(here.glob("*.safetensors")) else here)
 
 
 def _head_check(address: str) -> Callable[[], None]:
