@@ -38,7 +38,7 @@ class Rank(RolloutWorker, PolicyCalls):
     def start(self, weights: StartingWeights, store: Store, ranks_per_node: int) -> Started:
         config = self._config
         activity.note("opening its device")
-        self._device = device = _claim_device(config.device)
+        self._device = device = _claim_device(config.device, config.precision)
         gpu_uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
         pool = self._start_envs(gpu_uuid) if self._kind.simulates(config) else None
         torch.use_deterministic_algorithms(config.deterministic)
@@ -108,7 +108,7 @@ class Rank(RolloutWorker, PolicyCalls):
             torch.set_num_threads(max(count, 1))
 
 
-def _claim_device(device: str) -> torch.device:
+def _claim_device(device: str, precision: str) -> torch.device:
     if device == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -119,4 +119,6 @@ def _claim_device(device: str) -> torch.device:
     torch.cuda.set_device(0)  # Ray shows each rank only its own GPU
     # cuDNN's attention plans each new shape for some tenths of a second, and attention is 2% of the work.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    if precision == "float32":
+        torch.backends.cudnn.allow_tf32 = False  # by default, convolutions round their inputs to 10 bits
     return torch.device("cuda", 0)

@@ -16,6 +16,8 @@ def load_for_serving(checkpoint: Checkpoint, device: str, precision: str | None,
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
         torch.set_num_threads(1)  # the number of threads decides the order of sums
+    if precision == "float32":
+        torch.backends.cudnn.allow_tf32 = False  # by default, convolutions round their inputs to 10 bits
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
     if device == "auto":
         device = "cuda" if gpus else "cpu"
