@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from helpers import call_main
 from vla_rl.algorithms.losses import clipped_loss, value_loss
 from vla_rl.algorithms.ppo import EpisodeBatch, gae
 from vla_rl.config.recipe import config_from, dotted, load_config, lora_learning_rates, to_yaml
 from vla_rl.env_actor.actor import EnvActor
+from vla_rl.envs import tabletop
 from vla_rl.envs.tabletop.suite import PLATFORM
 from vla_rl.episode import EpisodeSpec, Outcome, Transition
 from vla_rl.jobs import TRAIN
@@ -147,6 +150,33 @@ def test_ppo_takes_each_recipes_published_settings():
     assert (pi05.algorithm.ratio, pi05.algorithm.passes, pi05.critic.lr, pi05.train.lr) == ("chunk", 4, 1e-4, 5e-6)
     assert load_config("robotwin2_lift_pot+ppo").train.episodes == 1024
     assert lora_learning_rates(load_config("libero_130+ppo"))["train.lr"] == 1e-4
+
+
+@pytest.mark.parametrize("recipe", ["maniskill_push_cube", "robotwin2_lift_pot", "libero_spatial"])
+@pytest.mark.parametrize("added", ["+ppo", "+ppo+1x24gb", "+1x24gb+ppo"])
+def test_ppo_follows_the_kind_that_the_user_names(recipe, added, tmp_path):
+    def method(config):
+        sections = ("algorithm.", "critic.", "rollout.", "train.", "model.lora", "model.freeze", "model.noise")
+        return {key: value for key, value in dotted(config).items() if key.startswith(sections)}
+
+    (tmp_path / "under.yaml").write_text(f"base: {recipe}\nmodel.kind: flow")
+    (tmp_path / "over.yaml").write_text(f"base: {recipe}{added}\nmodel.kind: flow")
+    flow = method(load_config(f"libero_spatial_pi05{added}"))
+    assert method(load_config(recipe + added, ["model.kind=flow"])) == flow
+    assert method(load_config(f"{tmp_path}/under.yaml{added}")) == method(load_config(f"{tmp_path}/over.yaml")) == flow
+    assert method(load_config(recipe + added, ["model.kind=openvla"])) == method(load_config(recipe + added)) != flow
+
+
+def test_a_users_own_kind_gets_no_settings_of_openvla_oft():
+    config = load_config("robotwin2_lift_pot+ppo", ["model.kind=own.py:Kind"])
+    assert (config.algorithm.name, config.model.lora_rank, config.rollout.temperature) == ("ppo", None, 1)
+
+
+def test_openvla_ofts_settings_are_refused_for_a_checkpoint_of_another_kind(refusal):
+    flow = Path(tabletop.__file__).with_name("flow_checkpoint")
+    job = ["maniskill+ppo", "env.suite=tabletop", "device=cpu", f"model.path={flow}"]
+    assert "Add model.kind=flow" in refusal("train", *job)
+    assert "critic:\n  level: chunk" in call_main("train", "--dry-run", *job, "model.kind=flow").stdout
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ _BUILT_IN = Path(__file__).parent.parent / "recipes"
 HARDWARE = ("1x24gb", "8x32gb", "8x80gb")  # each goes on top of another recipe, as RECIPE+NAME
 _SECTIONS = {key.partition(".")[0] for key, _ in keys(Config) if "." in key} | {PARAMS}
 _WITH_PPO = "with_ppo"  # in a built-in recipe: the one that +ppo adds to it, if that is not ppo.yaml
+_FOR_KINDS = "for_kinds"  # in such an addition: the kinds of model that it suits, if not all
 _CHOOSE_GRPO = [("algorithm.name", "grpo"), ("algorithm.advantage", "grpo"), ("algorithm.advantage", "rloo")]
 _LORA_LEARNING_RATES = {"train": 1e-4, "sft": 5e-4}  # RLinf's for GRPO, and OpenVLA's for fine-tuning
 
@@ -35,7 +36,7 @@ def named_recipes(suite: str) -> dict[str, dict[str, Any]]:
 
 
 def _settings_of(recipe: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in recipe.items() if key != _WITH_PPO}
+    return {key: value for key, value in recipe.items() if key not in (_WITH_PPO, _FOR_KINDS)}
 
 
 def _recipes_of(suite: str) -> dict[str, dict[str, Any]]:
@@ -54,7 +55,7 @@ def mixed_recipes() -> dict[str, dict[str, Any]]:
 
 def load_config(recipe: str, overrides: Sequence[str] | Overrides = ()) -> Config:
     overridden: Overrides = overrides if isinstance(overrides, dict) else {**parse_overrides(overrides)}
-    built_in, typed = _read(recipe.removesuffix("\r"), Path())
+    built_in, typed = _read(recipe.removesuffix("\r"), Path(), overridden.get("model.kind"))
     if "model.path" in overridden and isinstance(typed.get("sft.from_scratch"), _Saved):
         del typed["sft.from_scratch"]
     if overridden.get("train.protocol") not in (None, typed.get("train.protocol") or "held_out"):
@@ -69,8 +70,17 @@ def load_config(recipe: str, overrides: Sequence[str] | Overrides = ()) -> Confi
         del built_in["model.unnorm_key"]  # it names the data set of the recipe's own suite
     config = checked_config(_settings_of(built_in) | typed)
     _refuse_unread(overridden, config)
-    config._typed = frozenset(typed)
+    config._typed, config._ppo_kinds = frozenset(typed), built_in.get(_FOR_KINDS)
     return config
+
+
+def check_ppo_suits(given: Config, kind: str | None) -> None:
+    """Without model.kind, +ppo chooses its settings before the checkpoint's `kind` is known."""
+    if given.algorithm.has_critic and given._ppo_kinds and kind not in given._ppo_kinds:
+        raise InputError(
+            f"On this recipe, +ppo has settings for models of kind {' or '.join(given._ppo_kinds)}, and the checkpoint "
+            f"is of kind {kind}. Add model.kind={kind}, which gives +ppo other settings (see docs/ppo.md)."
+        )
 
 
 def _refuse_unread(overridden: dict[str, Any], config: Config) -> None:
@@ -161,6 +171,14 @@ def changed(config: Config, values: dict[str, Any]) -> Config:
     return config_from(dotted(config) | values)
 
 
+def with_given(config: Config, values: dict[str, Any], without: Collection[str] = ()) -> Config:
+    """Unlike `changed`, this leaves unset keys for planning to fill in. The keys `without` become unset too."""
+    kept = given_keys(config).difference(without)
+    new = config_from({key: value for key, value in dotted(config).items() if key in kept} | values)
+    new._typed, new._ppo_kinds = frozenset(typed_keys(config) & kept), config._ppo_kinds
+    return new
+
+
 def resolve(config: Config, values: dict[str, Any]) -> ResolvedConfig:
     """`values` must give each key that a resolved config requires, and that `config` leaves unset."""
     return resolved_from(dotted(config) | values)
@@ -179,13 +197,28 @@ def _with_base(values: dict[str, Any]) -> dict[str, Any]:
     return _built_in(str(values.pop("base"))) | values if "base" in values else values
 
 
-def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A recipe's dotted keys, with those of its `base`: the built-in ones, and those from the user's files."""
+def _with_ppo(built_in: dict[str, Any], kind: Value) -> dict[str, Any]:
+    """The recipe's own PPO settings, unless the user names a kind of model that they are not for."""
+    ppo = _built_in(built_in.get(_WITH_PPO, "ppo"))
+    if kind is None or kind in ppo.get(_FOR_KINDS, [kind]):
+        return built_in | ppo
+    if kind == "flow":
+        return _built_in("flow_grpo") | built_in | _built_in("ppo_flow")
+    return built_in | _built_in("ppo")
+
+
+def _read(
+    recipe: str, folder: Path, kind: Value, derived: tuple[Path, ...] = ()
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A recipe's dotted keys, with those of its `base`: the built-in ones, and those from the user's files.
+
+    `kind` is the model.kind that the user sets on top of it, if any.
+    """
     if recipe.lower().endswith("+ppo"):
-        built_in, typed = _read(recipe[: -len("+ppo")], folder, derived)
+        built_in, typed = _read(recipe[: -len("+ppo")], folder, kind, derived)
         # The user's own file keeps its settings, except for those that choose the algorithm.
         own = {key: value for key, value in typed.items() if (key, value) not in _CHOOSE_GRPO}
-        return built_in | _built_in(built_in.get(_WITH_PPO, "ppo")), own
+        return _with_ppo(built_in, kind or own.get("model.kind")), own
     if recipe.lower() == "ppo":
         raise InputError("ppo names no suite. Add it to a recipe, as in tabletop+ppo.")
     if added := re.fullmatch(r"(?:((?:[^+]*|.*/[^+]*)(?:\+ppo)?)\+)?(\d+x\d+gb)", recipe, re.IGNORECASE):
@@ -193,7 +226,7 @@ def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> tuple[di
         if under and hardware not in HARDWARE:
             raise unknown("recipe for GPUs", hardware, HARDWARE)
         if under:
-            (built_in, typed), on_top = _read(under, folder, derived), _built_in(hardware)
+            (built_in, typed), on_top = _read(under, folder, kind, derived), _built_in(hardware)
             return built_in | on_top, {key: value for key, value in typed.items() if key not in on_top}
         if hardware in HARDWARE:
             raise InputError(f"{hardware} names no suite. Add it to a recipe, as in libero_spatial+{hardware}.")
@@ -218,8 +251,8 @@ def _read(recipe: str, folder: Path, derived: tuple[Path, ...] = ()) -> tuple[di
     values = read_keys(file, FORMAT_VERSION, _SECTIONS)
     if file.name == "config.yaml" and (record := file.with_name("run.json")).is_file():
         values = _of_a_run(values, read_json(record), file.parent)
-    base = values.pop("base", None)
-    built_in, typed = ({}, {}) if base is None else _read(str(base), file.parent, (*derived, file))
+    base, kind = values.pop("base", None), kind or values.get("model.kind")
+    built_in, typed = ({}, {}) if base is None else _read(str(base), file.parent, kind, (*derived, file))
     return built_in, typed | values
 
 

@@ -204,7 +204,9 @@ class RaySettings(Settings):
 
 
 class Config(Settings):
-    _typed: frozenset[str] | None = None  # see `typed_keys`
+    # Where its values came from. Only `config/recipe.py` sets and reads these.
+    _typed: frozenset[str] | None = None  # the keys that the user set, as opposed to a built-in recipe
+    _ppo_kinds: list[str] | None = None  # the kinds of model that the settings of +ppo are for, if not all
 
     output_dir: roles.Machine[UserPath | None] = None
     """Folder for this run's files. If it holds a run, that is resumed. Default: runs/SUITE-DATE-TIME."""

@@ -10,7 +10,7 @@ from vla_rl.checkpoints.locating import locate
 from vla_rl.checkpoints.opening import StatisticsFor, open_checkpoint, placeholder_statistics
 from vla_rl.config.model import ModelSettings, kind_class
 from vla_rl.config.plugins import split_names
-from vla_rl.config.recipe import changed, config_from, dotted, given_keys, typed_keys
+from vla_rl.config.recipe import changed, given_keys, typed_keys, with_given
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DatasetStatistics
 from vla_rl.errors import InputError, MachineError, UnknownStatistics
@@ -36,13 +36,10 @@ def config_for_sft(config: Config) -> Config:
     # The class is asked first, since opening a suite may need its extra.
     if robot is None or not robot.misfit(getattr(kind, "platform", None) or open_suite(config.env).platform):
         return config
-    typed = typed_keys(config)
-    given = given_keys(config) - ({"model.unnorm_key"} - typed)  # a recipe's value names the suite's data set
-    values = {key: value for key, value in dotted(config).items() if key in given and not key.startswith(_OF_A_SUITE)}
-    values["model.path"] = _path_for(config.model, kind.default_checkpoint)
-    unsimulated = config_from(values | {"env.suite": real_robot.NAME})
-    unsimulated._typed = frozenset(typed & values.keys())
-    return unsimulated
+    dropped = {key for key in given_keys(config) if key.startswith(_OF_A_SUITE)}
+    dropped |= {"model.unnorm_key"} - typed_keys(config)  # a recipe's value names the suite's data set
+    values = {"env.suite": real_robot.NAME, "model.path": _path_for(config.model, kind.default_checkpoint)}
+    return with_given(config, values, without=dropped)
 
 
 class Start(NamedTuple):

@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from vla_rl.config.recipe import dotted, given_keys, resolve
+from vla_rl.config.recipe import dotted, given_keys, resolve, with_given
 from vla_rl.config.schema import Config
 from vla_rl.errors import InputError
 from vla_rl.jobs import JobKind
@@ -15,7 +15,7 @@ from vla_rl.preflight.expert_statistics import with_expert_statistics
 from vla_rl.preflight.plan import Plan, plan_job
 from vla_rl.runs.changes import CONFIG_FILES, describe_config_files, describe_run
 from vla_rl.runs.claim import RunRecord, same_command
-from vla_rl.runs.continuing import EarlierRun, with_given
+from vla_rl.runs.continuing import EarlierRun
 from vla_rl.suite import open_suite
 from vla_rl.utils import console
 from vla_rl.utils.text import spell

@@ -4,7 +4,7 @@ from typing import Any
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.files import read_json
-from vla_rl.config.recipe import changed, given_keys, lora_learning_rates
+from vla_rl.config.recipe import changed, check_ppo_suits, given_keys, lora_learning_rates
 from vla_rl.config.schema import Config
 from vla_rl.demonstrations.statistics import DatasetStatistics
 from vla_rl.jobs import JobKind
@@ -23,6 +23,8 @@ def with_defaults(given: Config, kind: JobKind, suite: Suite, start: Start | Non
     if start and not checkpoint:
         given = given.model_copy(update={"model": start.model})  # the recipe's checkpoint is not used
     config = changed(given, {f"model.{key}": value for key, value in start.model}) if start else given
+    if checkpoint and kind.learns_from_rollouts:
+        check_ppo_suits(given, config.model.kind)
     if checkpoint:
         own = checkpoint.base.defaults
         config = changed(config, {key: own[key] for key in own.keys() - given_keys(given)})

@@ -1,5 +1,6 @@
 # RLinf's PPO for OpenVLA-OFT on ManiSkill. It has published none for LIBERO.
 base: ppo
+for_kinds: [openvla_oft, openvla]
 model.lora_rank: 32
 algorithm:
   dual_clip: 3

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from vla_rl.config.recipe import config_from, dotted, given_keys, typed_keys
+from vla_rl.config.recipe import dotted, given_keys, typed_keys, with_given
 from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
 from vla_rl.config.validation import expand_home
@@ -72,9 +72,3 @@ class EarlierRun:
         roles = {key: role_of(key, declared) for key in keys}
         compared = (key for key, role in roles.items() if role.effect not in ("machine", "location", "model"))
         return all(values[key] == settings[key] for key in compared if roles[key].is_read(self.record.job_name, values))
-
-
-def with_given(config: Config, values: dict[str, Any]) -> Config:
-    """Unlike `changed`, this leaves the other unset keys for planning to fill in."""
-    given = given_keys(config)
-    return config_from({key: value for key, value in dotted(config).items() if key in given} | values)
