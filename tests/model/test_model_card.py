@@ -173,7 +173,7 @@ def test_a_training_command_gives_back_the_settings_of_any_recipe(line):
     job, recipe, *overrides = shlex.split(text.replace("\\\n", ""))[1:]
     again = dotted(load_config(recipe, overrides))
     assert job == "train" and commands._read_by(job, again) == commands._read_by(job, settings)
-    assert {f"{key}={commands._spell(settings[key])}" for key in ("train.lr", "train.steps", "seed")} <= set(overrides)
+    assert {f"{key}={settings[key]}" for key in ("train.lr", "train.steps", "seed")} <= set(overrides)
 
 
 def test_a_training_command_names_a_users_files_and_keeps_what_an_earlier_release_did():
