@@ -16,8 +16,14 @@ FOLDER = "path/to/"  # in place of a path's folders. With its two slashes, the r
 SECRET = "REDACTED"
 _FOLDERS = re.compile(
     r"""(?<![\w./<~*)}%-])(?:
-        (?:file://|~\w*|(?!(?<=:)//))              # not the rest of a URL
-        (?:/+[^/\n]*[^/\s,=:\["'](?<![\s,=]~))*/+  # a folder may have spaces and commas, but not before the next path
+        (?:
+            (?:file|s3a?|gs|gcs|az|abfss?|wasbs?|oss|r2|hdfs|ssh|sftp):(?=//)  # an address in storage
+            | ~\w*
+            | (?:\./)?\.\.(?=/[^/\n]*/)  # ../NAME has no folder to hide
+            | (?!(?<=:)//)  # not the rest of another URL
+        )
+        # A folder may have spaces and commas, but not before the next path.
+        (?:/+[^/\n]*[^/\s,=:\["'](?<![\s,=]~)(?<![\s,=]\.\.))*/+
         | [A-Za-z]:\\(?:[^\\\n]*\\)*
     )(?=[^\s/>])""",
     re.VERBOSE,
