@@ -63,6 +63,16 @@ def test_parts_are_tested_on_the_scenes_that_all_runs_scored(seeds):
     assert "tabletop: left out, as not all runs scored them: 1 scene." in found["warnings"]
 
 
+def test_a_shift_that_some_runs_lack_is_named(seeds):
+    a = seeds("a", ("10|00", "11|10"), "shifts.eval=camera")
+    b = seeds("b", ("10|00|11", "00|10|11"), "shifts.eval=camera,lighting", "train.lr=1")
+    harder = seeds("c", ("10|00", "11|10"), "shifts.eval=camera", "shifts.eval_severity=1", "train.lr=1")
+    for others, tested, left_out in ((b, ["camera shift"], "lighting"), (harder, [], "camera")):
+        found = compare_methods([*a, *others])
+        assert [part["part"] for part in found["suites"][0]["parts"]] == tested
+        assert any(warning.endswith(f"the shifts {left_out}.") for warning in found["warnings"])
+
+
 def test_each_suite_is_tested_with_a_correction(seeds, command):
     runs = seeds("alone", ["10"], protocol={"suite": "third"})
     for suite, gain in (("goal", 15), ("long", 0)):

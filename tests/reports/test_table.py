@@ -30,7 +30,7 @@ def test_seeds_are_averaged_and_methods_named_by_the_settings_that_differ(make_r
         "| Method | libero_goal | libero_10 | Mean |",
         "|---|---|---|---|",
         "| eval | 25.0 [4.6, 69.9] | 25.0 [4.6, 69.9] | 25.0 |",
-        "| train algorithm.advantage=grpo | 75.0 ± 62.1 (n=3) | 75.0 ± 62.1 (n=3) | 75.0 |",
+        "| train algorithm.advantage=grpo | 75.0 ± 62.1 (n=3) | 75.0 ± 62.1 (n=3) | 75.0 ± 62.1 (n=3) |",
         "| train algorithm.advantage=rloo |  | 75.0 [30.1, 95.4] |  |",
     ]
     assert "the suites' runs differ in train.groups." in shown
@@ -38,6 +38,21 @@ def test_seeds_are_averaged_and_methods_named_by_the_settings_that_differ(make_r
     assert r"eval & 25.0 [4.6, 69.9] & 25.0 [4.6, 69.9] & 25.0 \\" in command("table", *runs, "--format=latex")
     grpo = records(command("table", *runs, "--format=csv"))[2]
     assert (grpo["success_rate"], grpo["interval_over"], grpo["runs"], grpo["episodes"]) == ("0.75", "runs", "3", "12")
+
+
+def test_the_mean_over_suites_has_a_spread_only_over_matching_seeds_or_policies(make_run, command):
+    def mean(*arguments):
+        return command("table", "--spread=std", *arguments).splitlines()[2].split(" | ")[-1].removesuffix(" |")
+
+    scores = {("goal", 0): "1000", ("goal", 1): "1110", ("long", 1): "1111", ("long", 0): "0000", ("long", 2): "1100"}
+    runs = [make_run(f"{s}{n}", signs, f"seed={n}", protocol={"suite": s}) for (s, n), signs in scores.items()]
+    assert mean(*runs[:4]) == "50.0 ± 53.0 (n=2)"  # of 12.5 and 87.5
+    assert mean(*runs) == "50.0" and mean(*runs[:3], runs[4]) == "62.5"
+    exports = [
+        make_run(f"eval-{s}{n}", signs, command="eval", start=f"export{n}", protocol={"suite": s})
+        for (s, n), signs in scores.items()
+    ]
+    assert mean("--method", "Ours", *exports[:4]) == "50.0 ± 53.0 (n=2)"
 
 
 def test_other_weights_are_another_method_on_every_suite_and_the_same_weights_count_once(make_run, command):

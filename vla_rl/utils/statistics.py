@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-_CONFIDENCE = 0.95
 LEVEL = 0.05  # the significance level
+_Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 Spread = Literal["ci", "std", "sem"]
 SPREADS: dict[Spread, str] = {"ci": "95% t interval", "std": "standard deviation", "sem": "standard error"}
 
@@ -23,9 +23,8 @@ class Estimate(NamedTuple):
 
 def wilson_interval(successes: float, episodes: float) -> tuple[float, float]:
     """The 95% interval of a success rate. Unlike the normal one, it holds near 0 and 1."""
-    z = NormalDist().inv_cdf(0.975)
-    centre = (successes + z * z / 2) / (episodes + z * z)
-    half = z * math.sqrt(successes * (episodes - successes) / episodes + z * z / 4) / (episodes + z * z)
+    centre = (successes + _Z * _Z / 2) / (episodes + _Z * _Z)
+    half = _Z * math.sqrt(successes * (episodes - successes) / episodes + _Z * _Z / 4) / (episodes + _Z * _Z)
     return (0.0 if successes == 0 else centre - half), (1.0 if successes == episodes else centre + half)
 
 
@@ -54,7 +53,7 @@ def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
     It adds one pseudo-count each way. With few changed outcomes, the plain interval would shrink to a point.
     """
     up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
-    half = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2) * math.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
+    half = _Z * math.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
     return max(up - down - half, -1.0), min(up - down + half, 1.0)
 
 
@@ -100,7 +99,7 @@ def difference_of_methods(a: ArrayLike, b: ArrayLike) -> tuple[Estimate, float]:
     in_both = sum(map(min, variances, map(_residual_variance, seeded)))
     of_scenes = max(float(padded.var()) / len(padded) - in_both, 0)
     errors = math.sqrt(of_seeds), math.sqrt(of_scenes)
-    half = math.hypot(_student_quantile(degrees) * errors[0], NormalDist().inv_cdf(1 - LEVEL / 2) * errors[1])
+    half = math.hypot(_student_quantile(degrees) * errors[0], _Z * errors[1])
     interval = max(difference - half, -1.0), min(difference + half, 1.0)
     return Estimate(difference, interval), _level_at_margin(abs(difference), *errors, degrees)
 

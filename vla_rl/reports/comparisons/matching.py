@@ -54,11 +54,10 @@ def _differences(one: View, other: View, is_mixed: bool) -> Differences:
 def refusal(run_a: Run, run_b: Run, differences: Differences) -> InputError:
     reasons = "".join(f"  {one_line(spell_difference(key, *pair))}\n" for key, pair in differences.items())
     are_copies = "suite" in differences and any(task.original for task in scored(run_b).tasks)
+    hint = " To set clean against shifted scenes, add --shifts." if are_copies else ""
     return InputError(
         f"{run_a.name} and {run_b.name} were scored under different protocols, so their episodes do not pair up:\n"
-        f"{reasons}Score one of them again with `vla-rl eval`, under the other's settings and simulator."
-        + " To set clean against shifted scenes, add --shifts."
-        * are_copies
+        f"{reasons}Score one of them again with `vla-rl eval`, under the other's settings and simulator.{hint}"
     )
 
 

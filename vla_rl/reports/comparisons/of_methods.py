@@ -93,12 +93,18 @@ def _compare(column: Column, a: Sequence[Run], b: Sequence[Run], notes: list[str
         raise InputError(f"No scene of {column.title} was scored in all runs. Score them again with `vla-rl eval`.")
     if clean.left_out:
         notes.append(f"{column.title}: left out, as not all runs scored them: {counted(clean.left_out, 'scene')}.")
+    evaluations = [scored(run) for run in (*a, *b)]
+    kinds = dict.fromkeys(kind for results in evaluations for kind in results.shifts)
+    shifts = [kind for kind in kinds if all(kind in shared_shifts(evaluations[0], other) for other in evaluations)]
+    if unshared := [kind for kind in kinds if kind not in shifts]:
+        why = "not all runs were scored under them at one severity"
+        notes.append(f"{column.title}: left out, as {why}: the shifts {', '.join(unshared)}.")
     names = scored(a[0]).task_names
     return {
         "suite": column.title,
         "runs": {side: [_describe(run) for run in runs] for side, runs in (("a", a), ("b", b))},
         **overall,
-        "parts": with_holm([{"part": title, **test} for title, test in _parts(a, b, clean) if test]),
+        "parts": with_holm([{"part": title, **test} for title, test in _parts(a, b, clean, shifts) if test]),
         "tasks": with_holm([{"task": t, "name": names[t], **test} for t in clean.by_task if (test := clean.test([t]))]),
     }
 
@@ -107,15 +113,13 @@ def _describe(run: Run) -> dict[str, Any]:
     return {"path": str(run.path), "success_rate": scored(run).success_rate, "commit": scored(run).commit}
 
 
-def _parts(a: Sequence[Run], b: Sequence[Run], clean: Outcomes) -> Iterator[tuple[str, Test | None]]:
+def _parts(a: Sequence[Run], b: Sequence[Run], clean: Outcomes, shifts: list[str]) -> Iterator[tuple[str, Test | None]]:
     """As for two runs, the trained and the unseen tasks are B's, or else A's."""
     side, groups = ("B", task_groups(b[0])) if task_groups(b[0]) else ("A", task_groups(a[0]))
     for group, tasks in groups.items():
         yield f"{side}'s {parts.title(group)}", clean.test(tasks)
     for key, tasks in (parts.label_groups(scored(a[0]).tasks) | parts.label_groups(scored(b[0]).tasks)).items():
         yield parts.title(parts.label_key(*key)), clean.test(tasks)
-    first = scored(a[0])
-    for kind in first.shifts:
-        if all(kind in shared_shifts(first, scored(run)) for run in (*a, *b)):
-            shifted = Outcomes(*([scored(run).shifts[kind] for run in runs] for runs in (a, b)))
-            yield parts.title(parts.SHIFTED + kind), shifted.test()
+    for kind in shifts:
+        shifted = Outcomes(*([scored(run).shifts[kind] for run in runs] for runs in (a, b)))
+        yield parts.title(parts.SHIFTED + kind), shifted.test()

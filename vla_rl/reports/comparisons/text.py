@@ -41,9 +41,8 @@ def format_comparison(comparison: dict[str, Any]) -> str:
         )
         lines += _first([_why_unpaired(episode) for episode in unpaired])
     for side, count in comparison["unshared"].items():
-        lines += [f"Left out, as only {side.upper()} has their task or trial: {counted(count, 'episode')}"] * bool(
-            count
-        )
+        if count:
+            lines.append(f"Left out, as only {side.upper()} has their task or trial: {counted(count, 'episode')}")
     lines += [*comparison["warnings"], "", _verdict(overall, "p")]
     lines += [f"Under the {test['kind']} shift: {_verdict(test, 'p_holm' if shifts[1:] else 'p')}" for test in shifts]
     lines.append(

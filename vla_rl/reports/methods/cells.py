@@ -82,12 +82,39 @@ def format_mean(estimates: Sequence[Estimate], sign: str = "", spread: Spread = 
     """In percent. A `sign` of "+" is for differences."""
     if not estimates:
         return Formatted()
-    value, interval = over_runs(estimates)
+    if len(estimates) > 1:
+        return _with_spread([estimate.value for estimate in estimates], spread, sign)
+    [(value, interval)] = estimates
     mean, low, high = (f"{100 * share:{sign}z.1f}" for share in (value, *interval))
-    if len(estimates) == 1:
-        return Formatted(f"{mean} [{low}, {high}]")
-    margin = margin_of_mean([estimate.value for estimate in estimates], spread)
-    return Formatted(f"{mean} ± {100 * margin:.1f} (n={len(estimates)})")
+    return Formatted(f"{mean} [{low}, {high}]")
+
+
+def format_mean_of_cells(cells: Sequence[Cell]) -> Formatted:
+    """A method's mean over suites. It has a spread if they all scored the same policies, or else the same seeds.
+
+    Each policy or seed gets its own mean first, since its scores on different suites need not be independent.
+    """
+    if not all(cell.scores for cell in cells):
+        return Formatted()
+    for identify in (_weights, _seed):
+        rates = [{identify(run): score.success_rate for run, score in cell.scores.items()} for cell in cells]
+        keys = [key for key in rates[0] if key is not None and all(key in own for own in rates)]
+        if len(keys) > 1 and all(len(cell.scores) == len(keys) for cell in cells):
+            return _with_spread([fmean(own[key] for own in rates) for key in keys], cells[0].spread)
+    return Formatted(f"{100 * fmean(over_runs(cell.estimates).value for cell in cells):.1f}")
+
+
+def _weights(run: Run) -> str | None:
+    return run.results.checkpoint.sha256 if run.results else None
+
+
+def _seed(run: Run) -> str | None:
+    """That of its training."""
+    return str(run.training.settings["seed"]) if run.training and "seed" in run.training.settings else None
+
+
+def _with_spread(values: Sequence[float], spread: Spread, sign: str = "") -> Formatted:
+    return Formatted(f"{100 * fmean(values):{sign}z.1f} ± {100 * margin_of_mean(values, spread):.1f} (n={len(values)})")
 
 
 def state(run: Run) -> str:

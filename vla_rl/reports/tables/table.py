@@ -1,13 +1,21 @@
 """The paper's table: methods by suites."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
 from typing import Literal, NamedTuple, get_args
 
 from vla_rl.config.validation import expand_home
 from vla_rl.errors import InputError, check_choice
 from vla_rl.protocols.naming import DEFAULT
-from vla_rl.reports.methods.cells import DETAIL_FIELDS, FIELDS, SPREAD_FIELDS, Cell, Cells, Record, part_titles
+from vla_rl.reports.methods.cells import (
+    DETAIL_FIELDS,
+    FIELDS,
+    SPREAD_FIELDS,
+    Cell,
+    Cells,
+    Record,
+    format_mean_of_cells,
+    part_titles,
+)
 from vla_rl.reports.methods.columns import Column, protocol_notes, protocol_of_mean, split_suites, suite_field
 from vla_rl.reports.methods.grouping import (
     Grouping,
@@ -43,7 +51,7 @@ class _Printed(NamedTuple):
     """A column as it is printed: a suite's, a part's or the mean."""
 
     names: list[str]  # its title, and what else `order` may call it
-    texts: list[str]
+    texts: Sequence[str]
 
 
 def make_table(
@@ -131,12 +139,10 @@ def _printed_columns(cells: Cells, columns: Sequence[Column]) -> Iterator[_Print
             name = f"{column.title}, " * (len(columns) > 1) + "Mean over suites"
             yield _Printed([name, *names], [cell.text() for cell in suite_means])
     if len(columns) > 1 and not split_suites(columns):  # a mean would count such a suite twice
-        means = [[cell.mean for cell in row.values() if cell.mean is not None] for row in cells.values()]
+        means = [format_mean_of_cells([row.get(column, Cell()) for column in columns]) for row in cells.values()]
         protocol = protocol_of_mean(columns)
         title = "Mean" if protocol == DEFAULT else f"Mean ({protocol})"
-        yield _Printed(
-            [title, "Mean"], [f"{100 * fmean(row):.1f}" if len(row) == len(columns) else "" for row in means]
-        )
+        yield _Printed([title, "Mean"], means)
 
 
 def _mean_over_suites(run: Run) -> SuccessRate | None:
