@@ -12,7 +12,6 @@ from vla_rl.config.validation import UserPath
 from vla_rl.errors import InputError, MachineError
 from vla_rl.jobs import JobKind
 from vla_rl.suite import Scene, Split
-from vla_rl.utils import console
 from vla_rl.utils.checks import Check
 
 from .benchmark import task_names
@@ -84,13 +83,7 @@ class VariantSuite(LiberoSuite):
 
     def prepare_scenes(self, config: Config, kind: JobKind) -> dict[str, Any]:
         if kind.learns_from_rollouts or not kind.scores:
-            trained = self.select_tasks(config.train.tasks)
-            self._check_files(trained, download=True)
-            if kind.scores and set(trained) & set(self.select_tasks(config.eval.tasks)):
-                console.warn(
-                    f"This run trains on the shifts of {self._tasks.title} that it scores, so its score does not "
-                    "measure robustness. Train on LIBERO, or give train.tasks and eval.tasks different tasks."
-                )
+            self._check_files(self.select_tasks(config.train.tasks), download=True)
         return {}
 
     def renderers_check(self, device: str, processes: int, thorough: bool) -> Check:

@@ -21,16 +21,16 @@ from runs.test_download import files_of, hub
 from helpers import ROOT, call_main, read_results, run, vla_rl
 from vla_rl import InputError
 from vla_rl.config.recipe import dotted, load_config
-from vla_rl.driver.provenance import _shares_scenes, trained_task_names
+from vla_rl.driver.provenance import trained_task_names
 from vla_rl.env_actor.actor import EnvActor
 from vla_rl.envs.libero import plus, plus_source, pro
 from vla_rl.envs.libero.states import read_states
 from vla_rl.envs.libero.variants import VariantSuite
 from vla_rl.episode import EpisodeSpec
-from vla_rl.jobs import TRAIN
+from vla_rl.jobs import EVAL, SFT, TRAIN
 from vla_rl.platforms import LIBERO
-from vla_rl.preflight.warnings import _saw_scored_shifts
 from vla_rl.protocols.sample import stratified_sample
+from vla_rl.protocols.variants import TRAINED_VARIANTS, scores_any, trained_variants
 from vla_rl.reports.parts import label_groups
 from vla_rl.suite import open_suite
 from vla_rl.utils.statistics import wilson_interval
@@ -134,14 +134,22 @@ def test_the_forks_own_instructions_are_a_protocol():
     assert config["env"]["instructions"] == "file_name"
 
 
-@pytest.mark.parametrize(("scored", "is_warned"), [("camera", True), ("noise", False)])
-def test_training_on_the_scored_shifts_gets_a_warning(scored, is_warned, capsys):
-    config = load_config("libero_plus_goal", ["train.tasks=[camera]", f"eval.tasks=[{scored}]"])
-    open_suite(config.env).prepare_scenes(config, TRAIN)
-    assert ("does not measure robustness" in capsys.readouterr().err) == is_warned
-    assert _shares_scenes(config, open_suite(config.env)) == is_warned  # which marks its score
-    later = SimpleNamespace(trained_with=lambda: {"trained_tasks": trained_task_names(config, open_suite(config.env))})
-    assert _saw_scored_shifts(config, open_suite(config.env), later) == is_warned  # and that of a later evaluation
+@pytest.mark.parametrize(
+    ("trained", "scored", "is_marked"),
+    [("[camera]", "camera", True), ("[camera]", "noise", False), ("null", "noise", True)],
+)
+def test_training_on_the_scored_shifts_is_remembered_through_later_runs(trained, scored, is_marked):
+    def job(kind, recipe, *overrides, seen=(), is_trained=True):
+        config = load_config(recipe, list(overrides))
+        suite, start = open_suite(config.env), SimpleNamespace(trained_with=lambda: {TRAINED_VARIANTS: list(seen)})
+        variants = trained_variants(config, kind, suite, start, is_trained)
+        return variants, scores_any(variants, config, suite)
+
+    plus = ("libero_plus_goal", f"eval.tasks=[{scored}]")
+    seen, marked = job(TRAIN, *plus, f"train.tasks={trained}")
+    assert marked == is_marked == job(EVAL, *plus, seen=seen)[1]
+    assert job(TRAIN, "libero_goal", seen=seen) == (seen, False)
+    assert job(TRAIN, *plus, is_trained=False) == job(SFT, *plus) == (set(), False)
 
 
 def test_a_copy_counts_as_trained_with_its_original_unless_it_has_another_goal(libero_forks):

@@ -13,13 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from helpers import ROOT, SHIPPED, call_main, in_process, read_results
+from helpers import PLUGINS, ROOT, SHIPPED, call_main, in_process, read_results
 from vla_rl.config.recipe import dotted, load_config
 from vla_rl.publishing import card, commands
+from vla_rl.reports.exposure import leak
 from vla_rl.reports.results import Training
+from vla_rl.reports.runs import read_run
 
 SCORING = ["eval.trials=3", "eval.tasks=[0,2]", "env.camera_offset=0.01", "deterministic=true", "shifts.eval=[noise]"]
 TRAINING = ["train.steps=2", "train.save_every=1", "train.groups=2", "seed=3", "model.lora_rank=4", "train.lr=5e-6"]
+MARK = "trained on the scored scenes"
 HOSTILE = "x`|<script>alert(1)</script> [a](https://a.example) ![b](b) www.c.example \\| $x$ **y**\n---\n# z ```"
 
 
@@ -110,6 +113,18 @@ def test_a_score_with_a_caveat_says_so_and_stays_off_the_leaderboards(tmp_path, 
     results["protocol"]["platform"]["image_steps"] = ["center_crop"]
     (leaked / "results.json").write_text(json.dumps(results))
     assert "another model.platform" in refusal("export", SHIPPED, "new", "--results", leaked)
+
+
+def test_an_export_remembers_that_it_was_trained_on_a_whole_suite_of_shifted_tasks(tmp_path):
+    suite, run, scored = f"{PLUGINS}/labelled.py:Copies", tmp_path / "run", tmp_path / "scored"
+    in_process("train", suite, "train.steps=1", "train.groups=2", "eval.trials=1", f"output_dir={run}")
+    assert [leak(read_run(path, "")) for path in (run / "results.start.json", run)] == [None, MARK]
+    assert MARK in card_of(run, tmp_path / "export").text
+    in_process(
+        "eval", "--val-only", suite, f"model.path={tmp_path / 'export'}", "eval.trials=1", f"output_dir={scored}"
+    )
+    assert leak(read_run(scored, "")) == MARK
+    assert any("does not measure robustness" in warning for warning in read_results(scored)["warnings"])
 
 
 def test_users_text_stays_text_and_a_hub_base_is_named(run, tmp_path):

@@ -91,12 +91,12 @@ def _collected_under(data_set: Path) -> object:
 
 
 def _shares_scenes(config: Config, suite: Suite) -> bool:
-    """Whether a training scene resets the env as a scored one does, or has the shift that a benchmark scores."""
+    """Whether a training scene resets the env as a scored one does."""
     pool = min(training_count(config, suite), _MAX_SCENES)
     trials = min(config.eval.trials, suite.scene_count("validation") or config.eval.trials)
     for task in set(suite.select_tasks(config.train.tasks)) & set(suite.select_tasks(config.eval.tasks)):
-        if suite.original(task):
-            return True
+        if suite.original(task):  # `trained_variants` marks these, whatever their scenes
+            continue
         with contextlib.suppress(LookupError):  # a user's list of scenes may end before the pool does
             scored = {repr(suite.scene("validation", task, trial)) for trial in range(trials)}
             if any(repr(suite.scene("train", task, trial)) in scored for trial in range(pool)):

@@ -15,6 +15,7 @@ from vla_rl.driver.job import PolicyJob
 from vla_rl.driver.provenance import TRAINED_SHIFTS, shifts_in_training, trained_task_names
 from vla_rl.errors import MachineError
 from vla_rl.learner.interface import TrainingCalls
+from vla_rl.protocols.variants import TRAINED_VARIANTS, trained_variants
 from vla_rl.reports.results import Weights
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.retention import CheckpointBytes, best_step, count_saves, last_good_step
@@ -172,6 +173,8 @@ class Saver:
             trained_with[TRAINED_TASKS] = trained_task_names(job.config, job.suite)
         if shifts := shifts_in_training(job):
             trained_with[TRAINED_SHIFTS] = shifts
+        if variants := trained_variants(job.config, job.kind, job.suite, job.checkpoint):
+            trained_with[TRAINED_VARIANTS] = sorted(variants)
         base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
         job.checkpoint.write_record(partial, trained_with, base)
         files = {

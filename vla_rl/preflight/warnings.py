@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from vla_rl.checkpoint import Checkpoint
 from vla_rl.config.recipe import dotted
-from vla_rl.config.schema import Config
 from vla_rl.preflight.plan import Plan
 from vla_rl.protocols import simulator
 from vla_rl.protocols.naming import name_protocol
-from vla_rl.reports.exposure import SCORED_SHIFTS
-from vla_rl.suite import TRAINED_TASKS, Suite, held_out_count, open_suite
+from vla_rl.protocols.variants import scores_any, trained_variants
+from vla_rl.suite import Suite, held_out_count, open_suite
 
 
 def find_versions_and_warnings(plan: Plan) -> tuple[dict[str, str], list[str]]:
@@ -29,6 +28,11 @@ def _of_settings(plan: Plan, suite: Suite) -> Iterator[str]:
         yield "The training pool is too small to hold scenes out, so there are no validations."
     if plan.kind.learns_from_demos and config.demos.path and config.shifts.train:
         yield "shifts.train does not change the demonstrations in demos.path. It applies when `collect` records them."
+    if plan.kind.scores and scores_any(trained_variants(config, plan.kind, suite, plan.checkpoint), config, suite):
+        yield (
+            "The policy's training includes shifted tasks that are scored here, so the score does not measure "
+            "robustness. Train on the original tasks, or score other tasks than those in train.tasks."
+        )
     if plan.checkpoint:
         yield from _of_checkpoint(plan, suite, plan.checkpoint)
     ours, theirs = dict(plan.platform), dict(suite.platform)
@@ -46,16 +50,6 @@ def _of_checkpoint(plan: Plan, suite: Suite, checkpoint: Checkpoint) -> Iterator
         if horizon not in (None, member.max_steps):
             cause = f"those of this checkpoint have env.max_steps={horizon}, and this run has {member.max_steps}"
             yield f"Not comparable with published scores: {cause}."
-    if plan.kind.scores and not plan.kind.from_scratch(config) and _saw_scored_shifts(config, suite, checkpoint):
-        yield SCORED_SHIFTS
     for key, value in checkpoint.trained_with().items():
         if now.get(key, value) != value:
             yield f"The checkpoint was trained with {key}={value}, and this run has {now[key]}."
-
-
-def _saw_scored_shifts(config: Config, suite: Suite, checkpoint: Checkpoint) -> bool:
-    recorded = checkpoint.trained_with().get(TRAINED_TASKS)
-    if not isinstance(recorded, list):
-        return False
-    scored = {suite.qualified_name(task) for task in suite.select_tasks(config.eval.tasks) if suite.original(task)}
-    return not scored.isdisjoint(map(str, recorded))

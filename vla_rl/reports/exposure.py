@@ -8,8 +8,6 @@ from vla_rl.reports.members import share_a_suite
 from vla_rl.reports.results import Results, Training
 from vla_rl.reports.runs import Run
 
-SCORED_SHIFTS = "The checkpoint was trained on shifted tasks that are scored here, so this does not measure robustness."
-
 
 def leak(run: Run) -> str | None:
     """Why its scored scenes were not new to the policy, or None if they were."""
@@ -17,7 +15,7 @@ def leak(run: Run) -> str | None:
         return None
     is_related = run.training and share_a_suite(run.training.settings, _env_of(results))
     training = run.training if run.command != "eval" or is_related else None
-    is_recorded = (training and training.on_scored_scenes) or SCORED_SHIFTS in results.warnings
+    is_recorded = (training and training.on_scored_scenes) or results.trained_on_scored_variants
     if is_recorded or _suite_reports_overlap(training, results):
         return "trained on the scored scenes"
     if training and training.picked_on_scored_scenes:

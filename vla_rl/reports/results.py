@@ -155,6 +155,7 @@ class Results(Scores, _Header):
     suites: list[Member] = []
     shift_settings: dict[str, Any] = {}  # those that decide the draws of `shifts`
     shifts_in_training: list[str] = []  # the kinds that vla-rl trained these weights under, in any run
+    trained_on_scored_variants: bool = False  # some scored tasks are shifted copies that training also had
     held_out_scenes: Scores | None = None  # only before training, as the baseline of later validations
     versions: dict[str, str]
     commit: str | None = None  # of the vla-rl that scored it
