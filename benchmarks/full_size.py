@@ -87,7 +87,8 @@ def main() -> None:
         measure("write", __file__, "--stage", "write", folder)
         peak = measure("load and predict", __file__, "--stage", "predict", folder)
         if arguments.export:
-            measure("export", "-m", "vla_rl", "export", folder, Path(folder, "export"))
+            settings = ("model.preset=simplevla", "model.platform=libero")
+            measure("export", "-m", "vla_rl", "export", folder, Path(folder, "export"), *settings)
     if peak >= LIMIT_GB:
         sys.exit(f"The peak is over {LIMIT_GB} GB.")
 

@@ -21,17 +21,15 @@ from vla_rl.env_actor.actor import Reply
 from vla_rl.episode import EpisodeSpec, FollowUp
 from vla_rl.learner.balancing import plan_moves
 from vla_rl.learner.rollout import loop
+from vla_rl.platforms import Observation
 
 # Seconds. A call is the host's work, and an observation the GPU's, for 7B on an H100. LIBERO renders on the GPU.
 CALL, OBSERVATION = 0.025, 0.012
 CHUNK, RESET, TASK_SWITCH = 0.06, 0.15, 1.0
 RAY_CALL = 0.001  # of the driver's time
-ENVS, GROUPS_PER_RANK, MINIBATCH_PER_RANK = (
-    16,
-    8,
-    16,
-)  # as in 8x80gb, with 16 cores per GPU
+ENVS, GROUPS_PER_RANK, MINIBATCH_PER_RANK = 16, 8, 16  # as in 8x80gb, with 16 cores per GPU
 TASKS, HORIZON = 10, 65  # chunks
+SEEN = Observation(np.empty(0), None, "")
 
 
 def simulated_outcome(spec: EpisodeSpec) -> tuple[int, bool]:
@@ -78,12 +76,12 @@ class FakeRank:
         if isinstance(spec := commands[slot], EpisodeSpec):
             switch = slot in self._episodes and self._episodes[slot][0] != spec.task
             self._episodes[slot] = [spec.task, *simulated_outcome(spec)]
-            self.waiting[slot] = (self.now + RESET + TASK_SWITCH * switch, Reply("seen"))
+            self.waiting[slot] = (self.now + RESET + TASK_SWITCH * switch, Reply(SEEN))
             return
         episode = self._episodes[slot]
         episode[1] -= 1
         reply = (
-            Reply("seen", False, 0.0, 8)
+            Reply(SEEN, False, 0.0, 8)
             if episode[1]
             else Reply(None, True, float(episode[2]), 8, episode[2], episode[2])
         )
@@ -131,7 +129,8 @@ def roll_out(config: Config, specs: list[EpisodeSpec], react: Callable, rebalanc
 
 def configure(count: int, *settings: str) -> Config:
     sizes = [f"ranks={count}", f"train.groups={GROUPS_PER_RANK * count}", f"env.max_steps={8 * HORIZON}"]
-    return load_config("tabletop_plain", [*sizes, "train.top_up=3", f"rollout.envs_per_rank={ENVS}", *settings])
+    sizes += [f"train.minibatch_episodes={MINIBATCH_PER_RANK * count}", f"rollout.envs_per_rank={ENVS}"]
+    return load_config("tabletop_plain", [*sizes, "train.top_up=3", *settings])
 
 
 def training_step(count: int, seed: int, *settings: str, overlaps: bool = True) -> SimpleNamespace:
