@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.mixed_learning import vla_rl
-from vla_rl import Scene
+from benchmarks.command import vla_rl
+from vla_rl import Scene, open_run
 from vla_rl.config.recipe import load_config
 from vla_rl.envs.tabletop.suite import TabletopSuite
 
@@ -47,7 +47,7 @@ def command(method: str, runs: Path) -> list[str]:
 
 def totals(run: Path) -> tuple[int, int, int]:
     """The actions that were simulated, those of them that were replayed, and the training steps with an update."""
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    rows = open_run(run).metrics
     replayed = sum(row.get("curriculum/replayed_steps", 0) for row in rows)
     return rows[-1]["env_steps"], replayed, sum("update/loss" in row for row in rows)
 

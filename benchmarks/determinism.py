@@ -1,11 +1,11 @@
 """What deterministic=true costs: the same tabletop steps with and without it, alternately."""
 
-import json
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from statistics import median
+
+from vla_rl import open_run
 
 SETTINGS = ["train.steps=3", "train.groups=16", "eval.at_start=false", "eval.trials=1"]
 
@@ -14,7 +14,7 @@ def seconds_per_episode(deterministic: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         command = ["train", "tabletop_plain", *SETTINGS, f"deterministic={deterministic}", f"output_dir={folder}"]
         subprocess.run([sys.executable, "-m", "vla_rl", *command], check=True, capture_output=True)
-        rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        rows = open_run(folder).metrics
     parts = {part: [row[f"time/{part}"] / row["rollout/episodes"] for row in rows] for part in ("rollout", "update")}
     parts["step"] = list(map(sum, zip(*parts.values(), strict=True)))
     return {part: median(seconds) for part, seconds in parts.items()}

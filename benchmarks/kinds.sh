@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Fine-tunes the shipped tabletop policy into an L1-head policy and an autoregressive one, each with partial success.
 # Trains both on two seeds, and also the shipped policy with LoRA and with RLOO.
-# Fails unless every run gains 20 percentage points on the 200 validation scenes.
+# Fails unless every run gains 20 percentage points on the 200 scored scenes.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=$(mktemp -d)

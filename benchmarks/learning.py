@@ -4,7 +4,7 @@ A METHOD is `plain` or `ours` for GRPO, or `ppo`, and any settings, as in "plain
 Each is run with every seed.
 
 Training is the product's own, from the sampler to FSDP, but in this process and on one thread, without Ray. So a run
-repeats exactly on one kind of CPU, and costs no start-up. Success is greedy, on the 200 validation scenes, and is
+repeats exactly on one kind of CPU, and costs no start-up. Success is greedy, on the 200 scored scenes, and is
 measured whenever the simulator steps have grown by 5%. Validation counts towards neither the steps nor the seconds.
 """
 

@@ -7,18 +7,16 @@ also fails unless an evaluation of the mix has the outcomes and lengths of an ev
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-SFT_SEED, LEVEL = 100, 0.05
+from benchmarks.command import vla_rl
+from vla_rl import open_run
+from vla_rl.utils.statistics import LEVEL
+
+SFT_SEED = 100
 MIX, SUITES = "tabletop_mixed", ("tabletop_stack", "tabletop")
-
-
-def vla_rl(*arguments: object) -> str:
-    command = [sys.executable, "-m", "vla_rl", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def job(command: str, recipe: str, folder: Path, *settings: str) -> Path:
@@ -37,10 +35,7 @@ def improves_on_both(before: Path, after: Path) -> bool:
 def has_the_same_episodes(model: str, output: Path) -> bool:
     def episodes(recipe: str) -> list[tuple[int, bool, int]]:
         folder = job("eval --val-only", recipe, output / recipe, model, "eval.trials=20", "deterministic=true")
-        return [
-            (e["trial"], e["success"], e["steps"])
-            for e in json.loads((folder / "results.json").read_text())["episodes"]
-        ]
+        return [(e["trial"], e["success"], e["steps"]) for e in open_run(folder).results["episodes"]]
 
     mixed, separate = episodes(MIX), [episode for suite in SUITES for episode in episodes(suite)]
     same = sum(a == b for a, b in zip(mixed, separate, strict=True))

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Times the quickstart on three seeds, then in bf16 on two ranks. Fails unless each run goes from under 50% to over
-# 85% on the 200 validation scenes, and the quickstart does so within 6 minutes.
+# 85% on the 200 scored scenes, and the quickstart does so within 6 minutes.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=$(mktemp -d)

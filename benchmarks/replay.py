@@ -3,21 +3,15 @@
 python -m benchmarks.replay OUTPUT_DIR RECIPE [key=value ...]
 """
 
-import json
 import re
-import subprocess
 import sys
-from pathlib import Path
 
-
-def vla_rl(*arguments: object) -> str:
-    command = [sys.executable, "-m", "vla_rl", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
+from benchmarks.command import vla_rl
+from vla_rl import open_run
 
 folder, *job = sys.argv[1:]
 vla_rl("eval", "--val-only", *job, "deterministic=true", f"output_dir={folder}")
-results, all_equal = json.loads(Path(folder, "results.json").read_text()), True
+results, all_equal = open_run(folder).results, True
 for shift, scores in {None: results, **results.get("shifts", {})}.items():
     printed = vla_rl("replay", folder, "--limit=100", *([f"--shift={shift}"] if shift else []))
     evaluated = {(e["task"], e["trial"], e["success"], e["steps"]) for e in scores["episodes"]}

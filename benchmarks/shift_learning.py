@@ -7,11 +7,12 @@ held-out camera shifts, with every seed.
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.command import vla_rl
+from vla_rl import open_run
 from vla_rl.utils.statistics import LEVEL
 
 ROOT = Path(__file__).parents[1]
@@ -20,11 +21,6 @@ RECIPES = {"tabletop": ROOT / "examples" / "tabletop_shifts.yaml", "libero": SMA
 # The tabletop policy on LIBERO's robot, as in examples/libero_cpu.sh.
 ADAPTED = [f"model.path={ROOT / 'envs/tabletop/checkpoint'}", f"model.platform={SMALL / 'platform.yaml'}"]
 ADAPTED += ["model.adapt=true", "model.head=l1", "model.action_std=0.2"]
-
-
-def vla_rl(*arguments: object) -> str:
-    command = [sys.executable, "-m", "vla_rl", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def train(suite: str, run: Path, *settings: str) -> int:
@@ -36,7 +32,7 @@ def train(suite: str, run: Path, *settings: str) -> int:
     else:
         vla_rl("sft", *common, f"output_dir={sft}")
     vla_rl("train", *common, f"model.path={sft}", "shifts.eval=camera", f"output_dir={run}")
-    return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["env_steps"]
+    return open_run(run).metrics[-1]["env_steps"]
 
 
 def shifts_help(suite: str, output: Path, *settings: str) -> bool:

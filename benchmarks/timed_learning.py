@@ -18,6 +18,8 @@ from statistics import mean
 
 import psutil
 
+from vla_rl import open_run
+
 RUNS = {f"seed{seed}": [f"seed={seed}"] for seed in range(3)} | {"bf16-two-ranks": ["precision=bf16", "ranks=2"]}
 GOALS = {"tabletop_flow": 0.85, "tabletop_flow+ppo": 0.85, "tabletop+ppo": 0.9}
 LEAST_GAIN, MOST_SECONDS = 0.25, 360
@@ -36,7 +38,7 @@ def measure(recipe: str, folder: Path, settings: list[str]) -> dict[str, float]:
     if job.returncode:
         raise subprocess.CalledProcessError(job.returncode, command)
     seconds = time.perf_counter() - began
-    first, *_, last = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    first, *_, last = open_run(folder).metrics
     scores = {"before": first["test/success_rate"], "after": last["test/success_rate"], "actions": last["env_steps"]}
     return scores | {"seconds": round(seconds), "cpu_seconds": round(sum(cpu.values())), "load": round(mean(loads), 1)}
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # RL on two real LIBERO tasks, without a GPU: ./examples/libero_cpu.sh [FOLDER] [key=value ...]
-# It needs LIBERO's system packages (docs/libero.md). If it is stopped, the same command resumes it.
+# It needs LIBERO's system packages (docs/install.md). If it is stopped, the same command resumes it.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 out=runs/libero_cpu

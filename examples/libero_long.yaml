@@ -5,5 +5,5 @@ model:
 eval:
   protocol: simplevla
 train:
-  protocol: simplevla  # it trains and validates on the starts that it is scored on
+  protocol: simplevla  # it trains and validates on the initial states that it is scored on
   steps: 700

@@ -1,4 +1,4 @@
-"""Rolls out a suite's validation scenes through `vla-rl serve`, with the real openpi-client.
+"""Rolls out a suite's scored scenes through `vla-rl serve`, with the real openpi-client.
 
     pip install websockets && pip install --no-deps openpi-client
     vla-rl serve CHECKPOINT --deterministic &

@@ -15,9 +15,8 @@ from vla_rl.utils.limits import GIB
 def gpu_limited_to(size: int) -> Iterator[None]:
     """Allocates the rest of the first GPU. So the limit holds for all other processes together, renderers included."""
     filler = None
-    if (
-        torch.cuda.get_device_properties(0).total_memory > size + GIB
-    ):  # a smaller GPU has no memory left for our context
+    # A smaller GPU has no memory left for our context.
+    if torch.cuda.get_device_properties(0).total_memory > size + GIB:
         free, _ = torch.cuda.mem_get_info(0)
         filler = torch.empty(max(free - size, 0), dtype=torch.uint8, device="cuda:0")
     try:

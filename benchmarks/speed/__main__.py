@@ -1,4 +1,4 @@
-"""Measures every row of docs/benchmarks.md: python -m benchmarks.speed [PART ...]"""
+"""Measures the section "Speed" of docs/benchmarks.md: python -m benchmarks.speed [PART ...]"""
 
 import argparse
 import multiprocessing

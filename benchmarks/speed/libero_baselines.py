@@ -173,7 +173,7 @@ def _lock_step(policy, pipes: Sequence[Connection], frames: Frames) -> None:
 
 
 def new_processes(policy, tasks: Sequence[int], rendered: bool, checksum_file: Path) -> float:
-    """A, as SimpleVLA-RL. Seconds for one episode of each task."""
+    """As SimpleVLA-RL. Seconds for one episode of each task."""
 
     def run() -> None:
         with _forks(_serve, [(Stock, task, rendered, checksum_file) for task in tasks]) as pipes:
@@ -186,7 +186,7 @@ def new_processes(policy, tasks: Sequence[int], rendered: bool, checksum_file: P
 def kept_processes(
     policy, tasks: Sequence[int], rendered: bool, checksum_file: Path, kind: type[Stock] = Stock
 ) -> Iterator[Callable[[Frames], float]]:
-    """B, as RLinf. Builds the simulators, and gives a function that times one episode of each."""
+    """As RLinf. Builds the simulators, and gives a function that times one episode of each."""
     with _forks(_serve, [(kind, task, rendered, checksum_file) for task in tasks]) as pipes:
         yield lambda frames: timed(lambda: _lock_step(policy, pipes, frames))
 

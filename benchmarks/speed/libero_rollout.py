@@ -5,14 +5,14 @@ camera in chunks of 8, and the recorded actions replace its own. Every side must
 frame after every chunk.
 
 Inside a timing: resets, settling, physics, rendering, image preparation, the model, messages, and the wait for the
-longest episode. For A also forking and building its simulators, which it does for every episode.
+longest episode. SimpleVLA-RL's procedure also forks and builds its simulators, as it does for every episode.
 Outside: imports, numba's compilation, loading the model, starting Ray, and the first build of a kept simulator.
 
-B skips frames as RLinf's `skip_intermediate_renders` does: both cameras are off until a chunk's last action, and on
-while a scene settles. In B's favour, it settles for 10 actions where RLinf takes 15, sends one message per chunk in
-place of one per action, and stops at a success. In each repeat B, our rollout and the bare loops take turns.
+RLinf's procedure skips frames as its `skip_intermediate_renders` does: both cameras are off until a chunk's last
+action, and on while a scene settles. In its favour, it settles for 10 actions instead of 15, sends one message per
+chunk instead of one per action, and stops at a success. In each repeat it takes turns with ours and the bare loops.
 
-With LeRobot on the path (`pip install --no-deps --target FOLDER lerobot`), its own env is measured in B's loop too.
+With LeRobot on the path (`pip install --no-deps --target FOLDER lerobot`), its own env is measured in RLinf's loop too.
 """
 
 import argparse
@@ -47,7 +47,8 @@ from vla_rl.episode import EpisodeSpec
 TASKS = (0, 2, 3, 4)  # of 73, 80, 121 and 142 actions
 # What the projection assumes: a 7B pass of 5 TFLOP at 45% of an A800, rendering on the GPU, and the node's cores.
 GPUS, CORES, PASS_SECONDS, FRAME_SECONDS = 8, 96, 0.035, 0.002
-B, B_FEWEST, B_ALL = "B", "B if it also skipped frames while a scene settles", "B without frame skipping"
+RLINF, SIMPLEVLA, LEROBOT = "RLinf", "SimpleVLA-RL", "LeRobot's env"
+RLINF_FEWEST, RLINF_ALL = "RLinf if it also skipped frames while a scene settles", "RLinf without frame skipping"
 
 
 class Checksums:
@@ -74,7 +75,7 @@ def through_ray(job: Job, tasks: Sequence[int], rendered: bool) -> tuple[float, 
 
 
 def projection(tasks: Sequence[int], ours: float, theirs: float) -> tuple[float, float]:
-    """Episodes per second for us and for B, from the core-seconds of an episode without rendering.
+    """Episodes per second for us and for RLinf, from the core-seconds of an episode without rendering.
 
     Our simulators work while the model does. In lock step they take turns, and the model runs until the longest ends.
     """
@@ -86,7 +87,7 @@ def projection(tasks: Sequence[int], ours: float, theirs: float) -> tuple[float,
 
 
 def measure(repeats: int, tasks: Sequence[int] = TASKS, full: bool = False) -> list[Row]:
-    """Unless `full`, the slowest sides run once, and B without frame skipping does not run."""
+    """Unless `full`, the slowest sides run once, and RLinf without frame skipping does not run."""
     os.environ.update(gl.environment(gl.backend()))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))
     torch.set_num_threads(1)  # a pool of threads would not survive the forks
@@ -118,14 +119,14 @@ def measure(repeats: int, tasks: Sequence[int] = TASKS, full: bool = False) -> l
 
         slow_repeats = range(repeats if full else 1)
         for rendered, _ in itertools.product((True, False), slow_repeats):
-            note("A", rendered, baselines.new_processes(policy, tasks, rendered, checksum_file))
+            note(SIMPLEVLA, rendered, baselines.new_processes(policy, tasks, rendered, checksum_file))
         if baselines.lerobot_file():
             with baselines.kept_processes(policy, tasks, True, checksum_file, baselines.LeRobot) as lerobot:
                 for _ in slow_repeats:
-                    note("LeRobot's env", True, lerobot(Frames.ALL))
+                    note(LEROBOT, True, lerobot(Frames.ALL))
         with baselines.kept_processes(policy, tasks, False, checksum_file) as stock:
             for _ in range(repeats):
-                note(B, False, stock(Frames.CHUNK_ENDS))
+                note(RLINF, False, stock(Frames.CHUNK_ENDS))
 
         def take_turns(job: Job) -> None:
             def ours(rendered: bool) -> tuple[float, ...]:
@@ -137,16 +138,16 @@ def measure(repeats: int, tasks: Sequence[int] = TASKS, full: bool = False) -> l
             parts[False] = [ours(rendered=False) for _ in range(repeats)]
             ours(rendered=True)
             for _ in range(repeats):
-                note(B, True, stock(Frames.CHUNK_ENDS))
+                note(RLINF, True, stock(Frames.CHUNK_ENDS))
                 parts[True].append(ours(rendered=True))
                 note("bare loops", True, bare_loops())
 
         # Nothing may fork once Ray has started, so these wait for their turns.
         with baselines.kept_processes(policy, tasks, True, checksum_file) as stock:
             for _ in slow_repeats:
-                note(B_FEWEST, True, stock(Frames.FEWEST))
+                note(RLINF_FEWEST, True, stock(Frames.FEWEST))
                 if full:
-                    note(B_ALL, True, stock(Frames.ALL))
+                    note(RLINF_ALL, True, stock(Frames.ALL))
             with baselines.bare_loops(policy, tasks, checksum_file) as bare_loops:
                 checksum_file.unlink()  # of their warm-up
                 run_job(config, type("TakingTurns", (EvalJob,), {"run": take_turns}))
@@ -162,7 +163,7 @@ def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], par
         return Row(
             f"LIBERO evaluation through Ray{'' if rendered else ' with rendering left out'}, against {side}",
             (theirs / ours[rendered]).tolist(),
-            at_least={True: 5.5, False: 2.5}[rendered] if side == B else None,
+            at_least={True: 5.5, False: 2.5}[rendered] if side == RLINF else None,
             detail=f"{rates} episodes per second" + ", which ran once" * (len(seconds[side, rendered]) == 1),
         )
 
@@ -173,20 +174,20 @@ def rows(tasks: Sequence[int], seconds: dict[tuple[str, bool], list[float]], par
         unit="%",
         at_least=92,
         detail=f"{whole:.1f} s against {median(bare):.1f} s. "
-        f"BusySeconds: a simulator {simulator:.1f} s, the model {model:.1f} s",
+        f"A simulator was busy for {simulator:.1f} s, and the model for {model:.1f} s",
     )
     to_core_seconds = min(baselines.cores(), len(tasks)) / len(tasks)
     projected = [
         projection(tasks, fast * to_core_seconds, slow * to_core_seconds)
-        for fast, slow in zip(ours[False], seconds[B, False], strict=True)
+        for fast, slow in zip(ours[False], seconds[RLINF, False], strict=True)
     ]
     on_gpus = Row(
-        f"A projection, not a measurement: LIBERO evaluation on {GPUS} GPUs, against B",
+        f"A projection, not a measurement: LIBERO evaluation on {GPUS} GPUs, against RLinf",
         [fast / slow for fast, slow in projected],
         detail="{:.1f} against {:.1f} episodes per second".format(*np.median(projected, axis=0))
         + f", assuming {CORES} cores, {PASS_SECONDS * 1e3:g} ms per 7B pass and {FRAME_SECONDS * 1e3:g} ms per frame",
     )
-    order = itertools.product((True, False), (B, B_FEWEST, B_ALL, "A", "LeRobot's env"))
+    order = itertools.product((True, False), (RLINF, RLINF_FEWEST, RLINF_ALL, SIMPLEVLA, LEROBOT))
     return [*(against(side, rendered) for rendered, side in order if (side, rendered) in seconds), efficiency, on_gpus]
 
 
@@ -195,7 +196,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--full",
         action="store_true",
-        help="all six episodes and every side in every repeat, B without frame skipping too",
+        help="all six episodes and every side in every repeat, RLinf without frame skipping too",
     )
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()

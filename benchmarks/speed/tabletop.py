@@ -1,6 +1,5 @@
 """What Ray and FSDP cost, on the lightest suite: training, start-up, and ten times the work."""
 
-import json
 import multiprocessing
 import resource
 import subprocess
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.speed.rows import Row
+from vla_rl import open_run
 from vla_rl.config.recipe import load_config
 
 STEPS = 5  # the first is not timed, on either side
@@ -37,7 +37,7 @@ def trained_through_ray(seed: int) -> float:
     with tempfile.TemporaryDirectory() as out:
         settings = [f"train.steps={STEPS}", "eval.at_start=false", "eval.every=0", "eval.trials=1", f"seed={seed}"]
         command("-m", "vla_rl", "train", "tabletop_plain", *settings, f"output_dir={out}")
-        first, *rows = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+        first, *rows = open_run(out).metrics
     return (rows[-1]["env_steps"] - first["env_steps"]) / sum(row["time/rollout"] + row["time/update"] for row in rows)
 
 

@@ -5,10 +5,10 @@ weights gathered once for each optimiser step. In float32 that is one optimiser 
 default training step, so that old log-probabilities cost what they do there. A CPU without bf16 emulates it for all.
 The baselines pad each episode to the horizon, run Hugging Face's own Llama, and have their pixels ready beforehand.
 
-- A, as SimpleVLA-RL: logits of the whole vocabulary at every position, and a pass each for old log-probs and entropy.
-- B, as RLinf: one pass. It gets only the action tokens' logits, although RLinf computes them all.
+- As SimpleVLA-RL: logits of the whole vocabulary at every position, and a pass each for old log-probs and entropy.
+- As RLinf: one pass. It gets only the action tokens' logits, although RLinf computes them all.
 
-The vocabulary is half of this model's work and 2% of a 7B model's, so A is also measured without it.
+The vocabulary is half of this model's work and 2% of a 7B model's, so the first is also measured without it.
 No two observations are equal here, as on 8 GPUs, where a rank has one episode of each group.
 """
 
@@ -142,13 +142,13 @@ def time_sides(folder: Path, precision: str, repeats: int, steps: tuple[int, ...
 
     sides: dict[str, Callable[[], object]] = {
         "ours": lambda: update([episodes] * count),
-        "B": lambda: [peer(extra_passes=False, whole_vocabulary=False) for _ in range(count)],
+        "RLinf": lambda: [peer(extra_passes=False, whole_vocabulary=False) for _ in range(count)],
     }
     if precision == "bf16":
         sides["recomputing"] = lambda: recomputing([episodes] * count)
     else:
-        sides["A"] = lambda: peer(extra_passes=True, whole_vocabulary=True)
-        sides["A, action logits"] = lambda: peer(extra_passes=True, whole_vocabulary=False)
+        sides["SimpleVLA-RL"] = lambda: peer(extra_passes=True, whole_vocabulary=True)
+        sides["action logits"] = lambda: peer(extra_passes=True, whole_vocabulary=False)
     peer(extra_passes=False, whole_vocabulary=False)  # these two make Adam's state
     update([episodes])
     expected, seconds = take_gradient(), {name: [] for name in sides}
@@ -177,9 +177,9 @@ def measure(repeats: int, steps: tuple[int, ...] = STEPS) -> list[Row]:
         return Row(words, (seconds[theirs] / seconds[ours]).tolist(), at_least=at_least, detail=detail)
 
     return [
-        row("The float32 update, against A", float32, "A", at_least=3),
-        row("The float32 update, against A with action logits alone", float32, "A, action logits"),
-        row("The float32 update, against B", float32, "B", at_least=1.8),
-        row("The bf16 update, against B", bf16, "B", at_least=1.8),
-        row("The bf16 update with `algorithm.old_logprobs=recompute`, against B", bf16, "B", "recomputing"),
+        row("The float32 update, against SimpleVLA-RL", float32, "SimpleVLA-RL", at_least=3),
+        row("The float32 update, against SimpleVLA-RL with only the action logits", float32, "action logits"),
+        row("The float32 update, against RLinf", float32, "RLinf", at_least=1.8),
+        row("The bf16 update, against RLinf", bf16, "RLinf", at_least=1.8),
+        row("The bf16 update with `algorithm.old_logprobs=recompute`, against RLinf", bf16, "RLinf", "recomputing"),
     ]

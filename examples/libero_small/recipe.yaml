@@ -5,7 +5,7 @@ env:
   fidelity: fast
   fast_frame_size: 64
   max_steps: 104
-  # Validation must not look at the benchmark's starts, which give the final score.
+  # Validation must not look at the benchmark's initial states, which give the final score.
   eval_starts: fresh
   eval_fidelity: fast
 collect:
@@ -32,4 +32,4 @@ eval:
   tasks: [7, 8]
   trials: 20
   every: 2
-  held_out: false  # the fresh starts are held out already
+  held_out: false  # the fresh states are held out already
