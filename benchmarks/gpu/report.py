@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 
 from benchmarks.gpu.stage import ROOT, Options
-from vla_rl.config.files import write_whole
 from vla_rl.doctor.report import versions
 from vla_rl.machine.gpus import read_gpus
 from vla_rl.machine.host import Machine
+from vla_rl.utils.disk import write_whole
 from vla_rl.utils.failures import without_secrets
 from vla_rl.utils.limits import GIB
 

@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vla_rl.config.files import write_whole
+from vla_rl.utils.disk import write_whole
 from vla_rl.utils.lifetime import after_this_process, die_with_parent
 
 ROOT = Path(__file__).resolve().parents[2]

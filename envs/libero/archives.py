@@ -9,7 +9,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from vla_rl.utils import console
-from vla_rl.utils.importing import cache_home
+from vla_rl.utils.disk import cache_home
 
 _TIMEOUT_SECONDS = 30
 

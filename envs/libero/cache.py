@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.utils.importing import cache_home
+from vla_rl.utils.disk import cache_home
 
 FORMAT_VERSION = 1  # also of what the callers store
 MOST_BYTES = 4 * 2**30

@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from vla_rl.utils.importing import cache_home, import_matplotlib
+from vla_rl.utils.disk import cache_home
+from vla_rl.utils.importing import import_matplotlib
 
 from .angles import read_angle
 

@@ -17,10 +17,10 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
-from vla_rl.config.files import read_json, write_whole
+from vla_rl.config.files import read_json
 from vla_rl.errors import InputError, MachineError, RunError, UnplayableScene
 from vla_rl.utils import console
-from vla_rl.utils.importing import cache_home
+from vla_rl.utils.disk import cache_home, write_whole
 from vla_rl.utils.lifetime import die_with_parent
 
 from .checkout import Checkout

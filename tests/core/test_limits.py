@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from helpers import ROOT, SHARED, need
 from vla_rl import InputError
 from vla_rl.config import plugins
-from vla_rl.config.files import read_json, read_keys, read_yaml, write_whole
+from vla_rl.config.files import read_json, read_keys, read_yaml
 from vla_rl.config.recipe import load_config
 from vla_rl.envs.robotwin.seeds import read_seeds
 from vla_rl.platforms import find_platform
 from vla_rl.utils import limits
+from vla_rl.utils.disk import write_whole
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 READERS = {

@@ -11,7 +11,6 @@ from vla_rl.api.grid import Axes, Point, expand
 from vla_rl.api.overrides import as_overrides, is_sequence
 from vla_rl.api.process import call_in_subprocess
 from vla_rl.api.run import Run
-from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError, RunError
 from vla_rl.reports.pages.report import VIDEO_MIB, write_page
 from vla_rl.reports.runs import read_run, read_runs
@@ -20,6 +19,7 @@ from vla_rl.runs.folder import PAGE, TABLE, RunFolder
 from vla_rl.runs.length import refuse_shorter_run
 from vla_rl.runs.lock import FolderInUse, is_in_use, lock_folder
 from vla_rl.utils import console
+from vla_rl.utils.disk import write_whole
 
 
 def sweep(

@@ -1,9 +1,7 @@
 """The one place where users' YAML and JSON files are read, whatever editor saved them."""
 
-import hashlib
 import io
 import json
-import os
 from collections import Counter
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -94,20 +92,6 @@ def read_record(file: Path, kind: type[Record], format_version: int) -> Record:
         raise InputError(f"{file} has a bad {error.errors()[0]['loc'][0]}. Copy it again.") from None
 
 
-def write_whole(file: Path, text: str) -> None:
-    """Writes atomically: a reader finds the old content or the new, even after a power cut."""
-    partial = file.with_name(f".{file.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as stream:
-            stream.write(text)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
-
-
 def _compose(file: Path) -> yaml.MappingNode:
     try:
         stream = io.BytesIO(limits.read_limited(file, limits.YAML_BYTES))
@@ -156,8 +140,3 @@ def _value(node: yaml.Node) -> Any:
         return [item.value for item in node.value]
     mark = node.start_mark
     raise InputError(f"{mark.name}, line {mark.line + 1}: expected a value or a list of values. Check the indentation.")
-
-
-def sha256_of(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vla_rl.config.files import write_whole
 from vla_rl.demonstrations.lerobot import OWN_FILE, SUCCESS, TASK_COLUMN, Recorded
 from vla_rl.demonstrations.recordings import Recording
 from vla_rl.demonstrations.source import decode_image, open_image
 from vla_rl.errors import InputError
 from vla_rl.platforms import RobotPlatform
+from vla_rl.utils.disk import write_whole
 from vla_rl.utils.limits import KIB, MIB
 
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"

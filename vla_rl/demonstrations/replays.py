@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
 from vla_rl.config.demos import DemoSettings
-from vla_rl.config.files import write_whole
 from vla_rl.demonstrations import formats
 from vla_rl.demonstrations.recordings import Recording
 from vla_rl.demonstrations.source import read_lines, reading
 from vla_rl.errors import InputError, MachineError, unknown_version
+from vla_rl.utils.disk import write_whole
 
 FORMAT_VERSION = 1
 FILE = "meta/vla_rl_replays.jsonl"

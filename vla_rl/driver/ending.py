@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError, RunError, Stopped
 from vla_rl.reports.pages.report import write_report
 from vla_rl.runs.claim import Claim
@@ -15,6 +14,7 @@ from vla_rl.runs.folder import FAILURE, PAGE, RECORD, RunFolder
 from vla_rl.runs.loggers import never_fatal
 from vla_rl.runs.retention import last_good_step
 from vla_rl.runtime.stopping import StopRequest
+from vla_rl.utils.disk import write_whole
 from vla_rl.utils.failures import Failure, ProcessFailed, without_secrets
 from vla_rl.utils.logs import excerpt
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from vla_rl.config.files import read_json, read_record, write_whole
+from vla_rl.config.files import read_json, read_record
 from vla_rl.errors import InputError
 from vla_rl.runs.cost import Cost
+from vla_rl.utils.disk import write_whole
 from vla_rl.utils.statistics import wilson_interval
 
 FORMAT_VERSION = 1

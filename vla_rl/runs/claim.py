@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from vla_rl.config.files import read_record, write_whole
+from vla_rl.config.files import read_record
 from vla_rl.config.recipe import to_yaml
 from vla_rl.config.roles import declared_roles, role_of
 from vla_rl.config.schema import Config
@@ -24,6 +24,7 @@ from vla_rl.runs.folder import CONFIG, FAILURE, FAULTS, RECORD, RunFolder
 from vla_rl.runs.length import refuse_shorter_run
 from vla_rl.runs.lock import FolderInUse, lock_folder
 from vla_rl.storage.manifest import Manifest, read_manifest, verify
+from vla_rl.utils.disk import write_whole
 
 FORMAT_VERSION = 1
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError, unknown_version
 from vla_rl.utils import console
+from vla_rl.utils.disk import write_whole
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from vla_rl.config.files import sha256_of
 from vla_rl.storage.record import RUN_RECORD
+from vla_rl.utils.disk import sha256_of
 from vla_rl.utils.limits import GIB
 
 PREFIX = "sha256:"

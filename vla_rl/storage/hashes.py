@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vla_rl.config.files import read_json, sha256_of
+from vla_rl.config.files import read_json
 from vla_rl.errors import InputError
 from vla_rl.storage.manifest import HASHES, MANIFEST, RESUME, read_manifest
 from vla_rl.storage.record import PLATFORM, RECORD
+from vla_rl.utils.disk import sha256_of
 from vla_rl.utils.limits import JSON_BYTES, read_limited, refuse_lfs_pointer
 
 _LINE = re.compile(r"([0-9a-f]{64}) [ *](.+)")

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from vla_rl.config.files import read_record, sha256_of, write_whole
+from vla_rl.config.files import read_record
 from vla_rl.errors import InputError
+from vla_rl.utils.disk import sha256_of, write_whole
 
 FORMAT_VERSION = 1
 RESUME = "resume"  # the folder, within a checkpoint, that only resuming needs

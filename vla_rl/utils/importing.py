@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+from vla_rl.utils.disk import cache_home
+
 
 def import_file(name: str, file: Path) -> ModuleType:
     """Imports a Python file as the module `name`, without changing `sys.path`."""
@@ -43,10 +45,6 @@ def hidden(module: str) -> Iterator[None]:
     finally:
         if sys.modules[module] is None:
             del sys.modules[module]
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 def import_matplotlib() -> None:

@@ -5,10 +5,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from vla_rl.config.files import write_whole
 from vla_rl.errors import InputError
 from vla_rl.reports import protocols
 from vla_rl.utils import disk, text
+from vla_rl.utils.disk import write_whole
 
 Kind = Literal["report", "replay"]
 _GENERATORS = {"report": "vla-rl", "replay": "vla-rl-replay"}  # they distinguish our pages from a user's own files
