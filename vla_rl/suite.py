@@ -168,6 +168,15 @@ class Suite(ABC):
         """For a benchmark's shifted copy of a task: the suite and the index of the unshifted one."""
         return None
 
+    def trains_on_scored_scenes(self, trials: int) -> bool:
+        """Whether training has the scored scenes with other frames or instructions. Equal scenes are found anyway."""
+        return False
+
+    @property
+    def scores_fresh_scenes(self) -> bool:
+        """Whether it is set to score other scenes than the benchmark's."""
+        return False
+
     def trained_as(self, task: int) -> set[str]:
         """The names in a checkpoint's record that make this a trained task."""
         return {self.tasks[task], self.qualified_name(task)}

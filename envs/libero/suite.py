@@ -155,6 +155,13 @@ class LiberoSuite(Suite):
         count = super().scene_count(split)
         return count if self._is_fresh(split) else min(count or self._trials, self._trials)
 
+    def trains_on_scored_scenes(self, trials: int) -> bool:
+        return not self._is_fresh("train")
+
+    @property
+    def scores_fresh_scenes(self) -> bool:
+        return self._is_fresh("validation")
+
     def held_out_scene(self, task: int, trial: int) -> Scene:
         return Scene(_FIRST_HELD_OUT_SEED + trial * len(self.tasks) + task, _options(self.settings.eval_fidelity))
 

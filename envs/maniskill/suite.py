@@ -218,6 +218,9 @@ class BridgeSuite(ManiSkillSuite):
             return self._fresh(super().scene(split, task, trial), task, trial)
         return Scene(0, {"episode_id": trial % BRIDGE_TRIALS})
 
+    def trains_on_scored_scenes(self, trials: int) -> bool:
+        return self.settings.train_starts == "benchmark"
+
     def held_out_scene(self, task: int, trial: int) -> Scene:
         scene = super().held_out_scene(task, trial)
         return scene if self.tasks[task] in self._others else self._fresh(scene, task, trial)

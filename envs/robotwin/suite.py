@@ -118,6 +118,9 @@ class RoboTwinSuite(Suite):
     def spare_scenes(self) -> int:
         return len(self._spare_seeds)
 
+    def trains_on_scored_scenes(self, trials: int) -> bool:
+        return bool(self._overlap(trials))
+
     def held_out_scene(self, task: int, trial: int) -> Scene:
         if trial < self.spare_scenes:
             return self._training_scene(self._spare_seeds[trial])

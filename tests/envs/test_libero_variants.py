@@ -149,7 +149,8 @@ def test_training_on_the_scored_shifts_is_remembered_through_later_runs(trained,
     seen, marked = job(TRAIN, *plus, f"train.tasks={trained}")
     assert marked == is_marked == job(EVAL, *plus, seen=seen)[1]
     assert job(TRAIN, "libero_goal", seen=seen) == (seen, False)
-    assert job(TRAIN, *plus, is_trained=False) == job(SFT, *plus) == (set(), False)
+    assert job(TRAIN, *plus, is_trained=False) == job(SFT, *plus, "demos.path=demos") == (set(), False)
+    assert job(SFT, *plus)[1]  # it records its demonstrations in these tasks
 
 
 def test_a_copy_counts_as_trained_with_its_original_unless_it_has_another_goal(libero_forks):

@@ -97,6 +97,7 @@ def test_overlapping_seeds_are_refused_or_else_reported(tmp_path):
         suite_with(*settings).prepare(load_config(f"robotwin2_{TASK}", settings), download=False)
     allowed = "env.allow_seed_overlap=true"
     assert "1 validation seeds are training seeds too." in suite_with(*settings, allowed).warnings(2)
+    assert suite_with(*settings, allowed).trains_on_scored_scenes(2) and not suite_with().trains_on_scored_scenes(2)
 
 
 @hypothesis.given(st.integers(1, 60), st.integers(1, 60), st.integers(1, 30), st.integers(0, 60))

@@ -103,7 +103,7 @@ def test_a_score_with_a_caveat_says_so_and_stays_off_the_leaderboards(tmp_path, 
     other = evaluate(SHIPPED, tmp_path / "other", "model.attention=causal")
     leaked = evaluate(SHIPPED, tmp_path / "leaked")
     results = read_results(leaked)
-    results["training"] = {"command": "train", "settings": {"env.suite": "tabletop"}, "on_scored_scenes": True}
+    results["trained_on_scored_scenes"] = True
     (leaked / "results.json").write_text(json.dumps(results))
     written = card_of(SHIPPED, tmp_path / "export", "--results", other, "--results", leaked)
     assert "**Not with the saved settings:** `model.attention=causal`" in written.text
@@ -125,6 +125,31 @@ def test_an_export_remembers_that_it_was_trained_on_a_whole_suite_of_shifted_tas
     )
     assert leak(read_run(scored, "")) == MARK
     assert any("does not measure robustness" in warning for warning in read_results(scored)["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("suite", "setting", "mark"),
+    [
+        (f"{PLUGINS}/labelled.py:SameScenes", "eval.every=0", MARK),
+        ("tabletop", "eval.held_out=false", "checkpoint picked on the scored scenes"),
+    ],
+)
+def test_a_mark_survives_exports_and_a_run_on_another_suite(suite, setting, mark, tmp_path):
+    def job(name, *words):
+        in_process(*words, "eval.trials=1", "eval.tasks=[0]", f"output_dir={tmp_path / name}")
+        return leak(read_run(tmp_path / name, ""))
+
+    def exported(source, name):
+        call_main("export", tmp_path / source, tmp_path / name)
+        assert str(PLUGINS) not in (tmp_path / name / "vla_rl.json").read_text()
+        shutil.rmtree(tmp_path / source.partition("/")[0])
+        return f"model.path={tmp_path / name}"
+
+    brief = ("train.groups=2", "train.save_every=1", "eval.every=1")
+    assert job("first", "train", suite, *brief, "train.steps=2", setting) == (mark if mark == MARK else None)
+    start = exported("first/checkpoints/step_000001", "a")
+    assert job("second", "train", f"{PLUGINS}/labelled.py:Other", *brief, "train.steps=1", start) is None
+    assert job("scored", "eval", "--val-only", suite, exported("second", "b")) == mark
 
 
 def test_users_text_stays_text_and_a_hub_base_is_named(run, tmp_path):

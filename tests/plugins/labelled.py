@@ -20,6 +20,15 @@ class Hurried(Copies):
         return 9 if task == 3 else self.max_steps
 
 
+class SameScenes(TabletopSuite):
+    def scene(self, split, task, trial):
+        return super().scene("validation", task, trial)
+
+
+class Other(TabletopSuite):
+    """Tabletop under another name."""
+
+
 class Many(TabletopSuite):
     tasks = tuple(f"task number {number}" for number in range(10_030))
 

@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from helpers import need, read_results
+from vla_rl.reports.exposure import exposure_of, record_for_export
 
 OPENVLA = " ".join(["10" * 25] * 10)
 SUITE = """
@@ -179,6 +180,16 @@ def test_training_on_the_scored_scenes_shows_in_every_view(libero_run, own_run, 
     assert mark in (run / "report.html").read_text()
     for sound in (libero_run("sound", command="train"), own_run("apart", command="train")):
         assert mark not in command("table", sound)
+
+
+def test_benchmark_starts_mark_a_score_on_those_starts_whatever_the_frames(libero_run, as_earlier, table):
+    starts = "env.train_starts=benchmark"
+    fast = libero_run("fast", starts, "env.fidelity=fast", command="train")
+    fresh = libero_run("fresh", starts, "env.eval_starts=fresh", command="train")
+    assert table("--each", fast)[0]["leak"] and not table("--each", fresh)[0]["leak"]
+    old = as_earlier(libero_run("old", starts, command="train")) / "checkpoints" / "step_000002"
+    assert exposure_of(old, record_for_export(old, {})).trained_on == {"libero_10"}
+    assert exposure_of(old.parents[2], {"env.train_starts": "benchmark"}, ["any"]).trained_on == {"any"}
 
 
 @pytest.mark.parametrize("held_out", [0, 1])

@@ -39,7 +39,7 @@ def test_a_real_robots_policy_has_nothing_of_the_recipes_suite(arm, tiny_checkpo
     assert "Suite:" not in output and main(["export", "run", "policy"]) == 0
     for name in ("vla_rl.json", "platform.yaml", "dataset_statistics.json"):
         assert "libero" not in (tmp_path / "policy" / name).read_text()
-    assert not json.loads((tmp_path / "policy/vla_rl.json").read_text())["trained_with"]
+    assert list(json.loads((tmp_path / "policy/vla_rl.json").read_text())["trained_with"]) == ["scored_scenes"]
 
     policy = load_policy("policy")
     actions = policy.predict({"front": layouts.image(0, 48, 64)}, "open the drawer", np.zeros(6))

@@ -4,6 +4,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -23,7 +24,12 @@ def check_destination(destination: Path) -> None:
 
 
 def export(
-    checkpoint: Checkpoint, destination: Path, precision: str | None, adapter: bool, card_of: Callable[[Path], str]
+    checkpoint: Checkpoint,
+    destination: Path,
+    precision: str | None,
+    adapter: bool,
+    trained_with: dict[str, Any],
+    card_of: Callable[[Path], str],
 ) -> None:
     """`destination` appears only once it is complete. With `adapter`, a LoRA checkpoint is not merged.
 
@@ -44,7 +50,7 @@ def export(
             else:
                 checkpoint.export(partial, precision)
             base = checkpoint.as_base(checkpoint.sha256()) if adapter else None
-            checkpoint.write_record(partial, checkpoint.trained_with(), base)
+            checkpoint.write_record(partial, trained_with, base)
         files = sorted(file for file in partial.rglob("*") if file.is_file() and file.name not in (HASHES, CARD))
         write_hashes(partial, {str(file.relative_to(partial)): hash_file(file) for file in files})
         (partial / CARD).write_text(card_of(partial), encoding="utf-8", errors="replace")

@@ -13,6 +13,7 @@ from vla_rl.errors import InputError
 from vla_rl.publishing.card import Card
 from vla_rl.publishing.hub import Repository
 from vla_rl.publishing.scores import evaluations_of, read_evaluations
+from vla_rl.reports.exposure import record_for_export
 from vla_rl.utils import console
 
 _NO_SCORE = (
@@ -67,7 +68,8 @@ def run(arguments: Namespace) -> None:
             console.say(_NO_SCORE)
         return Card(destination.name, checkpoint, evaluations, arguments.adapter, is_rounded).text()
 
-    export(checkpoint, destination, arguments.precision, arguments.adapter, card_of)
+    trained_with = record_for_export(checkpoint.folder, checkpoint.trained_with())
+    export(checkpoint, destination, arguments.precision, arguments.adapter, trained_with, card_of)
     console.say(f"Exported {destination}")
     if arguments.push:
         repository.push(destination)

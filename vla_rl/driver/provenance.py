@@ -5,14 +5,11 @@ from pathlib import Path
 
 from vla_rl.config import plugins
 from vla_rl.config.files import read_record
-from vla_rl.config.recipe import dotted
 from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.config.shifts import SHIFT_KINDS
 from vla_rl.driver.job import PolicyJob
 from vla_rl.errors import InputError
 from vla_rl.protocols.suite_code import suite_digest
-from vla_rl.reports.exposure import warns_of_overlap
-from vla_rl.reports.members import share_a_suite
 from vla_rl.reports.results import Training
 from vla_rl.reports.roles import schema_with
 from vla_rl.reports.runs import read_origin, read_run
@@ -21,11 +18,10 @@ from vla_rl.runs.cost import Cost, JobRecord
 from vla_rl.runs.folder import RECORD
 from vla_rl.runs.json_lines import Row
 from vla_rl.storage.digests import digest_path
-from vla_rl.suite import Suite, training_count
+from vla_rl.suite import Suite
 from vla_rl.utils.commit import installed_commit
 
 TRAINED_SHIFTS = "trained_shifts"  # key in a checkpoint's `trained_with`, if there were any
-_MAX_SCENES = 10_000  # training scenes per task that are compared with the scored ones
 
 
 def describe_job(config: ResolvedConfig) -> JobRecord:
@@ -41,9 +37,8 @@ def describe_cost(job: PolicyJob, row: Row) -> Cost:
 
 def describe_training(job: PolicyJob, step: int) -> Training | None:
     """Of the job's own weights after `step`. At step 0, of its checkpoint, if that lies in a run folder."""
-    origin = read_origin(job.checkpoint.folder)
     if step == 0:
-        return origin
+        return read_origin(job.checkpoint.folder)
     try:
         run = read_run(job.folder.path, "", has_ended=True)
     except InputError:  # the folder is gone, which writing the results will report
@@ -55,12 +50,6 @@ def describe_training(job: PolicyJob, step: int) -> Training | None:
     training.settings = {key: v for key, v in training.settings.items() if key in kept or key.startswith("protocol.")}
     training.digests |= _plugin_digests(job.config, job.suite)
     training.step = None if step == run.settings.get(f"{command}.steps") else step
-    if origin and origin.on_scored_scenes and share_a_suite(origin.settings, dotted(job.config)):
-        training.on_scored_scenes = True
-    elif job.kind.learns_from_rollouts or job.kind.uses_expert(job.config):
-        training.on_scored_scenes = warns_of_overlap(job.warnings) or any(
-            _shares_scenes(job.suite.config_of(member, job.config), member) for member in job.suite.members
-        )
     return training
 
 
@@ -88,20 +77,6 @@ def _collected_under(data_set: Path) -> object:
     with contextlib.suppress(InputError, OSError):
         return read_record(data_set / RECORD, claim.RunRecord, claim.FORMAT_VERSION).settings.get("shifts.train")
     return None
-
-
-def _shares_scenes(config: Config, suite: Suite) -> bool:
-    """Whether a training scene resets the env as a scored one does."""
-    pool = min(training_count(config, suite), _MAX_SCENES)
-    trials = min(config.eval.trials, suite.scene_count("validation") or config.eval.trials)
-    for task in set(suite.select_tasks(config.train.tasks)) & set(suite.select_tasks(config.eval.tasks)):
-        if suite.original(task):  # `trained_variants` marks these, whatever their scenes
-            continue
-        with contextlib.suppress(LookupError):  # a user's list of scenes may end before the pool does
-            scored = {repr(suite.scene("validation", task, trial)) for trial in range(trials)}
-            if any(repr(suite.scene("train", task, trial)) in scored for trial in range(pool)):
-                return True
-    return False
 
 
 def _plugin_digests(config: Config, suite: Suite) -> dict[str, str]:

@@ -10,11 +10,11 @@ from typing import Any
 
 from vla_rl.config.schema import Config
 from vla_rl.driver.job import PolicyJob
+from vla_rl.driver.leaks import mark_leaks
 from vla_rl.driver.provenance import describe_training, shifts_in_training
 from vla_rl.episode import EpisodeSpec, Outcome
 from vla_rl.errors import InputError, RunError
 from vla_rl.protocols.naming import describe_protocol
-from vla_rl.protocols.variants import scores_any, trained_variants
 from vla_rl.reports import parts
 from vla_rl.reports.results import (
     FORMAT_VERSION,
@@ -61,8 +61,7 @@ def build_results(
     )
     if members := _members(config, suite):
         results.suites = members
-    if scores_any(trained_variants(config, job.kind, suite, job.checkpoint, weights.step > 0), config, suite):
-        results.trained_on_scored_variants = True
+    mark_leaks(results, job)
     if scores.shifts:
         results.shift_settings = _shift_settings(config)
     if weights.step and job.kind.from_scratch(config):

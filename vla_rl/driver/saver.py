@@ -12,6 +12,7 @@ from typing import Any
 from vla_rl.checkpoints.opening import reopen_checkpoint
 from vla_rl.config.recipe import dotted
 from vla_rl.driver.job import PolicyJob
+from vla_rl.driver.leaks import exposure
 from vla_rl.driver.provenance import TRAINED_SHIFTS, shifts_in_training, trained_task_names
 from vla_rl.errors import MachineError
 from vla_rl.learner.interface import TrainingCalls
@@ -175,6 +176,7 @@ class Saver:
             trained_with[TRAINED_SHIFTS] = shifts
         if variants := trained_variants(job.config, job.kind, job.suite, job.checkpoint):
             trained_with[TRAINED_VARIANTS] = sorted(variants)
+        trained_with |= exposure(job).record()
         base = job.checkpoint.as_base(job.checkpoint_sha256) if job.config.model.lora_rank else None
         job.checkpoint.write_record(partial, trained_with, base)
         files = {

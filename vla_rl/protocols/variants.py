@@ -17,8 +17,8 @@ def trained_variants(
     recorded = checkpoint.trained_with().get(TRAINED_VARIANTS) if checkpoint else None
     is_inherited = not (is_trained and kind.from_scratch(config))
     found = set(map(str, recorded)) if is_inherited and isinstance(recorded, list) else set()
-    # Without train.tasks, `sft` may well have demonstrations of the original tasks, and only be scored on the suite.
-    if is_trained and (kind.learns_from_rollouts or (kind.learns and config.train.tasks)):
+    # Without train.tasks, a data set may well be of the original tasks, with `sft` only scored on this suite.
+    if is_trained and kind.learns and (kind.learns_from_rollouts or kind.uses_expert(config) or config.train.tasks):
         found |= _variants(suite, suite.select_tasks(config.train.tasks))
     return found
 

@@ -1,11 +1,11 @@
-"""Earlier releases did not name a result's protocol. This infers it from what the result and its run recorded."""
+"""Earlier releases did not record a result's protocol or leaks. This infers them from the result and its run."""
 
 import contextlib
 from typing import Any
 
 from vla_rl.config.recipe import config_from
 from vla_rl.protocols.naming import CUSTOM, Protocol, nearest_protocol
-from vla_rl.reports.results import Results
+from vla_rl.reports.results import Results, Training
 from vla_rl.reports.roles import installed, schema_of
 from vla_rl.suite import open_suite
 from vla_rl.utils.text import spell_briefly
@@ -40,6 +40,27 @@ def complete_protocol(results: Results, run_settings: dict[str, Any]) -> None:
     protocol |= found._asdict()
     if found.name == CUSTOM:
         results.warnings.append(found.warning)
+
+
+def had_benchmark_starts(training: Training) -> bool:
+    return training.settings.get("env.train_starts") == "benchmark" and not _read_a_data_set(training)
+
+
+def trained_on_scored_scenes(training: Training | None, results: Results) -> bool:
+    """Those releases left only settings, and warnings in these words."""
+    settings = training.settings if training else {}
+    if results.trained_from and not settings:
+        settings = {"env.train_starts": results.protocol.get("train_starts")}
+    elif training and _read_a_data_set(training):
+        return False
+    warnings = "\n".join(results.warnings)
+    if "trained with env.train_starts=benchmark" in warnings or settings.get("env.train_starts") == "benchmark":
+        return results.protocol["settings"].get("env.eval_starts") != "fresh" and "bddl_sha256" not in results.protocol
+    return bool(results.trained_from) and "validation seeds are training seeds too" in warnings
+
+
+def _read_a_data_set(training: Training) -> bool:
+    return training.command == "sft" and bool(training.settings.get("demos.path"))
 
 
 def _name(results: Results, is_known: bool) -> Protocol:

@@ -34,6 +34,13 @@ def share_a_suite(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
     return all(set(_listed(a.get(key))) & set(_listed(b.get(key))) for key in ("env.suite", "env.task"))
 
 
+def suite_keys(settings: Mapping[str, Any]) -> set[str]:
+    """Names for a job's suites that hold on any machine, such as libero_10, MySuite or robotwin/lift_pot."""
+    suites = {name.rpartition(":")[2] for name in _listed(settings.get("env.suite"))}
+    tasks = settings.get("env.task")
+    return {f"{suite}/{task}" for suite in suites for task in _listed(tasks)} if tasks else suites
+
+
 def _listed(value: object) -> list[str]:
     return list(map(str, value)) if isinstance(value, list) else str(value).split(",")
 

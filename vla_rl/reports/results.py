@@ -105,7 +105,6 @@ class Training(BaseModel):
     step: int | None = None  # None for the weights that the run ended with
     best: bool = False  # its validations chose them
     picked_on_scored_scenes: bool = False  # an intermediate checkpoint, whose score on those scenes the run showed
-    on_scored_scenes: bool = False  # it trained on them, in this run or in the one that it started from
 
 
 class Scores(GroupScore):
@@ -156,7 +155,8 @@ class Results(Scores, _Header):
     suites: list[Member] = []
     shift_settings: dict[str, Any] = {}  # those that decide the draws of `shifts`
     shifts_in_training: list[str] = []  # the kinds that vla-rl trained these weights under, in any run
-    trained_on_scored_variants: bool = False  # some scored tasks are shifted copies that training also had
+    trained_on_scored_scenes: bool = False  # in any run. Training on a scored shifted copy of a task counts too
+    picked_on_scored_scenes: bool = False  # these weights, or ones that they were trained from
     held_out_scenes: Scores | None = None  # only before training, as the baseline of later validations
     versions: dict[str, str]
     commit: str | None = None  # of the vla-rl that scored it

@@ -259,7 +259,7 @@ def _merge_recorded_training(training: Training, recorded: Training) -> None:
     for key in training.settings.keys() - recorded.settings.keys() - schema.roles.keys():
         if key.startswith("env."):
             del training.settings[key]
-    training.digests, training.on_scored_scenes = recorded.digests | training.digests, recorded.on_scored_scenes
+    training.digests = recorded.digests | training.digests
 
 
 def _was_refused_more_steps(run: Run, folder: Path, results: Results) -> bool:
