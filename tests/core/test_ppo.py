@@ -176,6 +176,7 @@ def test_openvla_ofts_settings_are_refused_for_a_checkpoint_of_another_kind(refu
     flow = Path(tabletop.__file__).with_name("flow_checkpoint")
     job = ["maniskill+ppo", "env.suite=tabletop", "device=cpu", f"model.path={flow}"]
     assert "Add model.kind=flow" in refusal("train", *job)
+    assert "Add model.kind=flow" in refusal("plan", "--gpus", "1", *job)
     assert "critic:\n  level: chunk" in call_main("train", "--dry-run", *job, "model.kind=flow").stdout
 
 

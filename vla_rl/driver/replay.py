@@ -259,9 +259,13 @@ def _other_protocol(results: Results, config: Config, suite: Suite) -> list[str]
     for key, value in suite.protocol(config.eval.trials).items():  # such as its seeds, and its renderer
         if key in then and f"env.{key}" not in after:
             before[key], after[key] = then[key], value
-    edited = {"source_sha256": "the suite's code has changed", "content": "the simulator's files have changed"}
     found = list(_changes(before | results.shift_settings, after))
-    return found + [cause for key, cause in edited.items() if key in then and then[key] != now.get(key)]
+    if "source_sha256" in then and then["source_sha256"] != now.get("source_sha256"):
+        found.append("the suite's code has changed")
+    files = now.get("content", {})  # optional assets may have been downloaded or deleted since
+    if any(files.get(name, digest) != digest for name, digest in then.get("content", {}).items()):
+        found.append("the simulator's files have changed")
+    return found
 
 
 def _other_machine(results: Results, plan: Plan) -> Iterator[str]:

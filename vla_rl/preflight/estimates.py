@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vla_rl.config.recipe import changed
+from vla_rl.config.recipe import changed, check_ppo_suits
 from vla_rl.config.schema import Config, ResolvedConfig
 from vla_rl.demonstrations import formats
 from vla_rl.errors import InputError, RunError
@@ -42,11 +42,14 @@ class Target:
 def show_estimates(config: Config, command: str | None, target: Target) -> None:
     """Raises `RunError` if the job does not fit, with the settings that would make it fit."""
     (config, kind), hardware = _choose_job(config, command), Hardware.of_this_machine()
+    given = config
     if (gpus := target.gpus) is not None:
         hardware = Hardware(_CORES_PER_GPU * (gpus or config.ranks or 1), gpus)
         config = changed(config, ({"device": "cuda", "ranks": gpus} if gpus else {"device": "cpu"}))
     suite = open_suite(config.env)
     checkpoint = (open_policy_before_sft if kind.learns_from_demos else open_policy_for)(config, suite)
+    if kind.learns_from_rollouts:
+        check_ppo_suits(given, checkpoint.settings.kind)
     model = {f"model.{key}": value for key, value in checkpoint.settings}
     protocol = choose_protocol(config, suite, checkpoint)
     job = resolve_for(config, hardware, suite, model | protocol)
