@@ -6,6 +6,7 @@ comments say which quirk of the stock env each line reproduces.
 
 import contextlib
 import hashlib
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -133,8 +134,9 @@ class Simulation:
         w, *axis = self.data.xquat[self._hand]
         w = np.clip(w, -1, 1)
         sine = np.sqrt(1 - w * w)
+        half_angle = math.acos(w)  # as in robosuite: np.arccos rounds differently with AVX-512
         # The hand starts near pi, where a routine that wraps the angle would flip the sign.
-        rotation = np.array(axis) * 2 * np.arccos(w) / sine if sine else np.zeros(3)
+        rotation = np.array(axis) * 2 * half_angle / sine if sine else np.zeros(3)
         fingers = self.data.qpos[self._robot._ref_gripper_joint_pos_indexes]
         return np.concatenate([self.data.site_xpos[self._robot.eef_site_id], rotation, fingers])
 
